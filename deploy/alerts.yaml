@@ -31,6 +31,33 @@ groups:
           summary: "{{ $labels.cgmeter_workload_name }} on {{ $labels.host_name }} waits for its CPU quota"
           description: It is throttled over a quarter as long as it runs. Raise the limit, or use fewer threads.
 
+      # A workload that only waits for its own I/O is at work.
+      - alert: CgmeterStalled
+        expr: |
+          sum by (host_name, k8s_namespace_name, cgmeter_workload_name, cgmeter_stall_resource) (
+            rate(cgmeter_stall_blame_time_seconds_total{cgmeter_blame_cause!="self"}[5m])
+          ) > 0.25 > on (host_name, k8s_namespace_name, cgmeter_workload_name) group_left
+          0.25 * sum by (host_name, k8s_namespace_name, cgmeter_workload_name) (
+            rate(cgmeter_cpu_time_seconds_total[5m])
+          )
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.cgmeter_workload_name }} on {{ $labels.host_name }} is stalled: {{ $labels.cgmeter_stall_resource }}"
+          description: It stalls over a quarter as long as it runs. `cgmeter why` names the limit or the culprit.
+
+      # The series begins with the first kill, which is therefore no increase.
+      - alert: CgmeterOomKill
+        expr: |
+          increase(cgmeter_memory_oom_kills_total[10m]) > 0
+            or (cgmeter_memory_oom_kills_total unless cgmeter_memory_oom_kills_total offset 10m)
+        labels:
+          severity: warning
+        annotations:
+          summary: "A process of {{ $labels.cgmeter_workload_name }} on {{ $labels.host_name }} was killed for lack of memory"
+          description: "`cgmeter why --since` names the limit."
+
       - alert: CgmeterStarved
         expr: |
           rate(cgmeter_sched_wait_time_seconds_total[5m]) > 0.9
@@ -58,7 +85,7 @@ groups:
       - alert: CgmeterDropping
         expr: |
           sum by (host_name, cgmeter_drop_reason) (
-            rate(cgmeter_agent_drops_total{cgmeter_drop_reason!~"missed_exit|untimed_request"}[10m])
+            rate(cgmeter_agent_drops_total{cgmeter_drop_reason!~"missed_exit|untimed_request|last_switch|page_full"}[10m])
           ) > 0
         for: 30m
         labels:

@@ -1,12 +1,13 @@
-# An OpenTelemetry Collector gateway for cgmeter, in the contrib or k8s distribution.
+# An OpenTelemetry Collector gateway for cgmeter, in the contrib or k8s distribution, 0.146 or later.
 # Its service account must get, list and watch pods, namespaces and replicasets.
 receivers:
+  # Go takes an address of either family in brackets.
   otlp:
     protocols:
       grpc:
-        endpoint: ${env:POD_IP}:4317
+        endpoint: "[${env:POD_IP}]:4317"
       http:
-        endpoint: ${env:POD_IP}:4318
+        endpoint: "[${env:POD_IP}]:4318"
 
 processors:
   memory_limiter:
@@ -14,7 +15,7 @@ processors:
     limit_percentage: 80
     spike_limit_percentage: 20
 
-  k8sattributes:
+  k8s_attributes:
     # Data that passed before the pods were known would be series of their own.
     wait_for_metadata: true
     wait_for_metadata_timeout: 60s
@@ -41,17 +42,22 @@ processors:
         - k8s.daemonset.name
         - k8s.job.name
 
-  batch:
-    send_batch_size: 8192
-    send_batch_max_size: 8192
-
+# Nothing here batches, queues or retries. The agent must hear what the back end said: it keeps
+# whatever was not stored, and sends it again. A queue would lose that in a restart, and a batch
+# would let one node's refused sample cost every other node its data.
 exporters:
-  otlphttp:
+  otlp_http:
     endpoint: ${env:BACKEND_OTLP_ENDPOINT}
+    # Less than the agent's --otlp-timeout.
+    timeout: 8s
+    sending_queue:
+      enabled: false
+    retry_on_failure:
+      enabled: false
 
 service:
   pipelines:
     metrics:
       receivers: [otlp]
-      processors: [memory_limiter, k8sattributes, batch]
-      exporters: [otlphttp]
+      processors: [memory_limiter, k8s_attributes]
+      exporters: [otlp_http]

@@ -10,10 +10,12 @@ use aya_ebpf::maps::LruHashMap;
 use aya_ebpf::programs::BtfTracePointContext;
 use cgmeter_abi::CgroupId;
 use cgmeter_abi::profile::BlockOffsets;
+use cgmeter_abi::stalls::SumKey;
 
 use crate::config::load;
-use crate::kernel::{Cgroup, Object, Task, now_ns};
+use crate::kernel::{KernelCgroup, Object, Task, now_ns};
 use crate::usage::{self, PROFILE, add, add_one};
+use crate::{look, sums};
 
 static AT: &BlockOffsets = &PROFILE.block;
 
@@ -25,6 +27,8 @@ const OPERATION: u32 = 0xff;
 struct Started {
     cgroup: CgroupId,
     mono_ns: u64,
+    /// How many requests it stands for.
+    weight: u64,
 }
 
 /// By the bio's address. A merge leaves an entry behind, which in time is evicted.
@@ -47,10 +51,13 @@ pub fn block_bio_frontmerge(ctx: BtfTracePointContext) {
 pub fn block_rq_complete(ctx: BtfTracePointContext) {
     let request = Object(ctx.arg(0));
     let Some(bio) = request.follow(&AT.request_bio).non_null() else { return };
+    if is_look() {
+        return complete_in_look(bio, request.field(&AT.request_data_len));
+    }
     let (key, flags) = (bio.0 as u64, bio.field::<u32>(&AT.bio_opf));
     let (direction, bytes) = (flags & OPERATION, request.field::<u32>(&AT.request_data_len));
     // SAFETY: only this bio's own start writes the entry, and that is over.
-    let Some(&Started { cgroup, mono_ns }) = (unsafe { STARTED.get(key) }) else {
+    let Some(&Started { cgroup, mono_ns, .. }) = (unsafe { STARTED.get(key) }) else {
         if let (0 | 1, 1.., Some(usage)) = (direction, bytes, usage::of(CgroupId::UNATTRIBUTED)) {
             add(&mut usage.untimed_requests, 1);
         }
@@ -74,22 +81,52 @@ pub fn block_rq_complete(ctx: BtfTracePointContext) {
 #[inline(always)]
 fn start(bio: Object) {
     let cgroup = owner_of(bio);
-    // Here and not at completion, which is an interrupt.
-    usage::open(cgroup);
-    // If this fails, the completion counts the loss.
-    let _ = STARTED.insert(bio.0 as u64, Started { cgroup, mono_ns: now_ns() }, 0);
+    if !is_look() {
+        // Here and not at completion, which is an interrupt.
+        usage::open(cgroup);
+    }
+    let weight = if is_look() { look::weight_of_request() } else { 1 };
+    if weight != 0 {
+        // If this fails, the completion counts the loss.
+        let _ = STARTED.insert(bio.0 as u64, Started { cgroup, mono_ns: now_ns(), weight }, 0);
+    }
+}
+
+#[inline(always)]
+fn complete_in_look(bio: Object, bytes: u32) {
+    // SAFETY: only this bio's own start writes the entry, and that is over.
+    let Some(&Started { cgroup, mono_ns, weight }) = (unsafe { STARTED.get(bio.0 as u64) }) else {
+        return;
+    };
+    let _ = STARTED.remove(bio.0 as u64);
+    // An earlier look can have left it behind.
+    if mono_ns >= look::since_mono_ns() {
+        let whole = bio.follow(&AT.bio_bdev).follow(&AT.bdev_disk).follow(&AT.disk_part0);
+        let key =
+            SumKey { detail: whole.field(&AT.bdev_dev), ..SumKey::new(cgroup, SumKey::REQUESTS) };
+        sums::add_detail(&key, weight * now_ns().saturating_sub(mono_ns), weight);
+        let key = SumKey { kind: SumKey::REQUEST_BYTES, ..key };
+        sums::add_detail(&key, weight * u64::from(bytes), 0);
+    }
+}
+
+#[inline(always)]
+fn is_look() -> bool {
+    load(&PROFILE.is_look) != 0
 }
 
 /// A bio names the nearest cgroup that has the I/O controller. If that is the
 /// submitter's, the submitter's own cgroup is as right and more exact. If it is not,
-/// this is writeback or swap on another's behalf.
+/// this is writeback or swap for another cgroup.
 #[inline(always)]
 fn owner_of(bio: Object) -> CgroupId {
     let submitter = Task::current();
     let blkcg = bio.follow(&AT.bio_blkg).follow(&AT.blkg_blkcg);
     let submitters = submitter.0.follow(&AT.task_cgroups).follow(&AT.css_set_io);
-    match Cgroup::followed(blkcg.follow(&AT.blkcg_cgroup)) {
+    match KernelCgroup::followed(blkcg.follow(&AT.blkcg_cgroup)) {
         Some(named) if blkcg.0 != submitters.0 && !blkcg.0.is_null() => named.id(),
+        // A journal's thread writes for everyone, so it is nobody's rival for the disk.
+        _ if is_look() && submitter.is_kernel_thread() => CgroupId::UNATTRIBUTED,
         _ => submitter.owner(),
     }
 }

@@ -1,69 +1,159 @@
-//! Keeps the reading of counters within a share of this CPU.
+//! Keeps all but the short path within a share of this CPU.
 //!
-//! Slices are taken in short windows. While there is credit, every window is read. Once
-//! it runs low, a window is read with a chance of one in `n`, and then counts `n` times.
+//! Switches are taken in short windows. While there is credit, every window takes the full path.
+//! Once it runs low, a window does so with a chance of one in `n`, and then counts `n` times.
 //! `n` is fixed before the window begins, so the sums have no bias however the workload
 //! changes.
 
 use aya_ebpf::helpers::generated::bpf_get_prandom_u32;
 use cgmeter_abi::Budget;
 
+use crate::arithmetic::gap;
 use crate::config::{CONFIG, load};
 
-/// A window ends at whichever comes first. It costs one reading more than it has slices.
-const WINDOW_SLICES: u64 = 32;
+/// A window ends at whichever comes first, and by the same rule on either path.
+const WINDOW_SWITCHES: u64 = 32;
 const WINDOW_NS: u64 = 2_000_000;
 
-/// The most credit that a quiet time can save up, for bursts to be read in full.
+/// About how many windows the rate of switches is taken over.
+const RECENT_WINDOWS: u64 = 32;
+
+/// The most credit that can build up, so that a burst after a quiet time is observed in full.
 const BURST_NS: i64 = 200_000_000;
 
-/// Debt beyond this is forgiven, or coverage would stay low long after its cause was gone.
-const DEBT_NS: i64 = 10 * BURST_NS;
+/// The credit never falls below minus this, or coverage would stay low long after its cause was
+/// gone.
+const MOST_DEFICIT_NS: i64 = 10 * BURST_NS;
 
-/// Ends a slice. Returns whether either it or the next is to be counted.
+/// Within the budget, one switch in this many is timed. It is a prime, so as not to fall into step
+/// with a workload.
+const TIMED_EVERY: u64 = 7;
+
+/// A switch that seems to take this much longer than its reading was held up by a hypervisor.
+const LONGEST_SWITCH_NS: u64 = 50_000;
+
+/// For the short path: whether a window ends here, and the next is a sample.
 #[inline(always)]
-pub fn must_read(budget: &mut Budget, now_ns: u64) -> bool {
-    let counted = budget.weight;
-    if load(&CONFIG.budget_parts) != 0 {
-        budget.window_slices += 1;
-        let elapsed_ns = now_ns.wrapping_sub(budget.window_start_ns);
-        if budget.window_slices >= WINDOW_SLICES || elapsed_ns >= WINDOW_NS {
-            budget.weight = draw(budget, elapsed_ns);
-            (budget.window_slices, budget.window_start_ns) = (0, now_ns);
+pub fn opens_sample(budget: &mut Budget, now_rq_ns: u64) -> bool {
+    let is_over = budget.spent.short_switches >= budget.short_limit || is_old(budget, now_rq_ns);
+    is_over && draw(budget, now_rq_ns) != 0
+}
+
+/// For the full path: the weight of what follows.
+#[inline(always)]
+pub fn next_weight(budget: &mut Budget, now_rq_ns: u64) -> u64 {
+    if load(&CONFIG.budget_parts) == 0 {
+        // No window ever gets a limit, except to time the short path.
+        budget.weight = u64::from(budget.short_limit == 0);
+    } else if budget.spent.full_switches >= budget.full_limit || is_old(budget, now_rq_ns) {
+        draw(budget, now_rq_ns);
+    }
+    budget.weight
+}
+
+/// Whether to time the switch that is taking the full path.
+#[inline(always)]
+pub fn is_timed(budget: &Budget) -> bool {
+    budget.weight != 1 || budget.spent.full_switches.is_multiple_of(TIMED_EVERY)
+}
+
+/// Pays for a switch that took the full path, and returns its time. One that was not timed is taken
+/// to be like those before it.
+#[inline(always)]
+pub fn spend_switch(budget: &mut Budget, timed_ns: Option<u64>) -> u64 {
+    let mut ns = budget.each_full_ns;
+    if let Some(timed_ns) = timed_ns {
+        ns = timed_ns.min(LONGEST_SWITCH_NS + 2 * budget.read_ns) + budget.clock_ns;
+        // Outside the samples no counter is read.
+        if budget.weight != 0 {
+            budget.each_full_ns = (7 * budget.each_full_ns + ns) / 8;
         }
     }
-    let must_read = counted | budget.weight != 0;
-    if must_read {
-        spend(budget, 1);
-    }
-    must_read
+    budget.spent.full_switches += 1;
+    budget.spent.full_ns += ns;
+    spend(budget, ns);
+    ns
 }
 
+/// With no credit left, what is not tied to a window is measured one time in this many.
+const SAMPLED_EVERY: u64 = 16;
+
+/// How many times to count a brief stall, or an event of a closer look. Zero skips it.
 #[inline(always)]
-pub fn spend(budget: &mut Budget, reads: u64) {
-    budget.spent.reads += reads;
-    budget.spent.read_ns += reads * budget.read_ns;
-    budget.credit_ns -= (reads * price_ns(budget)).cast_signed();
-}
-
-/// The next window's weight, after a window of `elapsed_ns`.
-#[cold]
-#[inline(never)]
-fn draw(budget: &mut Budget, elapsed_ns: u64) -> u64 {
-    budget.credit_ns = (budget.credit_ns + elapsed_ns.cast_signed()).clamp(-DEBT_NS, BURST_NS);
-    if budget.credit_ns > 0 {
+pub fn sample_weight(budget: &Budget) -> u64 {
+    if budget.credit_ns > 0 || load(&CONFIG.budget_parts) == 0 {
         return 1;
     }
-    // What would just break even if the next window were like the last, and more in debt.
-    let even = (budget.window_slices + 1) * price_ns(budget) / elapsed_ns.max(1) + 1;
-    let one_in = even + even * budget.credit_ns.unsigned_abs() / BURST_NS.cast_unsigned();
     // SAFETY: the helper has no preconditions.
-    let drawn = u64::from(unsafe { bpf_get_prandom_u32() }).is_multiple_of(one_in.max(1));
-    if drawn { one_in } else { 0 }
+    let drawn = u64::from(unsafe { bpf_get_prandom_u32() }).is_multiple_of(SAMPLED_EVERY);
+    if drawn { SAMPLED_EVERY } else { 0 }
 }
 
-/// The time that it takes to earn one reading.
+/// Pays for work that is too brief to time. A lookup in a map, or the kernel's call of a program, is
+/// taken to cost as much as reading the clock.
 #[inline(always)]
-fn price_ns(budget: &Budget) -> u64 {
-    budget.read_ns * u64::from(load(&CONFIG.budget_parts))
+pub fn spend_on_lookups(budget: &mut Budget, lookups: u64) {
+    budget.spent.untimed_ns += lookups * budget.clock_ns;
+    spend(budget, lookups * budget.clock_ns);
+}
+
+/// Counts readings. Their time is paid for with the switch, interrupt or move that they are in.
+#[inline(always)]
+pub fn count_reads(budget: &mut Budget, reads: u64) {
+    budget.spent.reads += reads;
+    budget.spent.read_ns += reads * budget.read_ns;
+}
+
+#[inline(always)]
+pub fn spend(budget: &mut Budget, ns: u64) {
+    budget.credit_ns -= price(ns).cast_signed();
+}
+
+#[inline(always)]
+fn is_old(budget: &Budget, now_rq_ns: u64) -> bool {
+    now_rq_ns >= budget.window_start_rq_ns + WINDOW_NS
+}
+
+/// Starts the next window, and returns its weight.
+#[cold]
+#[inline(never)]
+fn draw(budget: &mut Budget, now_rq_ns: u64) -> u64 {
+    let (short, full) = (budget.spent.short_switches, budget.spent.full_switches);
+    let switches = gap(budget.short_limit + budget.full_limit, short + full + 2 * WINDOW_SWITCHES);
+    let elapsed_ns = gap(budget.window_start_rq_ns, now_rq_ns);
+    (budget.short_limit, budget.full_limit) = (short + WINDOW_SWITCHES, full + WINDOW_SWITCHES);
+    budget.window_start_rq_ns = now_rq_ns;
+
+    // The hook on wakeups cannot be sampled. Were it to take more than half, a storm would have
+    // no counts at all.
+    let available_ns = elapsed_ns - price(switches * budget.wakeup_ns).min(elapsed_ns / 2);
+    // How many times over the budget the full path would have been, lately or in the last window.
+    // Going by the last window alone, a burst would seldom be sampled at all. Going by the recent
+    // ones alone, a long run after a burst would be sampled as seldom, and then count for too much.
+    let decayed = |sum: u64| sum - sum / RECENT_WINDOWS;
+    budget.recent_switches = decayed(budget.recent_switches) + RECENT_WINDOWS * (switches + 1);
+    budget.recent_ns = decayed(budget.recent_ns) + RECENT_WINDOWS * available_ns.min(4 * WINDOW_NS);
+    let times_over = |switches: u64, ns: u64| price(switches * budget.each_full_ns) / ns.max(1) + 1;
+    let excess = times_over(budget.recent_switches, budget.recent_ns)
+        .min(times_over(switches + 1, available_ns));
+    let divisor = if budget.credit_ns > 0 { 1 } else { excess.min(Budget::LARGEST_DIVISOR) };
+    let earned_ns = available_ns.checked_div(divisor).unwrap_or(0).cast_signed();
+    budget.credit_ns = (budget.credit_ns + earned_ns).clamp(-MOST_DEFICIT_NS, BURST_NS);
+    budget.weight = 1;
+    if budget.credit_ns <= 0 {
+        // The chance that would keep the credit level if the next window were like those. It is
+        // lower the further the credit is below zero.
+        let even = excess * divisor;
+        let one_in = even + even * budget.credit_ns.unsigned_abs() / BURST_NS.cast_unsigned();
+        // SAFETY: the helper has no preconditions.
+        let drawn = u64::from(unsafe { bpf_get_prandom_u32() }).is_multiple_of(one_in.max(1));
+        budget.weight = if drawn { one_in } else { 0 };
+    }
+    budget.weight
+}
+
+/// The credit that this much work takes.
+#[inline(always)]
+fn price(ns: u64) -> u64 {
+    ns * u64::from(load(&CONFIG.budget_parts))
 }

@@ -1,12 +1,12 @@
 //! Task accounting: the figures of taskstats, by cgroup.
 //!
-//! The kernel sums them for each task. We charge what they have gained when the agent
-//! takes a census and when the task exits, so a context switch pays nothing.
+//! The kernel sums them for each task. We charge their deltas when the agent lists the tasks and
+//! when a task exits, which adds nothing to a context switch.
 
-use aya_ebpf::macros::{btf_map, btf_tracepoint};
-use aya_ebpf::programs::BtfTracePointContext;
+use aya_ebpf::macros::{btf_map, btf_tracepoint, fentry};
+use aya_ebpf::programs::{BtfTracePointContext, FEntryContext};
 use cgmeter_abi::CgroupId;
-use cgmeter_abi::profile::{Resident, TaskOffsets, TaskTotals};
+use cgmeter_abi::profile::{ListedTask, TaskOffsets, TaskTotals};
 
 use crate::config::load;
 use crate::kernel::{Object, Task, TaskIter};
@@ -19,30 +19,41 @@ static AT: &TaskOffsets = &PROFILE.task;
 #[btf_map]
 static ACCOUNTED: TaskStorage<TaskTotals> = TaskStorage::new();
 
-/// Says where each task lives, and charges it.
+/// Prints each task's cgroup and network namespace, and charges it.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
-extern "C" fn census(iter: &TaskIter) -> i32 {
+extern "C" fn list_tasks(iter: &TaskIter) -> i32 {
     let Some(task) = iter.task() else { return 0 };
     if load(&PROFILE.accounts_tasks) != 0 {
-        // With no memory for its storage, the task is charged by a later census.
+        // With no memory for its storage, the task is charged when the tasks are next listed.
         account(task);
     }
     let net = task.0.follow(&AT.task_nsproxy).follow(&AT.nsproxy_net_ns);
-    iter.print(&Resident {
+    iter.print(&ListedTask {
         cgroup: task.owner(),
-        born_mono_ns: task.0.field(&AT.task_start_time),
+        start_mono_ns: task.start_mono_ns(),
         net_cookie: net.field(&AT.net_cookie),
         net_inode: net.field::<u32>(&AT.net_inum).into(),
         tid: task.pid(),
-        tgid: task.0.field(&AT.task_tgid),
+        tgid: task.tgid(),
     });
     0
 }
 
 #[btf_tracepoint(function = "sched_process_exit")]
 pub fn sched_process_exit(ctx: BtfTracePointContext) {
-    if !account(Task::arg(&ctx, 0))
+    account_exit(Task::arg(&ctx, 0));
+}
+
+/// Replaces `sched_process_exit` where a tracepoint may not allocate.
+#[fentry(function = "do_exit")]
+pub fn do_exit(_: FEntryContext) {
+    account_exit(Task::current());
+}
+
+#[inline(always)]
+fn account_exit(task: Task) {
+    if !account(task)
         && let Some(usage) = usage::of(CgroupId::UNATTRIBUTED)
     {
         add(&mut usage.missed_exits, 1);
@@ -54,12 +65,12 @@ pub fn sched_process_exit(ctx: BtfTracePointContext) {
 #[inline(always)]
 fn account(task: Task) -> bool {
     let totals = totals_of(task);
-    let is_young = task.0.field::<u64>(&AT.task_start_time) >= load(&PROFILE.since_mono_ns);
-    let mut initial = if is_young { TaskTotals::default() } else { totals };
+    let started_after_agent = task.start_mono_ns() >= load(&PROFILE.since_mono_ns);
+    let mut initial = if started_after_agent { TaskTotals::default() } else { totals };
     ACCOUNTED.get(task, Some(&mut initial)).map(|charged| charge(task, &totals, charged)).is_some()
 }
 
-/// A task has a `task_delay_info` only if delay accounting was on at its birth.
+/// A task has a `task_delay_info` only if delay accounting was on when it was forked.
 #[inline(always)]
 fn delays_of(task: Task) -> Option<Object> {
     (load(&AT.task_delays) != 0).then(|| task.0.follow(&AT.task_delays))?.non_null()
@@ -82,8 +93,8 @@ fn totals_of(task: Task) -> TaskTotals {
     totals
 }
 
-/// A census can meet the task's exit. Whichever has the older totals then charges
-/// nothing, unless both are between the same two instructions of `advance`.
+/// `list_tasks` can race with the task's exit. Whichever has the older totals then charges nothing,
+/// unless both are between the same two instructions of `advance`.
 #[inline(always)]
 fn charge(task: Task, now: &TaskTotals, charged: &mut TaskTotals) {
     let cgroup = task.owner();
@@ -101,13 +112,13 @@ fn charge(task: Task, now: &TaskTotals, charged: &mut TaskTotals) {
     }
 }
 
-/// Moves a mark up to a counter that wraps at `BITS`, and returns how far.
+/// Moves the last value seen up to a counter that wraps at `BITS`, and returns how far.
 #[inline(always)]
 fn advance<const BITS: u32>(mark: &mut u64, now: u64) -> u64 {
-    let gain = (now.wrapping_sub(*mark) << (64 - BITS)).cast_signed() >> (64 - BITS);
-    if gain <= 0 {
+    let delta = (now.wrapping_sub(*mark) << (64 - BITS)).cast_signed() >> (64 - BITS);
+    if delta <= 0 {
         return 0;
     }
     *mark = now;
-    gain.cast_unsigned()
+    delta.cast_unsigned()
 }

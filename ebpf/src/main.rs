@@ -6,6 +6,9 @@
 //! is allocated elsewhere: task storage in `task_newtask` and `sweep`, rows in
 //! `cgroup_mkdir` and by the agent, and the rest as the programs load.
 //!
+//! A switch takes one of two paths. [`budget`] chooses: the full one, in [`cpu`], or else
+//! [`short_path`].
+//!
 //! LLVM does not move unlikely BPF code out of the way, so what a switch seldom
 //! needs is in `#[cold]` functions, and the rest is inlined into one short run.
 
@@ -14,7 +17,9 @@
 #![feature(asm_experimental_arch, core_intrinsics)]
 #![expect(internal_features, reason = "BPF targets have no `AtomicU64::fetch_add`")]
 
+mod affinity;
 mod arithmetic;
+mod arrivals;
 mod blame;
 mod block;
 mod budget;
@@ -23,70 +28,77 @@ mod counters;
 mod cpu;
 mod delays;
 mod kernel;
+mod look;
 mod losses;
 mod notices;
+mod processes;
+mod progress;
 mod quota;
 mod rows;
+mod short_path;
+mod sleepers;
+mod stalls;
 mod storage;
+mod sums;
+mod sweeps;
 mod tasks;
 mod timeline;
+mod totals;
 mod usage;
+mod verifier;
 
-use aya_ebpf::macros::{btf_tracepoint, raw_tracepoint};
-use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext};
+use aya_ebpf::macros::{btf_tracepoint, fentry, raw_tracepoint};
+use aya_ebpf::programs::{BtfTracePointContext, FEntryContext, RawTracePointContext};
 use aya_log_ebpf::{debug, warn};
-use cgmeter_abi::{CgroupId, FLUSH_AND_INSTALL, Group, Notice};
+use cgmeter_abi::InstalledGroup;
 
-use crate::cpu::Cpu;
-use crate::kernel::{Cgroup, Task, TaskIter};
+use crate::config::{CONFIG, load};
+use crate::cpu::ThisCpu;
+use crate::kernel::{KernelCgroup, Object, Queue, Task, TaskIter};
 
-/// Charges the outgoing task's wait, and the CPU's last slice if its owner changes.
 #[btf_tracepoint(function = "sched_switch")]
 pub fn sched_switch(ctx: BtfTracePointContext) {
     let (prev, next): (Task, Task) = (Task::arg(&ctx, 1), Task::arg(&ctx, 2));
-    if let Some(mut cpu) = Cpu::this() {
-        cpu.start_timing();
-        switch(&mut cpu, prev, next);
-        cpu.stop_timing();
+    let Some(rq) = prev.queue().map(Queue::rq) else {
+        return ThisCpu::running(prev).map_or((), |cpu| cpu.switch(prev, next));
+    };
+    if let Some(mut cpu) = ThisCpu::numbered(rq.cpu())
+        && !short_path::try_switch(&mut cpu, rq, prev, next)
+        && !short_path::try_after_stalls(cpu.reborrow(), prev, next, ctx.arg::<u64>(0) != 0)
+    {
+        cpu.switch(prev, next);
     }
 }
 
-#[inline(always)]
-fn switch(cpu: &mut Cpu, prev: Task, next: Task) {
-    let was_skipped = cpu.expect(prev);
-    // The stored owner pays, even if `prev` has changed cgroup while it ran.
-    let Some(payer) = cpu.payer() else { return };
-    if payer.cgroup != CgroupId::IDLE && !tasks::switch_out(cpu, prev, payer) {
-        losses::count(|lost| &mut lost.untracked_switches);
-    }
-    let owner = cpu.admit(prev, next);
-    if owner != payer.cgroup || was_skipped {
-        cpu.hand_over(payer.row, next, owner);
-    }
-}
-
-/// Brings this CPU's charges up to date, and optionally changes its counter group.
+/// Brings this CPU's charges up to date, and optionally changes its counter group. Its arguments
+/// are a [`FlushArguments`](cgmeter_abi::FlushArguments).
 ///
 /// It is never attached. The agent runs it on each CPU with `BPF_PROG_TEST_RUN`,
 /// which cannot interleave with `sched_switch`: that has interrupts off, and this
 /// runs in an interrupt or with preemption off.
 #[raw_tracepoint]
 pub fn flush(ctx: RawTracePointContext) {
-    let Some(mut cpu) = Cpu::this() else { return };
     let current = Task::current();
-    cpu.settle(current);
-    if ctx.arg::<u64>(0) == FLUSH_AND_INSTALL {
-        cpu.install(Group { len: ctx.arg(1), events: ctx.arg::<u64>(2).to_ne_bytes() });
-    } else if cpu.owner() != CgroupId::IDLE
-        && let Some(payer) = cpu.payer()
-    {
-        tasks::catch_up(&mut cpu, current, payer);
-        blame::sharpen(cpu.sampler());
+    let Some(mut cpu) = ThisCpu::running(current) else { return };
+    cpu.flush(current);
+    budget::spend(&mut cpu.state.budget, ctx.arg(0));
+    cpu.state.budget.wakeup_ns = ctx.arg(1);
+    if ctx.arg::<u64>(2) != 0 {
+        let events = ctx.arg::<u64>(4).to_ne_bytes();
+        cpu.install(InstalledGroup { len: ctx.arg(3), events, index: ctx.arg(5) });
+    } else if !current.is_idle() {
+        blame::reset_sample_period(&mut cpu.state.sampler);
     }
     cpu.calibrate_if_due();
 }
 
-/// Attached only on kernels whose `run_delay` can include sleep.
+/// Attached until it is known whether `run_delay` can include sleep.
+#[btf_tracepoint(function = "sched_migrate_task")]
+pub fn sched_migrate_task(ctx: BtfTracePointContext) {
+    sleepers::note_migration(Task::arg(&ctx, 0));
+}
+
+/// Attached only while `run_delay` may include sleep.
 #[btf_tracepoint(function = "sched_wakeup")]
 pub fn sched_wakeup(ctx: BtfTracePointContext) {
     tasks::wake(Task::arg(&ctx, 0));
@@ -95,53 +107,81 @@ pub fn sched_wakeup(ctx: BtfTracePointContext) {
 #[btf_tracepoint(function = "task_newtask")]
 pub fn task_newtask(ctx: BtfTracePointContext) {
     let task = Task::arg(&ctx, 0);
-    if !tasks::adopt_newborn(task) {
+    if !tasks::track_new_task(task) {
         warn!(&ctx, "no memory to track task {}; the next sweep tries again", task.pid());
     }
 }
 
-/// Adopts the tasks that have no storage, and prints the waits still in progress.
+/// Replaces `task_newtask` where a tracepoint may not allocate. It runs preemptible.
+#[fentry(function = "wake_up_new_task")]
+pub fn wake_up_new_task(ctx: FEntryContext) {
+    tasks::track_new_task(Task(Object(ctx.arg(0))));
+}
+
+/// Gives storage to the tasks that have none, and prints the waits still in progress.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
 extern "C" fn sweep(iter: &TaskIter) -> i32 {
-    if let Some(task) = iter.task()
-        && let Some(waiting) = tasks::sweep(task)
-    {
-        iter.print(&waiting);
+    if iter.is_at_start() {
+        sweeps::begin();
     }
+    match iter.task() {
+        Some(task) => tasks::sweep(task).iter().for_each(|waiting| _ = iter.print(waiting)),
+        None => sweeps::end(),
+    }
+    0
+}
+
+/// Charges what the short path has skipped.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "iter/task")]
+extern "C" fn settle(iter: &TaskIter) -> i32 {
+    iter.task().and_then(tasks::settle);
     0
 }
 
 #[btf_tracepoint(function = "cgroup_mkdir")]
 pub fn cgroup_mkdir(ctx: BtfTracePointContext) {
-    let Some(cgroup) = Cgroup::followed_arg(&ctx, 0) else { return };
+    let Some(cgroup) = KernelCgroup::followed_arg(&ctx, 0) else { return };
     match rows::create(cgroup.id()) {
         Ok(()) => debug!(&ctx, "cgroup {} has a row", cgroup.id().0),
-        Err(errno) => warn!(&ctx, "no row for cgroup {}: error {}", cgroup.id().0, errno),
+        Err(errno) => warn!(
+            &ctx,
+            "no row for new cgroup {} (error {}); the agent tries again",
+            cgroup.id().0,
+            errno
+        ),
     }
-    notices::send_birth(cgroup);
+    notices::send_mkdir(cgroup);
 }
 
 /// The row stays: a task's last switch can follow the `rmdir`.
 #[btf_tracepoint(function = "cgroup_rmdir")]
 pub fn cgroup_rmdir(ctx: BtfTracePointContext) {
-    if let Some(cgroup) = Cgroup::followed_arg(&ctx, 0) {
-        notices::send(Notice::RMDIR, cgroup);
+    if let Some(cgroup) = KernelCgroup::followed_arg(&ctx, 0) {
+        notices::send_rmdir(cgroup);
     }
 }
 
 /// Fires once per move, on the mover's CPU. That is enough for a task that moves
-/// itself; for the other CPUs, the agent answers the notice with a flush.
+/// itself; the agent handles the notice by flushing any other CPU that runs a moved task.
 ///
 /// The tracepoint holds `trace_cgroup_path_lock` with interrupts off, so nothing
-/// else writes this CPU's state meanwhile.
+/// else writes this CPU's state meanwhile. With `PREEMPT_RT` they stay on, and this
+/// CPU is left to the agent too.
 #[btf_tracepoint(function = "cgroup_attach_task")]
 pub fn cgroup_attach_task(ctx: BtfTracePointContext) {
-    let Some(cgroup) = Cgroup::followed_arg(&ctx, 0) else { return };
-    if let Some(mut cpu) = Cpu::this() {
-        cpu.settle(Task::current());
+    let Some(cgroup) = KernelCgroup::followed_arg(&ctx, 0) else {
+        return notices::count_move_in_another_hierarchy();
+    };
+    if load(&CONFIG.preempt_rt) == 0
+        && let Some(mut cpu) = ThisCpu::running(Task::current())
+    {
+        cpu.flush(Task::current());
+        let ns = cpu.state.budget.each_full_ns;
+        budget::spend(&mut cpu.state.budget, ns);
     }
-    notices::send(Notice::ATTACH, cgroup);
+    notices::send_move(cgroup, Task::arg(&ctx, 2), ctx.arg::<u64>(3) != 0);
 }
 
 /// The kernel lets only GPL-compatible programs read its structures.

@@ -1,52 +1,84 @@
-//! Tells the agent of changes in the cgroup tree.
+//! Tells the agent of changes in the cgroup tree, and of whatever else it must handle soon.
 
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, RingBuf};
-use cgmeter_abi::{NAME_BYTES, Notice};
+use cgmeter_abi::{CgroupId, NAME_BYTES, Notice};
 
-use crate::kernel::{Cgroup, now_ns};
+use crate::kernel::{KernelCgroup, Task, now_ns};
 use crate::losses;
 
 #[map]
 static NOTICES: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
 
 #[repr(C)]
-struct Birth {
+struct MkdirNotice {
     notice: Notice,
     name: [u8; NAME_BYTES],
 }
 
 /// Too large for the stack. One is enough, as `cgroup_mutex` serialises every `mkdir`.
 #[map]
-static BIRTH: Array<Birth> = Array::with_max_entries(1, 0);
+static MKDIR_NOTICE: Array<MkdirNotice> = Array::with_max_entries(1, 0);
+
+/// How many moves there have been in the hierarchies that the agent does not follow.
+#[map]
+static OTHER_MOVES: Array<u64> = Array::with_max_entries(1, 0);
 
 #[inline(always)]
-pub fn send(kind: u64, cgroup: Cgroup) {
-    count_if_lost(NOTICES.output::<Notice>(notice(kind, cgroup), 0).ok());
+pub fn send_rmdir(cgroup: KernelCgroup) {
+    send(notice(Notice::RMDIR, cgroup));
+}
+
+#[inline(always)]
+pub fn send_move(to: KernelCgroup, task: Task, is_whole_process: bool) {
+    let tgid = if is_whole_process { task.tgid().into() } else { 0 };
+    send(Notice { task: task.address(), tgid, ..notice(Notice::ATTACH, to) });
+}
+
+#[inline(always)]
+pub fn count_move_in_another_hierarchy() {
+    if let Some(moves) = OTHER_MOVES.get_ptr_mut(0) {
+        // SAFETY: the caller holds `cgroup_mutex`, so nothing else writes it.
+        unsafe { *moves += 1 };
+    }
+}
+
+/// If the ring is full, the agent finds out within a second anyway.
+#[inline(always)]
+pub fn send_migrated_sleeper() {
+    let (kind, none) = (Notice::MIGRATED_SLEEPER, CgroupId::UNATTRIBUTED);
+    let notice = Notice { kind, cgroup: none, parent: none, mono_ns: now_ns(), task: 0, tgid: 0 };
+    let _ = NOTICES.output::<Notice>(notice, 0);
+}
+
+#[inline(always)]
+fn send(notice: Notice) {
+    count_if_lost(NOTICES.output::<Notice>(notice, 0).ok());
 }
 
 /// Sends the name now, since the cgroup may be gone before the agent could look.
 /// The tracepoint's own path is cut at 1,023 bytes; a parent and a name are whole.
 #[inline(always)]
-pub fn send_birth(cgroup: Cgroup) {
-    count_if_lost(try_send_birth(cgroup));
+pub fn send_mkdir(cgroup: KernelCgroup) {
+    count_if_lost(try_send_mkdir(cgroup));
 }
 
 #[inline(always)]
-fn try_send_birth(cgroup: Cgroup) -> Option<()> {
-    let birth = BIRTH.get_ptr_mut(0)?;
+fn try_send_mkdir(cgroup: KernelCgroup) -> Option<()> {
+    let mkdir = MKDIR_NOTICE.get_ptr_mut(0)?;
     // SAFETY: the caller holds `cgroup_mutex`, so nothing else uses the buffer.
-    let Birth { notice: head, name } = unsafe { &mut *birth };
+    let MkdirNotice { notice: head, name } = unsafe { &mut *mkdir };
     *head = notice(Notice::MKDIR, cgroup);
     let len = size_of::<Notice>() + cgroup.read_name(name)? % NAME_BYTES + 1;
-    // SAFETY: `len` is at most the size of a `Birth`, which has no padding.
-    let bytes = unsafe { core::slice::from_raw_parts(birth.cast::<u8>(), len) };
+    // SAFETY: `len` is at most the size of a `MkdirNotice`, which has no padding.
+    let bytes = unsafe { core::slice::from_raw_parts(mkdir.cast::<u8>(), len) };
     NOTICES.output::<[u8]>(bytes, 0).ok()
 }
 
 #[inline(always)]
-fn notice(kind: u64, cgroup: Cgroup) -> Notice {
-    Notice { kind, cgroup: cgroup.id(), parent: cgroup.parent().id(), mono_ns: now_ns() }
+fn notice(kind: u64, cgroup: KernelCgroup) -> Notice {
+    let (cgroup, parent) = (cgroup.id(), cgroup.parent().id());
+    Notice { kind, cgroup, parent, mono_ns: now_ns(), task: 0, tgid: 0 }
 }
 
 #[inline(always)]

@@ -2,7 +2,7 @@
 //!
 //! Each queue sums the time for which it was throttled, but does not say when. A
 //! throttling ends no later than the first of the queue's tasks gets the CPU after it,
-//! so that task's arrival stands for its end.
+//! so that task's arrival is taken as its end.
 
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
@@ -13,7 +13,7 @@ use crate::kernel::Queue;
 /// A queue's throttled time, as of some earlier moment.
 #[repr(C)]
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct Seen {
+pub struct ThrottledTime {
     queue: u64,
     throttled_ns: u64,
 }
@@ -27,8 +27,8 @@ pub struct Throttling {
 
 /// The latest throttling of one of this CPU's queues.
 #[repr(C)]
-struct Latest {
-    seen: Seen,
+struct LatestThrottling {
+    seen: ThrottledTime,
     throttling: Throttling,
 }
 
@@ -37,9 +37,9 @@ const CACHE_BITS: u32 = 8;
 /// A cache, by a hash of the cgroup. It serves tasks that come from another CPU, and
 /// tells those that slept through a throttling from those that waited through it.
 #[map]
-static LATEST: PerCpuArray<Latest> = PerCpuArray::with_max_entries(1 << CACHE_BITS, 0);
+static LATEST: PerCpuArray<LatestThrottling> = PerCpuArray::with_max_entries(1 << CACHE_BITS, 0);
 
-impl Seen {
+impl ThrottledTime {
     #[inline(always)]
     pub fn of(queue: Queue) -> Self {
         Self { queue: queue.address(), throttled_ns: queue.throttled_ns() }
@@ -50,7 +50,7 @@ impl Seen {
         self.throttled_ns == 0
     }
 
-    /// The gain, or `otherwise` if the two are of different queues. Given an `Option`, the
+    /// The delta, or `otherwise` if the two are of different queues. Given an `Option`, the
     /// compiler loads a `None`'s payload, and Linux 6.1 finds an "invalid read from stack".
     #[inline(always)]
     pub fn since_or(self, earlier: &Self, otherwise: u64) -> u64 {
@@ -65,24 +65,32 @@ impl Seen {
 /// How long the queue that a task last ran from has been throttled since. While it still
 /// is, that is longer than any wait.
 #[inline(always)]
-pub fn since(before: &Seen) -> u64 {
+pub fn since(before: &ThrottledTime) -> u64 {
     Queue::throttled_ns_at(before.queue).saturating_sub(before.throttled_ns)
 }
 
 /// The throttling within the last `local_ns` of a wait. The task saw `before` at the end of
 /// its previous wait.
 #[inline(always)]
-pub fn within(wait: &Wait, local_ns: u64, before: &Seen, now: Seen) -> Throttling {
+pub fn within(
+    wait: &Wait,
+    local_ns: u64,
+    before: &ThrottledTime,
+    now: ThrottledTime,
+) -> Throttling {
     if now.is_nil() {
         return Throttling::default();
     }
-    let hash = wait.payer.cgroup.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CACHE_BITS);
+    let hash = wait.target.cgroup.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CACHE_BITS);
     let Some(latest) = LATEST.get_ptr_mut(hash as u32) else { return Throttling::default() };
     // SAFETY: the value is this CPU's, and no two callers interleave on one CPU.
     let latest = unsafe { &mut *latest };
     if now != latest.seen {
         let ns = now.since_or(&latest.seen, now.since_or(before, 0));
-        *latest = Latest { seen: now, throttling: Throttling { ns, end_rq_ns: wait.end_rq_ns } };
+        *latest = LatestThrottling {
+            seen: now,
+            throttling: Throttling { ns, end_rq_ns: wait.end_rq_ns },
+        };
     }
     let end_rq_ns = latest.throttling.end_rq_ns.min(wait.end_rq_ns);
     let room_ns = end_rq_ns.saturating_sub(wait.end_rq_ns - local_ns);

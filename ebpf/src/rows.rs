@@ -1,8 +1,8 @@
 //! The per-cgroup totals that the agent reads.
 //!
-//! A cgroup is born with one row, shard 0, which every CPU can use. The agent adds
-//! the other shards for the few cgroups that switch often, so memory follows the
-//! live workloads and not their product with the CPUs.
+//! A cgroup starts with one row, shard 0, which every CPU can use. The agent adds the other shards
+//! for the few cgroups that switch often, so memory follows the live workloads and not their
+//! product with the CPUs.
 
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 use core::ptr::NonNull;
@@ -10,22 +10,28 @@ use core::ptr::NonNull;
 use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap};
-use cgmeter_abi::{CgroupId, Row, RowKey, SHORT_CELL_NS, SHORT_CELLS, Sharded, WAIT_BUCKETS};
+use cgmeter_abi::{
+    CgroupId, KernelRow, RowKey, SHORT_WAIT_NS, ShardMasks, Slice, TABLE_CELL_NS, TABLE_CELLS,
+    WAIT_BUCKETS,
+};
 
-use crate::arithmetic::count_below;
+use crate::arithmetic::{count_below, gap};
 use crate::config::{CONFIG, load};
 use crate::losses;
+use crate::totals::Totals;
+use crate::verifier::ReturnsNothing;
 
+/// The agent has it preallocated on the kernels that need that.
 #[map]
-static ROWS: HashMap<RowKey, Row> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+static ROWS: HashMap<RowKey, KernelRow> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 
 /// Spares the other cgroups a search for a shard that they do not have.
 #[map]
-static SHARDED: Array<Sharded> = Array::with_max_entries(1, 0);
+static SHARDED: Array<ShardMasks> = Array::with_max_entries(1, 0);
 
-// SAFETY: `Row` is plain integers.
+// SAFETY: `KernelRow` is plain integers.
 #[unsafe(no_mangle)]
-static EMPTY_ROW: Row = unsafe { core::mem::zeroed() };
+static EMPTY_ROW: KernelRow = unsafe { core::mem::zeroed() };
 
 #[inline(always)]
 #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit on the stack")]
@@ -46,7 +52,7 @@ pub fn find(cgroup: CgroupId, cpu: u32) -> Option<RowRef> {
 fn fall_back(cgroup: CgroupId, shard: u8) -> Option<RowRef> {
     get(cgroup, 0).or_else(|| {
         losses::count(|lost| &mut lost.rowless_charges);
-        get(CgroupId::UNATTRIBUTED, shard)
+        get(CgroupId::UNATTRIBUTED, shard & SHARDED.get(0)?.mask(CgroupId::UNATTRIBUTED))
     })
 }
 
@@ -57,7 +63,7 @@ fn get(cgroup: CgroupId, shard: u8) -> Option<RowRef> {
 
 /// A row that other CPUs may be adding to as well.
 #[derive(Clone, Copy)]
-pub struct RowRef(NonNull<Row>);
+pub struct RowRef(NonNull<KernelRow>);
 
 /// Adds atomically to a field of a [`RowRef`].
 macro_rules! add {
@@ -72,28 +78,75 @@ macro_rules! add {
 }
 
 impl RowRef {
+    /// `observed_ns` of it is in a slice whose start and end the full path sees.
     #[inline(always)]
-    pub fn add_cpu_time(self, ns: u64) {
+    pub fn add_cpu_time(self, ns: u64, observed_ns: u64) {
         add!(self, sched.cpu_ns, ns);
-    }
-
-    #[inline(always)]
-    pub fn add_switches(self, voluntary: u64, involuntary: u64) {
-        if voluntary != 0 {
-            add!(self, sched.voluntary_switches, voluntary);
-        }
-        if involuntary != 0 {
-            add!(self, sched.involuntary_switches, involuntary);
+        if ns > observed_ns {
+            add!(self, sched.sampling.skipped_cpu_ns, ns - observed_ns);
         }
     }
 
-    /// `count` is 1 unless a switch was missed; the waits then share their mean's bucket.
+    /// Its copies are like it, but without the full path in them.
     #[inline(always)]
-    pub fn add_waits(self, count: u64, total_ns: u64) {
-        let wait_ns = if count > 1 { total_ns / count } else { total_ns };
-        let bucket = bucket_of(wait_ns);
-        add!(self, sched.waits[bucket], count as u32);
+    pub fn add_slice(self, slice: &Slice, held_ns: u64) {
+        add!(self, sched.held_ns, held_ns);
+        if slice.weight > 1 {
+            let imputed = |ns| (slice.weight - 1) * gap(slice.overhead_ns, ns);
+            add!(self, sched.sampling.imputed_cpu_ns, imputed(slice.cpu_ns));
+            add!(self, sched.sampling.imputed_held_ns, imputed(held_ns));
+        }
+    }
+
+    #[inline(always)]
+    pub fn add_switches(self, totals: &Totals) {
+        if totals.voluntary_switches != 0 {
+            add!(self, sched.voluntary_switches, totals.voluntary_switches);
+        }
+        if totals.involuntary_switches != 0 {
+            add!(self, sched.involuntary_switches, totals.involuntary_switches);
+        }
+    }
+
+    /// Adds a wait from a window of this weight, and returns the wait's own. No long one is ever
+    /// skipped, so each stands for itself.
+    #[inline(always)]
+    pub fn add_wait(self, ns: u64, weight: u64) -> u64 {
+        let weight = if ns > SHORT_WAIT_NS { 1 } else { weight };
+        if weight == 0 {
+            self.add_skipped_waits(1, ns);
+            return 0;
+        }
+        let bucket = bucket_of(ns);
+        add!(self, sched.waits[bucket], weight as u32);
+        add!(self, sched.wait_ns, ns);
+        if weight > 1 {
+            add!(self, sched.sampling.imputed_waits, weight - 1);
+        }
+        weight
+    }
+
+    #[inline(always)]
+    pub fn add_skipped(self, totals: &Totals) {
+        self.add_cpu_time(totals.runtime_ns, 0);
+        self.add_switches(totals);
+        self.add_skipped_waits(totals.waits, totals.run_delay_ns);
+    }
+
+    /// They are long only if the kernel skipped a switch, and then share their mean's bucket.
+    #[cold]
+    #[inline(never)]
+    pub fn add_skipped_waits(self, count: u64, total_ns: u64) {
+        let _end = ReturnsNothing;
         add!(self, sched.wait_ns, total_ns);
+        let Some(mean_ns) = total_ns.checked_div(count) else { return };
+        if mean_ns > SHORT_WAIT_NS {
+            let bucket = search(mean_ns);
+            add!(self, sched.waits[bucket], count as u32);
+        } else {
+            add!(self, sched.sampling.skipped_waits, count);
+            add!(self, sched.sampling.skipped_wait_ns, total_ns);
+        }
     }
 
     #[inline(always)]
@@ -121,9 +174,9 @@ impl RowRef {
 
 #[inline(always)]
 fn bucket_of(wait_ns: u64) -> usize {
-    let cell = (wait_ns / SHORT_CELL_NS) as usize % SHORT_CELLS;
+    let cell = (wait_ns / TABLE_CELL_NS) as usize % TABLE_CELLS;
     // The guess is never too high, so it is right unless the wait is beyond it.
-    let guess = usize::from(load(&CONFIG.short_buckets[cell])) % WAIT_BUCKETS;
+    let guess = usize::from(load(&CONFIG.bucket_table[cell])) % WAIT_BUCKETS;
     if wait_ns <= load(&CONFIG.wait_bounds_ns[guess]) { guess } else { search(wait_ns) }
 }
 

@@ -23,12 +23,12 @@ static TIMELINES: Array<Timeline> = Array::with_max_entries(1, 0);
 pub struct Timeline {
     /// Where the next slice goes, which is also where the oldest is.
     next: usize,
-    slices: [Slice; SLICES],
+    slices: [Entry; SLICES],
 }
 
 /// It begins where the one before it ends.
 #[repr(C)]
-struct Slice {
+struct Entry {
     last_tick: u64,
     holder: CgroupId,
 }
@@ -48,19 +48,24 @@ impl Timeline {
 
     #[inline(always)]
     pub fn push(&mut self, holder: CgroupId, last_tick: u64) {
-        self.slices[self.next % SLICES] = Slice { last_tick, holder };
-        self.next += 1;
+        let latest = &mut self.slices[self.next.wrapping_sub(1) % SLICES];
+        if latest.holder == holder {
+            latest.last_tick = last_tick;
+        } else {
+            self.slices[self.next % SLICES] = Entry { last_tick, holder };
+            self.next += 1;
+        }
     }
 
-    /// Who held the CPU at `tick`, given who holds it now. If that is too long ago to
-    /// say, it is `UNATTRIBUTED`.
+    /// Who held the CPU at `tick`, or `None` if it holds it still. If that is too long ago to say, it
+    /// is `UNATTRIBUTED`.
     #[inline(always)]
-    pub fn holder_at(&self, tick: u64, current: CgroupId) -> CgroupId {
+    pub fn holder_at(&self, tick: u64) -> Option<CgroupId> {
         let by_age = |index: usize| &self.slices[self.next.wrapping_add(index) % SLICES];
         match count_below::<SLICES>(tick, |index| by_age(index).last_tick) {
-            0 => CgroupId::UNATTRIBUTED,
-            index if by_age(index).last_tick < tick => current,
-            index => by_age(index).holder,
+            0 => Some(CgroupId::UNATTRIBUTED),
+            index if by_age(index).last_tick < tick => None,
+            index => Some(by_age(index).holder),
         }
     }
 }

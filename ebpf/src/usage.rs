@@ -9,18 +9,18 @@ use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::HashMap;
 use cgmeter_abi::CgroupId;
-use cgmeter_abi::profile::{ProfileConfig, Timed, Usage};
+use cgmeter_abi::profile::{CountAndTime, ProfileConfig, SourceTotals};
 
 // SAFETY: `ProfileConfig` is plain integers.
 #[unsafe(no_mangle)]
 pub static PROFILE: ProfileConfig = unsafe { core::mem::zeroed() };
 
 #[map]
-static USAGE: HashMap<CgroupId, Usage> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+static USAGE: HashMap<CgroupId, SourceTotals> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 
-// SAFETY: `Usage` is plain integers.
+// SAFETY: `SourceTotals` is plain integers.
 #[unsafe(no_mangle)]
-static NO_USAGE: Usage = unsafe { core::mem::zeroed() };
+static NO_USAGE: SourceTotals = unsafe { core::mem::zeroed() };
 
 /// Gives a cgroup its totals unless it has them. With no room, `of` falls back.
 #[inline(always)]
@@ -33,7 +33,7 @@ pub fn open(cgroup: CgroupId) {
 
 /// A cgroup's totals, or else the unattributed ones. Change them only through [`add`].
 #[inline(always)]
-pub fn of(cgroup: CgroupId) -> Option<&'static mut Usage> {
+pub fn of(cgroup: CgroupId) -> Option<&'static mut SourceTotals> {
     let usage = USAGE.get_ptr_mut(cgroup).or_else(|| USAGE.get_ptr_mut(CgroupId::UNATTRIBUTED))?;
     // SAFETY: a map value outlives the program's run, and every write is atomic.
     Some(unsafe { &mut *usage })
@@ -48,7 +48,7 @@ pub fn add(total: &mut u64, amount: u64) {
 }
 
 #[inline(always)]
-pub fn add_one(total: &mut Timed, ns: u64) {
+pub fn add_one(total: &mut CountAndTime, ns: u64) {
     add(&mut total.count, 1);
     add(&mut total.ns, ns);
 }

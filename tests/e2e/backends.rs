@@ -10,6 +10,7 @@ use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::{self, Steal};
 use cgmeter_tests::load::Process;
 use cgmeter_tests::{close, close_or_above, close_or_off, wait_for, wait_until};
+use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -17,14 +18,27 @@ use crate::lab;
 
 pub struct Victoria {
     pub address: SocketAddr,
-    _process: Process,
-    _data: TempDir,
+    process: Process,
+    data: TempDir,
 }
 
 impl Victoria {
     /// With Prometheus's names for what it gets over OTLP.
     pub fn start() -> Result<Self> {
         let (address, data) = (free_address()?, tempfile::tempdir()?);
+        Ok(Self { address, process: Self::serve(address, &data)?, data })
+    }
+
+    /// Stops it in good order, and starts it on the same data after `meanwhile`.
+    pub fn restart(&mut self, meanwhile: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.process.signal(Signal::TERM)?;
+        self.process.wait_for_exit()?;
+        meanwhile()?;
+        self.process = Self::serve(self.address, &self.data)?;
+        Ok(())
+    }
+
+    fn serve(address: SocketAddr, data: &TempDir) -> Result<Process> {
         let flags = [
             format!("-httpListenAddr={address}"),
             format!("-storageDataPath={}", data.path().display()),
@@ -32,7 +46,7 @@ impl Victoria {
             "-search.latencyOffset=1ms".to_owned(),
             "-search.disableCache".to_owned(),
         ];
-        Ok(Self { address, _process: serve("victoria-metrics", flags, address)?, _data: data })
+        serve("victoria-metrics", flags, address)
     }
 
     /// For `--otlp-endpoint`.
@@ -59,6 +73,13 @@ pub fn instant_query(address: SocketAddr, query: &str) -> Result<Vec<Value>> {
     Ok(answer["data"]["result"].as_array().context("no result")?.clone())
 }
 
+/// The query that `docs/metrics.md` gives in place of `increase()`.
+pub fn exact_increase(selector: &str, range: &str) -> String {
+    let docs = include_str!("../../docs/metrics.md");
+    let query = docs.split("```").find_map(|block| block.strip_prefix("promql\n"));
+    query.expect("the docs have the query").replace("1h", range).replace('X', selector)
+}
+
 pub fn free_address() -> Result<SocketAddr> {
     Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?)
 }
@@ -69,7 +90,7 @@ pub fn serve(
     args: impl IntoIterator<Item: AsRef<OsStr>>,
     address: SocketAddr,
 ) -> Result<Process> {
-    let mut command = Command::new(lab()?.join("bin").join(name));
+    let mut command = Command::new(lab(name)?);
     let process =
         Process::spawn(command.args(args).env_clear().stdout(Stdio::null()).stderr(Stdio::null()))?;
     wait_until(&format!("{name} to listen"), || Ok(TcpStream::connect(address).is_ok()))?;
@@ -115,7 +136,8 @@ fn check(victoria: &Victoria, flags: &str) -> Result<()> {
         let of =
             |name: &str| total(&format!("cgmeter_{name}{{cgmeter_cgroup_path='{}'}}", cgroup.path));
         close_or_above("cpu time", of("cpu_time_seconds_total")?, cgroup.cpu_s()?, 2.0, steal_s)?;
-        close("cpu-clock", of("perf_events_total")? / 1e9, of("cpu_time_seconds_total")?, 2.0)?;
+        let clock_s = of("perf_events_total")? / 1e9;
+        close_or_above("cpu-clock", clock_s, of("cpu_time_seconds_total")?, 2.0, steal_s)?;
         for name in
             ["wait_time_seconds_total", "wait_duration_seconds_sum", "blame_time_seconds_total"]
         {

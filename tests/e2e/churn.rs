@@ -10,7 +10,7 @@ use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::{self, Steal};
 use cgmeter_tests::load::Process;
 use cgmeter_tests::receiver::{Mood, Protocol, Receiver};
-use cgmeter_tests::{close, close_or_above, close_or_off, wait_until};
+use cgmeter_tests::{close_or_above, close_or_off, wait_until};
 use rustix::process::Signal;
 
 const CPU: &str = "cgmeter.cpu.time";
@@ -135,7 +135,11 @@ fn a_full_map_gives_unattributed_work_until_there_is_room() -> Result<()> {
         burn(&late, 20)?;
         Ok(receiver.state().store.total(&late.path, CPU) > 0.0)
     })?;
-    agent.stop()?.said_once(&["unattributed", "--max-cgroups"])?;
+    let log = agent.stop()?;
+    log.said_once(&["unattributed", "--max-cgroups"])?;
+    // `cgroup_mkdir` has warned of some fifty cgroups.
+    ensure!(log.stderr.matches("warning: no row for new cgroup").count() == 5, "{}", log.stderr);
+    log.said_once(&["leaving out the BPF programs' warnings"])?;
     let store = &receiver.state().store;
     let unattributed_s = store.total("unattributed", "cgmeter.host.cpu.time");
     ensure!(unattributed_s >= 0.1, "only {unattributed_s} s is unattributed");
@@ -144,7 +148,7 @@ fn a_full_map_gives_unattributed_work_until_there_is_room() -> Result<()> {
 }
 
 #[test]
-fn a_full_ring_is_counted_and_mended_by_a_rescan() -> Result<()> {
+fn a_full_ring_is_counted_and_followed_by_a_rescan() -> Result<()> {
     let ((receiver, agent), top, steal) = (export("")?, Cgroup::fresh()?, Steal::start()?);
     agent.process.freeze()?;
     for number in 0..400 {
@@ -179,7 +183,7 @@ fn a_filtered_cgroup_leaks_into_no_other() -> Result<()> {
     let rows = stat.rows()?.filter(|row| row.kind != "idle");
     ensure!(!stat.stdout.contains("hidden") && rows.0.len() == 1, "{}", stat.stdout);
     check_cpu(rows.cpu_s(), &sibling, &steal, 1)?;
-    close("cpu-clock", rows.count("cpu-clock") / 1e9, rows.cpu_s(), 2.0)
+    close_or_above("cpu-clock", rows.count("cpu-clock") / 1e9, rows.cpu_s(), 2.0, steal.seconds()?)
 }
 
 #[test]
@@ -207,10 +211,11 @@ fn any_name_stays_plain_text_in_every_output() -> Result<()> {
     let (agents, (receiver, pusher)) = ([stat("json")?, stat("csv")?, stat("table")?], export("")?);
     // The kernel refuses a newline in a name; the unit tests cover one.
     ensure!(fs::create_dir(top.dir.join("a\nb")).is_err());
-    let names: [(&[u8], &str, &str); 5] = [
+    let names: [(&[u8], &str, &str); 6] = [
         (b"a b,\"c\" 'd'", "a b,\"c\" 'd'", "a b,\"c\" 'd'"),
         (b"\x1b[2J\x07\r\t", "\x1b[2J\x07\r\t", r"\u{1b}[2J\u{7}\r\t"),
         (b"caf\xc3\xa9\xff\xfe", r"café\xff\xfe", r"café\xff\xfe"),
+        (r"café\xff\xfe".as_bytes(), r"café\x5cxff\x5cxfe", r"café\x5cxff\x5cxfe"),
         ("\u{202e}x".as_bytes(), "\u{202e}x", r"\u{202e}x"),
         (b"=1+1", "=1+1", "=1+1"),
     ];

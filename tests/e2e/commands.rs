@@ -4,11 +4,11 @@ use std::fs;
 use std::os::unix::process::CommandExt;
 
 use anyhow::{Context, Result, ensure};
-use cgmeter_tests::agent::{Agent, Rows, cgmeter, output};
+use cgmeter_tests::agent::{Agent, Rows, cgmeter, output, with_open_files};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::{self, Steal};
-use cgmeter_tests::{binary, wait_until};
-use rustix::process::{Resource, Rlimit, Signal, setrlimit};
+use cgmeter_tests::{binary, close, wait_until};
+use rustix::process::Signal;
 
 use crate::churn::{burn, check_cpu};
 
@@ -34,6 +34,17 @@ fn stat_measures_a_command_and_returns_its_status() -> Result<()> {
     let missing = output(&mut cgmeter("stat -e cs -- /no/such/program"))?;
     ensure!(missing.status.code() == Some(127));
     missing.said_once(&["cannot run /no/such/program"])
+}
+
+#[test]
+fn a_list_of_events_that_was_written_for_perf_runs() -> Result<()> {
+    let events = "duration_time,user_time,cs/percore=1,name=n/,faults/name=n/";
+    let stat = output(&mut cgmeter(&format!("stat --format json --duration 200ms -e {events}")))?;
+    stat.said_once(&["user_time"])?;
+    let rows = stat.succeeded()?.rows()?;
+    let row = rows.0.first().context("no rows")?;
+    ensure!(row.event("n").is_some() && row.event("n'").is_some(), "{row:?}");
+    close("duration_time", row.metrics["duration_time"].unwrap_or(0.0), row.interval_s * 1e9, 0.01)
 }
 
 #[test]
@@ -63,6 +74,37 @@ fn doctor_passes_and_predicts_the_overhead() -> Result<()> {
     let warns = |it: &serde_json::Value| it["check"] == "names" && it["status"] == "warn";
     ensure!(findings.iter().any(warns) && report.contains("absent.sock: No such"), "{report}");
     Ok(())
+}
+
+/// RHEL 9 calls itself 5.14, and has all that is needed.
+#[test]
+fn an_old_version_number_neither_stops_the_agent_nor_hides_the_real_cause() -> Result<()> {
+    let on_old_kernel = |args| {
+        const UNAME26: libc::c_ulong = 0x002_0000;
+        let mut command = cgmeter(args);
+        // SAFETY: the closure makes one system call and does not allocate.
+        unsafe { command.pre_exec(|| Ok(_ = libc::personality(UNAME26))) };
+        output(&mut command)
+    };
+    on_old_kernel("stat -e cs --duration 10ms")?.succeeded()?;
+    let mistyped = on_old_kernel("stat -e software/config=99/")?;
+    mistyped.refused(1, &["cannot count `software/config=99/`"])?;
+    ensure!(!mistyped.stderr.contains("too old"));
+    Ok(())
+}
+
+#[test]
+fn too_many_metrics_are_refused() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let (catalog, settings) = (dir.path().join("chain.json"), dir.path().join("many.toml"));
+    let link = |n| format!(r#"{{"MetricName": "m{n}", "MetricExpr": "m{} + 1"}}"#, n + 1);
+    fs::write(&catalog, format!("[{}]", Vec::from_iter((0..20_000).map(link)).join(",")))?;
+    output(cgmeter("events list --catalog").arg(catalog))?
+        .refused(2, &["limit of 4096 metrics"])?;
+    let metrics = Vec::from_iter((0..45_000).map(|n| format!("m{n}=cs/{n}")));
+    fs::write(&settings, format!("metric = {metrics:?}"))?;
+    let resolved = output(cgmeter("events resolve --config").arg(settings))?;
+    resolved.refused(2, &["45000 metrics", "limit is 4096"])
 }
 
 #[test]
@@ -120,13 +162,7 @@ fn exists(command: libc::c_int, id: u32) -> bool {
 
 #[test]
 fn descriptors_are_cpus_times_events_and_the_soft_limit_is_raised() -> Result<()> {
-    let limited = |soft, hard| {
-        let mut command = cgmeter("stat -e cs,faults,cpu-clock");
-        let limit = Rlimit { current: Some(soft), maximum: Some(hard) };
-        // SAFETY: the closure makes one system call and does not allocate.
-        unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Nofile, limit)?)) };
-        command
-    };
+    let limited = |soft, hard| with_open_files(cgmeter("stat -e cs,faults,cpu-clock"), soft, hard);
     let agent = Agent::start(&mut limited(24, 4096))?;
     let top = Cgroup::fresh()?;
     let cgroups = (0..20).map(|n| top.child(n.to_string())).collect::<Result<Vec<_>>>()?;
@@ -169,6 +205,6 @@ fn bad_settings_stop_the_start_and_are_named() -> Result<()> {
     ] {
         output(&mut cgmeter(args))?.refused(2, words)?;
     }
-    let bad_variable = output(cgmeter("run").env("OTEL_METRIC_EXPORT_INTERVAL", "-5"))?;
-    bad_variable.refused(2, &["OTEL_METRIC_EXPORT_INTERVAL", "`-5`"])
+    let bad_variable = output(cgmeter("run").env("CGMETER_INTERVAL", "-5"))?;
+    bad_variable.refused(2, &["CGMETER_INTERVAL", "`-5`"])
 }

@@ -2,12 +2,17 @@
 
 use std::fs;
 
-use anyhow::{Result, ensure};
-use cgmeter_tests::agent::{Agent, Rows};
-use cgmeter_tests::host::Steal;
+use anyhow::{Context, Result, ensure};
+use cgmeter_tests::agent::{Agent, Rows, cgmeter, output};
+use cgmeter_tests::cgroup::Cgroup;
+use cgmeter_tests::host::{self, Steal};
+use cgmeter_tests::load::Process;
+use cgmeter_tests::receiver::Store;
+use cgmeter_tests::scenarios::containers::log_for;
 use cgmeter_tests::{close_or_above, scenarios, wait_until};
 use rustix::process::Signal;
 
+use crate::churn::export;
 use crate::guest::Guest;
 use crate::runtimes::{Containerd, IMAGE, Node, Podman, TOLERANCE, stdout};
 
@@ -125,6 +130,82 @@ fn containerd_names_pods_sandboxes_and_containers() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow; run it with `cargo xtask test --full`"]
+fn a_renamed_container_starts_new_series() -> Result<()> {
+    Node::isolate(|node| {
+        let podman = Podman::new(node)?;
+        let _service = podman.serve("/run/podman.sock")?;
+        let (receiver, agent) = export("--name-wait 1m --docker-socket /run/podman.sock")?;
+        let steal = Steal::start()?;
+        let id = stdout(&mut podman.run(&format!("-d --name green {IMAGE} /load spin"))?)?;
+        let named = |store: &Store, name| {
+            let mut resources = store.resources.values();
+            let found = resources.find(|it| it.get("container.name") == name);
+            found.map(|it| (it.total("cgmeter.cpu.time"), it.has_ended()))
+        };
+        receiver.wait_until("the first name", |store| named(store, "green").is_some())?;
+        podman.output("rename green live")?;
+        receiver.wait_until("the second", |store| named(store, "live") > Some((0.5, false)))?;
+        node.freeze(&podman.cgroup_of(&id))?;
+        agent.stop()?;
+
+        let store = &receiver.state().store;
+        let (old, new) =
+            named(store, "green").zip(named(store, "live")).context("a name is gone")?;
+        ensure!(old.1 && !new.1, "only the old series should have ended");
+        let cpu_s = node.cpu_s(&podman.cgroup_of(&id))?;
+        close_or_above("both names", old.0 + new.0, cpu_s, TOLERANCE, steal.seconds()?)?;
+        store.check()
+    })
+}
+
+#[test]
+fn tenants_below_one_service_blame_each_other() -> Result<()> {
+    let (top, cpu) = (Cgroup::fresh()?, host::last_cpu()?);
+    for (service, names, flags) in [
+        ("pbs_jobs.service", ["jobid", "7.head", "8.head"], ""),
+        ("ci.service", ["builds", "red", "blue"], "--split */ci.service/builds/*"),
+    ] {
+        let service = top.child(service)?;
+        let parent = service.child(names[0])?;
+        let (one, other) = (parent.child(names[1])?, parent.child(names[2])?);
+        let (step, spin) = (other.child("step")?, format!("spin --cpu {cpu}"));
+        let agent = Agent::stat(&format!("-e cs {flags}"))?;
+        let loads = [Process::load(&one, &spin)?, Process::load(&step, &spin)?];
+        one.wait_for_cpu(0.4)?;
+        loads.iter().try_for_each(Process::freeze)?;
+        let rows = agent.stop()?.rows()?;
+        check_names(&rows, &other.path, names[2], &[])?;
+        let blamed_s = rows.of(&one.path).blame_s(&other.path);
+        ensure!(blamed_s > 0.8 * other.cpu_s()?, "{:?}", rows.of(&one.path).0);
+    }
+    Ok(())
+}
+
+#[test]
+fn logs_are_found_through_links_below_the_host_root_and_missed_aloud() -> Result<()> {
+    const UID: &str = "4d2a8e61-07bc-4f35-9a1d-6c3b5e7f9a02";
+    let (top, root, id) = (Cgroup::fresh()?, tempfile::tempdir()?, "e".repeat(64));
+    let kubepods = top.child("kubepods")?;
+    let pod = kubepods.child(format!("pod{UID}"))?;
+    let container = pod.child(&id)?;
+    let _load = Process::load(&container, "spin --sleep-us 5000")?;
+    let flags = format!("-e cs --include {} --host-root {}", top.path, root.path().display());
+    let run = |command| output(&mut cgmeter(&format!("{command} {flags}")))?.succeeded();
+    let stat = "stat --format json --duration 300ms";
+
+    run(stat)?.said_once(&["warning", "pods go by their ids"])?;
+    ensure!(run("doctor")?.stdout.contains("pods go by their ids"));
+
+    log_for(&root.path().join("big/log"), ["bank", "db-0", UID], ("pg", &id))?;
+    fs::create_dir(root.path().join("var"))?;
+    std::os::unix::fs::symlink("/big/log", root.path().join("var/log"))?;
+    let named = run(stat)?;
+    ensure!(!(named.stderr.clone() + &run("doctor")?.stdout).contains("go by their ids"));
+    check_names(&named.rows()?, &container.path, "db-0/pg", &[("k8s.namespace.name", "bank")])
+}
+
+#[test]
 fn kubernetes_layout() -> Result<()> {
     scenarios::run("kubernetes_layout")
 }
@@ -141,5 +222,5 @@ fn private_cgroup_namespace() -> Result<()> {
 
 #[test]
 fn v2_hybrid_and_v1_hosts_are_followed() -> Result<()> {
-    Guest { kernel: "amd64-6.1", cpus: 1 }.run(&["private_cgroup_namespace", "cgroup_v1"])
+    Guest::new("amd64-6.1", 1).run(&["private_cgroup_namespace", "cgroup_v1"])
 }

@@ -49,11 +49,22 @@ fn check_outages(protocol: Protocol, temporality: &str) -> Result<()> {
     load.freeze()?;
     agent.stop()?;
 
-    let store = &receiver.state().store;
+    let state = receiver.state();
+    let store = &state.store;
     ensure!(store.below(&top.path).count() == 1 + 6 * 20, "a workload was lost");
     check_cpu(store.total(&steady.path, CPU), &steady, &steal, 1)?;
     check_cpu(store.below(&top.path).map(|it| it.total(CPU)).sum(), &top, &steal, 120)?;
-    ensure!(store.health("export.requests{failed}").is_some());
+    // Refused deltas of the agent's own are sent again, so none of its count is lost.
+    let counted =
+        store.resources.values().map(|it| it.total("cgmeter.agent.export.requests{failed}"));
+    let has_failed = |mood| matches!(mood, Mood::Down | Mood::Hang | Mood::Busy(_));
+    let failed = state.requests.iter().filter(|it| it.has_workloads && has_failed(it.mood)).count();
+    // One more never reached a receiver.
+    let counted: f64 = counted.sum();
+    ensure!(
+        counted > failed as f64,
+        "it counted {counted} failures, and the receiver saw {failed}"
+    );
     store.check()
 }
 
@@ -74,7 +85,7 @@ fn a_delta_in_doubt_that_is_refused_for_itself_is_dropped_and_counted() -> Resul
         let flags = "run -e cs --interval 50ms --otlp-timeout 1s --otlp-temporality delta";
         let agent = Agent::start(&mut cgmeter(&format!("{flags} {}", receiver.flags())))?;
         receiver.endure(Mood::Hang, 1)?;
-        receiver.endure(Mood::TooLarge, 3)?;
+        receiver.endure(Mood::Unprocessable, 3)?;
         receiver.endure(Mood::Accept, 2)?;
         agent.stop()?;
 

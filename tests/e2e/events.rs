@@ -20,18 +20,18 @@ use crate::guest::Guest;
 fn arm64_counts_events_by_name() -> Result<()> {
     let scenarios =
         ["arm64_published_events", "arm64_groups_by_trial", "arm64_presets", "tracepoint"];
-    Guest { kernel: "arm64-6.1", cpus: 1 }.run(&scenarios)
+    Guest::new("arm64-6.1", 1).run(&scenarios)
 }
 
 #[test]
 fn power_counts_events_by_name() -> Result<()> {
-    Guest { kernel: "ppc64el-6.12", cpus: 1 }.run(&["power_published_events"])
+    Guest::new("ppc64el-6.12", 1).run(&["power_published_events"])
 }
 
 #[test]
 fn s390x_does_the_main_job_big_endian() -> Result<()> {
     let scenarios = ["time_and_waits", "software_events_exported", "software_events_take_turns"];
-    Guest { kernel: "s390x-6.12", cpus: 1 }.run(&scenarios)
+    Guest::new("s390x-6.12", 1).run(&scenarios)
 }
 
 #[test]

@@ -15,16 +15,48 @@ use crate::lab;
 /// A guest that has hung is killed after this long.
 const DEADLINE: Duration = Duration::from_secs(600);
 
-/// An x86 kernel panics if the emulator stalls while it checks that its timer ticks.
-pub const KERNEL_FLAGS: &str = "quiet no_timer_check cgmeter_guest";
+/// An x86 kernel panics if the emulator stalls while it checks that its timer ticks. Any warning
+/// is meant to panic it.
+pub const KERNEL_FLAGS: &str = "quiet no_timer_check panic_on_warn=1 cgmeter_guest";
+
+/// Counting instructions makes the PMU exact, and the guest's time its own.
+const ARM_EXACT: &str = "-M virt -cpu neoverse-n1 -icount shift=1,sleep=off";
 
 pub struct Guest {
     /// The lab's name for its kernel, which starts with the architecture.
     pub kernel: &'static str,
+    /// A kernel from outside the lab, of that architecture.
+    pub image: Option<PathBuf>,
     pub cpus: u32,
+    pub memory_mib: u32,
+    /// QEMU's options, if not the architecture's usual ones.
+    pub machine: Option<&'static str>,
+    /// For the kernel's command line.
+    pub flags: &'static str,
+    /// Programs of the lab to put in `/usr/bin`, with their libraries. They need an x86 guest.
+    pub programs: &'static [&'static str],
+    /// Whether it has a `vdc`.
+    pub has_slow_disk: bool,
+    /// Where that disk is kept, if it is to outlast the guest.
+    pub kept_disk: Option<PathBuf>,
 }
 
 impl Guest {
+    pub fn new(kernel: &'static str, cpus: u32) -> Self {
+        let (image, machine, flags, programs, has_slow_disk, kept_disk) = Default::default();
+        Self {
+            kernel,
+            image,
+            cpus,
+            memory_mib: 512,
+            machine,
+            flags,
+            programs,
+            has_slow_disk,
+            kept_disk,
+        }
+    }
+
     pub fn run(&self, scenarios: &[&str]) -> Result<()> {
         self.boot(scenarios, None).map(drop)
     }
@@ -33,8 +65,7 @@ impl Guest {
     pub fn boot(&self, scenarios: &[&str], overlay: Option<&Path>) -> Result<String> {
         let (emulator, console, machine) = match self.arch() {
             "amd64" => ("x86_64", "ttyS0", "-M q35"),
-            // Counting instructions makes the PMU exact, and the guest's time its own.
-            "arm64" => ("aarch64", "ttyAMA0", "-M virt -cpu neoverse-n1 -icount shift=1,sleep=off"),
+            "arm64" => ("aarch64", "ttyAMA0", ARM_EXACT),
             "s390x" => ("s390x", "ttysclp0", "-M s390-ccw-virtio -cpu max"),
             _ => ("ppc64", "hvc0", "-M pseries,x-vof=on -cpu power9 -vga none"),
         };
@@ -42,22 +73,28 @@ impl Guest {
         let (initramfs, log) = (dir.path().join("initramfs"), dir.path().join("console"));
         self.pack(scenarios, overlay, &initramfs)?;
 
-        let qemu = lab()?.join("qemu/usr");
+        let qemu = lab("qemu")?.join("usr");
         let mut command = Command::new(qemu.join(format!("bin/qemu-system-{emulator}")));
         command
-            .args(machine.split(' '))
-            .args("-accel tcg -m 512 -nodefaults -display none -serial stdio -no-reboot".split(' '))
-            .args(["-smp", &self.cpus.to_string()])
-            .args(["-append", &format!("console={console} panic=-1 {KERNEL_FLAGS}")])
+            .args(self.machine.unwrap_or(machine).split(' '))
+            .args("-accel tcg -nodefaults -display none -serial stdio -no-reboot".split(' '))
+            .args(["-smp", &self.cpus.to_string(), "-m", &self.memory_mib.to_string()])
+            .args(["-append", &format!("console={console} panic=-1 {KERNEL_FLAGS} {}", self.flags)])
             .arg("-kernel")
-            .arg(lab()?.join("kernels").join(self.kernel))
+            .arg(self.image()?)
             .arg("-initrd")
             .arg(initramfs);
         for firmware in ["share/qemu", "share/seabios"] {
             command.arg("-L").arg(qemu.join(firmware));
         }
-        if self.modules()?.exists() {
+        if self.has_devices() {
             attach_disks(&mut command, &dir.path().join("swap"))?;
+        }
+        if self.has_slow_disk {
+            attach_slow_disk(
+                &mut command,
+                self.kept_disk.as_ref().unwrap_or(&dir.path().join("ext4")),
+            )?;
         }
         let mut emulator =
             Process::spawn(command.stdin(Stdio::null()).stdout(File::create(&log)?))?;
@@ -73,9 +110,11 @@ impl Guest {
             std::thread::sleep(Duration::from_millis(50));
         }
         let console = console()?.replace('\r', "");
-        // A longer line is data for the caller.
-        console.lines().filter(|line| line.len() < 1000).for_each(|line| println!("{line}"));
+        // Any other long line is data for the caller.
+        let shown = console.lines().filter(|line| line.len() < 1000 || line.starts_with("verdict"));
+        shown.for_each(|line| println!("{line}"));
         ensure!(console.contains("verdict: passed"), "the guest {} did not pass", self.kernel);
+        ensure!(console.contains("tainted: 0\n"), "the guest {} ended tainted", self.kernel);
         Ok(console)
     }
 
@@ -83,29 +122,43 @@ impl Guest {
     pub fn pack(&self, scenarios: &[&str], overlay: Option<&Path>, archive: &Path) -> Result<()> {
         let root = tempfile::tempdir()?;
         let root = root.path();
-        copy_files(&lab()?.join(self.arch()), &root.join("bin"))?;
-        if self.modules()?.exists() {
-            copy_files(&self.modules()?, &root.join("modules"))?;
+        let (bin, built) = (root.join("bin"), lab(&format!("binaries/{}", self.arch()))?);
+        fs::create_dir(&bin)?;
+        fs::copy(lab(&format!("busybox/{}", self.arch()))?, bin.join("busybox"))?;
+        for name in ["cgmeter", "load", "scenario"] {
+            fs::copy(built.join(name), bin.join(name))?;
         }
+        if self.has_devices() {
+            copy_folder(&self.image()?.with_file_name("modules"), &root.join("modules"))?;
+        }
+        self.programs.iter().try_for_each(|name| copy_program(&lab(name)?, root))?;
         let init = root.join("init");
         fs::write(&init, include_str!("init.sh").replace("SCENARIOS", &scenarios.join(" ")))?;
         fs::set_permissions(init, fs::Permissions::from_mode(0o755))?;
         if let Some(overlay) = overlay {
-            ensure!(Command::new("cp").arg("-aT").args([overlay, root]).status()?.success());
+            copy_folder(overlay, root)?;
         }
+        // `cpio` comes with the emulator.
+        lab("qemu")?;
         let mut cpio = Command::new("sh");
         cpio.args(["-c", "find . | cpio --quiet -o -H newc"]).current_dir(root);
         ensure!(cpio.stdout(File::create(archive)?).status()?.success(), "cpio failed");
         Ok(())
     }
 
+    pub fn image(&self) -> Result<PathBuf> {
+        match &self.image {
+            Some(image) => Ok(image.clone()),
+            None => Ok(lab(&format!("kernel/{}", self.kernel))?.join("image")),
+        }
+    }
+
     fn arch(&self) -> &str {
         self.kernel.split('-').next().unwrap_or_default()
     }
 
-    /// A kernel that has drivers in the lab is given devices.
-    fn modules(&self) -> Result<PathBuf> {
-        Ok(lab()?.join("modules").join(self.kernel))
+    fn has_devices(&self) -> bool {
+        self.kernel.ends_with("-devices")
     }
 }
 
@@ -122,11 +175,31 @@ fn attach_disks(qemu: &mut Command, swap: &Path) -> Result<()> {
     Ok(())
 }
 
-fn copy_files(from: &Path, to: &Path) -> Result<()> {
-    fs::create_dir(to)?;
-    for file in fs::read_dir(from)? {
-        let file = file?;
-        fs::copy(file.path(), to.join(file.file_name()))?;
+/// It serves so many requests a second, and queues the rest.
+fn attach_slow_disk(qemu: &mut Command, image: &Path) -> Result<()> {
+    if !image.exists() {
+        File::create(image)?.set_len(256 << 20)?;
+        let mut mkfs = Command::new(lab("mkfs.ext4")?);
+        mkfs.args(["-q", "-b", "4096", "-E", "lazy_itable_init=0,lazy_journal_init=0"]);
+        ensure!(mkfs.arg(image).status()?.success(), "mkfs.ext4 failed");
     }
+    let file = format!("file.driver=file,file.filename={},file.cache.no-flush=on", image.display());
+    qemu.args(["-object", "throttle-group,id=slow,x-iops-total=300"]);
+    qemu.args(["-blockdev", &format!("driver=throttle,throttle-group=slow,{file},node-name=vdc")]);
+    qemu.args(["-device", "virtio-blk-pci,drive=vdc"]);
+    Ok(())
+}
+
+fn copy_program(program: &Path, root: &Path) -> Result<()> {
+    let libraries = String::from_utf8(Command::new("ldd").arg(program).output()?.stdout)?;
+    let libraries = libraries.split_whitespace().filter(|word| word.starts_with('/'));
+    let mut cp = Command::new("cp");
+    cp.args(["--parents", "--dereference"]).arg(program).args(libraries).arg(root);
+    ensure!(cp.status()?.success(), "cp failed");
+    Ok(())
+}
+
+fn copy_folder(from: &Path, to: &Path) -> Result<()> {
+    ensure!(Command::new("cp").arg("-aT").args([from, to]).status()?.success(), "cp failed");
     Ok(())
 }

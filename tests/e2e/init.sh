@@ -12,5 +12,8 @@ mount -t cgroup2 none /sys/fs/cgroup
 ip link set lo up
 echo "Linux $(uname -rm)"
 scenario SCENARIOS
+# The kernel frees what an agent leaves behind a moment after it has gone.
+sleep 0.3
+echo "tainted: $(cat /proc/sys/kernel/tainted)"
 echo "the end"
 poweroff -f

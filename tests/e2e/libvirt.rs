@@ -16,7 +16,7 @@ use rustix::process::Signal;
 use crate::guest::{Guest, KERNEL_FLAGS};
 use crate::lab;
 
-const GUEST: Guest = Guest { kernel: "amd64-6.1-devices", cpus: 1 };
+const KERNEL: &str = "amd64-6.1-devices";
 const BALLOON_KIB: f64 = 393_216.0;
 
 struct Daemon {
@@ -89,6 +89,9 @@ fn a_libvirt_guest_has_its_name_balloon_disk_and_network() -> Result<()> {
 impl Daemon {
     fn start() -> Result<Self> {
         let (cgroup, dir) = (Cgroup::fresh()?, tempfile::tempdir()?);
+        let guest = Guest::new(KERNEL, 1);
+        guest.pack(&["vm_at_work"], None, &dir.path().join("initramfs"))?;
+        fs::copy(guest.image()?, dir.path().join("kernel"))?;
         let procs = File::create(cgroup.dir.join("cgroup.procs"))?;
         let mut command = Command::new("unshare");
         command.args([
@@ -100,7 +103,7 @@ impl Daemon {
             include_str!("libvirtd.sh"),
             "sh",
         ]);
-        command.arg(dir.path()).arg(lab()?);
+        command.arg(dir.path()).args([lab("libvirt")?, lab("qemu")?]);
         // SAFETY: the closure makes one system call and does not allocate.
         unsafe { command.pre_exec(move || (&procs).write_all(b"0")) };
         let mut daemon = Self { process: Process::spawn(&mut command)?, cgroup, dir };
@@ -114,9 +117,7 @@ impl Daemon {
 
     fn boot(&self) -> Result<()> {
         let dir = self.dir.path();
-        GUEST.pack(&["vm_at_work"], None, &dir.join("initramfs"))?;
         File::create(dir.join("disk"))?.set_len(16 << 20)?;
-        fs::copy(lab()?.join("kernels").join(GUEST.kernel), dir.join("kernel"))?;
         fs::write(dir.join("domain.xml"), domain(dir))?;
         self.virsh(&format!("create {}/domain.xml", dir.display())).map(drop)
     }

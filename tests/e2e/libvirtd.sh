@@ -2,7 +2,7 @@
 # Runs the unpacked libvirtd in new mount, network and cgroup namespaces, so that it sees
 # an installation and changes nothing of the machine's. Its sockets appear in $1/run/libvirt.
 set -eu
-dir=$1 lab=$2
+dir=$1 libvirt=$2 qemu=$3
 cd "$dir"
 mkdir -p etc/libvirt run dev/net
 { cat /etc/passwd; echo 'libvirt-qemu:x:64055:64055::/:/bin/false'; } >etc/passwd
@@ -26,7 +26,7 @@ for device in null zero urandom random net/tun; do
 done
 mount --rbind dev /dev
 mount -t overlay -o "lowerdir=$dir/etc:/etc" none /etc
-mount -t overlay -o "lowerdir=$lab/libvirt/usr:$lab/qemu/usr:/usr" none /usr
+mount -t overlay -o "lowerdir=$libvirt/usr:$qemu/usr:/usr" none /usr
 mount --bind run /run
 for folder in /var/lib /var/log /var/cache; do mount -t tmpfs none $folder; done
 

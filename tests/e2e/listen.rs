@@ -16,6 +16,7 @@ use serde_json::Value;
 
 use crate::backends::free_address;
 use crate::churn::{burn, check_cpu, churn};
+use crate::runtimes::Node;
 
 pub fn listen(flags: &str) -> Result<(Agent, String)> {
     let agent =
@@ -24,13 +25,13 @@ pub fn listen(flags: &str) -> Result<(Agent, String)> {
     Ok((agent, address))
 }
 
-fn get(address: &str, route: &str) -> Result<String> {
+pub fn get(address: &str, route: &str) -> Result<String> {
     let mut response = ureq::get(format!("http://{address}{route}")).call()?;
     Ok(response.body_mut().with_config().limit(u64::MAX).read_to_string()?)
 }
 
 /// The value of the first series that has all of `words`.
-fn value(page: &str, words: &[&str]) -> Option<f64> {
+pub fn value(page: &str, words: &[&str]) -> Option<f64> {
     let line = page
         .lines()
         .find(|line| !line.starts_with('#') && words.iter().all(|word| line.contains(word)))?;
@@ -46,10 +47,10 @@ fn a_scrape_shows_totals_even_of_an_ended_workload_with_a_hostile_name() -> Resu
     let first =
         wait_for("a scrape", || Ok(value(&get(&address, "/metrics")?, &["agent_cpu_time"])))?;
     let reads = |page: &str| value(page, &["cgmeter_agent_perf_reads_total"]);
-    // Twenty more snapshots are well past the half second for which its row is kept.
+    // Twenty more intervals are well past the half second for which its row is kept.
     for _ in 0..20 {
         let before = reads(&get(&address, "/metrics")?);
-        wait_until("a snapshot", || Ok(reads(&get(&address, "/metrics")?) > before))?;
+        wait_until("an interval", || Ok(reads(&get(&address, "/metrics")?) > before))?;
     }
     let page = get(&address, "/metrics")?;
     check_cpu(
@@ -151,4 +152,62 @@ fn why_finds_an_incident_that_is_over_and_needs_no_privileges() -> Result<()> {
     why(&format!("{address} no-such-workload"))?
         .refused(1, &["no workload is called", "ran or waited"])?;
     why(&format!("{} batch", free_address()?))?.refused(1, &["cannot reach", "--listen"])
+}
+
+#[test]
+fn usage_that_was_held_back_keeps_the_time_in_which_it_happened() -> Result<()> {
+    let flags = "--interval 250ms --min-lifetime 3s -M busy=cpu-clock/1e9/duration_time";
+    let ((agent, address), top) = (listen(flags)?, Cgroup::fresh()?);
+    let young = top.child("held-back")?;
+    let _load = Process::load(&young, "spin")?;
+    // The first value is of the interval that released twelve others' usage.
+    let gauge = ["cgmeter_perf_metric{", "name=\"busy\"", &young.path];
+    let busy = wait_for("its release", || Ok(value(&get(&address, "/metrics")?, &gauge)))?;
+    ensure!((0.5..1.05).contains(&busy), "one thread kept {busy} CPUs busy");
+
+    let why = format!("why held-back --format json --since 1m --duration 2s --from {address}");
+    let answer: Value = serde_json::from_str(&output(&mut cgmeter(&why))?.succeeded()?.stdout)?;
+    let cpus =
+        answer["cpu_s"].as_f64().zip(answer["interval_s"].as_f64()).map(|(ran, of)| ran / of);
+    ensure!(cpus.is_some_and(|cpus| (0.5..1.05).contains(&cpus)), "{answer}");
+    agent.stop().map(drop)
+}
+
+#[test]
+fn the_history_has_every_workload_of_a_burst() -> Result<()> {
+    let ((agent, address), top) = (listen("--interval 1s")?, Cgroup::fresh()?);
+    churn(&top, 1000, 10)?;
+    wait_until("the last of them", || Ok(get(&address, "/metrics")?.contains("brief-999")))?;
+    let why = output(&mut cgmeter(&format!("why {} --since 10m --from {address}", top.path)))?;
+    ensure!(why.stderr.contains("could be any of 1000 workloads"), "{}", why.stderr);
+    agent.stop().map(drop)
+}
+
+#[test]
+fn a_bare_port_is_on_both_families() -> Result<()> {
+    Node::isolate(|_| {
+        let _agent = Agent::start(&mut cgmeter("run -e cs --listen :9464"))?;
+        for address in ["127.0.0.1:9464", "[::1]:9464"] {
+            ensure!(get(address, "/healthz")? == "ok\n");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn the_total_of_a_service_runs_on_over_its_restarts() -> Result<()> {
+    let ((_agent, address), top, steal) =
+        (listen("--interval 100ms")?, Cgroup::fresh()?, Steal::start()?);
+    let series = ["cgmeter_cpu_time_seconds_total{", &format!("{}/timer.service", top.path)];
+    let mut shown_s = 0.0;
+    for ms in [100, 200, 400] {
+        burn(&top.child("timer.service")?, ms)?;
+        let wanted_s = 0.99 * top.cpu_s()? - 0.005;
+        wait_until("its usage", || {
+            let now_s = value(&get(&address, "/metrics")?, &series).unwrap_or(0.0);
+            ensure!(now_s >= std::mem::replace(&mut shown_s, now_s), "its total fell");
+            Ok(now_s >= wanted_s)
+        })?;
+    }
+    check_cpu(shown_s, &top, &steal, 3)
 }

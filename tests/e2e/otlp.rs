@@ -1,19 +1,16 @@
-//! What goes over OTLP, and how: the specification's variables, TLS, sizes and series.
+//! What goes over OTLP, and how: the specification's variables, and the series.
 
-use std::fs;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use cgmeter_tests::agent::{Agent, cgmeter, output};
+use cgmeter_tests::agent::{Agent, cgmeter};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::{self, Steal};
 use cgmeter_tests::load::Process;
 use cgmeter_tests::receiver::{Mood, Protocol, Receiver, Resource};
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
-use rustls::pki_types::PrivateKeyDer;
-use rustls::server::WebPkiClientVerifier;
 
-use crate::churn::{burn, check_cpu, churn, export};
+use crate::churn::{burn, check_cpu, export};
+use crate::listen::get;
 
 const WAITS: &str = "cgmeter.sched.wait.duration";
 
@@ -80,74 +77,21 @@ fn the_specifications_variables_all_apply() -> Result<()> {
 }
 
 #[test]
-#[expect(deprecated, reason = "the agent uses ring too")]
-fn mutual_tls_works_and_a_stranger_gets_nothing() -> Result<()> {
-    let (dir, provider) =
-        (tempfile::tempdir()?, std::sync::Arc::new(rustls::crypto::ring::default_provider()));
-    let authority = || {
-        let mut params = CertificateParams::default();
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        CertifiedIssuer::self_signed(params, KeyPair::generate()?)
-    };
-    let (ours, theirs, key) = (authority()?, authority()?, KeyPair::generate()?);
-    let leaf = CertificateParams::new(["127.0.0.1".to_owned()])?.signed_by(&key, &ours)?;
-    let file = |name: &str, pem: String| {
-        let path = dir.path().join(name);
-        fs::write(&path, format!("\u{feff}{}", pem.replace('\n', "\r\n")))?;
-        anyhow::Ok(path.display().to_string())
-    };
-    let [ours_pem, theirs_pem] = [file("ours", ours.pem())?, file("theirs", theirs.pem())?];
-    let [leaf_pem, key_pem] = [file("leaf", leaf.pem())?, file("key", key.serialize_pem())?];
-
-    for protocol in [Protocol::Http, Protocol::Grpc] {
-        let mut roots = rustls::RootCertStore::empty();
-        roots.add(ours.der().clone())?;
-        let clients =
-            WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build()?;
-        let mut tls = rustls::ServerConfig::builder_with_provider(provider.clone())
-            .with_safe_default_protocol_versions()?
-            .with_client_cert_verifier(clients)
-            .with_single_cert(
-                vec![leaf.der().clone()],
-                PrivateKeyDer::Pkcs8(key.serialize_der().into()),
-            )?;
-        tls.alpn_protocols.extend((protocol == Protocol::Grpc).then(|| b"h2".to_vec()));
-        let receiver = Receiver::listen(protocol, "127.0.0.1:0".parse()?, Some(tls))?;
-        let flags = format!(
-            "run -e cs --duration 50ms {}",
-            receiver.flags().replace("http://", "https://")
-        );
-        let run = |variables: &[_]| output(&mut with_otlp_variables(cgmeter(&flags), variables));
-        let identity = [("CLIENT_CERTIFICATE", &*leaf_pem), ("CLIENT_KEY", &*key_pem)];
-
-        let distrustful = run(&[("CERTIFICATE", &theirs_pem), identity[0], identity[1]])?;
-        let anonymous = run(&[("CERTIFICATE", &ours_pem)])?;
-        ensure!([&distrustful, &anonymous].map(|it| it.status.code()) == [Some(1); 2]);
-        ensure!(distrustful.stderr.contains("certificate"), "{}", distrustful.stderr);
-        ensure!(receiver.state().requests.is_empty(), "data got through");
-        run(&[("CERTIFICATE", &ours_pem), identity[0], identity[1]])?.succeeded()?;
-        let store = &receiver.state().store;
-        ensure!(store.health("cgroups").is_some(), "the agent's own metrics did not arrive");
-        store.check()?;
-    }
-    Ok(())
-}
-
-#[test]
-fn requests_are_split_near_one_mebibyte() -> Result<()> {
-    let (receiver, top) = (Receiver::start(Protocol::Grpc)?, Cgroup::fresh()?);
-    let agent =
-        Agent::start(&mut cgmeter(&format!("run -e cs --interval 1h {}", receiver.flags())))?;
-    churn(&top, 1500, 10)?;
-    agent.stop()?;
-    let state = receiver.state();
-    let sizes: Vec<_> =
-        state.requests.iter().filter(|it| it.has_workloads).map(|it| it.bytes >> 10).collect();
-    println!("requests of {sizes:?} KiB");
-    let (last, full) = sizes.split_last().context("no requests")?;
-    ensure!(full.len() >= 2 && full.iter().all(|kib| (960..1024).contains(kib)) && *last < 1024);
-    ensure!(state.store.below(&top.path).count() == 1500);
-    state.store.check()
+fn several_exporters_run_at_once_beside_a_variable_that_is_not_understood() -> Result<()> {
+    let receiver = Receiver::start(Protocol::Http)?;
+    let mut command = cgmeter(&format!("run -e cs --interval 50ms {}", receiver.flags()));
+    command.envs([
+        ("OTEL_METRICS_EXPORTER", "otlp,console,prometheus"),
+        ("OTEL_EXPORTER_PROMETHEUS_HOST", "127.0.0.1"),
+        ("OTEL_EXPORTER_PROMETHEUS_PORT", "0"),
+        ("OTEL_EXPORTER_OTLP_COMPRESSION", "zstd"),
+    ]);
+    let agent = Agent::start(&mut command)?;
+    receiver.endure(Mood::Accept, 2)?;
+    ensure!(get(&agent.address()?, "/metrics")?.contains("cgmeter_cpu_time_seconds_total"));
+    let finished = agent.stop()?;
+    ensure!(finished.stdout.contains("WORKLOAD"), "it printed no table");
+    finished.said_once(&["warning", "OTEL_EXPORTER_OTLP_COMPRESSION", "`zstd`"])
 }
 
 /// As many as Prometheus would store, `target_info` included.

@@ -21,17 +21,17 @@ const LOCAL: &str = "--source tasks,cgroup,block,network";
 
 #[test]
 fn known_usage_lands_on_its_cgroup() -> Result<()> {
-    Guest { kernel: "amd64-latest-devices", cpus: 1 }.run(&["known_usage"])
+    Guest::new("amd64-latest-devices", 1).run(&["known_usage"])
 }
 
 #[test]
 fn known_usage_lands_on_its_cgroup_on_linux_6_1() -> Result<()> {
-    Guest { kernel: "amd64-6.1-devices", cpus: 1 }.run(&["delays_are_off", "known_usage"])
+    Guest::new("amd64-6.1-devices", 1).run(&["delays_are_off", "known_usage"])
 }
 
 #[test]
 fn known_usage_lands_on_its_cgroup_with_v1_controllers() -> Result<()> {
-    Guest { kernel: "amd64-6.1-devices", cpus: 1 }.run(&["known_usage_on_v1"])
+    Guest::new("amd64-6.1-devices", 1).run(&["known_usage_on_v1"])
 }
 
 #[test]
@@ -55,8 +55,9 @@ fn the_file_is_whole_and_described_even_if_the_agent_is_killed() -> Result<()> {
     let profile = Profile::parse(&fs::read_to_string(&file)?)?;
     let (own, others) = (&profile.header[3..106], &profile.header[106..209]);
     ensure!(own.iter().map(|name| format!("{name}_oth")).eq(others.iter().cloned()));
-    ensure!(profile.header[209..].iter().filter(|name| name.ends_with("_coverage")).count() == 40);
-    ensure!(profile.header.iter().collect::<HashSet<_>>().len() == 249, "names repeat");
+    ensure!(profile.header[209..].iter().filter(|name| name.ends_with("_coverage")).count() == 41);
+    ensure!(profile.header[209] == "cache-misses_coverage", "a released column has moved");
+    ensure!(profile.header.iter().collect::<HashSet<_>>().len() == 250, "names repeat");
     let [a, b, c] = cgroups.each_ref().map(|cgroup| profile.of(&cgroup.path));
     let (a, b, c) = (a?, b?, c?);
     let sum = |of: &dyn Fn(&Profile) -> f64| of(&b) + of(&c);

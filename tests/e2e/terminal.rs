@@ -1,5 +1,6 @@
 //! `top` in a real terminal, driven through tmux.
 
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -12,35 +13,39 @@ use tempfile::TempDir;
 use crate::listen::listen;
 
 /// A tmux server of our own, with one window of 80 by 24.
-struct Terminal(TempDir);
+pub struct Terminal(TempDir);
 
 impl Terminal {
-    /// Runs `cgmeter ARGS`, and afterwards shows its status and whether the modes are as before.
-    fn run(environment: &str, args: &str) -> Result<Self> {
+    pub fn run(environment: &str, args: &str) -> Result<Self> {
+        Self::of(&binary("cgmeter"), environment, args)
+    }
+
+    /// Runs `PROGRAM ARGS`, and afterwards shows its status and whether the modes are as before.
+    pub fn of(program: &Path, environment: &str, args: &str) -> Result<Self> {
         let terminal = Self(tempfile::tempdir()?);
         let script = format!(
             "before=$(stty -g); sh -c 'echo $$ >{}/pid; exec env {environment} {} {args}'; \
              echo \"status $?\"; [ \"$before\" = \"$(stty -g)\" ] && echo 'same modes'; exec cat",
             terminal.0.path().display(),
-            binary("cgmeter").display()
+            program.display()
         );
         terminal.tmux(&["new-session", "-d", "-x80", "-y24", "sh", "-c", &script])?;
         Ok(terminal)
     }
 
     fn tmux(&self, args: &[&str]) -> Result<String> {
-        let mut tmux = Command::new("tmux");
+        let mut tmux = Command::new(crate::lab("tmux")?);
         tmux.args(["-u", "-f/dev/null", "-S"]).arg(self.0.path().join("socket")).args(args);
         let output = tmux.env_remove("NO_COLOR").env_remove("TMUX").output()?;
         ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         Ok(String::from_utf8(output.stdout)?)
     }
 
-    fn press(&self, keys: &str) -> Result<()> {
+    pub fn press(&self, keys: &str) -> Result<()> {
         self.tmux(&["send-keys"].into_iter().chain(keys.split(' ')).collect::<Vec<_>>()).map(drop)
     }
 
-    fn wait(&self, what: &str, shows: impl Fn(&str) -> bool) -> Result<String> {
+    pub fn wait(&self, what: &str, shows: impl Fn(&str) -> bool) -> Result<String> {
         let screen = || self.tmux(&["capture-pane", "-p"]);
         wait_for(what, || Ok(Some(screen()?).filter(|screen| shows(screen))))
             .inspect_err(|_| println!("{:?}", screen()))
@@ -68,7 +73,7 @@ impl Drop for Terminal {
 }
 
 /// The workload `sufferer` waits behind `offender`.
-fn contention(top: &Cgroup) -> Result<[(Process, Cgroup); 2]> {
+pub fn contention(top: &Cgroup) -> Result<[(Process, Cgroup); 2]> {
     let spin = |name, threads| {
         let cgroup = top.child(name)?;
         let args = format!("spin --cpu {} --threads {threads}", host::last_cpu()?);
@@ -77,7 +82,7 @@ fn contention(top: &Cgroup) -> Result<[(Process, Cgroup); 2]> {
     Ok([spin("sufferer", 1)?, spin("offender", 3)?])
 }
 
-fn names_the_culprit(screen: &str) -> bool {
+pub fn names_the_culprit(screen: &str) -> bool {
     screen.lines().any(|line| line.starts_with("sufferer") && line.contains("offender"))
 }
 

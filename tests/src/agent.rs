@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::process::Signal;
+use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, Uid};
 use serde::Deserialize;
 
@@ -42,18 +42,26 @@ pub struct Row {
     pub waits: f64,
     pub wait_p50_s: Option<f64>,
     pub wait_p99_s: Option<f64>,
+    pub wait_coverage: Option<f64>,
     pub switches: BTreeMap<String, f64>,
     pub events: BTreeMap<String, Option<Count>>,
     pub metrics: BTreeMap<String, Option<f64>>,
     pub blame: Vec<Part>,
     pub caused_s: f64,
     pub quota: Option<BTreeMap<String, f64>>,
+    pub stalls: Option<Vec<Stall>>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Part {
     pub cause: String,
     pub cgroup: Option<String>,
+    pub seconds: f64,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Stall {
+    pub resource: String,
     pub seconds: f64,
 }
 
@@ -69,6 +77,11 @@ pub struct Rows(pub Vec<Row>);
 pub fn cgmeter(args: &str) -> Command {
     let mut command = Command::new(binary("cgmeter"));
     command.args(args.split_whitespace()).env_clear().stdin(Stdio::null());
+    // An emulator takes some fifty times as long over a switch, and the usual loads would all be
+    // past the budget. The arm64 guests count instructions, or test the default.
+    if !cfg!(target_arch = "aarch64") && host::require_guest().is_ok() {
+        command.env("CGMETER_OVERHEAD_BUDGET", "50%");
+    }
     command
 }
 
@@ -76,6 +89,13 @@ pub fn cgmeter(args: &str) -> Command {
 pub fn prompt(mut command: Command) -> Command {
     // SAFETY: the closure makes two system calls and does not allocate.
     unsafe { command.pre_exec(|| pin(None, 0).and_then(|()| set_fifo(50))) };
+    command
+}
+
+pub fn with_open_files(mut command: Command, soft: u64, hard: u64) -> Command {
+    let limit = Rlimit { current: Some(soft), maximum: Some(hard) };
+    // SAFETY: the closure makes one system call and does not allocate.
+    unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Nofile, limit)?)) };
     command
 }
 
@@ -160,6 +180,10 @@ impl Agent {
         Ok(host::field(format!("/proc/{}/status", self.process.pid()), "VmRSS:")? / 1024.0)
     }
 
+    pub fn peak_resident_mib(&self) -> Result<f64> {
+        Ok(host::field(format!("/proc/{}/status", self.process.pid()), "VmHWM:")? / 1024.0)
+    }
+
     /// The kernel's own figure for its maps and programs.
     pub fn kernel_mib(&self) -> Result<f64> {
         let entries = fs::read_dir(format!("/proc/{}/fdinfo", self.process.pid()))?.flatten();
@@ -223,6 +247,12 @@ impl Finished {
     }
 }
 
+/// The wait that is blamed on a cause, or on the cgroup with that path.
+pub fn blame_s(parts: &[Part], on: &str) -> f64 {
+    let blamed = parts.iter().filter(|part| part.cgroup.as_ref().unwrap_or(&part.cause) == on);
+    blamed.map(|part| part.seconds).sum()
+}
+
 impl Rows {
     pub fn parse(lines: &str) -> Result<Self> {
         let parse = |line| serde_json::from_str(line).with_context(|| format!("parsing {line}"));
@@ -235,6 +265,11 @@ impl Rows {
 
     pub fn of(&self, path: &str) -> Self {
         self.filter(|row| row.cgroup.as_deref() == Some(path))
+    }
+
+    pub fn stall_s(&self, resource: &str) -> f64 {
+        let stalls = self.0.iter().flat_map(|row| row.stalls.iter().flatten());
+        stalls.filter(|stall| stall.resource == resource).map(|stall| stall.seconds).sum()
     }
 
     pub fn of_kind(&self, kind: &str) -> Self {
@@ -253,13 +288,8 @@ impl Rows {
         self.sum(|row| row.wait_s)
     }
 
-    /// The wait that is blamed on a cause, or on the cgroup with that path.
     pub fn blame_s(&self, on: &str) -> f64 {
-        let parts = self.0.iter().flat_map(|row| &row.blame);
-        parts
-            .filter(|part| part.cgroup.as_ref().unwrap_or(&part.cause) == on)
-            .map(|part| part.seconds)
-            .sum()
+        self.sum(|row| blame_s(&row.blame, on))
     }
 
     pub fn count(&self, event: &str) -> f64 {

@@ -13,7 +13,7 @@ pub struct Cgroup {
     pub dir: PathBuf,
     /// From the hierarchy's root, as the agent reports it.
     pub path: String,
-    /// On a hybrid host, the cgroup of the same path that has its CPU quota or its memory.
+    /// On a hybrid host, the cgroup of the same path that has its controller.
     pub v1_twin: Option<PathBuf>,
 }
 
@@ -28,7 +28,11 @@ impl Cgroup {
 
     pub fn child(&self, name: impl AsRef<OsStr>) -> Result<Self> {
         let name = name.as_ref();
-        Self::make(self.dir.join(name), format!("{}/{}", self.path, name.display()))
+        let mut child =
+            Self::make(self.dir.join(name), format!("{}/{}", self.path, name.display()))?;
+        child.v1_twin = self.v1_twin.as_ref().map(|twin| twin.join(name));
+        child.v1_twin.as_ref().map(fs::create_dir).transpose()?;
+        Ok(child)
     }
 
     fn make(dir: PathBuf, path: String) -> Result<Self> {
@@ -36,26 +40,61 @@ impl Cgroup {
         Ok(Self { dir, path, v1_twin: None })
     }
 
-    /// A fresh cgroup that may use `quota_us` of every 100 ms, under cgroup v1 or v2.
-    pub fn limited(quota_us: u32) -> Result<Self> {
+    /// A fresh cgroup that has this controller, under cgroup v1 or v2.
+    pub fn controlled(controller: &str) -> Result<Self> {
         let mut cgroup = Self::fresh()?;
-        if let Some(twin) = cgroup.make_twin("cpu")? {
-            fs::write(twin.join("cpu.cfs_quota_us"), quota_us.to_string())?;
-            return Ok(cgroup);
-        }
-        if !cgroup.dir.join("cpu.max").exists() {
+        let has_twin =
+            cgroup.make_twin(if controller == "io" { "blkio" } else { controller })?.is_some();
+        if !has_twin && !cgroup.dir.join(format!("{controller}.max")).exists() {
             let control = host::cgroup2_mount()?.join("cgroup.subtree_control");
-            host::reconfigure(&control.to_string_lossy(), "+cpu")?;
+            host::reconfigure(&control.to_string_lossy(), &format!("+{controller}"))?;
         }
-        cgroup.write("cpu.max", quota_us)?;
         Ok(cgroup)
+    }
+
+    /// A fresh cgroup that may use `quota_us` of every 100 ms.
+    pub fn limited(quota_us: u32) -> Result<Self> {
+        let cgroup = Self::controlled("cpu")?;
+        cgroup.limit_cpu(quota_us).map(|()| cgroup)
+    }
+
+    pub fn limit_cpu(&self, quota_us: u32) -> Result<()> {
+        match &self.v1_twin {
+            Some(twin) => Ok(fs::write(twin.join("cpu.cfs_quota_us"), quota_us.to_string())?),
+            None => self.write("cpu.max", quota_us),
+        }
+    }
+
+    /// `disk` is a name in `/dev`.
+    pub fn limit_reads(&self, disk: &str, per_second: u32) -> Result<()> {
+        let device = fs::read_to_string(format!("/sys/block/{disk}/dev"))?;
+        match &self.v1_twin {
+            Some(twin) => {
+                let file = twin.join("blkio.throttle.read_iops_device");
+                Ok(fs::write(file, format!("{} {per_second}", device.trim()))?)
+            }
+            None => self.write("io.max", format!("{} riops={per_second}", device.trim())),
+        }
     }
 
     /// A fresh cgroup that can tell its [`kernel_mib`](Self::kernel_mib).
     pub fn metered() -> Result<Self> {
-        let mut cgroup = Self::fresh()?;
-        cgroup.make_twin("memory")?;
-        Ok(cgroup)
+        Self::controlled("memory")
+    }
+
+    /// For one that is [`metered`](Self::metered). It covers the kernel's memory too.
+    pub fn limit_memory(&self, mib: u32) -> Result<()> {
+        match &self.v1_twin {
+            Some(twin) => Ok(fs::write(twin.join("memory.limit_in_bytes"), format!("{mib}M"))?),
+            None => self.write("memory.max", format!("{mib}M")),
+        }
+    }
+
+    /// The most memory that it has been charged for, where the kernel says.
+    pub fn peak_mib(&self) -> Option<f64> {
+        let v1 = self.v1_twin.as_ref().map(|twin| twin.join("memory.max_usage_in_bytes"));
+        let bytes = fs::read_to_string(v1.unwrap_or(self.dir.join("memory.peak"))).ok()?;
+        Some(bytes.trim().parse::<f64>().ok()? / f64::from(1 << 20))
     }
 
     /// `None` unless the controller is on cgroup v1.

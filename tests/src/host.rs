@@ -5,6 +5,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
+/// When a running task changes cgroup, `cpu.stat` gives the new one its time since the last tick.
+pub const TICK_S: f64 = 0.004;
+
 pub fn cgroup2_mount() -> Result<PathBuf> {
     mount(|kind, _| kind == "cgroup2")?.context("no cgroup2 mount")
 }
@@ -29,8 +32,8 @@ pub fn last_cpu() -> Result<usize> {
     Ok(cpus()? - 1)
 }
 
-/// Measures how long the hypervisor keeps our CPUs from us. The agent charges that to
-/// whoever holds the CPU, and `cpu.stat` to nobody.
+/// Measures how long the hypervisor keeps our CPUs from us. That is in the time from switch to
+/// switch, and in nobody's CPU time.
 pub struct Steal(f64);
 
 impl Steal {
@@ -48,6 +51,14 @@ impl Steal {
     pub fn reported_s(&self) -> Result<f64> {
         Ok(Self::start()?.0 - self.0)
     }
+}
+
+/// The time that interrupts have taken from all CPUs since boot. With
+/// `CONFIG_IRQ_TIME_ACCOUNTING` that is in nobody's CPU time either.
+pub fn interrupt_s() -> Result<f64> {
+    let stat = fs::read_to_string("/proc/stat")?;
+    let ticks = stat.split_whitespace().skip(6).take(2).map(str::parse::<f64>);
+    Ok(ticks.sum::<Result<f64, _>>()? / rustix::param::clock_ticks_per_second() as f64)
 }
 
 /// Changes a setting of the whole machine, which only a guest may do.

@@ -5,8 +5,10 @@
 
 pub mod agent;
 pub mod cgroup;
+pub mod hook;
 pub mod host;
 pub mod load;
+pub mod pmu;
 pub mod profile;
 pub mod receiver;
 pub mod scenarios;
@@ -23,11 +25,10 @@ use anyhow::{Result, ensure};
 /// Long enough for an emulator on a busy machine. Only a failing test waits it out.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
-/// One of the built binaries: in the lab that `cargo xtask test` assembles, or else
-/// beside this one.
+/// One of the built binaries: where `cargo xtask test` has put it, or else beside this one.
 pub fn binary(name: &str) -> PathBuf {
-    match env::var_os("CGMETER_LAB") {
-        Some(lab) => PathBuf::from(lab).join("amd64").join(name),
+    match env::var_os("CGMETER_BINARIES") {
+        Some(folder) => PathBuf::from(folder).join(name),
         None => env::current_exe().unwrap_or_default().with_file_name(name),
     }
 }

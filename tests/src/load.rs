@@ -73,6 +73,10 @@ impl Process {
     /// Stops every thread, so that the kernel's figures for them stand still.
     pub fn freeze(&self) -> Result<()> {
         self.signal(Signal::STOP)?;
+        self.wait_for_stop()
+    }
+
+    pub fn wait_for_stop(&self) -> Result<()> {
         let stopped = |stat: &String| stat.contains(") T ");
         wait_until("a process to stop", || Ok(self.read_threads("stat")?.iter().all(stopped)))
     }
@@ -145,10 +149,14 @@ pub fn pin(thread: Option<Pid>, cpu: usize) -> std::io::Result<()> {
 }
 
 /// Makes the calling thread real-time, so that only a higher priority can displace it.
-pub fn set_fifo(sched_priority: i32) -> std::io::Result<()> {
+pub fn set_fifo(priority: i32) -> std::io::Result<()> {
+    set_policy(libc::SCHED_FIFO, priority)
+}
+
+pub fn set_policy(policy: i32, sched_priority: i32) -> std::io::Result<()> {
     let param = libc::sched_param { sched_priority };
     // SAFETY: `param` is valid for the call.
-    match unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &param) } {
+    match unsafe { libc::sched_setscheduler(0, policy, &param) } {
         0 => Ok(()),
         _ => Err(std::io::Error::last_os_error()),
     }

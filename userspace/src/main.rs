@@ -4,30 +4,40 @@
 //!
 //! | Stage | Job |
 //! |---|---|
-//! | [`events`] | names to encodings |
+//! | [`model`] | the intervals that every output is made of, and the table of fields |
+//! | [`events`] | names to encodings, and those to a plan of groups |
 //! | [`probe`] | loads BPF, opens counters, reads totals |
 //! | [`workload`] | cgroup ids to paths and names |
-//! | [`sources`] | the opt-in [`facts`]: delays, memory, disks, network, libvirt, resctrl |
-//! | [`snapshot`] | totals to intervals and estimates |
-//! | [`collect`] | drives all of those |
-//! | [`history`] | snapshots to frames, kept for a while |
-//! | [`export`], [`view`] | to OTLP and Prometheus, or to text and the terminal |
+//! | [`sources`] | the opt-in fields: delays, memory, disks, network, libvirt, resctrl |
+//! | [`accounting`] | readings to rows: estimates and blame |
+//! | [`collect`] | drives all of those, on one thread |
+//! | [`store`] | intervals over time: live, in memory, on disk, or from another agent |
+//! | [`diagnose`] | intervals to verdicts with their evidence, to episodes and to changes |
+//! | [`export`], [`serve`], [`view`] | to OTLP; to `/metrics` and `/history`; to text, the terminal and HTML |
+//! | [`verify`] | runs known workloads, and checks an interval against them |
 
 #![deny(unsafe_code)]
 
+mod accounting;
 mod cli;
 mod collect;
 mod commands;
+mod diagnose;
 mod events;
 mod export;
-mod facts;
-mod history;
+mod logging;
+mod model;
 mod probe;
-mod snapshot;
+#[cfg(test)]
+mod released_interface;
+mod serve;
+mod settings_file;
 mod sources;
+mod store;
 #[cfg(test)]
 mod testing;
 mod text;
+mod verify;
 mod view;
 mod workload;
 
@@ -36,35 +46,49 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use log::{Level, LevelFilter};
 use tokio::task::LocalSet;
 
 use crate::cli::Command;
-use crate::commands::{BadSettings, doctor, manual, run, stat, top, why};
+use crate::commands::{BadSettings, diff, doctor, manual, report, run, save, stat, top, why};
 
 fn main() -> ExitCode {
-    try_main().unwrap_or_else(|err| {
-        // A verifier's log has many lines, and is worth keeping so.
-        let lines: Vec<_> =
-            format!("{err:#}").lines().map(|line| text::inert(line).into_owned()).collect();
-        // If standard error is gone too, the status must speak alone.
-        let _ = writeln!(std::io::stderr(), "cgmeter: error: {}", lines.join("\n"));
+    let status = try_main().unwrap_or_else(|err| {
+        // A list of candidates has many lines, and is worth keeping so.
+        let lines: Vec<_> = format!("{err:#}")
+            .lines()
+            .map(|line| text::escape_controls(line).into_owned())
+            .collect();
+        let message = format!("cgmeter: error: {}\n", lines.join("\n"));
+        // If standard error is gone too, only the exit status is left.
+        let _ = logging::Stderr.write_all(message.as_bytes());
         ExitCode::from(if err.is::<BadSettings>() { 2 } else { 1 })
-    })
+    });
+    logging::finish();
+    status
 }
 
 fn try_main() -> Result<ExitCode> {
     probe::use_builtin_name_services();
     let args: Vec<_> = env::args_os().collect();
+    if let [_, command, job] = &args[..]
+        && command == verify::WORKER_COMMAND
+    {
+        return verify::work(&job.to_string_lossy()).map(|()| ExitCode::SUCCESS);
+    }
     let cli = cli::parse(&args, &|name| env::var(name).ok()).map_err(BadSettings)?;
-    start_logging(cli.log_level);
+    logging::start(cli.log_level);
+    cli.warnings.iter().for_each(|warning| log::warn!("{warning}"));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let status = match &cli.command {
         Command::Run(args) => LocalSet::new().block_on(&runtime, run::run(args)),
         Command::Stat(args) => runtime.block_on(stat::stat(args)),
         Command::Top(args) => runtime.block_on(top::top(args)),
         Command::Why(args) => runtime.block_on(why::why(args)),
+        Command::Diff(args) => runtime.block_on(diff::diff(args)),
+        Command::Report(args) => runtime.block_on(report::report(args)),
+        Command::Save(args) => runtime.block_on(save::save(args)),
         Command::Events(command) => commands::events::events(command),
+        Command::Doctor(args) if args.verify => runtime.block_on(commands::verify::verify(args)),
         Command::Doctor(args) => doctor::doctor(args),
         Command::Completions { shell } => manual::completions(*shell),
         Command::Manual { dir } => manual::manual(dir),
@@ -72,20 +96,4 @@ fn try_main() -> Result<ExitCode> {
     // A name lookup may still be blocking one of its threads.
     runtime.shutdown_background();
     status
-}
-
-/// Only our own records are logged, since an HTTP library's could hold a header.
-fn start_logging(level: LevelFilter) {
-    env_logger::Builder::new()
-        .filter_module("cgmeter", level)
-        .format(|out, record| {
-            let label = match record.level() {
-                Level::Error => "error: ",
-                Level::Warn => "warning: ",
-                Level::Info => "",
-                Level::Debug | Level::Trace => "debug: ",
-            };
-            writeln!(out, "cgmeter: {label}{}", text::inert(&record.args().to_string()))
-        })
-        .init();
 }

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 /// Escapes what would move a cursor, break a line or reverse the reading order.
-pub fn inert(text: &str) -> Cow<'_, str> {
+pub fn escape_controls(text: &str) -> Cow<'_, str> {
     let acts =
         |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     if !text.contains(acts) {
@@ -14,9 +14,9 @@ pub fn inert(text: &str) -> Cow<'_, str> {
 }
 
 /// Also keeps a spreadsheet from taking the text for a formula.
-pub fn inert_cell(text: &str) -> String {
+pub fn escape_cell(text: &str) -> String {
     let formula = text.trim_start().starts_with(['=', '+', '-', '@']);
-    format!("{}{}", if formula { "'" } else { "" }, inert(text))
+    format!("{}{}", if formula { "'" } else { "" }, escape_controls(text))
 }
 
 #[cfg(test)]
@@ -25,8 +25,8 @@ mod tests {
 
     #[test]
     fn only_what_acts_is_escaped() {
-        assert_eq!(inert(r#"é "a\x2db""#), r#"é "a\x2db""#);
-        assert_eq!(inert("\x1b[2J\n\u{9b}\u{202e}"), r"\u{1b}[2J\n\u{9b}\u{202e}");
-        assert_eq!([" =1+1", "a=1"].map(inert_cell), ["' =1+1", "a=1"]);
+        assert_eq!(escape_controls(r#"é "a\x2db""#), r#"é "a\x2db""#);
+        assert_eq!(escape_controls("\x1b[2J\n\u{9b}\u{202e}"), r"\u{1b}[2J\n\u{9b}\u{202e}");
+        assert_eq!([" =1+1", "a=1"].map(escape_cell), ["' =1+1", "a=1"]);
     }
 }

@@ -63,8 +63,7 @@ fn compile(sh: &Shell, order: &str, arch: &str) -> Result<Vec<u8>> {
 }
 
 fn cargo<'a>(sh: &'a Shell, verb: &str, order: &str, arch: &str) -> Result<Cmd<'a>> {
-    let (wanted, found) = (toolchain::RUST, toolchain::rust_version(sh)?);
-    ensure!(found == wanted, "the BPF objects need Rust {wanted}: `rustup override set {wanted}`");
+    toolchain::check_pinned(sh)?;
     let registry = PathBuf::from(sh.var("CARGO_HOME")?).join("registry/src");
     let mut flags = vec![
         format!("--cfg=bpf_target_arch=\"{arch}\""),
@@ -97,7 +96,7 @@ fn target_dir() -> Result<PathBuf> {
 fn checksums(sh: &Shell) -> Result<String> {
     let _inside = sh.push_dir("ebpf");
     let mut names = ["Cargo.lock", "Cargo.toml", "abi/Cargo.toml"].map(PathBuf::from).to_vec();
-    for dir in ["abi/src", "src"] {
+    for dir in ["abi/src", "src", "src/kernel"] {
         let files = sh.read_dir(dir)?.into_iter();
         let sources = files.filter(|file| file.extension() == Some("rs".as_ref()));
         names.extend(sources.filter_map(|file| Some(PathBuf::from(dir).join(file.file_name()?))));

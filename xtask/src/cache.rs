@@ -22,7 +22,7 @@ pub fn entry(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathB
     let dir = root.join(name);
     let complete = dir.join(".complete");
     if !complete.exists() {
-        eprintln!("setting up {name}");
+        eprintln!("xtask: setting up {name} in {}", dir.display());
         if dir.exists() {
             fs::remove_dir_all(&dir)?;
         }

@@ -14,10 +14,11 @@ pub fn install(sh: &Shell, packages: &[&str]) -> Result<()> {
         let status = cmd!(sh, "dpkg-query --status {package}").ignore_stderr().read();
         !status.is_ok_and(|status| status.contains("Status: install ok installed"))
     };
-    let missing: Vec<_> = packages.iter().filter(is_missing).collect();
+    let missing: Vec<_> = packages.iter().filter(is_missing).copied().collect();
     if missing.is_empty() {
         return Ok(());
     }
+    eprintln!("xtask: installing these Debian packages, as root: {}", missing.join(" "));
     let apt_get = |args: &[&str]| {
         let mut command = as_root("env");
         command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]).args(args);
@@ -69,9 +70,31 @@ impl Archive {
         Ok(())
     }
 
+    /// `packages`, and all that they depend on.
+    pub fn needed_by(&self, sh: &Shell, packages: &[&str]) -> Result<Vec<String>> {
+        let options = &self.options;
+        let plan =
+            cmd!(sh, "apt-get {options...} -s install --no-install-recommends {packages...}");
+        let name = |line: &str| Some(line.strip_prefix("Inst ")?.split(' ').next()?.to_owned());
+        Ok(plan.read()?.lines().filter_map(name).collect())
+    }
+
+    /// Unpacks the kernel that `metapackage` stands for, and returns the path of its image.
+    pub fn unpack_kernel(&self, sh: &Shell, metapackage: &str, into: &Path) -> Result<PathBuf> {
+        let package = self.kernel_behind(sh, metapackage)?;
+        // Debian 14 began to split a kernel's package in parts.
+        let parts = ["binary", "modules"].map(|part| package.replace("image", part));
+        let (options, binary) = (&self.options, &parts[0]);
+        match cmd!(sh, "apt-cache {options...} show {binary}").ignore_stderr().read() {
+            Ok(_) => self.unpack(sh, &parts.each_ref().map(String::as_str), into)?,
+            Err(_) => self.unpack(sh, &[&package], into)?,
+        }
+        find(sh, into, "vmlinu[xz]*")?.context("the package holds no kernel")
+    }
+
     /// The package that holds the kernel which `metapackage` stands for today.
     /// Point releases leave the archive, so no exact name would last.
-    pub fn kernel_behind(&self, sh: &Shell, metapackage: &str) -> Result<String> {
+    fn kernel_behind(&self, sh: &Shell, metapackage: &str) -> Result<String> {
         let options = &self.options;
         let depends = cmd!(sh, "apt-cache {options...} depends {metapackage}").read()?;
         let mut names = depends.lines().filter_map(|line| line.trim().strip_prefix("Depends: "));
@@ -88,6 +111,12 @@ pub fn unpacked(
     packages: &[&str],
 ) -> Result<PathBuf> {
     cache::entry(name, |dir| Archive::open(sh, suite, arch)?.unpack(sh, packages, dir))
+}
+
+/// A file below `dir` whose name matches.
+pub fn find(sh: &Shell, dir: &Path, pattern: &str) -> Result<Option<PathBuf>> {
+    let found = cmd!(sh, "find {dir} -type f -name {pattern}").read()?;
+    Ok(found.lines().next().map(PathBuf::from))
 }
 
 /// Where this machine gets `suite` from, or else the rest of Debian.

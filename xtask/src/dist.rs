@@ -22,9 +22,14 @@ const DESCRIPTION: &str = "per-cgroup PMU counters and scheduler delay
  the CPU, how long it waited for one, and who made it wait. It measures with
  eBPF, and exports over OTLP or to Prometheus.";
 
-/// Packs the binary that has been built for `target`, and returns the tarball and the
-/// package. The host's binary must be built too, as it writes the manual.
-pub fn pack(sh: &Shell, target: &Target) -> Result<[PathBuf; 2]> {
+pub struct Packed {
+    pub tarball: PathBuf,
+    pub package: PathBuf,
+}
+
+/// Packs the binary that has been built for `target`. The host's binary must be built too, as it
+/// writes the manual.
+pub fn pack(sh: &Shell, target: &Target) -> Result<Packed> {
     let out = sh.current_dir().canonicalize()?.join("target/dist");
     sh.create_dir(&out)?;
     // A source archive has no commits.
@@ -44,7 +49,7 @@ pub fn pack(sh: &Shell, target: &Target) -> Result<[PathBuf; 2]> {
     let package = out.join(package);
     lay_out(sh, target, &files, &root)?;
     cmd!(sh, "dpkg-deb --root-owner-group --build {root} {package}").quiet().read()?;
-    Ok([tarball, package])
+    Ok(Packed { tarball, package })
 }
 
 /// What the tarball holds.
@@ -52,7 +57,8 @@ fn gather(sh: &Shell, target: &Target, into: &Path) -> Result<()> {
     let binary = |target: &Target| format!("target/{}/release/cgmeter", target.triple);
     let (shipped, runnable) = (binary(target), sh.current_dir().join(binary(Target::host())));
     sh.create_dir(into)?;
-    let documents = ["README.md", "LICENSE-APACHE", "LICENSE-MIT", "docs", "deploy"];
+    let documents =
+        ["README.md", "CONTRIBUTING.md", "LICENSE-APACHE", "LICENSE-MIT", "docs", "deploy"];
     cmd!(sh, "cp -RL {shipped} {documents...} {into}").quiet().run()?;
     cmd!(sh, "{runnable} manual {into}/man").quiet().run()?;
     for (shell, _, file) in COMPLETIONS {
@@ -79,7 +85,7 @@ fn lay_out(sh: &Shell, target: &Target, files: &Path, root: &Path) -> Result<()>
     place("man/.", "usr/share/man/man1")?;
     place("deploy/debian/.", "DEBIAN")?;
     sh.remove_path("deploy/debian")?;
-    for document in ["README.md", "docs", "deploy"] {
+    for document in ["README.md", "CONTRIBUTING.md", "docs", "deploy"] {
         place(document, "usr/share/doc/cgmeter")?;
     }
     let apache = "the Apache License 2.0 (/usr/share/common-licenses/Apache-2.0)";

@@ -1,80 +1,120 @@
-//! Gathers what the end-to-end tests need into `target/lab`, a folder of links:
+//! The lab: the programs, kernels and builds that the end-to-end tests need.
 //!
-//! - `bin/`: emulators and real OTLP receivers
-//! - `containerd/`, `dist/`: that runtime's programs, and our own packages
-//! - `kernels/`: one image per guest
-//! - `modules/`: the drivers of the guests that have devices
-//! - `ARCH/`: the static binaries that run on Debian's architecture `ARCH`
+//! A test asks for each part by name, over a socket, and gets its path. A part is set up when it is
+//! first asked for, so a filtered run fetches and builds only what its tests use. That happens here
+//! and not in the test, which runs as root and often in a network namespace of its own.
 
-use std::os::unix::fs::symlink;
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
+use std::thread;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use xshell::{Shell, cmd};
 
 use crate::debian::{self, Archive};
 use crate::target::{self, Target};
-use crate::{cache, devices, libvirt};
+use crate::{cache, collector, dist, kernels, libvirt};
 
-/// The guest's name, then the suite, architecture and metapackage of its kernel.
-const KERNELS: [(&str, &str, &str, &str); 8] = [
-    ("amd64-5.10", "bullseye", "amd64", "linux-image-cloud-amd64"),
-    ("amd64-6.1", "bookworm", "amd64", "linux-image-amd64"),
-    ("amd64-6.12", "bookworm-backports", "amd64", "linux-image-amd64"),
-    ("amd64-6.12-security", "bookworm-security", "amd64", "linux-image-6.12-amd64"),
-    ("arm64-6.1", "bookworm", "arm64", "linux-image-arm64"),
-    ("ppc64el-6.1", "bookworm", "ppc64el", "linux-image-powerpc64le"),
-    ("ppc64el-6.12", "bookworm-backports", "ppc64el", "linux-image-powerpc64le"),
-    ("s390x-6.12", "bookworm-backports", "s390x", "linux-image-s390x"),
-];
-
-const GUESTS: [&Target; 4] = [&target::X86_64, &target::AARCH64, &target::POWER, &target::S390X];
-
-const BINARIES: [&str; 3] = ["cgmeter", "load", "scenario"];
-
+const RELEASED: &str = "aff4e01";
 const ROTEL: &str = "0.0.1a15";
 
-pub fn assemble(sh: &Shell) -> Result<PathBuf> {
-    let lab = sh.current_dir().canonicalize()?.join("target/lab");
-    sh.remove_path(&lab)?;
-    let link = |original: PathBuf, name: &str| {
-        let link = lab.join(name);
-        sh.create_dir(link.parent().context("a link needs a folder")?)?;
-        anyhow::ensure!(original.exists(), "{} is missing", original.display());
-        anyhow::Ok(symlink(original, link)?)
-    };
+/// From conda-forge, as Debian has neither Helm nor Kubernetes's servers.
+const KUBERNETES: [&str; 3] = ["kubernetes-helm=4.2", "kubernetes-server=1.34", "etcd=3.4"];
+const KUBELET: &str = "kubernetes-node=1.34";
 
-    debian::install(sh, &["tmux"])?;
-    link(qemu(sh)?, "qemu")?;
-    let victoria = debian::unpacked(sh, "victoria", ("trixie", "amd64"), &["victoria-metrics"])?;
-    link(victoria.join("usr/bin/victoria-metrics"), "bin/victoria-metrics")?;
-    link(rotel(sh)?, "bin/rotel")?;
-    for (tool, name) in crate::runtimes::tools(sh)? {
-        link(tool, name)?;
-    }
-    for (name, suite, arch, metapackage) in KERNELS {
-        link(kernel(sh, name, suite, arch, metapackage)?, &format!("kernels/{name}"))?;
-    }
-    link(libvirt::unpacked(sh)?, "libvirt")?;
-    for (name, suite) in devices::KERNELS {
-        let kernel = devices::kernel(sh, name, suite)?;
-        link(kernel.join("image"), &format!("kernels/{name}"))?;
-        link(kernel.join("modules"), &format!("modules/{name}"))?;
-    }
-    for target in GUESTS {
-        let arch = target.debian;
-        let name = format!("busybox-{arch}");
-        let busybox = debian::unpacked(sh, &name, ("bookworm", arch), &["busybox-static"])?;
-        link(busybox.join("bin/busybox"), &format!("{arch}/busybox"))?;
-        let built = target.build(sh, &BINARIES)?;
-        for binary in BINARIES {
-            link(built.join(binary), &format!("{arch}/{binary}"))?;
+const GRAFANA_SCHEMA: [&str; 3] =
+    ["@grafana/schema@13.2", "ts-json-schema-generator@2.4", "ajv-cli@5"];
+
+/// What QEMU links with, and what packs a guest's files.
+const QEMU_NEEDS: &str = "cpio libaio1 libbpf1 libcapstone4 libfdt1 libfuse3-3 libglib2.0-0 libgnutls30 \
+    libibverbs1 libjpeg62-turbo libnuma1 libpixman-1-0 libpmem1 libpng16-16 librdmacm1 \
+    libsasl2-2 libseccomp2 libslirp0 liburing2 libvdeplug2";
+
+/// Answers at `socket` until xtask exits: with a path, or else with the reason that there is none.
+pub fn serve(sh: &Shell, socket: &Path) -> Result<()> {
+    let (sh, listener) = (sh.clone(), UnixListener::bind(socket)?);
+    thread::spawn(move || {
+        let mut answers = HashMap::new();
+        for mut test in listener.incoming().flatten() {
+            let Some(Ok(name)) = BufReader::new(&test).lines().next() else { continue };
+            let answer = answers.entry(name).or_insert_with_key(|name| match part(&sh, name) {
+                Ok(path) => path.display().to_string(),
+                Err(err) => format!("cannot set up {name}: {err:#}"),
+            });
+            // It fails only if the test is gone.
+            let _ = test.write_all(answer.as_bytes());
         }
-    }
-    let [tarball, package] = crate::dist::pack(sh, &target::X86_64)?;
-    link(tarball, "dist/cgmeter.tar.gz")?;
-    link(package, "dist/cgmeter.deb")?;
-    Ok(lab)
+    });
+    Ok(())
+}
+
+/// Sets a part up, unless the cache has it, and returns its file or folder.
+pub fn part(sh: &Shell, name: &str) -> Result<PathBuf> {
+    let installed = |packages: &[&str]| {
+        debian::install(sh, packages)?;
+        anyhow::Ok(Path::new("/usr/bin").join(name))
+    };
+    // Installing these would start daemons.
+    let unpacked = |package, suite| {
+        anyhow::Ok(debian::unpacked(sh, package, (suite, "amd64"), &[package])?.join("usr/bin"))
+    };
+    Ok(match name.split_once('/').unwrap_or((name, "")) {
+        ("kernel", guest) => kernels::unpacked(sh, guest)?,
+        ("binaries", arch) => {
+            let profile = if ["amd64", "arm64"].contains(&arch) { "release" } else { "guest" };
+            Target::of_debian(arch)?.build_in(profile, sh, &["cgmeter", "load", "scenario"])?
+        }
+        ("busybox", arch) => {
+            let name = format!("busybox-{arch}");
+            debian::unpacked(sh, &name, ("bookworm", arch), &["busybox-static"])?
+                .join("bin/busybox")
+        }
+        ("tarball", arch) => {
+            let target = Target::of_debian(arch)?;
+            target.build(sh, &["cgmeter"])?;
+            dist::pack(sh, target)?.tarball
+        }
+        ("collector", _) => collector::built(sh)?,
+        ("kubelet", _) => conda(sh, &[KUBELET])?.join(name),
+        ("grafana-schema", _) => grafana_schema(sh)?,
+        ("package", _) => dist::pack(sh, &target::X86_64)?.package,
+        ("released", _) => released(sh)?,
+        ("qemu", _) => qemu(sh)?,
+        ("libvirt", _) => libvirt::unpacked(sh)?,
+        ("rotel", _) => rotel(sh)?,
+        ("containerd", _) => unpacked(name, "bookworm")?,
+        ("victoria-metrics", _) => unpacked(name, "trixie")?.join(name),
+        ("prometheus" | "promtool", _) => unpacked("prometheus", "bookworm")?.join(name),
+        ("helm" | "etcd" | "kube-apiserver", _) => conda(sh, &KUBERNETES)?.join(name),
+        ("tmux" | "strace" | "curl" | "fio", _) => installed(&[name])?,
+        ("redis-check-rdb" | "redis-benchmark", _) => installed(&["redis-tools"])?,
+        ("chromedriver", _) => installed(&["chromium", "chromium-driver", "fonts-dejavu-core"])?,
+        ("atop", _) => {
+            debian::install(sh, &["libncursesw6"])?;
+            unpacked(name, "bookworm")?.join(name)
+        }
+        ("flock", _) => installed(&["util-linux"])?,
+        ("mkfs.ext4", _) => installed(&["e2fsprogs"]).map(|_| Path::new("/sbin").join(name))?,
+        ("ip", _) => installed(&["iproute2"])?,
+        ("podman", _) => installed(&["podman", "runc", "ca-certificates"])?,
+        ("systemd-analyze", _) => installed(&["systemd"])?,
+        _ => bail!("the lab has no such part"),
+    })
+}
+
+/// The first release's binary, built from this repository's history.
+fn released(sh: &Shell) -> Result<PathBuf> {
+    let dir = cache::entry(&format!("released-{RELEASED}"), |dir| {
+        let source = sh.create_temp_dir()?;
+        let (source, archive) =
+            (source.path(), cmd!(sh, "git archive {RELEASED}").output()?.stdout);
+        cmd!(sh, "tar -x -C {source}").stdin(archive).quiet().run()?;
+        Ok(cmd!(sh, "cargo install --debug --locked --path {source}/userspace --root {dir}")
+            .run()?)
+    })?;
+    Ok(dir.join("bin/cgmeter"))
 }
 
 /// QEMU 10, unpacked: Debian 12's own is too old for the guests' PMUs.
@@ -89,11 +129,6 @@ fn qemu(sh: &Shell) -> Result<PathBuf> {
     })
 }
 
-/// What QEMU links with, and what packs a guest's files.
-const QEMU_NEEDS: &str = "cpio libaio1 libbpf1 libcapstone4 libfdt1 libfuse3-3 libglib2.0-0 libgnutls30 \
-    libibverbs1 libjpeg62-turbo libnuma1 libpixman-1-0 libpmem1 libpng16-16 librdmacm1 \
-    libsasl2-2 libseccomp2 libslirp0 liburing2 libvdeplug2";
-
 fn rotel(sh: &Shell) -> Result<PathBuf> {
     let dir = cache::entry(&format!("rotel-{ROTEL}"), |dir| {
         if cmd!(sh, "python3 -m pip --version").read().is_err() {
@@ -104,18 +139,25 @@ fn rotel(sh: &Shell) -> Result<PathBuf> {
     Ok(dir.join("rotel/rotel-agent"))
 }
 
-fn kernel(sh: &Shell, name: &str, suite: &str, arch: &str, metapackage: &str) -> Result<PathBuf> {
-    let dir = cache::entry(&format!("kernel-{name}"), |dir| {
-        let archive = Archive::open(sh, suite, arch)?;
-        let files = sh.create_temp_dir()?;
-        archive.unpack(sh, &[&archive.kernel_behind(sh, metapackage)?], files.path())?;
-        let is_image = |file: &PathBuf| file_name(file).starts_with("vmlinu");
-        let image = sh.read_dir(files.path().join("boot"))?.into_iter().find(is_image);
-        Ok(sh.copy_file(image.context("the package holds no kernel")?, dir.join("image"))?)
-    })?;
-    Ok(dir.join("image"))
+/// A folder with Grafana's published types as the JSON Schema `dashboard.json`, and `ajv` to apply it.
+fn grafana_schema(sh: &Shell) -> Result<PathBuf> {
+    cache::entry("grafana-schema", |dir| {
+        let (_inside, packages) = (sh.push_dir(dir), GRAFANA_SCHEMA);
+        cmd!(sh, "npm install --silent --ignore-scripts --prefix . {packages...}")
+            .run()
+            .context("checking the dashboard needs Node.js and npm")?;
+        let types = "node_modules/@grafana/schema/dist/types/raw/dashboard/x/types.gen.d.ts";
+        let generate = "node_modules/.bin/ts-json-schema-generator";
+        Ok(cmd!(sh, "{dir}/{generate} -p {types} -t Dashboard --no-type-check -o dashboard.json")
+            .run()?)
+    })
 }
 
-fn file_name(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+fn conda(sh: &Shell, packages: &[&str]) -> Result<PathBuf> {
+    let dir = cache::entry(&packages.join("-").replace('=', "-"), |dir| {
+        cmd!(sh, "micromamba create -yq -p {dir}/prefix -c conda-forge --no-deps {packages...}")
+            .run()
+            .context("the chart's tests need micromamba, to install Helm and an API server")
+    })?;
+    Ok(dir.join("prefix/bin"))
 }

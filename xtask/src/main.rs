@@ -3,17 +3,17 @@
 mod bpf;
 mod cache;
 mod check;
+mod collector;
 mod debian;
-mod devices;
 mod dist;
+mod kernels;
 mod lab;
 mod libvirt;
-mod runtimes;
 mod target;
 mod toolchain;
 
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
@@ -37,10 +37,18 @@ enum Task {
         #[arg(long)]
         bpf_only: bool,
     },
-    /// Set up the tools and run every check
+    /// Run rustfmt, Clippy and the unit tests, which need no root and no download but crates
+    Check,
+    /// Run those checks, the BPF programs' and the end-to-end tests, and set up what they need
     Test {
         /// Run only the end-to-end tests whose names contain one of these
         filters: Vec<String>,
+        /// Also run the slow guests and peers
+        #[arg(long)]
+        full: bool,
+        /// Run only the guest scenarios, on this kernel for x86_64 or arm64
+        #[arg(long, value_name = "IMAGE", conflicts_with_all = ["full", "filters"])]
+        kernel: Option<PathBuf>,
     },
     /// Measure cgmeter's cost beside its peers'
     Bench {
@@ -74,14 +82,17 @@ fn main() -> Result<()> {
             bpf::rebuild(&sh)?;
             Target::host().build(&sh, &["cgmeter"]).map(drop)
         }
-        Task::Test { filters } if filters.is_empty() => check::everything(&sh),
-        Task::Test { filters } => check::end_to_end(&sh, &filters),
+        Task::Check => check::unprivileged(&sh),
+        Task::Test { kernel: Some(image), .. } => check::on_kernel(&sh, &image),
+        Task::Test { filters, full, .. } if filters.is_empty() => check::everything(&sh, full),
+        Task::Test { filters, full, .. } => check::end_to_end(&sh, &filters, full),
         Task::Bench { args } => check::bench(&sh, &args),
         Task::Dist { target, no_build } => {
             for target in [Target::host(), target].into_iter().filter(|_| !no_build) {
                 target.build(&sh, &["cgmeter"])?;
             }
-            dist::pack(&sh, target)?.iter().for_each(|file| println!("{}", file.display()));
+            let dist::Packed { tarball, package } = dist::pack(&sh, target)?;
+            println!("{}\n{}", tarball.display(), package.display());
             Ok(())
         }
     }

@@ -38,13 +38,26 @@ impl Target {
         ALL.into_iter().find(|target| target.triple == triple).with_context(known)
     }
 
+    pub fn of_debian(arch: &str) -> Result<&'static Self> {
+        ALL.into_iter().find(|target| target.debian == arch).context("unknown architecture")
+    }
+
     /// Builds `binaries` and returns the folder that holds them, `target/TRIPLE/release`.
     pub fn build(&self, sh: &Shell, binaries: &[&str]) -> Result<PathBuf> {
+        self.build_in("release", sh, binaries)
+    }
+
+    /// The same, with one of the workspace's profiles.
+    pub fn build_in(&self, profile: &str, sh: &Shell, binaries: &[&str]) -> Result<PathBuf> {
         let triple = self.triple;
         // The whole workspace is named so that every build gives dependencies the same features.
-        let mut cargo = cmd!(sh, "cargo build --locked --release --workspace --target {triple}")
+        let mut cargo = cmd!(sh, "cargo build --locked --workspace --target {triple}")
+            .args(["--profile", profile])
             .args(binaries.iter().map(|binary| format!("--bin={binary}")))
-            .env("CARGO_BUILD_BUILD_DIR", cache::build_dir(triple)?)
+            .env(
+                "CARGO_BUILD_BUILD_DIR",
+                cache::build_dir(if profile == "release" { triple } else { profile })?,
+            )
             .env("CARGO_TARGET_DIR", "target")
             .env("RUSTFLAGS", "-Ctarget-feature=+crt-static");
         if triple != Self::host().triple {
@@ -58,6 +71,6 @@ impl Target {
             }
         }
         cargo.run()?;
-        Ok(sh.current_dir().canonicalize()?.join(format!("target/{triple}/release")))
+        Ok(sh.current_dir().canonicalize()?.join(format!("target/{triple}/{profile}")))
     }
 }

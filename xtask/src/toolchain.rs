@@ -3,17 +3,25 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
 use crate::{cache, debian};
 
-/// The compiler that reproduces the committed BPF objects.
-pub const RUST: &str = "1.95.0";
 const BPF_LINKER: &str = "0.13.0";
 pub const LLVM_BIN: &str = "/usr/lib/llvm-22/bin";
 
-pub fn rust_version(sh: &Shell) -> Result<String> {
+/// Fails unless the compiler is the pinned one, which alone reproduces the committed BPF objects.
+pub fn check_pinned(sh: &Shell) -> Result<()> {
+    let found = rust_version(sh)?;
+    ensure!(
+        sh.read_file("rust-toolchain.toml")?.contains(&format!("\"{found}\"")),
+        "the BPF objects need the Rust that rust-toolchain.toml names, and this is {found}"
+    );
+    Ok(())
+}
+
+fn rust_version(sh: &Shell) -> Result<String> {
     let version = cmd!(sh, "rustc --version").read()?;
     Ok(version.split(' ').nth(1).context("unexpected `rustc --version`")?.to_owned())
 }

@@ -7,13 +7,19 @@ image:
 imagePullSecrets: []
 
 otlp:
-  # Where to push. $(NODE_IP) reaches a Collector on the same node.
+  # Where to push. $(NODE_IP) reaches a Collector on the same node, over IPv4 or IPv6.
   endpoint: ""
   # A Secret whose key `headers` holds `name=value,name=value`.
   headersSecret: ""
 
 # For /metrics and /healthz, on the pod's address.
 port: 9464
+
+# Keeps every interval on the node, for `why --at`. The oldest go first.
+record:
+  enabled: true
+  hostPath: /var/lib/cgmeter
+  size: 1GiB
 
 # Any other settings, by their long flags' names.
 config:
@@ -23,6 +29,19 @@ config:
 # Pods and containers get their names without this. It adds images and chosen labels,
 # and gives the agent control of the runtime. Such as /run/containerd/containerd.sock.
 criSocket: ""
+
+# The kubelet's setting of that name.
+podLogsDir: /var/log/pods
+
+# Where SELinux is enforcing, a type that may use BPF and perf events: spc_t on RHEL and OpenShift.
+seLinuxType: ""
+
+# The agent uses no API. This is for an OpenShift SecurityContextConstraints to name.
+serviceAccount:
+  # Makes one with the DaemonSet's name.
+  create: false
+  # Or else an existing one.
+  name: ""
 
 securityContext:
   # Kubernetes gives added capabilities only to root.

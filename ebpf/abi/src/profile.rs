@@ -7,16 +7,16 @@ use crate::CgroupId;
 /// One cgroup's running totals. Every field wraps.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
-pub struct Usage {
+pub struct SourceTotals {
     pub tasks: TaskTotals,
     /// How often one of its tasks was looked at.
     pub visits: u64,
     /// The visits to tasks that have delay accounting.
     pub visits_with_delays: u64,
     /// Reads, then writes.
-    pub transfers: [Timed; 2],
+    pub transfers: [CountAndTime; 2],
     pub transferred_bytes: [u64; 2],
-    pub flushes: Timed,
+    pub flushes: CountAndTime,
     /// Requests whose start was not on record. Only `UNATTRIBUTED` has these or the next.
     pub untimed_requests: u64,
     pub missed_exits: u64,
@@ -32,25 +32,25 @@ pub struct TaskTotals {
     /// `sum_exec_runtime`.
     pub virtual_ns: u64,
     /// Block I/O, swap-in and reclaim.
-    pub delays: [Timed; 3],
+    pub delays: [CountAndTime; 3],
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
-pub struct Timed {
+pub struct CountAndTime {
     pub count: u64,
     pub ns: u64,
 }
 
-/// What the `census` iterator prints for each task.
+/// What the `list_tasks` iterator prints for each task.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Resident {
+pub struct ListedTask {
     pub cgroup: CgroupId,
-    pub born_mono_ns: u64,
+    pub start_mono_ns: u64,
     /// Its network namespace's cookie, which is never reused. Zero if it is exiting.
     pub net_cookie: u64,
-    /// That namespace's inode number, which is.
+    /// That namespace's inode number, which can be reused.
     pub net_inode: u64,
     /// Both as the first PID namespace numbers them.
     pub tid: u32,
@@ -61,10 +61,12 @@ pub struct Resident {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ProfileConfig {
-    /// The totals of a task born since then are charged from zero.
+    /// The totals of a task that started since then are charged from zero.
     pub since_mono_ns: u64,
-    /// Nonzero if the census also does the task accounting.
+    /// Nonzero if `list_tasks` also does the task accounting.
     pub accounts_tasks: u32,
+    /// Nonzero if the block requests are timed for a closer look, and not for [`SourceTotals`].
+    pub is_look: u32,
     pub task: TaskOffsets,
     pub block: BlockOffsets,
 }
@@ -73,8 +75,6 @@ pub struct ProfileConfig {
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct TaskOffsets {
-    pub task_tgid: u32,
-    pub task_start_time: u32,
     pub task_utime: u32,
     pub task_stime: u32,
     pub task_sum_exec_runtime: u32,
@@ -96,10 +96,15 @@ pub struct BlockOffsets {
     pub request_data_len: u32,
     pub bio_opf: u32,
     pub bio_blkg: u32,
+    pub bio_bdev: u32,
+    pub bdev_disk: u32,
+    pub disk_part0: u32,
+    pub bdev_dev: u32,
     pub blkg_blkcg: u32,
     pub blkcg_cgroup: u32,
     pub task_cgroups: u32,
     pub css_set_io: u32,
     /// Not an offset but `REQ_PREFLUSH`, which moves between kernels too.
     pub preflush: u32,
+    pub padding: u32,
 }

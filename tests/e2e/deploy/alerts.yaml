@@ -28,6 +28,24 @@ tests:
           - {labels: '{alertname="CgmeterThrottled", cgmeter_workload_name="capped"}', value: 1}
           - {labels: '{alertname="CgmeterStarved", cgmeter_workload_name="capped"}', value: 1}
 
+  - name: a stall alerts unless it is the workload's own doing, and so does the first kill
+    interval: 1m
+    input_series:
+      - {series: 'cgmeter_cpu_time_seconds_total{cgmeter_workload_name="db"}', values: 0+2x40}
+      - {series: 'cgmeter_stall_blame_time_seconds_total{cgmeter_workload_name="db", cgmeter_stall_resource="disk", cgmeter_blame_cause="workload"}', values: 0+50x40}
+      - {series: 'cgmeter_cpu_time_seconds_total{cgmeter_workload_name="backup"}', values: 0+2x40}
+      - {series: 'cgmeter_stall_blame_time_seconds_total{cgmeter_workload_name="backup", cgmeter_stall_resource="disk", cgmeter_blame_cause="self"}', values: 0+50x40}
+      - {series: 'cgmeter_cpu_time_seconds_total{cgmeter_workload_name="large"}', values: 0+600x40}
+      - {series: 'cgmeter_stall_blame_time_seconds_total{cgmeter_workload_name="large", cgmeter_stall_resource="kernel", cgmeter_blame_cause="unknown"}', values: 0+30x40}
+      - {series: 'cgmeter_memory_oom_kills_total{cgmeter_workload_name="killed"}', values: _x25 1x15}
+      - {series: 'cgmeter_memory_oom_kills_total{cgmeter_workload_name="long ago"}', values: 3x40}
+    promql_expr_test:
+      - expr: count by (alertname, cgmeter_workload_name) (ALERTS{alertstate="firing"})
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="CgmeterStalled", cgmeter_workload_name="db"}', value: 1}
+          - {labels: '{alertname="CgmeterOomKill", cgmeter_workload_name="killed"}', value: 1}
+
   - name: only a lasting change in an agent alerts
     interval: 1m
     input_series:

@@ -1,23 +1,23 @@
-//! The Helm chart, installed in a real API server. No kubelet runs its pod; Podman does,
-//! from what the server has stored.
+//! The Helm chart, installed in a real API server. Podman runs its pod from what the server has
+//! stored, which is quicker than [a kubelet](super::kubelet).
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use cgmeter_tests::agent::{Agent, output};
+use cgmeter_tests::close_or_above;
 use cgmeter_tests::host::Steal;
-use cgmeter_tests::load::Process;
 use cgmeter_tests::receiver::{Protocol, Receiver};
 use cgmeter_tests::scenarios::containers::log_for;
-use cgmeter_tests::{close_or_above, wait_until};
 use serde_json::{Value, json};
 
-use super::{get, source, tool, unpack, wait_for_series};
-use crate::runtimes::{Containerd, Node, Podman, TOLERANCE, shell, stdout};
+use super::cluster::{api, build_image, helm, import_roots, start_api_server};
+use super::{get, source, wait_for_series};
+use crate::lab;
+use crate::runtimes::{Containerd, Node, Podman, TOLERANCE, stdout};
 
-const SERVER: &str = "https://127.0.0.1:6443";
 const UID: &str = "3b9d6f10-52aa-4e07-b1c4-8d2f0e6a7c35";
 
 #[test]
@@ -80,10 +80,15 @@ fn the_chart_installs_and_its_pod_measures_the_host() -> Result<()> {
 fn the_chart_passes_helm_and_refuses_mistakes() -> Result<()> {
     let all = "--set image.repository=r,podMonitor.enabled=true,podMonitor.labels.release=p \
                --set otlp.headersSecret=s,criSocket=/run/crio/crio.sock,podLabels.a=b \
+               --set seLinuxType=spc_t,serviceAccount.create=true,podLogsDir=/data/pods \
                --set extraEnv[0].name=A,extraVolumes[0].name=v,extraVolumeMounts[0].name=v";
     stdout(&mut helm(&format!("lint --strict CHART {all}"))?)?;
     let chart = stdout(&mut helm("show chart CHART")?)?;
     ensure!(chart.contains(concat!("appVersion: ", env!("CARGO_PKG_VERSION"), "\n")), "{chart}");
+    let rendered = stdout(&mut helm(&format!("template CHART {all}"))?)?;
+    for line in ["{type: \"spc_t\"}", "kind: ServiceAccount", "{path: \"/data/pods\","] {
+        ensure!(rendered.contains(line), "{rendered}");
+    }
     for (values, cause) in [("port=9464", "image.repository"), ("otlp.endpont=x", "endpont")] {
         let refusal = output(&mut helm(&format!("template CHART --set {values}"))?)?;
         ensure!(!refusal.status.success() && refusal.stderr.contains(cause), "{}", refusal.stderr);
@@ -91,58 +96,39 @@ fn the_chart_passes_helm_and_refuses_mistakes() -> Result<()> {
     Ok(())
 }
 
-fn helm(args: &str) -> Result<Command> {
-    let mut command = tool("helm", "")?;
-    for arg in args.split_whitespace() {
-        command.arg(if arg == "CHART" { source("deploy/helm/cgmeter") } else { arg.into() });
-    }
-    // Never the user's own cluster.
-    command.env_clear().env("HOME", "/run/helm").env("KUBECONFIG", "/dev/null");
-    command.env("HELM_KUBEAPISERVER", SERVER).env("HELM_KUBETOKEN", "test");
-    command.env("HELM_KUBECAFILE", "/run/certificates/apiserver.crt");
-    Ok(command)
-}
+#[test]
+#[ignore = "slow; run it with `cargo xtask test --full`"]
+fn one_manifest_has_an_image_for_amd64_and_for_arm64() -> Result<()> {
+    let tarballs = [lab("tarball/amd64")?, lab("tarball/arm64")?];
+    Node::isolate(|node| {
+        let podman = Podman::new(node)?;
+        import_roots(&podman)?;
+        let mut script = node.command(source("deploy/build-image.sh"))?;
+        script.env("PODMAN", Podman::invocation()?).env("CERTIFICATES", "localhost/roots");
+        stdout(script.arg("both").args(tarballs))?;
 
-fn start_api_server(node: &Node) -> Result<(Process, Process)> {
-    fs::write("/run/tokens", "test,test,test,system:masters\n")?;
-    let key = rcgen::KeyPair::generate()?;
-    fs::write("/run/accounts.pem", key.serialize_pem() + &key.public_key_pem())?;
-    let start = |name: &str, args: &str| {
-        let mut command = node.command(tool(name, "")?.get_program())?;
-        command.args(args.split_whitespace());
-        Process::spawn(command.stderr(File::create(format!("/var/log/{name}"))?))
-    };
-    let etcd = start("etcd", "--data-dir /run/etcd")?;
-    let server = start(
-        "kube-apiserver",
-        "--etcd-servers http://127.0.0.1:2379 --bind-address 127.0.0.1 \
-         --advertise-address 127.0.0.1 --endpoint-reconciler-type none \
-         --cert-dir /run/certificates --token-auth-file /run/tokens \
-         --service-account-issuer test --service-account-key-file /run/accounts.pem \
-         --service-account-signing-key-file /run/accounts.pem",
-    )?;
-    let ready = wait_until("the API server", || Ok(api("/api/v1/namespaces/default").is_ok()));
-    ready.with_context(|| fs::read_to_string("/var/log/kube-apiserver").unwrap_or_default())?;
-    Ok((etcd, server))
-}
-
-fn api(path: &str) -> Result<Value> {
-    let curl =
-        "curl -fsS --noproxy '*' --cacert /run/certificates/apiserver.crt --oauth2-bearer test";
-    Ok(serde_json::from_str(&shell(&format!("{curl} {SERVER}{path}"))?)?)
-}
-
-/// As `deploy/Containerfile` says, with this machine's roots of trust for a registry's.
-fn build_image(podman: &Podman<'_>) -> Result<()> {
-    unpack()?;
-    shell("tar -cf /run/roots.tar -C / etc/ssl/certs/ca-certificates.crt")?;
-    podman.output("import -q /run/roots.tar localhost/roots")?;
-    podman.output(&format!(
-        "build -q --pull-never --build-arg CERTIFICATES=localhost/roots -t localhost/cgmeter:{} \
-         -f /run/unpacked/deploy/Containerfile /run/unpacked",
-        env!("CARGO_PKG_VERSION")
-    ))?;
-    Ok(())
+        // A folder stands for the registry.
+        podman.output("manifest push -q --all both oci:/run/pushed")?;
+        let blob = |it: &Value| {
+            let digest = it["digest"].as_str().unwrap_or_default().replace(':', "/");
+            format!("/run/pushed/blobs/{digest}")
+        };
+        let read = |path: String| anyhow::Ok(serde_json::from_slice::<Value>(&fs::read(path)?)?);
+        let list = read(blob(&read("/run/pushed/index.json".into())?["manifests"][0]))?;
+        let images = list["manifests"].as_array().context("no images")?;
+        ensure!(images.len() == 2, "{list}");
+        // An ELF header has the machine at offset 18.
+        for (image, (architecture, machine)) in images.iter().zip([("amd64", 62), ("arm64", 183)]) {
+            ensure!(image["platform"]["architecture"] == architecture, "{list}");
+            let image = read(blob(image))?;
+            ensure!(read(blob(&image["config"]))?["architecture"] == architecture, "{image}");
+            let mut tar = Command::new("tar");
+            let binary =
+                tar.args(["-xOf", &blob(&image["layers"][1]), "usr/bin/cgmeter"]).output()?;
+            ensure!(binary.stdout.get(18) == Some(&machine), "{architecture} has another binary");
+        }
+        Ok(())
+    })
 }
 
 /// Installs a release, and returns the arguments with which `podman run` does what a
@@ -201,8 +187,11 @@ fn install(release: &str, values: &str) -> Result<String> {
                 dir
             }
         };
-        ensure!(mount["readOnly"] == true, "{mount} is writable");
-        args.push(format!("--volume {dir}:{}:ro", text(&mount["mountPath"])));
+        let is_its_own = volume["hostPath"]["type"] == "DirectoryOrCreate";
+        ensure!(is_its_own || mount["readOnly"] == true, "{mount} is writable");
+        is_its_own.then(|| fs::create_dir_all(&dir)).transpose()?;
+        let access = if is_its_own { "rw" } else { "ro" };
+        args.push(format!("--volume {dir}:{}:{access}", text(&mount["mountPath"])));
     }
     args.push(format!("--pull never {}", text(&container["image"])));
     args.extend(list(&container["args"]).iter().map(text));
@@ -210,8 +199,8 @@ fn install(release: &str, values: &str) -> Result<String> {
     Ok(args.join(" "))
 }
 
-/// The attributes by which `deploy/collector.yaml` finds a pod. No Collector can be
-/// installed from the lab's sources, so Helm's YAML parser reads the file.
+/// The attributes by which `deploy/collector.yaml` finds a pod. The lab's Collector lacks that
+/// processor, so Helm's YAML parser reads the file.
 fn collector_associations() -> Result<Vec<String>> {
     fs::create_dir_all("/run/echo/templates")?;
     fs::write("/run/echo/Chart.yaml", "{apiVersion: v2, name: echo, version: 1.0.0}")?;
@@ -225,7 +214,7 @@ fn collector_associations() -> Result<Vec<String>> {
             ensure!(config[section][name].is_object(), "{section} lacks {name}");
         }
     }
-    let rules = config["processors"]["k8sattributes"]["pod_association"].as_array();
+    let rules = config["processors"]["k8s_attributes"]["pod_association"].as_array();
     let sources = rules.context("no association")?.iter().filter_map(|it| it["sources"].as_array());
     let key = |source: &Value| {
         ensure!(source["from"] == "resource_attribute", "{source} would find the agent's pod");

@@ -4,11 +4,13 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
+use std::process::Command;
 use std::thread;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use cgmeter_tests::agent::{Agent, cgmeter};
+use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::load::Process;
 use cgmeter_tests::scenarios::containers::log_for;
 use cgmeter_tests::{close, wait_for, wait_until};
@@ -17,6 +19,7 @@ use serde_json::Value;
 use super::{get, source, tool};
 use crate::backends::Victoria;
 use crate::guest::Guest;
+use crate::lab;
 use crate::runtimes::{Node, stdout};
 
 const PROMETHEUS: &str = "http://127.0.0.1:9090";
@@ -29,9 +32,36 @@ fn promtool_passes_the_configuration_and_the_alerts_fire_as_meant() -> Result<()
 }
 
 #[test]
+#[ignore = "slow; run it with `cargo xtask test --full`"]
+fn the_dashboard_keeps_to_grafanas_schema() -> Result<()> {
+    let (schema, file) = (lab("grafana-schema")?, tempfile::NamedTempFile::with_suffix(".json")?);
+    let validate = |dashboard: &Value| {
+        fs::write(&file, dashboard.to_string())?;
+        let mut ajv = Command::new(schema.join("node_modules/.bin/ajv"));
+        ajv.args(["--strict=false", "--all-errors", "-s"]).arg(schema.join("dashboard.json"));
+        stdout(ajv.arg("-d").arg(file.path()))
+    };
+    let mut dashboard = dashboard()?;
+    validate(&dashboard)?;
+    dashboard["panels"][0]["gridPos"]["w"] = "wide".into();
+    ensure!(validate(&dashboard).is_err(), "the schema allows anything");
+    Ok(())
+}
+
+/// `$__rate_interval` is at least four of these, and the longest shipped interval is 30 s.
+#[test]
+fn every_query_has_a_minimum_interval() -> Result<()> {
+    for panel in dashboard()?["panels"].as_array().context("no panels")? {
+        let targets = panel["targets"].as_array().context("no targets")?;
+        ensure!(targets.iter().all(|target| target["interval"] == "1m"), "{}", panel["title"]);
+    }
+    Ok(())
+}
+
+#[test]
 fn every_query_answers_on_pushed_and_on_scraped_data() -> Result<()> {
     // This machine may have no PMU, so cycles and instructions come from a guest's.
-    let console = Guest { kernel: "arm64-6.1", cpus: 1 }.boot(&["record_exports"], None)?;
+    let console = Guest::new("arm64-6.1", 1).boot(&["record_exports"], None)?;
     Node::isolate(|node| {
         let victoria = Victoria::start()?;
         for request in recorded(&console, "pushed ")? {
@@ -51,11 +81,16 @@ fn every_query_answers_on_pushed_and_on_scraped_data() -> Result<()> {
             let cgroup = pod.child(id)?;
             containers.push((Process::load(&cgroup, "spin --cpu 0")?, cgroup));
         }
+        let _slowed = cgmeter_tests::scenarios::interference::Stage::slowed_by(50)?;
         let _agent = Agent::start(&mut cgmeter(&format!(
-            "run --interval 300ms -e cpu-clock --node-name n1 --listen 127.0.0.1:9464 \
+            "run --interval 300ms -e cpu-clock --progress-event page-faults --node-name n1 --listen 127.0.0.1:9464 \
              --otlp-endpoint {}",
             victoria.endpoint()
         )))?;
+        // It stalls in reclaim, and is then killed.
+        let greedy = Cgroup::metered()?;
+        greedy.limit_memory(16)?;
+        Process::load(&greedy, "grow 4096")?.wait_for_exit()?;
         let (_prometheus, alerts) = start_prometheus()?;
 
         for backend in [&format!("http://{}", victoria.address), PROMETHEUS] {
@@ -73,14 +108,19 @@ fn every_query_answers_on_pushed_and_on_scraped_data() -> Result<()> {
     })
 }
 
+fn dashboard() -> Result<Value> {
+    Ok(serde_json::from_slice(&fs::read(source("deploy/dashboard.json"))?)?)
+}
+
 fn check_dashboard(backend: &str) -> Result<()> {
-    let dashboard: Value = serde_json::from_slice(&fs::read(source("deploy/dashboard.json"))?)?;
+    let dashboard = dashboard()?;
     for panel in dashboard["panels"].as_array().context("no panels")? {
         let title = panel["title"].as_str().context("no title")?;
         for target in panel["targets"].as_array().context("no targets")? {
             let expr = target["expr"].as_str().context("no query")?;
             // No emulator counts cache misses, so cycles stand in for them.
-            let expr = expr.replace("cgmeter_cpu_cache_misses_total", "cgmeter_cpu_cycles_total");
+            let expr =
+                expr.replace("cpu_cache_misses", "cpu_cycles").replace("llc_misses", "cycles");
             let answer = |variables| {
                 let found = || {
                     Ok(Some(query(backend, &fill(&expr, variables))?).filter(|it| !it.is_empty()))
@@ -94,7 +134,16 @@ fn check_dashboard(backend: &str) -> Result<()> {
             let of_guest = || value(&answer(["guest", ".*", "loop"])?[0]);
             match title {
                 "Instructions per cycle" => close(title, of_guest()?, 0.5, 1.0)?,
-                "Cache misses per thousand instructions" => close(title, of_guest()?, 2000.0, 1.0)?,
+                "Last-level misses per thousand instructions" => {
+                    close(title, of_guest()?, 2000.0, 1.0)?
+                }
+                "Cache misses per thousand instructions" => {
+                    close(title, of_guest()?, 2000.0, 1.0)?;
+                    wait_until("the cache's level", || {
+                        let series = answer(["guest", ".*", "loop"])?;
+                        Ok(series.len() == 1 && series[0]["metric"]["cgmeter_cache_level"] == "L1D")
+                    })?;
+                }
                 "Who waits on whom" => wait_until("the hog to be blamed", || {
                     let rows = answer(["n1", "shop", "web-0/victim"])?;
                     let mut culprits = rows.iter().map(|row| &row["metric"]);
@@ -128,6 +177,7 @@ fn fill(expr: &str, [node, namespace, workload]: [&str; 3]) -> String {
         ("$namespace", namespace),
         ("$workload", workload),
         ("$__rate_interval", "1h"),
+        ("$__range_s", "3600"),
         ("$__range", "1h"),
     ];
     variables.iter().fold(expr.to_owned(), |expr, (name, value)| expr.replace(name, value))

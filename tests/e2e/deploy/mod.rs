@@ -1,8 +1,11 @@
 //! What is in `deploy/` and in the packages, put to use.
 
 mod chart;
+mod cluster;
 mod dashboard;
 mod fleet;
+mod gateway;
+mod kubelet;
 mod package;
 
 use std::path::{Path, PathBuf};
@@ -21,7 +24,7 @@ fn source(path: &str) -> PathBuf {
 
 /// One of the lab's programs, with arguments that hold no blanks.
 fn tool(name: &str, args: &str) -> Result<Command> {
-    let mut command = Command::new(lab()?.join("bin").join(name));
+    let mut command = Command::new(lab(name)?);
     command.args(args.split_whitespace());
     Ok(command)
 }
@@ -31,7 +34,7 @@ fn unpack() -> Result<()> {
     std::fs::create_dir("/run/unpacked")?;
     let mut tar = Command::new("tar");
     tar.args(["--strip-components=1", "-C", "/run/unpacked", "-xzf"]);
-    stdout(tar.arg(lab()?.join("dist/cgmeter.tar.gz"))).map(drop)
+    stdout(tar.arg(lab("tarball/amd64")?)).map(drop)
 }
 
 fn get(url: &str) -> Result<String> {

@@ -26,7 +26,7 @@ fn dpkg() -> Command {
 
 fn install() -> Result<()> {
     fs::create_dir_all(format!("{ROOT}/var/lib/dpkg"))?;
-    stdout(dpkg().arg("--install").arg(lab()?.join("dist/cgmeter.deb"))).map(drop)
+    stdout(dpkg().arg("--install").arg(lab("package")?)).map(drop)
 }
 
 #[test]
@@ -88,7 +88,7 @@ fn the_unit_passes_systemd_and_runs_under_it() -> Result<()> {
         for target in ["sysinit", "basic", "shutdown"] {
             fs::write(units.join(format!("{target}.target")), "[Unit]\nDefaultDependencies=no\n")?;
         }
-        let analyze = format!("systemd-analyze --root {ROOT}");
+        let analyze = format!("{} --root {ROOT}", lab("systemd-analyze")?.display());
         let complaints = shell(&format!("{analyze} verify --man=no cgmeter.service 2>&1"))?;
         ensure!(complaints.is_empty(), "{complaints}");
         let exposure = format!("{analyze} security --offline=yes --threshold=25 cgmeter.service");
@@ -102,6 +102,6 @@ fn the_unit_passes_systemd_and_runs_under_it() -> Result<()> {
         let init = Path::new(ROOT).join("init");
         fs::write(&init, include_str!("systemd.sh"))?;
         fs::set_permissions(init, fs::Permissions::from_mode(0o755))?;
-        Guest { kernel: "amd64-6.1", cpus: 1 }.boot(&[], Some(ROOT.as_ref())).map(drop)
+        Guest::new("amd64-6.1", 1).boot(&[], Some(ROOT.as_ref())).map(drop)
     })
 }

@@ -50,5 +50,10 @@ printf '[Service]\nAmbientCapabilities=%s\nCapabilityBoundingSet=%s\n' \
     CAP_SYS_ADMIN CAP_SYS_ADMIN >$dropins/admin.conf
 check 000000c000200000
 
+# Both runs are in the recording, which is found with no --from.
+/usr/bin/cgmeter why check --since 5m | grep 'There is no data from'
+[ "$(stat -c %a /var/lib/cgmeter/* | xargs)" = "600 600" ]
+
 if grep -q warning /run/log.txt; then exit 1; fi
+echo "tainted: $(cat /proc/sys/kernel/tainted)"
 echo "verdict: passed"

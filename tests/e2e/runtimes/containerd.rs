@@ -41,7 +41,7 @@ impl Containerd {
             "#
         );
         fs::write("/run/containerd.toml", config)?;
-        let bin = lab()?.join("containerd");
+        let bin = lab("containerd")?;
         let mut command = node.command(bin.join("containerd"))?;
         command.args(["--config", "/run/containerd.toml"]);
         command.env("PATH", format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", bin.display()));
@@ -49,12 +49,21 @@ impl Containerd {
         let runtime = "RuntimeService/ListPodSandbox";
         wait_until("containerd", || Ok(call::<()>(runtime, ()).is_ok()))?;
 
-        Podman::new(node)?.output(&format!("save -q -o /run/image.tar {IMAGE}"))?;
+        let containerd = Self { _daemon: daemon };
+        containerd.import(node, &Podman::new(node)?, IMAGE)?;
+        Ok(containerd)
+    }
+
+    /// Takes an image over from Podman.
+    pub fn import(&self, node: &Node, podman: &Podman<'_>, image: &str) -> Result<()> {
+        podman.output(&format!("save -q -o /run/image.tar {image}"))?;
         let import = "-n k8s.io images import --snapshotter native /run/image.tar";
-        stdout(node.command(bin.join("ctr"))?.args(import.split(' ')))?;
-        let images = || call::<Vec<u8>>("ImageService/ListImages", ());
-        wait_until("CRI to learn of the image", || Ok(!images()?.is_empty()))?;
-        Ok(Self { _daemon: daemon })
+        stdout(node.command(lab("containerd")?.join("ctr"))?.args(import.split(' ')))?;
+        fs::remove_file("/run/image.tar")?;
+        wait_until("CRI to learn of the image", || {
+            let spec = Metadata { name: image.to_owned(), ..Metadata::default() };
+            Ok(!call::<Vec<u8>>("ImageService/ImageStatus", spec.encode_to_vec())?.is_empty())
+        })
     }
 
     /// A burstable pod below `top`, with one label.

@@ -17,6 +17,7 @@ use cgmeter_tests::{host, wait_until};
 
 pub use self::containerd::Containerd;
 pub use self::podman::{IMAGE, Podman};
+use crate::lab;
 
 /// In percent, of a second of work. runc moves its process into the container, and on a busy
 /// machine the next 10 ms of that process have been seen to go to its old cgroup.
@@ -32,6 +33,8 @@ pub struct Node {
 
 impl Node {
     pub fn isolate(test: impl FnOnce(&Self) -> Result<()> + Send) -> Result<()> {
+        // The tests' shell commands use these.
+        lab("ip").and(lab("curl"))?;
         let isolated = || {
             // SAFETY: neither flag takes anything away from under Rust.
             let unshared = unsafe { libc::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWNET) };

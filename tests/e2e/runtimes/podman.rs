@@ -8,8 +8,13 @@ use cgmeter_tests::load::Process;
 use cgmeter_tests::{binary, wait_until};
 
 use super::{Node, shell, stdout};
+use crate::lab;
 
 pub const IMAGE: &str = "registry.test:5000/load:1.2";
+
+/// These need neither overlayfs nor systemd.
+const PLAIN: &str =
+    "--storage-driver vfs --cgroup-manager cgroupfs --events-backend file --runtime runc";
 
 pub struct Podman<'a>(&'a Node);
 
@@ -24,11 +29,14 @@ impl<'a> Podman<'a> {
     }
 
     pub fn command(&self, args: &str) -> Result<Command> {
-        let mut command = self.0.command("podman")?;
-        // These need neither overlayfs nor systemd.
-        let plain = "--storage-driver vfs --cgroup-manager cgroupfs --events-backend file";
-        command.args(plain.split(' ')).args(["--runtime", "runc"]).args(args.split_whitespace());
+        let mut command = self.0.command(lab("podman")?)?;
+        command.args(PLAIN.split(' ')).args(args.split_whitespace());
         Ok(command)
+    }
+
+    /// How a script is to call it.
+    pub fn invocation() -> Result<String> {
+        Ok(format!("{} {PLAIN}", lab("podman")?.display()))
     }
 
     pub fn output(&self, args: &str) -> Result<String> {

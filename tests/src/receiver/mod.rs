@@ -36,7 +36,9 @@ pub enum Mood {
     /// A final error, which quotes the request's headers.
     Refuse,
     /// A final error that may be about this one request.
-    TooLarge,
+    Unprocessable,
+    /// Stores nothing, and answers HTTP with a page and 200.
+    LoginPage,
     /// Accepts, but says that it rejected this many points.
     Partial(i64),
 }
@@ -48,6 +50,8 @@ pub struct Request {
     pub headers: HeaderMap,
     /// After decompression.
     pub bytes: usize,
+    pub points: usize,
+    pub is_too_large: bool,
     /// Whether it has workloads' data, and not the agent's own.
     pub has_workloads: bool,
 }
@@ -55,6 +59,9 @@ pub struct Request {
 #[derive(Default)]
 pub struct State {
     pub mood: Mood,
+    /// A larger request is refused, whatever the mood.
+    pub most_points: Option<usize>,
+    pub most_bytes: Option<usize>,
     pub requests: Vec<Request>,
     pub store: Store,
 }

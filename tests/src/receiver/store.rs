@@ -134,6 +134,12 @@ impl Resource {
     }
 }
 
+pub fn count_points(request: &ExportMetricsServiceRequest) -> usize {
+    let scopes = request.resource_metrics.iter().flat_map(|sent| &sent.scope_metrics);
+    let all_data = scopes.flat_map(|scope| &scope.metrics).filter_map(|metric| metric.data.clone());
+    all_data.map(|data| samples(data).len()).sum()
+}
+
 fn follows(last: &Sample, next: &Sample) -> Result<()> {
     let context = || format!("{last:?} is followed by {next:?}");
     ensure!(next.time_ns / 1_000_000 > last.time_ns / 1_000_000, "not later: {}", context());
@@ -141,8 +147,8 @@ fn follows(last: &Sample, next: &Sample) -> Result<()> {
     } else if next.start_ns != last.start_ns || next.delta {
         ensure!(next.start_ns >= last.time_ns, "overlap: {}", context());
     } else {
-        let runs_on = next.stale || last.stale || next.value >= last.value;
-        ensure!(runs_on, "a total fell: {}", context());
+        ensure!(next.value >= last.value, "a total fell: {}", context());
+        ensure!(!next.stale || next.value == last.value, "a marker has usage: {}", context());
     }
     Ok(())
 }

@@ -17,6 +17,7 @@ use tokio_rustls::TlsAcceptor;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
+use super::store::count_points;
 use super::{Mood, Protocol, Request, State};
 
 type Shared = Arc<Mutex<State>>;
@@ -28,7 +29,9 @@ enum Answer {
     Success(Vec<u8>),
     Busy(Option<u64>),
     Refusal(String),
+    Unprocessable,
     TooLarge,
+    LoginPage,
 }
 
 pub async fn serve(
@@ -73,7 +76,9 @@ async fn handle(
     let quoted = format!("who sends {headers:?}?");
     let mood = {
         let mut state = state.lock().unwrap();
-        let (mood, bytes) = (state.mood, body.len());
+        let (mood, bytes, points) = (state.mood, body.len(), count_points(&request));
+        let is_too_large = state.most_points.is_some_and(|most| points > most)
+            || state.most_bytes.is_some_and(|most| bytes > most);
         let mut metrics = request.resource_metrics.iter().flat_map(|r| &r.scope_metrics[0].metrics);
         let has_workloads = metrics.any(|metric| !metric.name.starts_with("cgmeter.agent."));
         state.requests.push(Request {
@@ -82,9 +87,14 @@ async fn handle(
             path,
             headers,
             bytes,
+            points,
+            is_too_large,
             has_workloads,
         });
-        if !matches!(mood, Mood::Down | Mood::Busy(_) | Mood::Refuse | Mood::TooLarge) {
+        if is_too_large {
+            return Ok(Answer::TooLarge);
+        }
+        if matches!(mood, Mood::Accept | Mood::Slow(_) | Mood::Hang | Mood::Partial(_)) {
             state.store.add(request);
         }
         mood
@@ -97,7 +107,8 @@ async fn handle(
         Mood::Down => bail!("down"),
         Mood::Busy(seconds) => return Ok(Answer::Busy(seconds)),
         Mood::Refuse => return Ok(Answer::Refusal(quoted)),
-        Mood::TooLarge => return Ok(Answer::TooLarge),
+        Mood::Unprocessable => return Ok(Answer::Unprocessable),
+        Mood::LoginPage => return Ok(Answer::LoginPage),
         Mood::Partial(rejected_data_points) => {
             let error_message = "too many series".to_owned();
             partial_success =
@@ -132,6 +143,8 @@ async fn serve_http(mut stream: Box<dyn Stream>, state: Shared) -> Result<()> {
                 (format!("429 Busy\r\nretry-after: {seconds}"), Vec::new())
             }
             Answer::Refusal(why) => ("401 Unauthorized".to_owned(), why.into()),
+            Answer::Unprocessable => ("422 Unprocessable Content".to_owned(), Vec::new()),
+            Answer::LoginPage => ("200 OK\r\ncontent-type: text/html".to_owned(), "<form>".into()),
             Answer::TooLarge => ("413 Content Too Large".to_owned(), Vec::new()),
         };
         let head = format!("HTTP/1.1 {status}\r\ncontent-length: {}\r\n\r\n", body.len());
@@ -180,6 +193,8 @@ async fn serve_call(
             (Status::with_error_details(Code::ResourceExhausted, "busy", details), None)
         }
         Answer::Refusal(why) => (Status::unauthenticated(why), None),
+        Answer::Unprocessable => (Status::failed_precondition("not now"), None),
+        Answer::LoginPage => bail!("gRPC has no pages"),
         Answer::TooLarge => (Status::resource_exhausted("too large"), None),
     };
     let response = Response::builder().header("content-type", "application/grpc").body(())?;

@@ -6,14 +6,14 @@ use crate::agent::{Agent, cgmeter, prompt};
 use crate::cgroup::Cgroup;
 use crate::host::{self, Steal};
 use crate::load::Process;
-use crate::{close, close_or_above, wait_until};
+use crate::{close, close_or_above, close_or_off, wait_until};
 
 /// Contending, sleeping and many-threaded workloads share one CPU.
 pub fn agrees_with_the_kernel() -> Result<()> {
     let (top, cpu) = (Cgroup::fresh()?, host::last_cpu()?);
     let (agent, steal) =
         (Agent::stat("-e cpu-clock,context-switches --interval 500ms")?, Steal::start()?);
-    let mut workloads = Vec::new();
+    let (mut workloads, interrupt_s) = (Vec::new(), host::interrupt_s()?);
     for (name, args) in [
         ("contending", "--threads 3"),
         ("sleeping", "--threads 4 --burn-us 20000 --sleep-us 40000"),
@@ -24,15 +24,18 @@ pub fn agrees_with_the_kernel() -> Result<()> {
     }
     workloads.iter().try_for_each(|(_, cgroup)| cgroup.wait_for_cpu(1.5))?;
     workloads.iter().try_for_each(|(load, _)| load.freeze())?;
-    let (rows, steal_s) = (agent.stop()?.rows()?, steal.seconds()?);
+    let rows = agent.stop()?.rows()?;
+    let taken_s = steal.seconds()? + host::interrupt_s()? - interrupt_s;
 
     // An emulator that loses its own CPU reports no steal, and can stall on either side of a switch.
-    let percent = if host::require_guest().is_ok() { 5.0 } else { 2.0 };
+    // The bounds for a real kernel are the README's.
+    let (percent, of_wait) = if host::require_guest().is_ok() { (5.0, 2.0) } else { (1.0, 0.1) };
     for (load, cgroup) in &workloads {
         let (ours, path) = (rows.of(&cgroup.path), &cgroup.path);
-        close_or_above(&format!("{path} cpu_s"), ours.cpu_s(), cgroup.cpu_s()?, percent, steal_s)?;
-        close(&format!("{path} wait_s"), ours.wait_s(), load.wait_s()?, 2.0)?;
-        close(&format!("{path} cpu-clock"), ours.count("cpu-clock") / 1e9, ours.cpu_s(), percent)?;
+        close_or_off(&format!("{path} cpu_s"), ours.cpu_s(), cgroup.cpu_s()?, 0.1, host::TICK_S)?;
+        close(&format!("{path} wait_s"), ours.wait_s(), load.wait_s()?, of_wait)?;
+        let clock_s = ours.count("cpu-clock") / 1e9;
+        close_or_above(&format!("{path} cpu-clock"), clock_s, ours.cpu_s(), percent, taken_s)?;
         for (kind, key) in [("voluntary", "voluntary"), ("involuntary", "nonvoluntary")] {
             let expected = load.status_sum(&format!("{key}_ctxt_switches:"))?;
             // The process may switch a few times before it has entered its cgroup.
@@ -42,7 +45,13 @@ pub fn agrees_with_the_kernel() -> Result<()> {
     }
     let capacity_s = host::cpus()? as f64 * rows.elapsed_s();
     close("cpu-clock of every row", rows.count("cpu-clock") / 1e9, capacity_s, 0.5)?;
-    close("cpu_s of every row", rows.cpu_s(), capacity_s, 0.5)?;
+    close_or_above(
+        "CPUs × time, against cpu_s of every row",
+        capacity_s,
+        rows.cpu_s(),
+        0.5,
+        taken_s,
+    )?;
     let unattributed_s = rows.of_kind("unattributed").cpu_s();
     ensure!(unattributed_s == 0.0, "{unattributed_s} s is unattributed");
     Ok(())
@@ -52,6 +61,7 @@ pub fn never_switching_task() -> Result<()> {
     let cgroup = Cgroup::fresh()?;
     let _load = Process::load(&cgroup, &format!("spin --fifo 1 --cpu {}", host::last_cpu()?))?;
     cgroup.wait_for_cpu(0.05)?;
+    let steal = Steal::start()?;
     let agent =
         Agent::start(&mut prompt(cgmeter("stat --format json -e cpu-clock --interval 100ms")))?;
     // The kernel takes the CPU from a real-time task once a second, for others' sake.
@@ -66,8 +76,10 @@ pub fn never_switching_task() -> Result<()> {
     // An interval ends a moment after its CPUs are flushed, which a hypervisor can stretch.
     let mut shares: Vec<_> = undisturbed.0.iter().map(|row| row.cpu_s / row.interval_s).collect();
     shares.sort_by(f64::total_cmp);
-    close("the median share of an interval", shares[shares.len() / 2], 1.0, 2.0)?;
-    close("cpu-clock", undisturbed.count("cpu-clock") / 1e9, undisturbed.cpu_s(), 1.0)
+    let (median, steal_s) = (shares[shares.len() / 2], steal.reported_s()?);
+    close_or_off("the median share of an interval", median, 1.0, 2.0, steal_s / rows.elapsed_s())?;
+    let clock_s = undisturbed.count("cpu-clock") / 1e9;
+    close_or_above("cpu-clock", clock_s, undisturbed.cpu_s(), 1.0, steal_s)
 }
 
 /// A task that never switches is moved along a row of cgroups by someone else.
@@ -76,7 +88,8 @@ pub fn moved_task() -> Result<()> {
     let cgroups = [top.child("a")?, top.child("b")?, top.child("c")?, top.child("d")?];
     let agent = Agent::start(&mut prompt(cgmeter("stat --format json -e cpu-clock")))?;
     let steal = Steal::start()?;
-    let load = Process::load(&cgroups[0], &format!("spin --fifo 1 --cpu {}", host::last_cpu()?))?;
+    let load =
+        Process::load(&cgroups[0], &format!("spin --round-robin --cpu {}", host::last_cpu()?))?;
     for (cgroup, seconds) in cgroups.iter().zip([0.1, 0.2, 0.1, 0.2]) {
         cgroup.write("cgroup.procs", load.pid())?;
         cgroup.wait_for_cpu(seconds)?;

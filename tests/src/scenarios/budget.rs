@@ -1,12 +1,14 @@
 //! What a switch costs, and the overhead budget against known counts of work.
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
 
 use crate::agent::{Agent, cgmeter};
 use crate::cgroup::Cgroup;
+use crate::hook::{AgentPrograms, EmptyProgram};
 use crate::load::Process;
 use crate::receiver::{Protocol, Receiver};
-use crate::{close, close_or_above, close_or_off, host, quantile};
+use crate::{close, close_or_off, host, quantile};
 
 const FAULTS: &str = "cgmeter.perf.events{page-faults}";
 
@@ -33,15 +35,20 @@ pub fn storm_within_budget() -> Result<()> {
     // Steal adds time and no faults, and in a slice that is read it stands for others too.
     let stolen = steal.reported_s()? / total("cgmeter.cpu.time") / coverage;
     close_or_off("page faults", total(FAULTS), trips, 5.0, trips * stolen.min(0.25))?;
+    // The savings at the start, and the other CPUs' switches, are in it too.
+    let full = store.health("switches{full}").context("no count of switches")?;
+    let short = store.health("switches{short}").context("no count of switches")?;
+    println!(
+        "coverage {:.1}%; {full} switches took the full path, {short} the short",
+        100.0 * coverage
+    );
+    ensure!(coverage < 0.9 && short > full, "the storm did not reach the budget");
+    ensure!(full + short >= 2.0 * trips, "switches went uncounted");
     let spent = store.health("perf.read.time").context("no cost")? / storm_s;
-    println!("coverage {:.1}%, and reads took {:.2}% of the CPU", 100.0 * coverage, 100.0 * spent);
-    ensure!(coverage < 0.9, "the storm did not reach the budget");
-    ensure!(spent >= 0.005, "not half of the budget was used");
-    // This has the other CPUs' reads in it too.
-    ensure!(spent <= 0.015, "that is over 1.5 times the budget");
-    // The kernel draws the line between waker and wakee a little earlier than a switch.
-    let cpu_s = total("cgmeter.cpu.time") + store.total(&peer.path, "cgmeter.cpu.time");
-    close_or_above("cpu_s of both", cpu_s, top.cpu_s()?, 2.0, steal.seconds()?)?;
+    ensure!(spent <= 0.0125, "the readings alone took {:.2}% of the CPU", 100.0 * spent);
+    for cgroup in [&worker, &peer] {
+        close("cpu_s", store.total(&cgroup.path, "cgmeter.cpu.time"), cgroup.cpu_s()?, 0.1)?;
+    }
     // A process also waits and switches a little before it has entered its cgroup.
     close_or_off(
         "wait_s",
@@ -76,48 +83,86 @@ pub fn calm_keeps_its_coverage() -> Result<()> {
     close("the median coverage", quantile(coverages.collect(), 0.5), 1.0, 3.0)
 }
 
-/// The same storm on a PMU, with a known count of instructions on each trip.
+/// The same storm on a PMU, with a known count of instructions on each trip. The load's start and
+/// exit are left out: they are unlike the storm, and its few samples may or may not include them.
+/// A timer's tick is a tenth of any sample that it falls in, so it takes some tens of samples to even out.
 pub fn storm_on_a_pmu() -> Result<()> {
     let (top, trips, length) = (Cgroup::fresh()?, 10_000.0, 20_000.0);
     let (worker, peer) = (top.child("worker")?, top.child("peer")?);
-    let storm = |length: f64, budget: &str| {
+    let work = format!("--instructions {length} --stop-every {trips}");
+    let load = Process::load(&worker, &format!("ping-pong {} 1000000 {work}", peer.dir.display()))?;
+    load.wait_for_stop()?;
+    let storm = |budget: &str, laps: u32| {
         let agent = Agent::stat(&format!("-e instructions:u,cycles:u --overhead-budget {budget}"))?;
-        let args = format!("ping-pong {} {trips} --instructions {length}", peer.dir.display());
-        Process::load(&worker, &args)?.finish()?;
+        (0..laps)
+            .try_for_each(|_| load.signal(Signal::CONT).and_then(|()| load.wait_for_stop()))?;
         let rows = agent.stop()?.rows()?.of(&worker.path);
-        rows.0.first().and_then(|row| row.event("instructions:u")).context("not counted")
+        let counted = rows.0.first().and_then(|row| row.event("instructions:u"));
+        counted.map(|it| (it.count / f64::from(laps), it.coverage)).context("not counted")
     };
-    let (estimate, whole) = (storm(length, "0.2%")?, storm(length, "off")?);
-    println!("coverage {:.1}%", 100.0 * estimate.coverage);
-    ensure!(estimate.coverage < 0.5 && whole.coverage > 0.999, "{estimate:?} and {whole:?}");
+    let ((estimate, coverage), (whole, whole_coverage)) = (storm("2%", 3)?, storm("off", 1)?);
+    println!("coverage {:.1}%", 100.0 * coverage);
+    ensure!(coverage < 0.5 && whole_coverage > 0.999, "coverage {coverage} and {whole_coverage}");
     // The system calls' wrappers add about two hundred instructions to each trip.
-    close("instructions, estimated", estimate.count, trips * length, 5.0)?;
-    close("the estimate, against a full count", estimate.count, whole.count, 3.0)
+    close("instructions, estimated", estimate, trips * length, 5.0)?;
+    close("the estimate, against a full count", estimate, whole, 3.0)
 }
 
-/// Guards the hot path with no dependence on timing: the arm64 guest's clock advances
-/// 2 ns with each instruction. The limits are about a fifth above what Debian's 6.1 takes.
+/// Guards both paths with no dependence on timing: the arm64 guest's clock advances 2 ns with each
+/// instruction. The limits are a tenth or so above what Debian's 6.1 takes.
 pub fn instructions_per_switch() -> Result<()> {
     let (first, second) = (Cgroup::fresh()?, Cgroup::fresh()?);
-    let instructions = |peer: &Cgroup| {
-        let load =
-            Process::load(&first, &format!("ping-pong {} 3000 --fifo 1", peer.dir.display()))?;
-        anyhow::Ok(load.pace()?.ns / 2.0)
-    };
+    let instructions = |peer: &Cgroup| instructions_in_a_switch(&first, peer);
     let cases = [
-        ("within a cgroup", &first, "1%", 780.0),
-        ("across cgroups", &second, "1%", 1150.0),
+        ("within a cgroup", &first, "1%", 230.0),
+        ("across cgroups", &second, "1%", 230.0),
         ("across cgroups, with no budget", &second, "off", 1750.0),
     ];
     // An agent that has gone takes a while to leave the kernel, so these come first.
-    let bare = [instructions(&first)?, instructions(&second)?, instructions(&second)?];
-    for ((name, peer, budget, limit), bare) in cases.into_iter().zip(bare) {
+    let (bare, program) = (instructions(&second)?, EmptyProgram::load()?);
+    let link = program.attach(c"sched_switch")?;
+    let empty = [instructions(&first)?, instructions(&second)?, instructions(&second)?];
+    drop(link);
+    println!("an empty program: {:.0} instructions added to {bare:.0}", empty[1] - bare);
+    let mut is_as_before = true;
+    for ((name, peer, budget, limit), empty) in cases.into_iter().zip(empty) {
         let agent = Agent::stat(&format!("-e cycles,instructions --overhead-budget {budget}"))?;
-        // The first run spends the budget's savings.
-        let added = instructions(peer).and_then(|_| instructions(peer))? - bare;
+        // The first run spends the budget's savings. The others vary with the samples that fall in them.
+        let runs = (0..4).map(|_| Ok(instructions(peer)? - empty)).collect::<Result<Vec<_>>>()?;
+        let [least, median] = [0.0, 0.5].map(|it| quantile(runs[1..].to_vec(), it));
         agent.stop()?;
-        println!("{name}: {added:.0} instructions added to {bare:.0}, of {limit} allowed");
-        ensure!((50.0..=limit).contains(&added), "the hot path has changed");
+        println!(
+            "{name}: {median:.0} instructions above an empty program; at least {least:.0}, of {limit} allowed"
+        );
+        is_as_before &= (30.0..=limit).contains(&least);
+    }
+    ensure!(is_as_before, "the hot path has changed");
+    Ok(())
+}
+
+/// The two parts of the cost that no budget can skip. The hook on wakeups is loaded from Linux 6.12, and
+/// runs once for each of these switches. The limits are a tenth or so above what Debian's 6.12 takes.
+pub fn instructions_in_the_fixed_cost() -> Result<()> {
+    let (first, second) = (Cgroup::fresh()?, Cgroup::fresh()?);
+    let instructions = || instructions_in_a_switch(&first, &second);
+    let (bare, empty) = (instructions()?, EmptyProgram::load()?);
+    let empty_switch = empty.attach(c"sched_switch").and_then(|_link| instructions())?;
+    let empty_wakeup = empty.attach(c"sched_wakeup").and_then(|_link| instructions())?;
+    let programs = AgentPrograms::take_from(Agent::stat("-e cycles")?)?;
+    let wakeup = programs.attach_unused("sched_wakeup").and_then(|_link| instructions())?;
+    let switch = programs.attached_never_sampling(instructions)?;
+    for (name, ours, empty, limit) in [
+        ("the short path", switch, empty_switch, 170.0),
+        ("the hook on wakeups", wakeup, empty_wakeup, 80.0),
+    ] {
+        let (above, empty) = (ours - empty, empty - bare);
+        println!("{name}: {above:.0} instructions above an empty program, which adds {empty:.0}");
+        ensure!((10.0..=limit).contains(&above), "{name} has changed");
     }
     Ok(())
+}
+
+fn instructions_in_a_switch(own: &Cgroup, peer: &Cgroup) -> Result<f64> {
+    let load = Process::load(own, &format!("ping-pong {} 3000 --fifo 1", peer.dir.display()))?;
+    Ok(load.pace()?.ns / 2.0)
 }

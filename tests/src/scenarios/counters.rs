@@ -1,13 +1,11 @@
 //! Hardware counters, in guests whose emulated PMUs count instructions exactly.
 
-use std::os::fd::{FromRawFd, OwnedFd};
-
 use anyhow::{Context, Result, ensure};
-use perf_event_open_sys::bindings::perf_event_attr;
 
 use crate::agent::{Agent, Rows, cgmeter, output};
 use crate::cgroup::Cgroup;
 use crate::load::Process;
+use crate::pmu::hold_counters;
 use crate::receiver::{Mood, Protocol, Receiver};
 use crate::{close, close_or_above, host};
 
@@ -125,6 +123,24 @@ pub fn frozen_event() -> Result<()> {
     Ok(())
 }
 
+/// The CPU's model has the events of the top-down method, and its PMU keeps them at zero, as under a
+/// hypervisor's filter.
+pub fn filtered_events() -> Result<()> {
+    let (cgroup, agent) = (Cgroup::fresh()?, Agent::stat("--preset topdown -e r3b,instructions")?);
+    Process::load(&cgroup, "loop 200000000")?.finish()?;
+    let stat = agent.stop()?;
+    let rows = stat.rows()?.of(&cgroup.path);
+    let row = rows.0.first().context("no row")?;
+    ensure!(row.metrics.len() >= 4 && row.metrics["retiring"].is_none(), "{row:?}");
+    ensure!(
+        row.metrics["frontend_bound"].is_none() && row.metrics["backend_bound"].is_none(),
+        "{row:?}"
+    );
+    ensure!(row.event("r3b").is_none() && row.event("stall_slot_backend").is_none(), "{row:?}");
+    stat.said_once(&["accepts `r3b`", "`stall_slot_backend`", "does not count"])?;
+    close("instructions", rows.count("instructions"), 2e8, 3.0)
+}
+
 pub fn hotplug() -> Result<()> {
     let set_online = |state| host::reconfigure("/sys/devices/system/cpu/cpu1/online", state);
     let top = Cgroup::fresh()?;
@@ -180,22 +196,4 @@ fn check_estimate(rows: &Rows, event: &str, expected: f64) -> Result<f64> {
     }
     Ok(rows.sum(|row| row.cpu_s * row.event(event).map_or(0.0, |count| count.coverage))
         / rows.cpu_s())
-}
-
-/// Takes `count` of CPU 0's general counters, as one group.
-fn hold_counters(count: usize, pinned: bool) -> Result<Vec<OwnedFd>> {
-    use std::os::fd::AsRawFd;
-    let mut fds: Vec<OwnedFd> = Vec::new();
-    for _ in 0..count {
-        let mut attr = perf_event_attr::default();
-        (attr.size, attr.config) = (size_of_val(&attr) as u32, 1);
-        attr.set_pinned((pinned && fds.is_empty()).into());
-        let (leader, cloexec) = (fds.first().map_or(-1, AsRawFd::as_raw_fd), 8);
-        // SAFETY: `attr` is as large as it says.
-        let fd = unsafe { perf_event_open_sys::perf_event_open(&mut attr, -1, 0, leader, cloexec) };
-        ensure!(fd >= 0, std::io::Error::last_os_error());
-        // SAFETY: the descriptor is new.
-        fds.push(unsafe { OwnedFd::from_raw_fd(fd) });
-    }
-    Ok(fds)
 }

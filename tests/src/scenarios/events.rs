@@ -19,7 +19,7 @@ pub fn arm64_published_events() -> Result<()> {
     let names = ["inst_retired:u", "armv8_pmuv3/event=0x8,long=0/uh", "r8:uk", "from_the_tree"];
     let flags = format!("--catalog {} -e {}", tree.path().display(), names.join(","));
     let rows = run(&format!("{flags} -M per_op=cpu_cycles:u/inst_retired:u"), "loop 1000000000")?;
-    // Starting a process takes about 330,000 instructions of its own.
+    // Starting a process takes some instructions of its own.
     close(names[0], rows.count(names[0]), 1e9, 0.05)?;
     close(names[1], rows.count(names[1]), 1e9, 0.05)?;
     // These two count the kernel's share as well.

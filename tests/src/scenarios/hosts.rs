@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use rustix::thread::CapabilitySet;
 
-use crate::agent::{Agent, as_nobody, cgmeter, output};
+use crate::agent::{Agent, Rows, as_nobody, cgmeter, output};
 use crate::cgroup::Cgroup;
 use crate::host::{self, Steal};
 use crate::load::Process;
@@ -62,6 +62,7 @@ pub fn old_kernel() -> Result<()> {
 pub fn pinned_reads() -> Result<()> {
     let report = output(&mut cgmeter("doctor -e cpu-clock"))?.succeeded()?.stdout;
     print!("{report}");
+    ensure!(!report.contains("only pinned counters"), "software events harm nobody");
     ensure!(report.contains("refuses bpf_perf_event_read_value"), "this kernel allows timed reads");
     Ok(())
 }
@@ -147,8 +148,56 @@ pub fn name_resolution() -> Result<()> {
     receiver.state().store.check()
 }
 
+/// A CPU comes online, and a task that never switches starts on it.
+pub fn late_cpu() -> Result<()> {
+    let set_online = |state| host::reconfigure("/sys/devices/system/cpu/cpu1/online", state);
+    let cgroup = Cgroup::fresh()?;
+    set_online("0")?;
+    let agent = Agent::stat("--interval 1s -e cpu-clock")?;
+    agent.wait_intervals(1)?;
+    set_online("1")?;
+    let load = Process::load(&cgroup, "spin --cpu 1")?;
+    agent.wait_intervals(3)?;
+    load.freeze()?;
+    let rows = agent.stop()?.rows()?.of(&cgroup.path);
+    check_one_thread(&rows)?;
+    close("cpu_s", rows.cpu_s(), cgroup.cpu_s()?, 5.0)
+}
+
+/// No row of a single thread may have more CPU time than its interval. CPUs are flushed a moment
+/// before an interval ends, which an emulator can stretch.
+pub(super) fn check_one_thread(rows: &Rows) -> Result<()> {
+    let times = Vec::from_iter(rows.0.iter().map(|row| (row.cpu_s, row.interval_s)));
+    println!("CPU time and interval: {times:.3?}");
+    ensure!(times.iter().all(|(cpu_s, interval_s)| *cpu_s <= interval_s + 0.1), "too much in one");
+    Ok(())
+}
+
+/// The controllers are on v1, and so is all that the runtime makes. cgroup2 is only mounted.
+pub fn container_only_in_v1() -> Result<()> {
+    shell("mkdir /v1 && mount -t cgroup -o cpu,cpuacct none /v1")?;
+    let report = output(&mut cgmeter("doctor -e cs"))?.succeeded()?.stdout;
+    let warns = |line: &str| line.starts_with("WARN") && line.contains("`--cgroup-root /v1`");
+    ensure!(report.lines().any(warns), "{report}");
+
+    let container = |digit: &str| {
+        let path = format!("/docker/{}", digit.repeat(64));
+        shell(&format!("mkdir -p /v1{path}"))?;
+        anyhow::Ok(Cgroup { dir: format!("/v1{path}").into(), path, v1_twin: None })
+    };
+    let (agent, in_both) = (Agent::stat("-e cs --interval 500ms")?, container("a")?);
+    shell(&format!("mkdir -p /sys/fs/cgroup{}", in_both.path))?;
+    let _first = Process::load(&in_both, "hoard 0")?;
+    agent.wait_intervals(4)?;
+    ensure!(!agent.log().contains("warning"), "{}", agent.log());
+    let only_in_v1 = container("b")?;
+    let _second = Process::load(&only_in_v1, "hoard 0")?;
+    wait_until("the warning", || Ok(agent.log().contains("--cgroup-root")))?;
+    agent.stop()?.said_once(&["only in cgroup v1", "`--cgroup-root /v1`"])
+}
+
 /// Both `run` and `doctor` must give this cause and remedy.
-fn refuses(words: &[&str]) -> Result<()> {
+pub(super) fn refuses(words: &[&str]) -> Result<()> {
     output(&mut cgmeter("run"))?.refused(1, words)?;
     let doctor = output(&mut cgmeter("doctor"))?;
     let says =

@@ -1,13 +1,16 @@
 //! The waits that are hardest to get right.
 
+use std::time::Duration;
+use std::{fs, thread};
+
 use anyhow::{Result, ensure};
 use rustix::process::Pid;
 
 use crate::agent::{Agent, cgmeter, prompt};
 use crate::cgroup::Cgroup;
-use crate::load::{Process, pin};
+use crate::load::{Process, pin, set_fifo};
 use crate::tracer::Tracer;
-use crate::{close, host, wait_until};
+use crate::{close, close_or_above, host, wait_until};
 
 /// A real-time task keeps one of lower priority off their CPU altogether.
 pub fn starved_workload() -> Result<()> {
@@ -70,4 +73,40 @@ pub fn unpinned_sleepers() -> Result<()> {
         ensure!(range.contains(&ours), "it is outside {range:?}");
     }
     Ok(())
+}
+
+/// The same fault, provoked at every sleep: a task that has had more than its share stays on its
+/// run queue as it falls asleep, and is migrated at once.
+pub fn migrated_sleepers() -> Result<()> {
+    const SLEEPS: usize = 40;
+    let (top, cpus) = (Cgroup::fresh()?, host::cpus()?);
+    // The kernel delays the dequeue of a task only beside others of its own group.
+    let (sleeper, spinners) = (top.child("sleeper")?, top.child("spinners")?);
+    let (agent, tracer) = (Agent::stat("-e cpu-clock --log-level debug")?, Tracer::start()?);
+    let spin = |cpu| Process::load(&spinners, &format!("spin --threads 3 --cpu {cpu}"));
+    let _spinners = [spin(0)?, spin(cpus - 1)?];
+    let load = Process::load(&sleeper, "spin --burn-us 2000 --sleep-us 150000 --cpu 0")?;
+    let (pid, stat) =
+        (Pid::from_raw(load.pid().cast_signed()), format!("/proc/{}/stat", load.pid()));
+    let migrate = move || {
+        set_fifo(1)?;
+        for cpu in [cpus - 1, 0].into_iter().cycle().take(SLEEPS) {
+            for state in [") R ", ") S "] {
+                while !fs::read_to_string(&stat)?.contains(state) {
+                    thread::sleep(Duration::from_millis(1));
+                }
+            }
+            pin(pid, cpu)?;
+        }
+        anyhow::Ok(())
+    };
+    thread::spawn(migrate).join().unwrap()?;
+    load.freeze()?;
+    let traced_s: f64 = tracer.waits_s(&[load.pid()])?.iter().sum();
+    let stat = agent.stop()?;
+
+    println!("schedstat is {:+.1}% from the tracer", 100.0 * (load.wait_s()? / traced_s - 1.0));
+    stat.stderr.lines().filter(|line| line.contains("run_delay")).for_each(|it| println!("{it}"));
+    // The first such sleep is missed if it ends before the agent has attached its hook.
+    close_or_above("wait_s", stat.rows()?.of(&sleeper.path).wait_s(), traced_s, 10.0, 0.225)
 }

@@ -51,7 +51,8 @@ pub struct ResolveArgs {
 
 #[derive(Args)]
 pub struct EventArgs {
-    /// Events to count, in perf's syntax [default: cycles,instructions,cache-misses]
+    /// Events to count, in perf's syntax [default: cycles,instructions,cache-misses, and
+    /// llc-misses where the CPU has it]
     #[arg(short, long, value_name = "LIST", value_parser = event_list)]
     pub event: Vec<String>,
 
@@ -63,6 +64,11 @@ pub struct EventArgs {
     #[arg(long, value_enum, value_name = "NAME", value_delimiter = ',', ignore_case = true)]
     pub preset: Vec<Preset>,
 
+    /// What counts as a workload's progress, in finding who slows it: any one event, such as a tracepoint that it
+    /// hits once a request [default: instructions]
+    #[arg(long, value_name = "EVENT", value_parser = event_list)]
+    pub progress_event: Option<String>,
+
     #[command(flatten)]
     pub tables: TableArgs,
 }
@@ -70,7 +76,7 @@ pub struct EventArgs {
 /// Where names get their meanings.
 #[derive(Args)]
 pub struct TableArgs {
-    /// More names: perf's pmu-events tree, one of its JSON files, or an s390 .ctr file
+    /// More names: a tree or JSON file of perf's, Intel's or Arm's, or an s390 .ctr file
     #[arg(long, value_name = "PATH")]
     pub catalog: Vec<PathBuf>,
 
@@ -95,7 +101,12 @@ impl TableArgs {
 
 impl EventArgs {
     pub fn request(&self) -> Request<'_> {
-        Request { events: &self.event, metrics: &self.metric, presets: &self.preset }
+        Request {
+            events: &self.event,
+            metrics: &self.metric,
+            presets: &self.preset,
+            progress: self.progress_event.as_deref(),
+        }
     }
 
     /// The tables are freed on return; only what was chosen from them stays.

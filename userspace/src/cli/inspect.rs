@@ -1,10 +1,10 @@
-//! The arguments of `top` and `why`, which either measure or ask a running agent.
+//! The arguments of `top` and `why`, which either measure or read what an agent has.
 
 use std::time::Duration;
 
-use clap::Args;
+use clap::{Arg, Args};
 
-use super::{MeasureArgs, ReportFormat, values};
+use super::{FromArgs, MeasureArgs, PeriodArgs, ReportFormat, TimeArg, times, values};
 
 #[derive(Args)]
 pub struct TopArgs {
@@ -12,26 +12,31 @@ pub struct TopArgs {
     #[arg(long, value_name = "D", default_value = "2s", value_parser = values::interval)]
     pub interval: Duration,
 
-    /// How much of the agent's history to start the sparklines with; needs --from [default: 2m]
-    #[arg(long, value_name = "D", value_parser = values::interval)]
-    pub since: Option<Duration>,
+    /// How much history to start the sparklines with; a time of day is as for --at [default: 2m]
+    #[arg(long, value_name = "TIME", value_parser = times::time)]
+    pub since: Option<TimeArg>,
+
+    /// Start at this time: `10m` (ago), `03:00`, `2026-12-25 03:00` or RFC 3339
+    #[arg(long, value_name = "TIME", value_parser = times::time)]
+    pub at: Option<TimeArg>,
 
     #[command(flatten)]
     pub source: SourceArgs,
 }
 
 #[derive(Args)]
+#[command(mut_args = hide_if_rare, after_help = "With --since or --until, it explains the worst stretch and lists the others.\n\nWithout --from, it also takes the options that `cgmeter stat --help` has for events, names and sources.")]
 pub struct WhyArgs {
-    /// A name, the start of a container's id, `namespace/pod`, or a cgroup's path
-    pub workload: String,
+    /// A name, the start of a container's id, `namespace/pod`, a cgroup's path or its end, a PID or a
+    /// process's name. Without it, all that are held back
+    pub workload: Option<String>,
 
-    /// How long to measure; with --since, the length of the stretch to look for
+    /// How long to measure; for the past, the length of the stretch to explain
     #[arg(long, value_name = "D", default_value = "10s", value_parser = values::interval)]
     pub duration: Duration,
 
-    /// Explain the worst stretch within this long before now; needs --from
-    #[arg(long, value_name = "D", value_parser = values::interval)]
-    pub since: Option<Duration>,
+    #[command(flatten)]
+    pub period: PeriodArgs,
 
     /// How to print
     #[arg(long, value_enum, default_value = "table", ignore_case = true)]
@@ -43,10 +48,26 @@ pub struct WhyArgs {
 
 #[derive(Args)]
 pub struct SourceArgs {
-    /// Read the agent that has this --listen address, which needs no privileges
-    #[arg(long, value_name = "ADDR", value_parser = values::agent_address)]
-    pub from: Option<reqwest::Url>,
+    #[command(flatten)]
+    pub past: FromArgs,
 
     #[command(flatten, next_help_heading = "What to measure, without --from")]
     pub measure: MeasureArgs,
+}
+
+/// Most options of measuring are of no use during an incident, and would bury the few that are.
+fn hide_if_rare(arg: Arg) -> Arg {
+    const USUAL: [&str; 9] = [
+        "workload",
+        "duration",
+        "since",
+        "until",
+        "at",
+        "format",
+        "from",
+        "culprits",
+        "progress_event",
+    ];
+    let is_rare = !USUAL.contains(&arg.get_id().as_str());
+    arg.hide(is_rare)
 }

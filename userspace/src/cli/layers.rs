@@ -15,44 +15,29 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches};
 use toml::{Spanned, Value};
 
-use super::{Cli, values};
-
-/// The flags that `OTEL_EXPORTER_OTLP_[METRICS_]SUFFIX` sets, by suffix.
-const OTLP_VARIABLES: [(&str, &str); 8] = [
-    ("otlp-protocol", "PROTOCOL"),
-    ("otlp-headers", "HEADERS"),
-    ("otlp-compression", "COMPRESSION"),
-    ("otlp-timeout", "TIMEOUT"),
-    ("otlp-insecure", "INSECURE"),
-    ("otlp-certificate", "CERTIFICATE"),
-    ("otlp-client-certificate", "CLIENT_CERTIFICATE"),
-    ("otlp-client-key", "CLIENT_KEY"),
-];
-
-/// OpenTelemetry's other variables. Like those above, they apply only to `run`.
-const OTEL_VARIABLES: [(&str, &str); 8] = [
-    ("otlp-endpoint", "OTEL_EXPORTER_OTLP_ENDPOINT"),
-    ("otlp-metrics-endpoint", "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT"),
-    ("otlp-temporality", "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE"),
-    ("otlp-histogram", "OTEL_EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION"),
-    ("exporter", "OTEL_METRICS_EXPORTER"),
-    ("service-name", "OTEL_SERVICE_NAME"),
-    ("resource-attributes", "OTEL_RESOURCE_ATTRIBUTES"),
-    ("interval", "OTEL_METRIC_EXPORT_INTERVAL"),
-];
+use super::Cli;
+use super::variables::Environment;
+use crate::export::Protocol;
+use crate::settings_file;
 
 /// Values by long flag.
 type Layer = BTreeMap<String, Setting>;
 
-struct Setting {
+pub struct Setting {
     values: Vec<String>,
     /// A variable's name, or a file, line and key.
     origin: String,
 }
 
+impl Setting {
+    pub fn of(value: String, origin: String) -> Self {
+        Self { values: vec![value], origin }
+    }
+}
+
 /// Exits for `--help`, and for a command line that is malformed in itself.
 pub fn parse(args: &[OsString], env: &dyn Fn(&str) -> Option<String>) -> Result<Cli> {
-    let env = &|name: &str| env(name).filter(|value| !value.trim().is_empty());
+    let env = &|name: &str| Some(env(name)?.trim().to_owned()).filter(|value| !value.is_empty());
     let matches = matches(Cli::command(), args)?;
     let mut built = Cli::command();
     built.build();
@@ -65,7 +50,17 @@ pub fn parse(args: &[OsString], env: &dyn Fn(&str) -> Option<String>) -> Result<
     let path = flags.get_one("config").cloned().or_else(|| env("CGMETER_CONFIG").map(Into::into));
     let mut layer =
         path.map_or(Ok(Layer::new()), |path: std::path::PathBuf| file(&path, &built))?;
-    for (long, setting) in environment(command, env) {
+    let in_variables = ["CGMETER_OTLP", "OTEL_EXPORTER_OTLP", "OTEL_EXPORTER_OTLP_METRICS"]
+        .map(|prefix| env(&format!("{prefix}_PROTOCOL")));
+    let in_file = layer.get("otlp-protocol").and_then(|setting| setting.values.first().cloned());
+    let may_be_grpc = flags.try_get_one("otlp_protocol").ok().flatten() == Some(&Protocol::Grpc)
+        || in_variables
+            .iter()
+            .chain([&in_file])
+            .flatten()
+            .any(|it| it.eq_ignore_ascii_case("grpc"));
+    let mut environment = Environment { variable: env, may_be_grpc, warnings: Vec::new() };
+    for (long, setting) in environment.settings(command) {
         displace(&mut layer, &long);
         layer.insert(long, setting);
     }
@@ -75,6 +70,11 @@ pub fn parse(args: &[OsString], env: &dyn Fn(&str) -> Option<String>) -> Result<
         }
     }
 
+    // The first release's files and variables have these for `top` and `why` alone, and its `stat` measures.
+    if names == ["stat"] {
+        layer.retain(|long, _| !["from", "since"].contains(&&**long));
+    }
+
     let mut cli = Cli::command();
     for (long, arg) in options(command) {
         let Some(Setting { values, origin }) = layer.remove(long) else { continue };
@@ -82,7 +82,8 @@ pub fn parse(args: &[OsString], env: &dyn Fn(&str) -> Option<String>) -> Result<
         let (id, default) = (arg.get_id(), |arg: Arg| arg.default_values(values));
         cli = mut_arg(cli, if arg.is_global_set() { &[] } else { &names }, id, default);
     }
-    Ok(Cli::from_arg_matches(&self::matches(cli, args)?)?)
+    let parsed = Cli::from_arg_matches(&self::matches(cli, args)?)?;
+    Ok(Cli { warnings: environment.warnings, ..parsed })
 }
 
 /// Changes an argument of the subcommand that `names` leads to.
@@ -112,7 +113,7 @@ fn matches(command: clap::Command, args: &[OsString]) -> Result<clap::ArgMatches
 }
 
 /// The flags that a layer can set.
-fn options(command: &clap::Command) -> impl Iterator<Item = (&str, &Arg)> {
+pub fn options(command: &clap::Command) -> impl Iterator<Item = (&str, &Arg)> {
     let longs = command.get_arguments().filter_map(|arg| Some((arg.get_long()?, arg)));
     longs.filter(|(long, _)| !["help", "version", "config"].contains(long))
 }
@@ -124,48 +125,14 @@ fn displace(weaker: &mut Layer, long: &str) {
     if long == "otlp-endpoint" {
         weaker.remove("otlp-metrics-endpoint");
     }
-}
-
-/// In the order of `options`, so the general endpoint comes before the exact one.
-fn environment(
-    command: &clap::Command,
-    env: &dyn Fn(&str) -> Option<String>,
-) -> Vec<(String, Setting)> {
-    let is_run = command.get_name() == "run";
-    let mut settings = Vec::new();
-    for (long, _) in options(command) {
-        let mut names = vec![format!("CGMETER_{}", long.to_uppercase().replace('-', "_"))];
-        for (_, suffix) in OTLP_VARIABLES.iter().filter(|(flag, _)| is_run && *flag == long) {
-            names.extend(
-                ["METRICS_", ""].map(|signal| format!("OTEL_EXPORTER_OTLP_{signal}{suffix}")),
-            );
-        }
-        let others = OTEL_VARIABLES.iter().filter(|(flag, _)| is_run && *flag == long);
-        names.extend(others.map(|(_, name)| (*name).to_owned()));
-        let Some((mut value, origin)) =
-            names.into_iter().find_map(|name| Some((env(&name)?, name)))
-        else {
-            continue;
-        };
-        value = value.trim().to_owned();
-        // OpenTelemetry's durations are bare milliseconds.
-        let is_duration = ["interval", "otlp-timeout"].contains(&long);
-        if is_duration && origin.starts_with("OTEL_") && value.parse::<u64>().is_ok() {
-            value += "ms";
-        }
-        settings.push((long.to_owned(), Setting { values: vec![value], origin }));
+    if long == "since" || long == "until" {
+        weaker.remove("at");
     }
-    if env("OTEL_SDK_DISABLED").is_some_and(|value| value.trim().eq_ignore_ascii_case("true")) {
-        let off =
-            Setting { values: vec!["none".to_owned()], origin: "OTEL_SDK_DISABLED".to_owned() };
-        settings.push(("exporter".to_owned(), off));
-    }
-    settings
 }
 
 /// One file can serve every command, so a key is known if any of them has it.
 fn file(path: &Path, cli: &clap::Command) -> Result<Layer> {
-    let text = values::read_text(path).context("--config")?;
+    let text = settings_file::read(path).context("--config")?;
     let place = |at: usize| {
         let line = 1 + text.bytes().take(at).filter(|byte| *byte == b'\n').count();
         format!("{}:{line}", path.display())
@@ -187,6 +154,10 @@ fn file(path: &Path, cli: &clap::Command) -> Result<Layer> {
                 None => bail!("{place}: unknown key `{key}`; keys are the long flags' names"),
             }
         }
+        // As with a variable. A template often leaves an empty string for what it does not set.
+        if value.as_str().is_some_and(|text| text.trim().is_empty()) {
+            continue;
+        }
         let origin = format!("{place}: {key}");
         let items = if let Value::Array(items) = value { items } else { vec![value] };
         let values =
@@ -207,8 +178,9 @@ fn scalar(value: Value) -> Result<String> {
 }
 
 /// The values, once `arg`'s parser has accepted each.
-fn checked(arg: &Arg, mut values: Vec<String>) -> Result<Vec<String>> {
-    let repeatable = matches!(arg.get_action(), ArgAction::Append);
+pub fn checked(arg: &Arg, mut values: Vec<String>) -> Result<Vec<String>> {
+    let repeatable =
+        matches!(arg.get_action(), ArgAction::Append) || arg.get_value_delimiter().is_some();
     ensure!(repeatable || values.len() == 1, "expected one value, not a list");
     if matches!(arg.get_action(), ArgAction::SetTrue) {
         values[0].make_ascii_lowercase();
@@ -237,7 +209,8 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::cli::{Command, RunArgs};
+    use crate::cli::variables::{OTEL_VARIABLES, OTLP_VARIABLES};
+    use crate::cli::{Command, Exporter, RunArgs};
 
     fn run(flags: &[&str], env: &[(&str, &str)], config: &str) -> Result<Box<RunArgs>> {
         let file = tempfile::NamedTempFile::new().unwrap();
@@ -289,6 +262,7 @@ mod tests {
         let flags = [grpc, bare];
         check(&flags, &[], "https://c/");
         check(&flags, &[("OTEL_EXPORTER_OTLP_INSECURE", "TRUE")], "http://c:443/");
+        check(&["--otlp-endpoint=http://fd00::7:4318"], &[], "http://[fd00::7]:4318/v1/metrics");
         assert_eq!(url(&[], &[], ""), None);
         assert_eq!(url(&[], &[general, ("OTEL_SDK_DISABLED", "true")], ""), None);
     }
@@ -314,17 +288,57 @@ mod tests {
         check(&["--interval=1ms"], &[], "", "--interval: `1ms` is shorter than 10ms");
         check(
             &[],
-            &[("OTEL_EXPORTER_OTLP_METRICS_PROTOCOL", "http/json")],
+            &[("CGMETER_OTLP_PROTOCOL", "http/json")],
             "",
-            "OTEL_EXPORTER_OTLP_METRICS_PROTOCOL: `http/json` is not one of http/protobuf, grpc",
+            "CGMETER_OTLP_PROTOCOL: `http/json` is not one of http/protobuf, grpc",
         );
+    }
+
+    #[test]
+    fn a_standard_variable_that_is_not_understood_is_unset_with_a_warning() {
+        let env = [
+            ("OTEL_EXPORTER_OTLP_METRICS_PROTOCOL", "http/json"),
+            ("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT", "collector:4317"),
+            ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://general"),
+            ("OTEL_EXPORTER_OTLP_HEADERS", "Authorization: hunter2=="),
+            ("OTEL_METRIC_EXPORT_INTERVAL", "-5"),
+            ("OTEL_METRICS_EXPORTER", "otlp, zipkin,Console"),
+        ];
+        assert_eq!(url(&[], &env, "").unwrap(), "http://general/v1/metrics");
+        let args = run(&[], &env, "interval = '3s'").unwrap();
+        assert!(
+            args.interval.as_secs() == 3
+                && args.otlp.exporter == [Exporter::Otlp, Exporter::Console]
+        );
+        let env = |name: &str| env.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned());
+        let Cli { warnings, .. } = parse(&["cgmeter", "run"].map(OsString::from), &env).unwrap();
+        assert!(warnings.len() == 5 && !warnings.concat().contains("hunter2"), "{warnings:#?}");
+    }
+
+    #[test]
+    fn the_prometheus_exporter_listens_where_its_variables_say() {
+        let env = [
+            ("OTEL_METRICS_EXPORTER", "prometheus"),
+            ("OTEL_EXPORTER_PROMETHEUS_HOST", "127.0.0.2"),
+        ];
+        let address = |env| run(&[], env, "").unwrap().address().map(|it| it.to_string());
+        assert_eq!(address(&env).unwrap(), "127.0.0.2:9464");
+        assert_eq!(address(&env[..1]).unwrap(), "127.0.0.1:9464");
+        assert_eq!(address(&env[1..]), None);
+    }
+
+    #[test]
+    fn an_empty_name_is_unset() {
+        let config = "service-name = ''\notlp-endpoint = ''\nresource-attributes = 'service.name='";
+        let attributes = run(&["--node-name="], &[], config).unwrap().otlp.node().agent();
+        assert!(attributes.iter().all(|pair| !pair.value.as_str().is_empty()), "{attributes:?}");
     }
 
     #[test]
     fn no_error_quotes_a_header() {
         let errors = [
             run(&["--otlp-headers=Bearer hunter2"], &[], ""),
-            run(&[], &[("OTEL_EXPORTER_OTLP_HEADERS", "Authorization: hunter2==")], ""),
+            run(&[], &[("CGMETER_OTLP_HEADERS", "Authorization: hunter2==")], ""),
             run(&[], &[], "otlp-headers = 'a=hunter2"),
             run(&[], &[], "otlp-headers = 'a=hunter2%0A'"),
         ];

@@ -6,25 +6,31 @@ mod inspect;
 mod layers;
 mod naming;
 mod otlp;
+mod past;
 mod sources;
+mod times;
 mod values;
+mod variables;
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
-use globset::Glob;
+use globset::{Glob, GlobSet};
 use log::LevelFilter;
 
 pub use self::events::{EventArgs, EventsCommand, ListArgs, ResolveArgs};
-pub use self::inspect::{SourceArgs, TopArgs, WhyArgs};
+pub use self::inspect::{TopArgs, WhyArgs};
 pub use self::layers::parse;
 pub use self::otlp::{Exporter, OtlpArgs};
+pub use self::past::{DiffArgs, ExtractArgs, FromArgs, PeriodArgs};
+pub use self::times::{TimeArg, time as parse_time};
+use crate::accounting::Policy;
 use crate::collect;
-use crate::snapshot::{Buckets, MOST_CULPRITS, Policy, Schema};
+use crate::model::{Buckets, MOST_CULPRITS};
 use crate::view::Format;
 use crate::workload::Filter;
 
@@ -39,7 +45,7 @@ pub struct Cli {
     #[arg(long, global = true, value_name = "FILE", help_heading = "General")]
     pub config: Option<PathBuf>,
 
-    /// off, error, warn, info or debug; debug includes the kernel programs' own log
+    /// off, error, warn, info or debug; debug includes all of the BPF programs' log
     #[arg(
         long,
         global = true,
@@ -48,18 +54,28 @@ pub struct Cli {
         help_heading = "General"
     )]
     pub log_level: LevelFilter,
+
+    /// About the settings, for when the log has started.
+    #[arg(skip)]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run the agent: export over OTLP, or serve Prometheus
+    /// Run the agent: export over OTLP, serve Prometheus, or record
     Run(Box<RunArgs>),
     /// Print each workload's figures, like `perf stat -a`
     Stat(StatArgs),
     /// Watch the workloads in the terminal
     Top(TopArgs),
-    /// Say what held a workload back, and who
+    /// Say what holds a workload back, and who, or what is wrong on this host
     Why(WhyArgs),
+    /// Say what changed across a deploy, or between two recordings
+    Diff(DiffArgs),
+    /// Write one HTML page that explains a stretch of history
+    Report(ExtractArgs),
+    /// Cut a stretch of history into one file, to attach to a ticket
+    Save(ExtractArgs),
     /// Browse events, metrics and presets, and show their encodings
     #[command(subcommand)]
     Events(EventsCommand),
@@ -83,7 +99,7 @@ pub struct RunArgs {
 
     /// Serve /metrics, /healthz and /history here, such as `127.0.0.1:9464` or `:9464`
     #[arg(long, value_name = "ADDR", value_parser = values::listen_address)]
-    pub listen: Option<std::net::SocketAddr>,
+    pub listen: Option<SocketAddr>,
 
     /// Fold cgroups that end younger than this into their nearest lasting ancestor
     #[arg(long, value_name = "D", default_value = "0", value_parser = values::duration)]
@@ -102,6 +118,9 @@ pub struct RunArgs {
     /// Leave out the metrics whose names match
     #[arg(long, value_name = "GLOB", value_parser = values::metric_glob)]
     pub disable_metric: Vec<Glob>,
+
+    #[command(flatten, next_help_heading = "Recording")]
+    pub recording: past::RecordArgs,
 
     #[command(flatten, next_help_heading = "What to measure")]
     pub measure: MeasureArgs,
@@ -132,8 +151,14 @@ pub struct StatArgs {
     extras: crate::view::profile::Extras,
 
     /// Measure the whole host for as long as this command runs
-    #[arg(last = true)]
+    #[arg(last = true, conflicts_with_all = ["from", "since", "until", "at"])]
     pub command: Vec<OsString>,
+
+    #[command(flatten, next_help_heading = "The past")]
+    pub source: FromArgs,
+
+    #[command(flatten)]
+    pub period: PeriodArgs,
 
     #[command(flatten, next_help_heading = "What to measure")]
     pub measure: MeasureArgs,
@@ -141,6 +166,10 @@ pub struct StatArgs {
 
 #[derive(Args)]
 pub struct DoctorArgs {
+    /// Run workloads with known counts, and check cgmeter's figures against them
+    #[arg(long)]
+    pub verify: bool,
+
     /// How to print
     #[arg(long, value_enum, default_value = "table", ignore_case = true)]
     pub format: ReportFormat,
@@ -172,17 +201,22 @@ pub struct MeasureArgs {
     #[arg(long, value_name = "N", default_value = "16384", value_parser = value_parser!(u32).range(1..=1_000_000))]
     pub max_workloads: u32,
 
-    /// The work of cgroups beyond this many is `unattributed`
-    #[arg(long, value_name = "N", default_value = "60000", value_parser = value_parser!(u32).range(1..=1_000_000))]
-    pub max_cgroups: u32,
+    /// The work of cgroups beyond this many is `unattributed` [default: 60000; before Linux 6.1,
+    /// as many as fit in 16 MiB]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1_000_000))]
+    pub max_cgroups: Option<u32>,
 
     /// How many culprits to name in each workload's blame
     #[arg(long, value_name = "N", default_value = "5", value_parser = value_parser!(u8).range(..=MOST_CULPRITS as i64))]
     pub culprits: u8,
 
-    /// The share of each CPU that reading counters may take, or `off`
+    /// The share of each CPU that measuring may take beyond a small fixed cost for each switch, or `off`
     #[arg(long, value_name = "PERCENT", default_value = "1%", value_parser = values::budget)]
-    pub overhead_budget: values::Budget,
+    pub overhead_budget: values::OverheadBudget,
+
+    /// Do not attach more hooks for a while when a workload stalls; its culprit then stays unknown
+    #[arg(long)]
+    pub no_closer_look: bool,
 
     /// CPUs not to interrupt after start-up, such as `2-5,8`
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = values::cpu_range)]
@@ -199,6 +233,14 @@ pub struct MeasureArgs {
     sources: sources::OptInArgs,
 }
 
+impl RunArgs {
+    /// Where to listen, if anywhere.
+    pub fn address(&self) -> Option<SocketAddr> {
+        let serves = self.otlp.exporter.contains(&Exporter::Prometheus);
+        self.listen.or(serves.then(|| ([127, 0, 0, 1], 9464).into()))
+    }
+}
+
 impl MeasureArgs {
     pub fn settings(
         &self,
@@ -208,9 +250,13 @@ impl MeasureArgs {
         let bounds_ns: Vec<_> = wait_buckets.iter().map(|bound| bound.as_nanos() as u64).collect();
         let buckets = Buckets::new(&bounds_ns).context("--wait-buckets")?;
         let events = self.events.select()?;
+        let mut filter =
+            Filter::new(&self.include, &self.exclude).context("--include or --exclude")?;
+        filter.split = GlobSet::new(&self.naming.split).context("--split")?;
         Ok(collect::Settings {
-            schema: Arc::new(Schema::new(events, buckets)),
-            filter: Filter::new(&self.include, &self.exclude).context("--include or --exclude")?,
+            schema: events.schema(buckets).into(),
+            selection: events.into(),
+            filter,
             group_by: self.naming.group_by,
             naming: self.naming.naming()?,
             sources: self.source_settings()?,
@@ -220,8 +266,15 @@ impl MeasureArgs {
             },
             max_cgroups: self.max_cgroups,
             budget: self.overhead_budget.0,
+            // Attaching a hook interrupts every CPU.
+            looks: match self.no_closer_look || !self.quiet_cpus.is_empty() {
+                true => collect::LookPolicy::Never,
+                false => collect::LookPolicy::WhenStalled,
+            },
+            reports_cost: false,
             quiet_cpus: self.quiet_cpus.iter().cloned().flatten().collect(),
             cgroup_root: self.cgroup_root.clone(),
+            sysfs_root: self.events.tables.sysfs_root.clone(),
         })
     }
 }

@@ -7,13 +7,17 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use super::values;
-use crate::workload::{GroupBy, Naming, Source};
+use crate::workload::{GroupBy, HostRoot, NameSource, Naming};
 
 #[derive(Args)]
 pub struct NamingArgs {
     /// Whether a row is a container, VM or service with all below it, one cgroup, or a whole pod
     #[arg(long, value_enum, value_name = "LEVEL", default_value = "workload", ignore_case = true)]
     pub group_by: GroupBy,
+
+    /// Make each cgroup whose path matches a workload of its own, even below a service or container
+    #[arg(long, value_name = "GLOB", value_parser = values::split_glob)]
+    pub split: Vec<globset::Glob>,
 
     /// Ask this Docker or Podman socket for names, images and labels
     #[arg(long, value_name = "PATH", value_parser = socket)]
@@ -38,9 +42,10 @@ pub struct NamingArgs {
 
 impl NamingArgs {
     pub fn naming(&self) -> Result<Naming> {
-        let mut sources = vec![Source::Kubelet(self.on_host("/var/log".as_ref()))];
-        sources.extend(self.docker_socket.iter().map(|path| Source::Docker(self.on_host(path))));
-        sources.extend(self.cri_socket.iter().map(|path| Source::Cri(self.on_host(path))));
+        let mut sources = vec![NameSource::Kubelet(self.on_host("/var/log".as_ref()))];
+        sources
+            .extend(self.docker_socket.iter().map(|path| NameSource::Docker(self.on_host(path))));
+        sources.extend(self.cri_socket.iter().map(|path| NameSource::Cri(self.on_host(path))));
         ensure!(sources.len() <= 64, "--docker-socket and --cri-socket take at most 63 sockets");
 
         let mut labels: Vec<_> = self.container_label.iter().map(|it| it.trim().into()).collect();
@@ -51,7 +56,11 @@ impl NamingArgs {
             labels.is_empty() || sources.len() > 1,
             "--container-label needs a runtime to ask; add --docker-socket or --cri-socket"
         );
-        Ok(Naming { sources, labels, wait: self.name_wait })
+        Ok(Naming { sources, labels, wait: self.name_wait, host_root: self.host_root() })
+    }
+
+    pub fn host_root(&self) -> HostRoot {
+        HostRoot(self.host_root.clone())
     }
 
     /// Where we can reach what the host has at `path`.
@@ -100,7 +109,8 @@ mod tests {
         let args = "--host-root /usr --docker-socket unix:///var/run/d.sock \
                     --cri-socket /run/c.sock --cri-socket /mnt/c.sock";
         let paths = parse(args).unwrap().sources.into_iter().map(|source| {
-            let (Source::Kubelet(path) | Source::Docker(path) | Source::Cri(path)) = source;
+            let (NameSource::Kubelet(path) | NameSource::Docker(path) | NameSource::Cri(path)) =
+                source;
             path
         });
         let expected = ["/usr/var/log", "/usr/run/d.sock", "/usr/run/c.sock", "/mnt/c.sock"];

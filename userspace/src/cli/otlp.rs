@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::{Args, ValueEnum};
+use clap::{ArgAction, Args, ValueEnum};
 use http::HeaderMap;
 use opentelemetry::KeyValue;
 
-use super::values::{self, Attributes, Endpoint, Pem};
-use crate::export::{Destination, Node, Protocol, Temporality};
+use super::values::{self, Attributes, Endpoint};
+use crate::export::{Destination, Node, Pem, Protocol, RequestSize, Temporality, TlsFiles};
 
 const METRICS_PATH: &str = "/v1/metrics";
 
@@ -38,20 +38,28 @@ pub struct OtlpArgs {
     #[arg(long, value_name = "D", default_value = "10s", value_parser = values::timeout)]
     otlp_timeout: Duration,
 
+    /// The most data points in one request [default: no limit]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    otlp_max_points: Option<u32>,
+
+    /// The most bytes in one request, before compression; proxies commonly allow 1MiB
+    #[arg(long, value_name = "SIZE", default_value = "1MB", value_parser = values::request_bytes)]
+    otlp_max_bytes: usize,
+
     /// Use no TLS for a gRPC endpoint that has no scheme
     #[arg(long)]
     otlp_insecure: bool,
 
     /// Trust these PEM certificates, and not the system's
-    #[arg(long, value_name = "FILE", value_parser = values::certificates)]
+    #[arg(long, value_name = "FILE", value_parser = Pem::certificates)]
     otlp_certificate: Option<Pem>,
 
     /// The PEM certificate chain for mutual TLS
-    #[arg(long, value_name = "FILE", value_parser = values::certificates)]
+    #[arg(long, value_name = "FILE", value_parser = Pem::certificates)]
     otlp_client_certificate: Option<Pem>,
 
     /// The PEM private key for mutual TLS
-    #[arg(long, value_name = "FILE", value_parser = values::private_key)]
+    #[arg(long, value_name = "FILE", value_parser = Pem::private_key)]
     otlp_client_key: Option<Pem>,
 
     /// Whether sums run from the start or from the previous export
@@ -63,8 +71,8 @@ pub struct OtlpArgs {
     otlp_histogram: Histogram,
 
     /// Where figures go [default: otlp if an endpoint is set, none with --listen, else console]
-    #[arg(long, value_name = "NAME", ignore_case = true)]
-    pub exporter: Option<Exporter>,
+    #[arg(long, value_name = "LIST", value_delimiter = ',', action = ArgAction::Set, ignore_case = true)]
+    pub exporter: Vec<Exporter>,
 
     /// The `host.name` attribute [default: the host's name]
     #[arg(long, value_name = "NAME")]
@@ -82,6 +90,9 @@ pub struct OtlpArgs {
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Exporter {
     Otlp,
+    /// Serve /metrics, on localhost:9464 unless --listen says otherwise
+    Prometheus,
+    #[value(alias = "logging")]
     Console,
     None,
 }
@@ -112,12 +123,13 @@ impl OtlpArgs {
     /// `None` if nothing is to go over OTLP.
     pub fn destination(&self) -> Result<Option<Destination>> {
         let endpoint = self.otlp_metrics_endpoint.as_ref().or(self.otlp_endpoint.as_ref());
-        if self.exporter.map_or(endpoint.is_none(), |exporter| exporter != Exporter::Otlp) {
+        let by_default = self.exporter.is_empty() && endpoint.is_some();
+        if !by_default && !self.exporter.contains(&Exporter::Otlp) {
             return Ok(None);
         }
         let http = self.otlp_protocol == Protocol::Http;
         let default = if http { "http://localhost:4318" } else { "http://localhost:4317" };
-        let Endpoint { mut url, has_scheme } =
+        let Endpoint { mut url, has_scheme, socket } =
             endpoint.cloned().map_or(values::endpoint(default), Ok)?;
         ensure!(
             has_scheme || !http,
@@ -139,21 +151,25 @@ impl OtlpArgs {
             ));
         }
         let identity = match (self.otlp_client_certificate.clone(), self.otlp_client_key.clone()) {
-            (Some(chain), Some(key)) => Some((chain.0, key.0)),
+            (Some(chain), Some(key)) => Some((chain, key)),
             (None, None) => None,
             _ => bail!("mutual TLS needs both --otlp-client-certificate and --otlp-client-key"),
         };
         Ok(Some(Destination {
             protocol: self.otlp_protocol,
             url,
+            socket,
+            limit: RequestSize {
+                points: self.otlp_max_points.map_or(usize::MAX, |points| points as usize),
+                bytes: self.otlp_max_bytes,
+            },
             headers: self.otlp_headers.iter().fold(HeaderMap::new(), |mut all, more| {
                 all.extend(more.clone());
                 all
             }),
             gzip: self.otlp_compression == Compression::Gzip,
             timeout: self.otlp_timeout,
-            authority: self.otlp_certificate.clone().map(|pem| pem.0),
-            identity,
+            tls: TlsFiles { authority: self.otlp_certificate.clone(), identity },
         }))
     }
 
@@ -172,8 +188,11 @@ impl OtlpArgs {
         let mut extra: Vec<_> =
             self.resource_attributes.iter().flat_map(|list| list.0.clone()).collect();
         extra.extend(self.service_name.clone().map(|name| KeyValue::new("service.name", name)));
+        extra.extend(self.node_name.clone().map(|name| KeyValue::new("host.name", name)));
+        let is_name = |pair: &KeyValue| ["service.name", "host.name"].contains(&pair.key.as_str());
+        extra.retain(|pair| !is_name(pair) || !pair.value.as_str().trim().is_empty());
         let given = extra.iter().rfind(|pair| pair.key.as_str() == "host.name");
-        let name = self.node_name.clone().or_else(|| given.map(|pair| pair.value.to_string()));
+        let name = given.map(|pair| pair.value.to_string());
         let own = || rustix::system::uname().nodename().to_string_lossy().into_owned();
         Node::new(name.unwrap_or_else(own), crate::probe::host::cpu_model(), extra)
     }

@@ -8,7 +8,8 @@ use clap::{Args, ValueEnum};
 use super::naming::directory;
 use super::{MeasureArgs, StatArgs};
 use crate::events::Preset;
-use crate::sources::{Settings, Source};
+use crate::model::Source;
+use crate::sources::SourceSettings;
 use crate::view::Format;
 use crate::view::profile::Extras;
 
@@ -58,7 +59,7 @@ impl MeasureArgs {
         self.events.preset.contains(&Preset::VmProfile)
     }
 
-    pub(super) fn source_settings(&self) -> Result<Settings> {
+    pub(super) fn source_settings(&self) -> Result<SourceSettings> {
         let (args, sysfs_root) = (&self.sources, &self.events.tables.sysfs_root);
         let all = args.source.is_empty() && self.is_vm_profile();
         let enabled = if all { Source::value_variants() } else { &args.source };
@@ -70,11 +71,12 @@ impl MeasureArgs {
             Some(socket) => vec![socket.as_path()],
             None => LIBVIRT_SOCKETS.map(Path::new).to_vec(),
         };
-        Ok(Settings {
+        let reachable = |path| self.naming.host_root().resolve(&self.naming.on_host(path));
+        Ok(SourceSettings {
             enabled: enabled.to_vec(),
             proc_root: args.proc_root.clone(),
             sysfs_root: sysfs_root.to_owned(),
-            libvirt_sockets: sockets.into_iter().map(|path| self.naming.on_host(path)).collect(),
+            libvirt_sockets: sockets.into_iter().map(reachable).collect(),
             resctrl_root: args.resctrl_root.clone().unwrap_or(sysfs_root.join("fs/resctrl")),
             resctrl_create: args.resctrl_create,
             interval: None,

@@ -1,9 +1,9 @@
 //! Parsers for the options' values. Each error says what is wrong with the value, and
 //! quotes it only if it cannot be a secret; the caller names the setting.
 
-use std::fs;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -11,10 +11,9 @@ use globset::Glob;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use opentelemetry::KeyValue;
 use percent_encoding::percent_decode_str;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::export::metrics;
+use crate::store::Location;
 use crate::workload::Filter;
 
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -40,16 +39,34 @@ pub fn timeout(text: &str) -> Result<Duration> {
 
 /// A share of a CPU, or no limit.
 #[derive(Clone, Copy)]
-pub struct Budget(pub Option<f64>);
+pub struct OverheadBudget(pub Option<f64>);
 
-pub fn budget(text: &str) -> Result<Budget> {
+pub fn budget(text: &str) -> Result<OverheadBudget> {
     if text.trim().eq_ignore_ascii_case("off") {
-        return Ok(Budget(None));
+        return Ok(OverheadBudget(None));
     }
     match text.trim().trim_end_matches('%').trim_end().parse::<f64>() {
-        Ok(percent @ 0.01..=100.0) => Ok(Budget(Some(percent / 100.0))),
+        Ok(percent @ 0.01..=100.0) => Ok(OverheadBudget(Some(percent / 100.0))),
         _ => bail!("`{text}` is neither a percentage from 0.01% to 100% nor `off`"),
     }
+}
+
+pub fn request_bytes(text: &str) -> Result<usize> {
+    let size = text.trim().parse::<bytesize::ByteSize>().ok().filter(|size| size.0 >= 1000);
+    let size =
+        size.with_context(|| format!("`{text}` is not a size from 1kB up, such as `512KiB`"))?;
+    Ok(size.0.try_into()?)
+}
+
+pub fn record_bytes(text: &str) -> Result<u64> {
+    let size = text.trim().parse::<bytesize::ByteSize>().ok().filter(|size| size.0 >= 1_000_000);
+    Ok(size.with_context(|| format!("`{text}` is not a size from 1MB up, such as `1GiB`"))?.0)
+}
+
+/// Only the agent may write.
+pub fn record_mode(text: &str) -> Result<u32> {
+    let mode = u32::from_str_radix(text.trim(), 8).ok().filter(|mode| mode & !0o044 == 0o600);
+    mode.with_context(|| format!("`{text}` is not one of the modes `600`, `640`, `604` and `644`"))
 }
 
 pub fn cpu_range(text: &str) -> Result<RangeInclusive<u32>> {
@@ -66,13 +83,18 @@ pub fn cgroup_glob(text: &str) -> Result<Glob> {
     Ok(Filter::parse_glob(text)?)
 }
 
+pub fn split_glob(text: &str) -> Result<Glob> {
+    cgroup_glob(text)?;
+    Ok(Filter::parse_split(text)?)
+}
+
 pub fn metric_glob(text: &str) -> Result<Glob> {
     let glob = Glob::new(text)?;
     let matcher = glob.compile_matcher();
     let hosts = metrics::of_workloads().map(|metric| metric.name_for(true));
     let others =
         metrics::of_workloads().chain(metrics::of_agent()).map(|metric| metric.name_for(false));
-    let matches = others.chain(hosts).any(|name| matcher.is_match(name));
+    let matches = others.chain(hosts).any(|name| matcher.is_match(&*name));
     ensure!(matches, "`{text}` matches no metric; names look like `cgmeter.sched.switches`");
     Ok(glob)
 }
@@ -82,30 +104,59 @@ pub fn metric_glob(text: &str) -> Result<Glob> {
 pub struct Endpoint {
     pub url: reqwest::Url,
     pub has_scheme: bool,
+    pub socket: Option<PathBuf>,
 }
 
 pub fn endpoint(text: &str) -> Result<Endpoint> {
-    let has_scheme = text.contains("://");
-    let url = format!("{}{}", if has_scheme { "" } else { "https://" }, text.trim());
+    let (text, has_scheme) = (text.trim(), text.contains("://"));
+    if let Some(path) = text.strip_prefix("unix://").or(text.strip_prefix("unix:")) {
+        ensure!(!path.is_empty(), "the socket's path is missing");
+        return Ok(Endpoint { socket: Some(path.into()), ..endpoint("http://localhost")? });
+    }
+    let (scheme, rest) = text.split_once("://").unwrap_or(("https", text));
+    let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+    // Kubernetes puts no brackets round the address in `http://$(NODE_IP):4318`.
+    let url = match authority.rsplit_once(':').filter(|(host, _)| host.parse::<Ipv6Addr>().is_ok())
+    {
+        Some((host, port)) => format!("{scheme}://[{host}]:{port}{path}"),
+        None => format!("{scheme}://{rest}"),
+    };
     let url = reqwest::Url::parse(&url).map_err(|err| anyhow!("not a URL: {err}"))?;
-    ensure!(["http", "https"].contains(&url.scheme()), "the scheme must be `http` or `https`");
-    Ok(Endpoint { url, has_scheme })
+    ensure!(
+        ["http", "https"].contains(&url.scheme()),
+        "the scheme must be `http`, `https` or `unix`"
+    );
+    Ok(Endpoint { url, has_scheme, socket: None })
 }
 
-/// `HOST:PORT`, or `:PORT` for every IPv4 address.
+/// `HOST:PORT`, or `:PORT` for every address.
 pub fn listen_address(text: &str) -> Result<SocketAddr> {
     let text = text.trim();
-    let full = format!("{}{text}", if text.starts_with(':') { "0.0.0.0" } else { "" });
+    let full = format!("{}{text}", if text.starts_with(':') { "[::]" } else { "" });
     let found = full.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
     found.with_context(|| format!("`{text}` is not an address such as `127.0.0.1:9464` or `:9464`"))
 }
 
+/// What could be either a path or a host is a path, so that a slip of the pen is sent nowhere.
+pub fn location(text: &str) -> Result<Location> {
+    let first = text.trim().split('/').next().unwrap_or_default();
+    let has_port = first.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    let is_file_name = [".cgmeter", ".db", ".sqlite", ".rec"].iter().any(|end| text.ends_with(end));
+    let looks_like_a_path = text.starts_with(['.', '~']) || text.contains('/') || is_file_name;
+    if Path::new(text).exists() || (looks_like_a_path && !has_port && !text.contains("://")) {
+        return Ok(Location::Path(text.into()));
+    }
+    agent_address(text).map(Location::Agent)
+}
+
 /// What was given to an agent's `--listen`, or a URL.
-pub fn agent_address(text: &str) -> Result<reqwest::Url> {
+fn agent_address(text: &str) -> Result<reqwest::Url> {
     let text = text.trim();
     let host = if text.starts_with(':') { "127.0.0.1" } else { "" };
     let scheme = if text.contains("://") { "" } else { "http://" };
-    Ok(endpoint(&format!("{scheme}{host}{text}"))?.url)
+    let Endpoint { url, socket, .. } = endpoint(&format!("{scheme}{host}{text}"))?;
+    ensure!(socket.is_none(), "an agent does not listen on a Unix socket");
+    Ok(url)
 }
 
 pub fn headers(text: &str) -> Result<HeaderMap> {
@@ -141,38 +192,27 @@ fn pairs(text: &str) -> impl Iterator<Item = Result<(String, String)>> {
     })
 }
 
-/// The contents of a PEM file.
-#[derive(Clone)]
-pub struct Pem(pub Vec<u8>);
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-pub fn certificates(path: &str) -> Result<Pem> {
-    let pem = read_pem(path)?;
-    let certificates: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&pem.0).collect();
-    let parses =
-        |der: &CertificateDer<'_>| rustls::server::ParsedCertificate::try_from(der).is_ok();
-    let valid = certificates.is_ok_and(|all| all.first().is_some_and(parses));
-    ensure!(valid, "{path} holds no PEM certificate");
-    Ok(pem)
-}
-
-pub fn private_key(path: &str) -> Result<Pem> {
-    let pem = read_pem(path)?;
-    let valid = PrivateKeyDer::from_pem_slice(&pem.0).is_ok();
-    ensure!(valid, "{path} holds no unencrypted PEM private key");
-    Ok(pem)
-}
-
-fn read_pem(path: &str) -> Result<Pem> {
-    Ok(Pem(read_text(path.as_ref())?.into_bytes()))
-}
-
-/// A file of settings, without its byte order mark.
-pub fn read_text(path: &std::path::Path) -> Result<String> {
-    use std::io::Read;
-    const LIMIT: u64 = 1 << 20;
-    let (mut text, shown) = (String::new(), path.display());
-    let read = fs::File::open(path).and_then(|file| file.take(LIMIT + 1).read_to_string(&mut text));
-    let length = read.map_err(|err| anyhow!("cannot read {shown}: {err}"))?;
-    ensure!(length as u64 <= LIMIT, "{shown} is larger than 1 MiB");
-    Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).to_owned())
+    #[test]
+    fn what_looks_like_a_path_is_no_host() {
+        let is_path = |text| matches!(location(text).unwrap(), Location::Path(_));
+        let paths = [
+            "/no/such",
+            "./x",
+            "..",
+            "~/x",
+            "tickets/night",
+            "night.cgmeter",
+            "x/",
+            "/tmp/03:00",
+            "src",
+        ];
+        assert!(paths.into_iter().all(is_path));
+        let hosts =
+            [":9464", "node-1", "node-1.example:9464/prefix", "[::1]:9464", "http://src/prefix"];
+        assert!(!hosts.into_iter().any(is_path));
+    }
 }

@@ -8,19 +8,20 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use serde::Serialize;
 
+use super::overhead::Prediction;
 use super::{BadSettings, print_all};
 use crate::cli::{DoctorArgs, ReportFormat};
-use crate::collect::{Collector, Settings, uncountable_events};
-use crate::probe::{SleepInRunDelay, host};
-use crate::snapshot::{Health, Snapshot, seconds};
-use crate::text::inert;
-use crate::view::profile::Trial;
-use crate::workload::Hierarchy;
+use crate::collect::{Collector, Limit, Settings, uncountable_events};
+use crate::model::{Schema, UsualEvent, seconds};
+use crate::probe::{Abilities, SleepInRunDelay, host};
+use crate::text::escape_controls;
+use crate::view::profile::TrialMeasurement;
+use crate::workload::{Hierarchy, Naming};
 
 /// How long each counter group gets to show that it counts.
 const TRIAL: Duration = Duration::from_millis(30);
 
-const NAPS: u32 = 1000;
+const SHORT_SLEEPS: u32 = 1000;
 
 /// How long to watch the host's rate of context switches.
 const OBSERVATION: Duration = Duration::from_millis(250);
@@ -31,14 +32,16 @@ const HOST_PID_NAMESPACE: &str = "pid:[4026531836]";
 #[derive(Serialize)]
 struct Finding {
     check: String,
-    status: Status,
+    status: Severity,
     /// The fact; for a problem, the cause and the remedy.
     detail: String,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
-enum Status {
+#[strum(serialize_all = "UPPERCASE")]
+enum Severity {
+    #[strum(serialize = "ok")]
     Ok,
     /// The agent runs, with something missing.
     Warn,
@@ -47,28 +50,26 @@ enum Status {
 }
 
 #[derive(Default)]
-struct Report(Vec<Finding>);
+struct Findings(Vec<Finding>);
 
 pub fn doctor(args: &DoctorArgs) -> Result<ExitCode> {
-    // The report says all that the collector's warnings would.
-    if log::max_level() < log::LevelFilter::Debug {
-        log::set_max_level(log::LevelFilter::Error);
-    }
+    silence_warnings();
     let settings = args.measure.settings(&[], Duration::ZERO).map_err(BadSettings)?;
-    let mut report = Report::default();
+    let mut report = Findings::default();
     report.requirements(&settings);
-    for reached in settings.naming.sources.iter().filter_map(|source| source.reach()) {
+    let Naming { sources, host_root, .. } = &settings.naming;
+    for reached in sources.iter().filter_map(|source| source.reach(host_root)) {
         match reached {
-            Ok(detail) => report.add("names", Status::Ok, detail),
-            Err(err) => report.add("names", Status::Warn, format!("{err:#}")),
+            Ok(detail) => report.add("names", Severity::Ok, detail),
+            Err(err) => report.add("names", Severity::Warn, format!("{err:#}")),
         }
     }
     if !report.has_failed()
         && let Err(err) = report.trial(settings, args.measure.is_vm_profile())
     {
-        report.add("programs", Status::Fail, format!("{err:#}"));
+        report.add("programs", Severity::Fail, format!("{err:#}"));
     }
-    report.surroundings(!args.measure.quiet_cpus.is_empty());
+    report.pid_namespace();
 
     let mut out = String::new();
     for finding in &report.0 {
@@ -76,8 +77,8 @@ pub fn doctor(args: &DoctorArgs) -> Result<ExitCode> {
         match args.format {
             ReportFormat::Json => writeln!(out, "{}", serde_json::to_string(finding)?),
             ReportFormat::Table => {
-                let status = ["ok", "WARN", "FAIL"][*status as usize];
-                writeln!(out, "{status:<4}  {check:<13}  {}", inert(detail))
+                let status = <&str>::from(status);
+                writeln!(out, "{status:<4}  {check:<13}  {}", escape_controls(detail))
             }
         }?;
     }
@@ -85,48 +86,66 @@ pub fn doctor(args: &DoctorArgs) -> Result<ExitCode> {
     Ok(if report.has_failed() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-impl Report {
+/// The report says all that the collector's warnings would.
+pub(super) fn silence_warnings() {
+    if log::max_level() < log::LevelFilter::Debug {
+        log::set_max_level(log::LevelFilter::Error);
+    }
+}
+
+impl Findings {
     fn requirements(&mut self, settings: &Settings) {
-        let release = format!("Linux {}", host::kernel_release());
+        self.add("kernel", Severity::Ok, format!("Linux {}", host::kernel_release()));
         let layout = host::read_layout(None);
-        match host::check_kernel_version() {
-            Err(err) if layout.is_err() => self.require("kernel", Err(err)),
-            _ => {
-                self.require("kernel", Ok(release));
-                self.require("btf", layout.map(|_| "every field that is needed was found".into()));
-            }
+        self.require("btf", layout.map(|_| "every field that is needed was found".into()));
+        match Hierarchy::find(settings.cgroup_root.as_deref()) {
+            Ok(found) => self.cgroups(&found),
+            Err(err) => self.require("cgroups", Err(err)),
         }
-        let hierarchy = Hierarchy::find(settings.cgroup_root.as_deref());
-        self.require("cgroups", hierarchy.map(|found| found.to_string()));
         let privileges = host::check_privileges();
         self.require("privileges", privileges.map(|()| "enough to load BPF programs".into()));
     }
 
+    /// On a hybrid host with no container yet, nothing tells which version its runtime will use.
+    fn cgroups(&mut self, found: &Hierarchy) {
+        let Some(v1) = found.v1_alternative() else {
+            return self.add("cgroups", Severity::Ok, found.to_string());
+        };
+        let is_unused = found.walk().is_ok_and(|listing| listing.entries.is_empty());
+        let detail = format!(
+            "{found}{}; if your container runtime uses only cgroup v1, pass `--cgroup-root {}`",
+            if is_unused { ", which nothing uses yet" } else { "" },
+            v1.mount.display()
+        );
+        self.add("cgroups", if is_unused { Severity::Warn } else { Severity::Ok }, detail);
+    }
+
     /// Measures for real, and keeps a CPU busy so that there is something to count.
     fn trial(&mut self, settings: Settings, is_vm_profile: bool) -> Result<()> {
-        let (schema, budget) = (settings.schema.clone(), settings.budget);
-        let mut collector = Collector::start(settings)?;
+        let (selection, budget) = (settings.selection.clone(), settings.budget);
+        let mut collector = Collector::start(Settings { reports_cost: true, ..settings })?;
         let (abilities, groups) =
             (collector.probe.abilities.clone(), collector.probe.rotation_len());
         for _ in 0..groups.max(1) {
             let until = Instant::now() + TRIAL;
             while Instant::now() < until {}
-            collector.probe.rotate()?;
+            collector.probe.rotate();
         }
-        // Naps give the program switches to time, even on a quiet host.
-        (0..NAPS).try_for_each(|_| crate::probe::nap())?;
-        let snapshot = collector.snapshot(false)?;
+        // Short sleeps give the program switches to time, even on a quiet host.
+        (0..SHORT_SLEEPS).try_for_each(|_| crate::probe::sleep_briefly())?;
+        let interval = collector.end_interval(false)?;
+        let switches_before = collector.probe.switches_by_cpu();
         std::thread::sleep(OBSERVATION);
-        let observation = collector.snapshot(true)?;
-        let counting = &snapshot.health.counting;
+        let observation = collector.end_interval(true)?;
+        let counting = &interval.health.counting;
         let cpus = collector.probe.cpu_count();
-        self.add("programs", Status::Ok, format!("measuring CPU time and waits on {cpus} CPUs"));
+        self.add("programs", Severity::Ok, format!("measuring CPU time and waits on {cpus} CPUs"));
 
-        for (names, why) in uncountable_events(&schema.events, &abilities.uncountable) {
-            self.add("counters", Status::Warn, format!("cannot count {names}: {why}"));
+        for (names, why) in uncountable_events(&selection.events, &abilities.uncountable) {
+            self.add("counters", Severity::Warn, format!("cannot count {names}: {why}"));
         }
         let opened = |counts: bool| {
-            let events = schema.events.iter().zip(&abilities.uncountable).zip(counting);
+            let events = selection.events.iter().zip(&abilities.uncountable).zip(counting);
             let opened =
                 events.filter(|((_, why), counting)| why.is_none() && **counting == counts);
             let names: Vec<_> = opened.map(|((event, _), _)| event.to_string()).collect();
@@ -138,104 +157,123 @@ impl Report {
             } else {
                 String::new()
             };
-            self.add("counters", Status::Ok, format!("counting {names}{turns}"));
+            self.add("counters", Severity::Ok, format!("counting {names}{turns}"));
         }
         if let Some(names) = opened(false) {
             let detail = format!(
                 "{names} opened but did not count; stop whatever holds the PMU, or in a VM, check \
                  its virtual PMU"
             );
-            self.add("counters", Status::Warn, detail);
+            self.add("counters", Severity::Warn, detail);
         }
 
+        self.cache_levels(&interval.schema, &abilities);
+        let mut columns = collector.selection.plan.columns.iter().zip(&abilities.uncountable);
+        let has_pmu = columns.any(|(event, why)| why.is_none() && event.is_on_the_core_pmu());
+        self.kernel_accounting(
+            &abilities,
+            collector.probe.sleep_in_run_delay(),
+            has_pmu || !abilities.timed_reads,
+        );
+        // Idle pods too, which are in no interval.
+        let mut workloads = collector.pending_workloads()?.into_iter();
+        collector.has_unnamed_pod =
+            workloads.any(|it| it.workload(u64::MAX).is_some_and(|it| it.lacks_pod_name()));
+        for Limit { check, text } in collector.limits() {
+            self.add(check, Severity::Warn, text);
+        }
+        let rate = |(after, before): (u64, u64)| {
+            after.saturating_sub(before) as f64 / seconds(observation.span.ns())
+        };
+        let rates = collector.probe.switches_by_cpu().into_iter().zip(switches_before).map(rate);
+        let costs = [&interval.health.cost, &observation.health.cost];
+        if let Some(prediction) = Prediction::new(rates.collect(), costs, budget) {
+            self.predict_overhead(&prediction);
+        }
+
+        let trial = TrialMeasurement { interval: &interval, uncountable: &abilities.uncountable };
+        for (check, works, detail) in trial.findings(is_vm_profile) {
+            self.add(&check, if works { Severity::Ok } else { Severity::Warn }, detail);
+        }
+        Ok(())
+    }
+
+    fn cache_levels(&mut self, schema: &Schema, abilities: &Abilities) {
+        let opened = |event| {
+            let at = schema.position(event)?;
+            abilities.uncountable[at].is_none().then_some(&schema.events[at])
+        };
+        let Some(misses) = opened(UsualEvent::CacheMisses) else { return };
+        let level =
+            misses.cache_level.map_or("a cache that cgmeter does not know", |it| it.in_words());
+        let llc = opened(UsualEvent::LlcMisses).map(|_| ", and `llc-misses` the last level");
+        let detail = format!("`cache-misses` is {level} on this CPU{}", llc.unwrap_or_default());
+        self.add("caches", Severity::Ok, detail);
+    }
+
+    fn kernel_accounting(&mut self, abilities: &Abilities, sleep: SleepInRunDelay, has_pmu: bool) {
         let reads = match abilities.timed_reads {
             true => "counters are shared with other users of the PMU",
             false => "this kernel refuses bpf_perf_event_read_value, so counters are pinned",
         };
-        self.add("counter reads", Status::Ok, reads);
-        let (status, waits) = match abilities.sleep_in_run_delay {
-            SleepInRunDelay::Negligible => (Status::Ok, "taken from the kernel's run_delay"),
+        if has_pmu {
+            self.add("counter reads", Severity::Ok, reads);
+        }
+        if abilities.kernel.run_queues {
+            let detail =
+                "disk, memory and other uninterruptible sleep, reclaim, interrupts and steal";
+            self.add("stalls", Severity::Ok, detail);
+        }
+        let (status, waits) = match sleep {
+            SleepInRunDelay::Never => (Severity::Ok, "taken from the kernel's run_delay"),
+            SleepInRunDelay::Unprovoked | SleepInRunDelay::Suspected => (
+                Severity::Ok,
+                "taken from the kernel's run_delay, less any sleep that it is seen to include",
+            ),
             SleepInRunDelay::Corrected => {
-                (Status::Ok, "this kernel's run_delay can include sleep, which cgmeter takes off")
+                (Severity::Ok, "this kernel's run_delay can include sleep, which cgmeter takes off")
             }
             SleepInRunDelay::Uncorrected => (
-                Status::Warn,
+                Severity::Warn,
                 "this kernel's run_delay can include sleep, so unpinned sleepers' waits may read \
                  high; cgmeter corrects that on a kernel with CONFIG_FAIR_GROUP_SCHED=y",
             ),
         };
         self.add("waits", status, waits);
-        if !abilities.blame {
-            let detail = "every cause is `unknown`; use a kernel with CONFIG_FAIR_GROUP_SCHED=y";
-            self.add("blame", Status::Warn, detail);
-        }
-        self.predict_overhead(&observation, budget);
-
-        let trial =
-            Trial { schema: &schema, snapshot: &snapshot, uncountable: &abilities.uncountable };
-        for (check, works, detail) in trial.findings(is_vm_profile) {
-            self.add(&check, if works { Status::Ok } else { Status::Warn }, detail);
-        }
-        Ok(())
-    }
-
-    /// The reads' share is an upper bound, since a switch within one cgroup reads nothing.
-    fn predict_overhead(&mut self, snapshot: &Snapshot, budget: Option<f64>) {
-        let Health { host: Some(host), cost, cpus, .. } = &snapshot.health else { return };
-        let rate = host.switches as f64 / seconds(snapshot.interval_ns()) / *cpus as f64;
-        let each_ns = cost.spent.switch_ns / cost.spent.switches.max(1);
-        let percent = 100.0 * rate * seconds(each_ns);
-        let whole = format!(
-            "{rate:.0} switches a second on each CPU, at {each_ns} ns each, take {percent:.3}% of it, \
-             not counting the kernel's call into the program"
-        );
-        self.add("overhead", Status::Ok, whole);
-        let Some(read_ns) = cost.read_ns else { return };
-        let share = rate * seconds(read_ns);
-        let cost =
-            format!("at {read_ns} ns a reading, counters take at most {:.3}%", 100.0 * share);
-        match budget.filter(|budget| share > *budget) {
-            None => self.add("budget", Status::Ok, cost),
-            Some(budget) => {
-                let (limit, coverage) = (100.0 * budget, 100.0 * budget / share);
-                let detail = format!(
-                    "{cost}; the budget holds that to {limit}%, so coverage may fall to {coverage:.0}% \
-                     unless --overhead-budget is raised"
-                );
-                self.add("budget", Status::Warn, detail);
-            }
+        if !abilities.kernel.run_queues {
+            let detail = "every cause is `unknown`, and no switch can take the short path; use a kernel with CONFIG_FAIR_GROUP_SCHED=y";
+            self.add("blame", Severity::Warn, detail);
         }
     }
 
-    fn surroundings(&mut self, has_quiet_cpus: bool) {
+    fn predict_overhead(&mut self, prediction: &Prediction) {
+        self.add("overhead", Severity::Ok, prediction.overhead());
+        let status = if prediction.coverage() < 1.0 { Severity::Warn } else { Severity::Ok };
+        self.add("budget", status, prediction.budget());
+    }
+
+    fn pid_namespace(&mut self) {
         if fs::read_link("/proc/self/ns/pid")
             .is_ok_and(|link| link.as_os_str() != HOST_PID_NAMESPACE)
         {
             let detail = "not the host's, so the waits of older tasks outside it are missing; run \
                           with `--pid=host` or `hostPID: true`";
-            self.add("pid namespace", Status::Warn, detail);
-        }
-        let tickless = fs::read_to_string("/sys/devices/system/cpu/nohz_full").unwrap_or_default();
-        if !has_quiet_cpus && tickless.starts_with(|c: char| c.is_ascii_digit()) {
-            let cpus = tickless.trim();
-            let detail =
-                format!("each reading interrupts CPUs {cpus}, unless `--quiet-cpus {cpus}`");
-            self.add("isolated cpus", Status::Warn, detail);
+            self.add("pid namespace", Severity::Warn, detail);
         }
     }
 
     fn require(&mut self, check: &'static str, result: Result<String>) {
         match result {
-            Ok(detail) => self.add(check, Status::Ok, detail),
-            Err(err) => self.add(check, Status::Fail, format!("{err:#}")),
+            Ok(detail) => self.add(check, Severity::Ok, detail),
+            Err(err) => self.add(check, Severity::Fail, format!("{err:#}")),
         }
     }
 
-    fn add(&mut self, check: &str, status: Status, detail: impl Into<String>) {
+    fn add(&mut self, check: &str, status: Severity, detail: impl Into<String>) {
         self.0.push(Finding { check: check.to_owned(), status, detail: detail.into() });
     }
 
     fn has_failed(&self) -> bool {
-        self.0.iter().any(|finding| finding.status == Status::Fail)
+        self.0.iter().any(|finding| finding.status == Severity::Fail)
     }
 }

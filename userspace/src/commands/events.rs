@@ -6,15 +6,16 @@ use std::fmt::Write as _;
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use log::{error, info, warn};
 use serde_json::json;
 
 use super::BadSettings;
 use crate::cli::{EventsCommand, ListArgs, ReportFormat, ResolveArgs};
-use crate::events::{Counter, Encoding, Event, Listed, Plan, Request, Resolver, Scope};
+use crate::events::{Counter, Encoding, Event, ListedName, Plan, Request, Resolver};
+use crate::model::Scope;
 use crate::probe;
-use crate::text::inert;
+use crate::text::escape_controls;
 
 pub fn events(command: &EventsCommand) -> Result<ExitCode> {
     let mut text = String::new();
@@ -35,13 +36,14 @@ fn list(out: &mut String, args: &ListArgs) -> Result<()> {
         pattern.split('*').try_fold(text.as_str(), after).is_some()
     };
     let listed = resolver.list(&|name, description| matches(name) || matches(description));
+    let listed = listed.context("--catalog").map_err(BadSettings)?;
     if listed.is_empty() {
         info!("nothing matches `{pattern}`; --catalog adds a vendor's names");
     }
     if let ReportFormat::Json = args.format {
         return listed.iter().try_for_each(|entry| Ok(writeln!(out, "{}", json!(entry))?));
     }
-    let row = |Listed { name, kind, description, unit, scope, unavailable, .. }| {
+    let row = |ListedName { name, kind, description, unit, scope, unavailable, .. }| {
         let kind =
             if scope == Some(Scope::Package) { format!("package {kind}") } else { kind.into() };
         let unit = if unit.is_empty() { unit } else { format!(" [{unit}]") };
@@ -75,7 +77,7 @@ fn resolve(out: &mut String, args: &ResolveArgs) -> Result<bool> {
     let only_names =
         (!events.is_empty() || !complete) && asked.metrics.is_empty() && asked.presets.is_empty();
     if args.plan || !only_names {
-        let request = Request { events: &lists, metrics: &metrics, presets: asked.presets };
+        let request = Request { events: &lists, metrics: &metrics, ..asked };
         let selection = resolver.select(&request).map_err(BadSettings)?;
         for (names, why) in selection.unavailable_metrics() {
             warn!("cannot work out {names}: {why}");
@@ -153,9 +155,17 @@ fn plan(out: &mut String, args: &ResolveArgs, resolver: &Resolver, plan: &Plan) 
         Ok(())
     };
     for (pmu, cpu) in resolver.machine.kinds_of_core() {
-        let tried = is_this_host.then(|| probe::try_groups(plan, cpu)).flatten();
+        let tried =
+            is_this_host.then(|| probe::try_groups(plan, &tables.sysfs_root, cpu)).flatten();
         let fit = if tried.is_some() { "tried" } else { "assumed" };
-        let groups = tried.unwrap_or_else(|| plan.guess(cpu));
+        let mut groups = tried.unwrap_or_else(|| plan.guess(cpu));
+        for bundle in plan.split_bundles(&groups) {
+            let names = Vec::from_iter(bundle.iter().map(|&c| plan.columns[c].to_string()));
+            warn!("CPU {cpu} has too few free counters to count {} together", names.join(", "));
+        }
+        for &(alias, original) in &plan.aliases {
+            groups.iter_mut().filter(|it| it.contains(&original)).for_each(|it| it.push(alias));
+        }
         let placed = groups.concat();
         let left_out = plan
             .columns
@@ -193,7 +203,10 @@ fn table<const N: usize>(out: &mut String, headings: [&str; N], rows: Vec<[Strin
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
     let widths: [_; N] = std::array::from_fn(|column| width(column).unwrap_or(0).min(WIDEST));
     for row in &rows {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{:width$}  ", inert(cell)));
+        let cells = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{:width$}  ", escape_controls(cell)));
         *out += cells.collect::<String>().trim_end();
         out.push('\n');
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitCode, ExitStatus};
 use std::time::Duration;
@@ -13,32 +13,35 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
 use tokio::signal::unix::SignalKind;
 
-use super::{BadSettings, StopSignals, print};
+use super::output::Output;
+use super::{BadSettings, StopSignals};
 use crate::cli::StatArgs;
 use crate::collect::{Collector, Running, Schedule, mean_turn};
 use crate::view::Printer;
 use crate::view::profile::{Profile, Setup};
 
 pub async fn stat(args: &StatArgs) -> Result<ExitCode> {
+    if args.source.from.is_some() || args.period.is_given() {
+        return super::stat_from::stat(args).await;
+    }
+    let mut signals = StopSignals::listen()?;
     let extras = args.profile().map_err(BadSettings)?;
     let mut settings = args.measure.settings(&[], Duration::ZERO).map_err(BadSettings)?;
     settings.sources.interval = args.interval;
-    let schema = settings.schema.clone();
-    let profile = extras.map(|extras| Profile::new(&schema, extras));
-    let mut signals = StopSignals::listen()?;
+    let profile = extras.map(|extras| Profile::new(&settings.schema, &settings.selection, extras));
     let collector = Collector::start(settings)?;
     // Only now, so that a run that cannot start leaves the last one's file alone.
-    let out: Box<dyn Write + Send> = match &args.output {
-        Some(path) => Box::new(
+    let mut output = match &args.output {
+        Some(path) => Output::start(
             File::create(path).with_context(|| format!("cannot write to {}", path.display()))?,
         ),
-        None => Box::new(io::stdout()),
-    };
-    let mut printer = Printer::new(schema, args.format, args.measure.culprits.into(), out);
+        None => Output::start(io::stdout()),
+    }?;
+    let mut printer = Printer::new(args.format, args.measure.culprits.into());
     let schedule = Schedule { interval: args.interval, duration: args.duration };
     if let (Some(profile), Some(path)) = (&profile, &args.output) {
         let (cpus, groups) = (collector.probe.cpu_count(), collector.probe.rotation_len());
-        let rotation = (groups, mean_turn(schedule, groups));
+        let rotation = (groups, mean_turn(schedule, groups).max(collector.probe.shortest_turn()));
         profile.describe(path, &Setup { interval: args.interval, cpus, rotation })?;
     }
     printer.profile = profile;
@@ -50,6 +53,12 @@ pub async fn stat(args: &StatArgs) -> Result<ExitCode> {
     };
     let (mut status, mut collecting) = (None, true);
     while collecting || child.is_some() {
+        // While the reader is behind, the interval runs on. At the end, the rest is queued.
+        let is_ending = signals.has_come && child.is_none();
+        let next = async {
+            let is_read = is_ending || output.drained().await;
+            if is_read { running.intervals.recv().await } else { None }
+        };
         tokio::select! {
             kind = signals.next() => match &child {
                 // Ctrl-C has reached the command too. Its end is ours.
@@ -61,13 +70,14 @@ pub async fn stat(args: &StatArgs) -> Result<ExitCode> {
                 (status, child) = (Some(ended?), None);
                 running.stop();
             }
-            snapshot = running.snapshots.recv(), if collecting => match snapshot {
-                Some(snapshot) if print(&mut printer, &snapshot)? => {}
+            interval = next, if collecting => match interval {
+                Some(interval) if output.write(printer.render(&interval)?) => {}
                 _ => collecting = false,
             },
         }
     }
-    running.join()?;
+    let collected = running.join();
+    output.finish(&mut signals).await.and(collected)?;
     Ok(status.map_or(ExitCode::SUCCESS, exit_code))
 }
 

@@ -34,6 +34,11 @@ pub fn arm(id: &str) -> Option<(u64, u64)> {
     midr(id).map(|midr| (midr >> 24, midr >> 4 & 0xfff))
 }
 
+/// Whether it is a POWER CPU's version number.
+pub fn is_power(id: &str) -> bool {
+    id.starts_with("0x") && number(id).is_some_and(|version| version >> 24 == 0)
+}
+
 /// A MIDR always has an implementer, where POWER's version numbers start with zeros.
 fn midr(id: &str) -> Option<u64> {
     number(id).filter(|midr| midr >> 24 != 0)

@@ -3,32 +3,39 @@
 
 use std::collections::BTreeMap;
 
-use super::catalog::Recipe;
-use super::compile::Own;
-use super::expr::{self, Expr, MAX_DEPTH, Op, Query};
-use super::formula::Formula;
+use super::catalog::MetricSource;
+use super::compile::UserDefinitions;
+use super::expr::{self, Expr, MAX_DEPTH, Query};
 use super::pmu::Pmu;
 use super::syntax::Spec;
 use super::{Encoding, Event, Failure, NO_PMU, Resolver, Scope, builtin, cpuid, generic};
+use crate::model::{Formula, Op};
 
 /// Metrics that each use the last one twice would otherwise double without end.
 const MAX_OPERANDS: usize = 100_000;
 
+/// The most metrics in the catalogues, and the most that can be asked for. perf's largest model
+/// has under 400.
+pub const MAX_METRICS: usize = 4_096;
+
+/// The most operands of all the metrics that are listed or selected together.
+const MAX_OPERANDS_IN_ALL: usize = 1_000_000;
+
 /// Who wrote a formula, which decides what its names mean.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Author<'a> {
+pub enum FormulaOrigin<'a> {
     User,
     Builtin,
-    Catalog(&'a Recipe),
+    Catalog(&'a MetricSource),
 }
 
 pub struct Expander<'a> {
     resolver: &'a Resolver,
-    own: Own<'a>,
+    own: UserDefinitions<'a>,
     scope: Scope,
     pub events: Vec<Event>,
     /// The metrics being expanded, outermost first, and how deeply they nest in all.
-    path: Vec<(String, Author<'a>)>,
+    path: Vec<(String, FormulaOrigin<'a>)>,
     depth: usize,
     operands: usize,
     /// The built-in formulas that were used.
@@ -38,21 +45,21 @@ pub struct Expander<'a> {
 }
 
 impl<'a> Expander<'a> {
-    pub fn new(resolver: &'a Resolver, own: Own<'a>, scope: Scope) -> Self {
+    pub fn new(resolver: &'a Resolver, own: UserDefinitions<'a>, scope: Scope) -> Self {
         let (events, path, text, resolved) = Default::default();
         Self { resolver, own, scope, events, path, depth: 0, operands: 0, text, resolved }
     }
 
     pub fn builtin(&mut self, name: &str) -> Result<Formula, Failure> {
         if let Some(formula) = builtin::metric(name).and_then(|metric| metric.formula) {
-            return self.named(name, formula, Author::Builtin, None);
+            return self.named(name, formula, FormulaOrigin::Builtin, None);
         }
         let (machine, name) = (&self.resolver.machine, name.to_lowercase());
         let (mut parts, mut failure) = (Vec::new(), Failure::Absent(NO_PMU.into()));
         for (kind, core) in machine.cores().enumerate() {
             let (events, text) = (self.events.len(), self.text.len());
             let part = match core.design.and_then(|design| design.formula(&name)) {
-                Some(formula) => self.named(&name, formula, Author::Builtin, Some(core)),
+                Some(formula) => self.named(&name, formula, FormulaOrigin::Builtin, Some(core)),
                 None => Err(Failure::Absent("cgmeter has no formula for it on this CPU".into())),
             };
             // Counts from different groups can take a share just past its bounds.
@@ -79,7 +86,7 @@ impl<'a> Expander<'a> {
         &mut self,
         name: &str,
         text: &str,
-        author: Author<'a>,
+        author: FormulaOrigin<'a>,
         core: Option<&'a Pmu>,
     ) -> Result<Formula, Failure> {
         if let Some(start) = self.path.iter().position(|(n, by)| n == name && *by == author) {
@@ -90,7 +97,7 @@ impl<'a> Expander<'a> {
         let is_name = |name: &str| {
             self.resolver.is_event(name)
                 || self.resolver.is_metric(name)
-                || self.own.recipes.iter().any(|recipe| recipe.name == name)
+                || self.own.metric_source(name).is_some()
                 || self.own.events.iter().any(|event| event.name == name)
                 || ["duration_time", "cpu_time"].contains(&name)
         };
@@ -101,7 +108,7 @@ impl<'a> Expander<'a> {
                 "the expression is nested over {MAX_DEPTH} deep"
             )));
         }
-        if author == Author::Builtin {
+        if author == FormulaOrigin::Builtin {
             let line =
                 if self.path.is_empty() { text.to_owned() } else { format!("{name} = {text}") };
             let hybrid = core.filter(|_| self.resolver.machine.is_hybrid());
@@ -119,10 +126,12 @@ impl<'a> Expander<'a> {
     fn expr(
         &mut self,
         expr: &Expr,
-        author: Author<'a>,
+        author: FormulaOrigin<'a>,
         core: Option<&'a Pmu>,
     ) -> Result<Formula, Failure> {
         self.operands += 1;
+        self.resolver.operands.update(|all| all + 1);
+        self.resolver.check_operands()?;
         if self.operands > MAX_OPERANDS {
             return Err(Failure::Invalid(format!("it expands to over {MAX_OPERANDS} operands")));
         }
@@ -150,7 +159,7 @@ impl<'a> Expander<'a> {
             },
             Expr::Constant(name) => match self.resolver.machine.constant(name, self.scope, core) {
                 Some(value) if !value.is_nan() => Ok(Formula::Number(value)),
-                None if author == Author::User => {
+                None if author == FormulaOrigin::User => {
                     Err(Failure::Invalid(format!("unknown constant `#{name}`")))
                 }
                 _ => Err(Failure::Absent(format!("it needs `#{name}`, which is not known here"))),
@@ -164,7 +173,7 @@ impl<'a> Expander<'a> {
         &mut self,
         query: Query,
         name: &str,
-        author: Author<'a>,
+        author: FormulaOrigin<'a>,
         core: Option<&'a Pmu>,
     ) -> Result<f64, Failure> {
         let machine = &self.resolver.machine;
@@ -195,7 +204,7 @@ impl<'a> Expander<'a> {
     fn name(
         &mut self,
         name: &str,
-        author: Author<'a>,
+        author: FormulaOrigin<'a>,
         core: Option<&'a Pmu>,
     ) -> Result<Formula, Failure> {
         let resolver = self.resolver;
@@ -204,23 +213,23 @@ impl<'a> Expander<'a> {
             _ if name.eq_ignore_ascii_case("cpu_time") && self.scope == Scope::Cpu => {
                 return Ok(Formula::CpuSeconds);
             }
-            Author::Builtin => {
+            FormulaOrigin::Builtin => {
                 if let Some(formula) = core.and_then(|core| core.design?.formula(name)) {
                     return self.named(name, formula, author, core);
                 }
             }
-            Author::Catalog(from) => {
-                if let Some(recipe) = resolver.referent(from, name) {
-                    let core = resolver.core_of(recipe).or(core);
+            FormulaOrigin::Catalog(from) => {
+                if let Some(source) = resolver.metric_meant(from, name) {
+                    let core = resolver.core_of(source).or(core);
                     return self.named(
-                        &recipe.name,
-                        &recipe.expression,
-                        Author::Catalog(recipe),
+                        &source.name,
+                        &source.expression,
+                        FormulaOrigin::Catalog(source),
                         core,
                     );
                 }
             }
-            Author::User => {
+            FormulaOrigin::User => {
                 if let Some(formula) = self.metric_for_user(name) {
                     return formula;
                 }
@@ -238,7 +247,7 @@ impl<'a> Expander<'a> {
         }
         let event = self.resolve(name, author, core)?;
         // perf's formulas are written for raw counts. A user sees the scaled ones.
-        let scale = if author == Author::User { event.scale } else { 1.0 };
+        let scale = if author == FormulaOrigin::User { event.scale } else { 1.0 };
         let known = self.events.iter().position(|known| known.counts_like(&event));
         self.events.extend(known.is_none().then_some(event));
         Ok(Formula::Count(known.unwrap_or(self.events.len() - 1)).scaled(scale))
@@ -249,25 +258,29 @@ impl<'a> Expander<'a> {
         let resolver = self.resolver;
         let is_event = resolver.is_event(name) || self.own.events.iter().any(|e| e.name == name);
         let is_itself = self.path.last().is_some_and(|(current, _)| current == name);
-        let own = self.own.recipes.iter().find(|recipe| recipe.name == name);
-        if let Some(recipe) = own.filter(|_| !(is_itself && is_event)) {
-            return Some(self.named(name, &recipe.expression, Author::User, None));
+        let own = self.own.metric_source(name);
+        if let Some(source) = own.filter(|_| !(is_itself && is_event)) {
+            return Some(self.named(name, &source.expression, FormulaOrigin::User, None));
         }
         if is_event {
             return None;
         }
-        let recipes = resolver.recipes(name);
+        let metric_sources = resolver.metric_sources(name);
         match builtin::metric(name).map(|_| self.builtin(name)) {
-            Some(built) if built.is_ok() || recipes.is_empty() => return Some(built),
+            Some(built) if built.is_ok() || metric_sources.is_empty() => return Some(built),
             _ => {}
         }
-        match recipes[..] {
+        match metric_sources[..] {
             [] => None,
-            [recipe] => {
-                let core = resolver.core_of(recipe);
-                let formula =
-                    self.named(&recipe.name, &recipe.expression, Author::Catalog(recipe), core);
-                Some(formula.map(|formula| formula.scaled(recipe.scale.unwrap_or(1.0))))
+            [source] => {
+                let core = resolver.core_of(source);
+                let formula = self.named(
+                    &source.name,
+                    &source.expression,
+                    FormulaOrigin::Catalog(source),
+                    core,
+                );
+                Some(formula.map(|formula| formula.scaled(source.scale.unwrap_or(1.0))))
             }
             _ => Some(Err(Failure::Invalid(format!("`{name}` differs for each kind of core")))),
         }
@@ -276,13 +289,14 @@ impl<'a> Expander<'a> {
     fn resolve(
         &mut self,
         name: &str,
-        author: Author<'a>,
+        author: FormulaOrigin<'a>,
         core: Option<&'a Pmu>,
     ) -> Result<Event, Failure> {
         let (resolver, key) =
             (self.resolver, (name.to_owned(), core.map(|core| core.name.as_str())));
         let selected = self.own.events.iter().filter(|event| event.unavailable.is_none());
-        let selected = selected.filter(|_| author == Author::User).find(|event| event.name == name);
+        let selected =
+            selected.filter(|_| author == FormulaOrigin::User).find(|event| event.name == name);
         if let Some(event) = selected.or(self.resolved.get(&key)) {
             return Ok(event.clone());
         }
@@ -290,10 +304,10 @@ impl<'a> Expander<'a> {
         let event = spec.and_then(|spec| resolver.event_on(&spec, core)).map_err(|failure| {
             let is_pmu = resolver.machine.pmus.iter().any(|pmu| pmu.answers_to(name));
             let why = match (author, failure) {
-                (Author::User, Failure::Unknown(_)) if is_pmu => {
+                (FormulaOrigin::User, Failure::Unknown(_)) if is_pmu => {
                     return Failure::Invalid(format!("`/` divides here, so write `{name}@event@`"));
                 }
-                (Author::User, failure) => match resolver.explain(failure) {
+                (FormulaOrigin::User, failure) => match resolver.explain(failure) {
                     Failure::Absent(why) => why,
                     mistake => return mistake,
                 },
@@ -305,6 +319,17 @@ impl<'a> Expander<'a> {
             Failure::Absent(format!("it needs `{name}`, and {why}"))
         })?;
         Ok(self.resolved.entry(key).or_insert(event).clone())
+    }
+}
+
+impl Resolver {
+    pub(super) fn check_operands(&self) -> Result<(), Failure> {
+        match self.operands.get() <= MAX_OPERANDS_IN_ALL {
+            true => Ok(()),
+            false => Err(Failure::Invalid(format!(
+                "together the metrics expand to more than the limit of {MAX_OPERANDS_IN_ALL} operands"
+            ))),
+        }
     }
 }
 

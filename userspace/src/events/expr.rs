@@ -2,6 +2,8 @@
 
 use anyhow::{Result, anyhow, bail, ensure};
 
+use crate::model::Op;
+
 /// The deepest nesting, counting the metrics that a formula refers to.
 pub const MAX_DEPTH: usize = 200;
 
@@ -25,24 +27,6 @@ pub enum Query {
     HasEvent,
     SourceCount,
     IsCpu,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Op {
-    Or,
-    Xor,
-    And,
-    Less,
-    Greater,
-    Add,
-    Subtract,
-    Multiply,
-    Divide,
-    Remainder,
-    Min,
-    Max,
-    /// Division that gives 0 for a divisor of 0.
-    Ratio,
 }
 
 /// The operators, with their precedence.

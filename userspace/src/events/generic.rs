@@ -1,4 +1,5 @@
-//! perf's generic hardware, cache and software events, whose numbers are kernel ABI.
+//! perf's generic hardware, cache and software events, whose numbers are kernel ABI, and our own
+//! `llc-misses`, which the resolver turns into each CPU's event.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -8,18 +9,18 @@ use super::Encoding;
 pub const HARDWARE: u32 = 0;
 pub const SOFTWARE: u32 = 1;
 pub const TRACEPOINT: u32 = 2;
-const HW_CACHE: u32 = 3;
+pub const HW_CACHE: u32 = 3;
 pub const RAW: u32 = 4;
 
 /// In each table, a row's position is its number. It holds synonyms, the usual one first,
 /// and a description.
-type Table = &'static [(&'static [&'static str], &'static str)];
+type NameTable = &'static [(&'static [&'static str], &'static str)];
 
-const HARDWARE_EVENTS: Table = &[
+const HARDWARE_EVENTS: NameTable = &[
     (&["cycles", "cpu-cycles"], "CPU cycles"),
     (&["instructions"], "Instructions retired"),
-    (&["cache-references"], "Cache accesses, usually of the last level"),
-    (&["cache-misses"], "Cache misses, usually of the last level"),
+    (&["cache-references"], "Cache accesses"),
+    (&["cache-misses"], "Cache misses"),
     (&["branches", "branch-instructions"], "Branches retired"),
     (&["branch-misses"], "Mispredicted branches"),
     (&["bus-cycles"], "Bus cycles"),
@@ -28,7 +29,7 @@ const HARDWARE_EVENTS: Table = &[
     (&["ref-cycles"], "Cycles at a fixed reference frequency"),
 ];
 
-const SOFTWARE_EVENTS: Table = &[
+const SOFTWARE_EVENTS: NameTable = &[
     (&["cpu-clock"], "Nanoseconds by the CPU's clock"),
     (&["task-clock"], "Nanoseconds by the running task's clock"),
     (&["page-faults", "faults"], "Page faults"),
@@ -43,7 +44,7 @@ const SOFTWARE_EVENTS: Table = &[
     (&["cgroup-switches"], "Context switches to a task in another cgroup"),
 ];
 
-const CACHES: Table = &[
+const CACHES: NameTable = &[
     (&["L1-dcache", "l1-d", "l1d", "L1-data"], "Level 1 data cache"),
     (&["L1-icache", "l1-i", "l1i", "L1-instruction"], "Level 1 instruction cache"),
     (&["LLC", "L2"], "Last-level cache"),
@@ -54,13 +55,13 @@ const CACHES: Table = &[
 ];
 
 /// The usual name of a miss takes the second spelling.
-const OPERATIONS: Table = &[
+const OPERATIONS: NameTable = &[
     (&["-loads", "-load", "-read", ""], "read"),
     (&["-stores", "-store", "-write"], "write"),
     (&["-prefetches", "-prefetch", "-speculative-read", "-speculative-load"], "prefetch"),
 ];
 
-const RESULTS: Table = &[
+const RESULTS: NameTable = &[
     (&["", "-refs", "-Reference", "-ops", "-access"], "accesses"),
     (&["-misses", "-miss"], "misses"),
 ];
@@ -87,6 +88,10 @@ static INDEX: LazyLock<Index> = LazyLock::new(|| {
             index.add(event, names.iter().map(ToString::to_string));
         }
     }
+    let (name, description) =
+        ("llc-misses".to_owned(), "Misses of the last-level cache".to_owned());
+    let spelling = std::iter::once(name.clone());
+    index.add(Generic { name, description, encoding: Encoding::LLC_MISSES }, spelling);
     for (cache_id, (caches, cache)) in (0..).zip(CACHES) {
         for (operation_id, (operations, operation)) in (0..).zip(OPERATIONS) {
             for (result_id, (results, result)) in (0..).zip(RESULTS) {
@@ -115,7 +120,9 @@ impl Index {
     }
 }
 
+/// Case does not matter, except that `LLC-misses`, as perf spells it, keeps perf's meaning.
 pub fn lookup(name: &str) -> Option<&'static Generic> {
+    let name = if name == "LLC-misses" { "LLC-load-misses" } else { name };
     INDEX.spellings.get(&name.to_lowercase()).map(|&position| &INDEX.events[position])
 }
 

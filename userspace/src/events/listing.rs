@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use clap::ValueEnum;
 use serde::Serialize;
 
-use super::compile::Own;
+use super::compile::UserDefinitions;
 use super::syntax::Spec;
-use super::{Event, Metric, Preset, Resolver, Scope, builtin, generic};
+use super::{Event, Failure, Metric, Preset, Resolver, Scope, builtin, generic};
 
 #[derive(Debug, Default, Serialize)]
-pub struct Listed {
+pub struct ListedName {
     /// As `-e`, `-M` or `--preset` takes it.
     pub name: String,
     pub kind: &'static str,
@@ -27,34 +27,48 @@ pub struct Listed {
 
 impl Resolver {
     /// What `wanted` accepts, given a name and a description.
-    pub fn list(&self, wanted: &dyn Fn(&str, &str) -> bool) -> Vec<Listed> {
-        let mut listed: Vec<_> = self.all_events().into_iter().map(Listed::from).collect();
+    pub fn list(&self, wanted: &dyn Fn(&str, &str) -> bool) -> Result<Vec<ListedName>, Failure> {
+        self.operands.set(0);
+        let mut listed: Vec<_> = self.all_events().into_iter().map(ListedName::from).collect();
         listed.retain(|event| wanted(&event.name, &event.description));
 
-        let recipes = || self.catalog.metrics.values().flatten();
+        let metric_sources = || self.catalog.metrics.values().flatten();
         let builtin = builtin::METRICS.iter().map(|metric| (metric.name, metric.description));
         let mut seen = BTreeSet::new();
-        for (name, description) in builtin.chain(recipes().map(|r| (&*r.name, &*r.description))) {
+        for (name, description) in
+            builtin.chain(metric_sources().map(|r| (&*r.name, &*r.description)))
+        {
             if wanted(name, description) && seen.insert(name.to_lowercase()) {
-                match self.metrics(name, Own::default()) {
-                    Ok(all) => listed.extend(all.into_iter().map(|one| Listed::from(one.metric))),
-                    Err(fault) => listed.push(Listed {
+                match self.metrics(name, UserDefinitions::default()) {
+                    Ok(all) => {
+                        listed.extend(all.into_iter().map(|one| ListedName::from(one.metric)))
+                    }
+                    Err(fault) => listed.push(ListedName {
                         name: name.to_owned(),
                         kind: "metric",
                         description: description.to_owned(),
                         unavailable: Some(fault.to_string()),
-                        ..Listed::default()
+                        ..ListedName::default()
                     }),
                 }
+                self.check_operands()?;
             }
         }
 
-        let groups: BTreeSet<_> = recipes().flat_map(|recipe| &recipe.groups).collect();
+        let groups: BTreeSet<_> =
+            metric_sources().flat_map(|metric_source| &metric_source.groups).collect();
         for name in groups.into_iter().filter(|name| wanted(name, "")) {
-            let members = recipes().filter(|recipe| recipe.groups.contains(name));
+            let members =
+                metric_sources().filter(|metric_source| metric_source.groups.contains(name));
             let members = Vec::from_iter(members.map(|r| r.name.clone()).collect::<BTreeSet<_>>());
             let (name, description) = (name.clone(), members.join(", "));
-            listed.push(Listed { name, kind: "group", description, members, ..Listed::default() });
+            listed.push(ListedName {
+                name,
+                kind: "group",
+                description,
+                members,
+                ..ListedName::default()
+            });
         }
 
         for preset in Preset::value_variants() {
@@ -64,16 +78,16 @@ impl Resolver {
             let members = members.map(String::from).collect();
             let name = value.get_name().to_owned();
             if wanted(&name, &description) {
-                listed.push(Listed {
+                listed.push(ListedName {
                     name,
                     kind: "preset",
                     description,
                     members,
-                    ..Listed::default()
+                    ..ListedName::default()
                 });
             }
         }
-        listed
+        Ok(listed)
     }
 
     /// The generic events, then the others by name. Our own tables show only this CPU's.
@@ -103,7 +117,7 @@ impl Resolver {
     }
 }
 
-impl From<Event> for Listed {
+impl From<Event> for ListedName {
     fn from(event: Event) -> Self {
         Self {
             scope: event.unavailable.is_none().then_some(event.scope),
@@ -118,7 +132,7 @@ impl From<Event> for Listed {
     }
 }
 
-impl From<Metric> for Listed {
+impl From<Metric> for ListedName {
     fn from(metric: Metric) -> Self {
         Self {
             scope: metric.unavailable.is_none().then_some(metric.scope),

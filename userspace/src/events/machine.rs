@@ -7,29 +7,33 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::Scope;
-use super::builtin::Core;
+use super::builtin::{self, Core};
 use super::pmu::{Pmu, cpu_list, line};
+use crate::model::CacheLevel;
 
 #[derive(Debug, Default)]
 pub struct Machine {
     root: Option<PathBuf>,
     pub(super) pmus: Vec<Pmu>,
-    pub(super) cpuid: Option<String>,
+    pub cpuid: Option<String>,
     tsc_hz: Option<f64>,
     /// The online CPUs.
-    places: BTreeMap<u32, Place>,
+    places: BTreeMap<u32, Topology>,
     smt_on: bool,
+    is_guest: bool,
 }
 
 /// What sysfs does not say of the CPU that we are running on.
 #[derive(Default)]
-pub struct Identity {
+pub struct CpuIdentity {
     pub cpuid: Option<String>,
     pub tsc_hz: Option<f64>,
+    /// Whether it runs under a hypervisor.
+    pub is_guest: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Place {
+struct Topology {
     package: u32,
     die: u32,
     core: u32,
@@ -37,11 +41,12 @@ struct Place {
 
 impl Machine {
     /// `cpuid` overrides a `CPUID` file in a copied root, which overrides `host`.
-    pub fn read(root: &Path, cpuid: Option<&str>, host: Identity) -> Result<Self> {
+    pub fn read(root: &Path, cpuid: Option<&str>, host: CpuIdentity) -> Result<Self> {
         fs::read_dir(root).with_context(|| format!("cannot read {}", root.display()))?;
         let cpu_dir = root.join("devices/system/cpu");
-        let given = cpuid.map(str::to_owned).or_else(|| line(&root.join("CPUID")));
-        let tsc_hz = host.tsc_hz.filter(|_| given.is_none() || given == host.cpuid);
+        let of_copy = line(&root.join("CPUID"));
+        let given = cpuid.map(str::to_owned).or(of_copy.clone());
+        let is_host = given.is_none() || given == host.cpuid;
         // Each kind of Arm core has an id of its own.
         let id_of = |cpu: u32| {
             let midr = || line(&cpu_dir.join(format!("cpu{cpu}/regs/identification/midr_el1")));
@@ -55,6 +60,7 @@ impl Machine {
         for pmu in pmus.iter_mut().filter(|pmu| pmu.is_core) {
             pmu.cpuid = id_of(pmu.first_cpu());
             pmu.design = Core::of(pmu);
+            pmu.always_occurring = builtin::configs_that_always_occur(pmu);
         }
 
         let place = |cpu| {
@@ -62,14 +68,15 @@ impl Machine {
             let id = |file| line(&cpu_dir.join(format!("cpu{cpu}/topology/{file}")))?.parse().ok();
             let [package, die, core] =
                 ["physical_package_id", "die_id", "core_id"].map(|file| id(file).unwrap_or(0));
-            (cpu, Place { package, die, core })
+            (cpu, Topology { package, die, core })
         };
         let online = line(&cpu_dir.join("online")).and_then(|list| cpu_list(&list));
         Ok(Self {
             root: Some(root.to_owned()),
             pmus,
             cpuid: id_of(0),
-            tsc_hz,
+            tsc_hz: host.tsc_hz.filter(|_| is_host),
+            is_guest: host.is_guest && is_host && of_copy.is_none(),
             places: online.into_iter().flatten().map(place).collect(),
             smt_on: line(&cpu_dir.join("smt/active")).is_some_and(|active| active == "1"),
         })
@@ -84,12 +91,25 @@ impl Machine {
         }
     }
 
+    /// The `config` of the kernel's own `cycles`, for a task that stays on `cpu`. On a hybrid CPU
+    /// its top half chooses the PMU.
+    pub fn cycles_config(&self, cpu: u32) -> u64 {
+        let is_there = |pmu: &&Pmu| pmu.cpus.as_ref().is_some_and(|cpus| cpus.contains(&cpu));
+        let core = self.cores().filter(|_| self.is_hybrid()).find(is_there);
+        core.map_or(0, |core| u64::from(core.pmu_type) << 32)
+    }
+
     pub(super) fn cores(&self) -> impl Iterator<Item = &Pmu> {
         self.pmus.iter().filter(|pmu| pmu.is_core)
     }
 
     pub(super) fn is_hybrid(&self) -> bool {
         self.cores().count() > 1
+    }
+
+    /// The level of `cache-misses`, if there is a PMU to count it and we know its driver.
+    pub fn cache_level(&self) -> Option<CacheLevel> {
+        CacheLevel::of_cache_misses(self.cores().next()?.cpuid.as_deref()?)
     }
 
     /// How many general counters a group can expect to find free, on any core.
@@ -117,7 +137,7 @@ impl Machine {
     /// The value of a formula's `#name`: `None` if there is no such name, and NaN if this
     /// machine does not tell. A formula over one package's counts sees only that package.
     pub(super) fn constant(&self, name: &str, scope: Scope, core: Option<&Pmu>) -> Option<f64> {
-        let distinct = |key: fn(u32, &Place) -> [u32; 3]| {
+        let distinct = |key: fn(u32, &Topology) -> [u32; 3]| {
             let keys = self.places.iter().map(|(&cpu, place)| key(cpu, place));
             keys.collect::<BTreeSet<_>>().len() as f64
         };
@@ -131,6 +151,7 @@ impl Machine {
             "smt_on" => self.smt_on.into(),
             // A workload has a core to itself only if there is no sibling thread.
             "core_wide" => (!self.smt_on).into(),
+            "in_vm" => self.is_guest.into(),
             "target_cpu" => 1.0,
             "has_pmem" => exists("firmware/acpi/tables/NFIT").into(),
             "num_packages" => count(packages),

@@ -4,8 +4,8 @@
 //! | Step | Modules |
 //! |---|---|
 //! | What exists | [`machine`], [`pmu`], [`generic`], [`builtin`], [`catalog`] |
-//! | What the user wrote | [`syntax`], [`expr`], [`preset`] |
-//! | What that means here | [`resolve`], [`compile`], [`expand`], [`formula`] |
+//! | What the user wrote | [`syntax`], [`expr`], [`preset`], [`tool`] |
+//! | What that means here | [`resolve`], [`compile`], [`expand`] |
 //! | What to count, and with what | [`selection`], [`plan`] |
 
 mod builtin;
@@ -14,7 +14,6 @@ mod compile;
 mod cpuid;
 mod expand;
 mod expr;
-mod formula;
 mod generic;
 mod listing;
 mod machine;
@@ -26,20 +25,22 @@ mod selection;
 mod syntax;
 #[cfg(test)]
 mod tests;
+mod tool;
 
 use std::fmt;
 
 use serde::Serialize;
 
 pub use self::catalog::Catalog;
-pub use self::formula::Metric;
-pub use self::listing::Listed;
-pub use self::machine::{Identity, Machine};
+pub use self::listing::ListedName;
+pub use self::machine::{CpuIdentity, Machine};
 pub use self::plan::Plan;
+pub use self::pmu::cpu_list;
 pub use self::preset::Preset;
 pub use self::resolve::{NO_PMU, Resolver};
 pub use self::selection::{Request, Selection};
 pub use self::syntax::{event_list, metric_list};
+use crate::model::{CacheLevel, DerivedMetric as Metric, Scope};
 
 /// One thing to count. Its position in the list of events identifies it everywhere.
 #[derive(Clone, Debug, PartialEq)]
@@ -59,15 +60,10 @@ pub struct Event {
     pub generic: Option<Encoding>,
     /// Whether the user asked for it by name, so that doing without it is an error.
     pub required: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Scope {
-    /// Counted on each CPU, and charged to whoever holds it.
-    Cpu,
-    /// Counted for a whole package, and charged to nobody.
-    Package,
+    /// Whether it always occurs on a busy CPU, so that a count of zero means a faulty PMU.
+    pub always_occurs: bool,
+    /// For `cache-misses` in any form, the cache that it is about on this CPU.
+    pub cache_level: Option<CacheLevel>,
 }
 
 /// An event on one PMU.
@@ -138,12 +134,9 @@ impl Event {
             unavailable: None,
             generic: None,
             required: false,
+            always_occurs: false,
+            cache_level: None,
         }
-    }
-
-    /// What `count` is worth, in the event's unit.
-    pub fn amount(&self, count: u64) -> f64 {
-        count as f64 * self.scale
     }
 
     /// The counter that charges this event to whoever holds `cpu`.
@@ -172,10 +165,9 @@ impl fmt::Display for Event {
 impl Encoding {
     pub const CYCLES: Self = Self::new(generic::HARDWARE, 0);
     pub const INSTRUCTIONS: Self = Self::new(generic::HARDWARE, 1);
-    pub const CACHE_REFERENCES: Self = Self::new(generic::HARDWARE, 2);
     pub const CACHE_MISSES: Self = Self::new(generic::HARDWARE, 3);
-    pub const BRANCHES: Self = Self::new(generic::HARDWARE, 4);
-    pub const BRANCH_MISSES: Self = Self::new(generic::HARDWARE, 5);
+    /// No kernel knows this one. It only tells the event from others.
+    pub const LLC_MISSES: Self = Self::new(u32::MAX, 0);
     pub const DUMMY: Self = Self::new(generic::SOFTWARE, 9);
 
     const fn new(pmu_type: u32, config: u64) -> Self {
@@ -185,14 +177,9 @@ impl Encoding {
     }
 }
 
-/// The position of the first event that is the generic event `encoding`.
-pub fn position(events: &[Event], encoding: Encoding) -> Option<usize> {
-    events.iter().position(|event| event.generic == Some(encoding))
-}
-
 /// What the `-e` lists select on a machine that publishes no PMU.
 #[cfg(test)]
 pub fn select(lists: &[String]) -> anyhow::Result<Selection> {
     let resolver = Resolver::default();
-    resolver.select(&Request { events: lists, metrics: &[], presets: &[] })
+    resolver.select(&Request { events: lists, metrics: &[], presets: &[], progress: None })
 }

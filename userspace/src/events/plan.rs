@@ -1,7 +1,7 @@
 //! Decides which events are counted at the same moments.
 //!
 //! A *bundle* is what should stay together: a `{group}`, or the events of a ratio. An event
-//! that two bundles need has a column of the tally in each, so that a ratio never mixes
+//! that two bundles need has a column of the usage in each, so that a ratio never mixes
 //! one group's turns with another's. A *group* is as many bundles as the PMU will take at
 //! once, which only a trial can tell. Groups take turns, so a context switch reads one.
 
@@ -11,19 +11,22 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use anyhow::{Result, ensure};
 use cgmeter_abi::{MAX_EVENTS, SLOTS};
 
-use super::formula::Formula;
 use super::{Counter, CounterKind, Encoding, Event, Machine, Metric, Scope};
+use crate::model::Formula;
 
 /// A group that has refused this many events is taken to be full. One refusal may only
 /// mean that two events want the same counter.
-const PATIENCE: usize = 3;
+const MOST_REFUSALS: usize = 3;
 
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
-    /// What each column of a tally counts: the events, then the clocks, then the copies.
+    /// What each column of a usage counts: the events, then the clocks, then the copies.
     pub columns: Vec<Event>,
     /// The package of each CPU.
     pub packages: BTreeMap<u32, u32>,
+    /// The columns that count just what an earlier one does, each with that one. They are not
+    /// opened or read, and take its totals.
+    pub aliases: Vec<(usize, usize)>,
     bundles: Vec<Bundle>,
     /// On a hybrid CPU, a column for each kind of core that is in all of that kind's groups.
     /// It counts nothing; its counted time tells where a workload ran.
@@ -74,7 +77,7 @@ impl Plan {
 
         let mut bundler = Bundler { event_of: (0..plan.columns.len()).collect(), plan };
         for Bundle { members, strict } in groups {
-            let room = SLOTS - bundler.plan.riders(&members);
+            let room = SLOTS - bundler.plan.repeated_columns(&members);
             ensure!(
                 !strict || members.len() <= room,
                 "a context switch can read only {room} events of the group with {}; add `:W` to \
@@ -86,6 +89,13 @@ impl Plan {
         bundler.bind(metrics);
 
         let mut plan = bundler.plan;
+        for (column, event) in events.iter().enumerate() {
+            let is_loose = plan.bundles.iter().all(|bundle| !bundle.members.contains(&column));
+            let is_read = event.scope == Scope::Cpu && !event.counters.is_empty();
+            let original =
+                events[..column].iter().position(|other| other.counters == event.counters);
+            plan.aliases.extend(original.filter(|_| is_loose && is_read).map(|at| (column, at)));
+        }
         for (column, event) in plan.columns.iter().enumerate() {
             if is_confined(event) && !plan.clocks.contains(&column) {
                 let on =
@@ -103,6 +113,51 @@ impl Plan {
             |clocks: &[usize]| clocks.iter().map(|&clock| counted_ns(clock) as f64).sum::<f64>();
         let all = sum(&self.clocks).max(1.0);
         self.confined.iter().map(|(column, clocks)| (*column, sum(clocks) / all)).collect()
+    }
+
+    pub fn uses_core_pmu(&self) -> bool {
+        self.columns.iter().any(Event::is_on_the_core_pmu)
+    }
+
+    /// Leaves guests out of every event of the core. One that counts only guests becomes
+    /// unavailable, for the reason `why`.
+    pub fn exclude_guests(&mut self, why: &str) {
+        for event in self.columns.iter_mut().filter(|event| event.is_on_the_core_pmu()) {
+            event.counters.iter_mut().for_each(|counter| counter.encoding.exclude.guest = true);
+            if event.counters.iter().any(|counter| counter.encoding.exclude.host) {
+                (event.counters, event.unavailable) = (Vec::new(), Some(why.to_owned()));
+            }
+        }
+    }
+
+    /// Sorts `cpus` into sets that have the same counters: one set, or one for each kind of core.
+    pub fn alike(&self, cpus: &[u32]) -> Vec<Vec<u32>> {
+        let mut sets = BTreeMap::<Vec<_>, Vec<_>>::new();
+        for &cpu in cpus {
+            let pmus = self.columns.iter().map(|event| event.on(cpu).map(|counter| &counter.pmu));
+            sets.entry(pmus.collect()).or_default().push(cpu);
+        }
+        sets.into_values().collect()
+    }
+
+    /// The columns that need a counter of their own on `cpu`.
+    pub fn counted_columns(&self, cpu: u32) -> Vec<usize> {
+        let is_alias = |column| self.aliases.iter().any(|(alias, _)| *alias == column);
+        (0..self.columns.len())
+            .filter(|&c| self.counter(c, cpu).is_some() && !is_alias(c))
+            .collect()
+    }
+
+    /// The members of each bundle that `groups` count, but not all in one.
+    pub fn split_bundles(&self, groups: &[impl AsRef<[usize]>]) -> Vec<Vec<usize>> {
+        let groups = || groups.iter().map(AsRef::as_ref);
+        let placed = |bundle: &Bundle| -> Vec<_> {
+            bundle.members.iter().copied().filter(|c| groups().any(|it| it.contains(c))).collect()
+        };
+        let is_split = |members: &Vec<_>| {
+            members.len() > 1 && !groups().any(|group| members.iter().all(|c| group.contains(c)))
+        };
+        self.bundles.iter().map(placed).filter(is_split).collect()
     }
 
     /// The `{groups}` that must fit on `cpu`, in the order of opening.
@@ -140,7 +195,7 @@ impl Plan {
         let (mut queue, mut groups) = (VecDeque::from(queue), Vec::<(Vec<usize>, usize)>::new());
         'queue: while let Some(members) = queue.pop_front() {
             for (group, refusals) in &mut groups {
-                if *refusals < PATIENCE || !needs_pmu(&members) {
+                if *refusals < MOST_REFUSALS || !needs_pmu(&members) {
                     if fits(&[&group[..], &members].concat()) {
                         group.extend(members);
                         continue 'queue;
@@ -162,9 +217,7 @@ impl Plan {
 
     /// The groups for a PMU that we cannot try, supposing that it has few counters free.
     pub fn guess(&self, cpu: u32) -> Vec<Vec<usize>> {
-        let here: Vec<_> =
-            (0..self.columns.len()).filter(|&c| self.counter(c, cpu).is_some()).collect();
-        self.pack(cpu, &here, &mut |group| {
+        self.pack(cpu, &self.counted_columns(cpu), &mut |group| {
             let counters = group.iter().filter_map(|&column| self.counter(column, cpu));
             let mut general: Vec<Encoding> = Vec::new();
             for counter in counters.filter(|counter| counter.kind == CounterKind::General) {
@@ -200,20 +253,20 @@ impl Plan {
     }
 
     /// Whether some columns are in many groups.
-    pub fn has_riders(&self) -> bool {
+    pub fn has_repeated_columns(&self) -> bool {
         let mut counters = self.columns.iter().flat_map(|event| &event.counters);
         !self.clocks.is_empty() || counters.any(|counter| counter.leader().is_some())
     }
 
     /// How many more columns any group with these will have.
-    fn riders(&self, members: &[usize]) -> usize {
+    fn repeated_columns(&self, members: &[usize]) -> usize {
         let lacks_leader = self.count(members, CounterKind::SlotsShare) != 0
             && self.count(members, CounterKind::Slots) == 0;
         usize::from(lacks_leader) + self.clocks.len().min(1)
     }
 
     fn surely_fit(&self, members: &[usize]) -> bool {
-        members.len() + self.riders(members) <= SLOTS
+        members.len() + self.repeated_columns(members) <= SLOTS
             && self.count(members, CounterKind::General) <= self.sure_counters
     }
 

@@ -19,9 +19,11 @@ pub struct Pmu {
     /// For a core PMU, the id of its cores and the design that we know them as.
     pub cpuid: Option<String>,
     pub design: Option<Core>,
+    /// For a core PMU, the `config` of each event that always occurs on a busy CPU.
+    pub always_occurring: Vec<u64>,
     /// The CPUs that a core PMU is on.
     pub cpus: Option<Vec<u32>>,
-    /// The CPUs that speak for the packages, if it counts for whole ones.
+    /// If it counts for whole packages, the CPU to open it on in each.
     pub cpumask: Option<Vec<u32>>,
     /// What a catalogue's `Compat` is matched with.
     pub identifier: Option<String>,
@@ -29,7 +31,7 @@ pub struct Pmu {
     pub slots: Option<u64>,
     /// By name in lower case.
     pub events: BTreeMap<String, Definition>,
-    fields: BTreeMap<String, Field>,
+    fields: BTreeMap<String, BitField>,
 }
 
 /// What sysfs, a catalogue or our own tables say of an event.
@@ -41,15 +43,15 @@ pub struct Definition {
     pub scale: Option<f64>,
     pub unit: String,
     pub per_package: bool,
-    /// Whether a reading is a level, such as an occupancy, and not a running count.
-    pub is_level: bool,
+    /// Why cgmeter cannot count it on any machine, if it cannot.
+    pub uncountable: Option<String>,
     /// The mean retirement latency in cycles, which a formula's `:R` stands for.
     pub latency: Option<f64>,
 }
 
 /// The bits of one of the config words. A value fills them from the lowest up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Field {
+struct BitField {
     word: usize,
     mask: u64,
 }
@@ -65,13 +67,14 @@ impl Pmu {
             name,
             cpuid: None,
             design: None,
+            always_occurring: Vec::new(),
             cpus,
             cpumask: line(&dir.join("cpumask")).and_then(|list| cpu_list(&list)),
             identifier: line(&dir.join("identifier")),
             slots: line(&dir.join("caps/slots")).and_then(|slots| syntax::number(&slots)),
             events: definitions(&files(&dir.join("events"))),
             fields: fields
-                .filter_map(|(key, text)| Some((key.to_lowercase(), Field::parse(&text)?)))
+                .filter_map(|(key, text)| Some((key.to_lowercase(), BitField::parse(&text)?)))
                 .collect(),
         })
     }
@@ -138,15 +141,15 @@ impl Pmu {
         Ok(config)
     }
 
-    fn field(&self, key: &str) -> Option<Field> {
+    fn field(&self, key: &str) -> Option<BitField> {
         let key = key.to_lowercase();
         let whole =
-            || Some(Field { word: CONFIGS.iter().position(|c| *c == key)?, mask: u64::MAX });
+            || Some(BitField { word: CONFIGS.iter().position(|c| *c == key)?, mask: u64::MAX });
         self.fields.get(&key).copied().or_else(whole)
     }
 }
 
-impl Field {
+impl BitField {
     /// `config1:0-7,21`
     fn parse(text: &str) -> Option<Self> {
         let (word, bits) = text.split_once(':')?;
@@ -169,16 +172,18 @@ impl Field {
 
 fn definitions(files: &BTreeMap<String, String>) -> BTreeMap<String, Definition> {
     const NOTES: [&str; 4] = [".scale", ".unit", ".per-pkg", ".snapshot"];
+    const SNAPSHOT: &str = "it reads as a level, and cgmeter only adds up counts";
     let events = files.iter().filter(|(name, _)| !NOTES.iter().any(|note| name.ends_with(note)));
     let definition = |(name, terms): (&String, &String)| {
-        let [scale, unit, per_package, level] = NOTES.map(|note| files.get(&(name.clone() + note)));
+        let [scale, unit, per_package, snapshot] =
+            NOTES.map(|note| files.get(&(name.clone() + note)));
         let definition = Definition {
             name: name.clone(),
             terms: terms.clone(),
             scale: scale.and_then(|scale| scale.parse().ok()),
             unit: unit.cloned().unwrap_or_default(),
             per_package: per_package.is_some_and(|flag| flag != "0"),
-            is_level: level.is_some_and(|flag| flag != "0"),
+            uncountable: snapshot.filter(|flag| *flag != "0").map(|_| SNAPSHOT.to_owned()),
             ..Definition::default()
         };
         (name.to_lowercase(), definition)
@@ -214,7 +219,7 @@ mod tests {
 
     fn encode(terms: &str) -> Result<[u64; 4], String> {
         let fields = [("event", "config:0-7,21"), ("inv", "config:23"), ("far", "config3:60-63")];
-        let fields = fields.map(|(key, text)| (key.to_owned(), Field::parse(text).unwrap()));
+        let fields = fields.map(|(key, text)| (key.to_owned(), BitField::parse(text).unwrap()));
         let pmu = Pmu { name: "box_1".into(), fields: fields.into(), ..Pmu::default() };
         pmu.encode(&syntax::terms(terms).unwrap()).map_err(|failure| failure.to_string())
     }
@@ -258,7 +263,7 @@ mod tests {
         #[test]
         fn spreading_keeps_every_bit_or_refuses(mask: u64, value: u64, shift in 0..64_u32) {
             let value = value >> shift;
-            match (Field { word: 0, mask }).spread(value) {
+            match (BitField { word: 0, mask }).spread(value) {
                 Some(bits) => prop_assert!(bits & !mask == 0 && bits.count_ones() == value.count_ones()),
                 None => prop_assert!(value.ilog2() >= mask.count_ones()),
             }

@@ -60,7 +60,7 @@ impl Preset {
         match self {
             Self::Generic => &[GENERIC],
             Self::Topdown => &[],
-            Self::VmProfile => &[VM_PROFILE, "instructions,cache-misses"],
+            Self::VmProfile => &[VM_PROFILE, "instructions,cache-misses,llc-misses"],
         }
     }
 

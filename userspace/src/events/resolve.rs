@@ -3,14 +3,21 @@
 //! On each PMU, a catalogue beats sysfs, which beats our own tables and the generic names.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 
+use super::builtin::LlcMisses;
 use super::pmu::{Definition, Pmu};
 use super::syntax::{self, MODIFIER_ADVICE, Spec, Term};
+use super::tool::ToolEvent;
 use super::{Catalog, Counter, CounterKind, Encoding, Event, Failure, Machine, Scope};
 use super::{builtin, generic};
 
 pub const NO_PMU: &str = "this host has no PMU; in a VM, enable the virtual PMU or pick an \
                           instance type that has one";
+
+/// perf's terms for sampling, for following a task, and for how it prints a CPU's counts.
+const IGNORED_TERMS: [&str; 6] =
+    ["period", "freq", "inherit", "no-inherit", "percore", "metric-id"];
 
 /// The `config` of Intel's `slots`.
 const SLOTS_CONFIG: u64 = 0x400;
@@ -19,6 +26,8 @@ const SLOTS_CONFIG: u64 = 0x400;
 pub struct Resolver {
     pub machine: Machine,
     pub(super) catalog: Catalog,
+    /// How many operands the metrics of the present listing or selection have expanded to.
+    pub(super) operands: Cell<usize>,
 }
 
 /// An event's definition on one PMU. A generic event needs neither.
@@ -29,7 +38,7 @@ enum Found<'a> {
 
 impl Resolver {
     pub fn new(machine: Machine, catalog: Catalog) -> Self {
-        Self { machine, catalog }
+        Self { machine, catalog, operands: Cell::new(0) }
     }
 
     /// The event, which is unavailable if it needs another machine. Only a mistake fails.
@@ -51,8 +60,11 @@ impl Resolver {
             let at = terms.iter().position(|term| term.key == key && term.value.is_some())?;
             terms.remove(at).value
         };
-        // A period is for sampling, and perf ignores it when it counts.
-        let (label, only_on, _) = (take("name"), take("cpu"), take("period"));
+        let (label, only_on) = (take("name"), take("cpu"));
+        terms.retain(|term| !IGNORED_TERMS.contains(&term.key.as_str()));
+        if let Some(tool) = ToolEvent::of(spec) {
+            return Err(Failure::Absent(tool.why_uncounted().to_owned()));
+        }
 
         let all = self.machine.pmus.iter();
         let named: Vec<_> =
@@ -88,6 +100,12 @@ impl Resolver {
                 terms.is_empty() && named.is_empty() && confined.is_none() && only_on.is_none();
             event.generic =
                 whole.then_some(Encoding { exclude: spec.exclude(), ..generic.encoding });
+            if generic.encoding == Encoding::CACHE_MISSES
+                && let Some(level) = self.machine.cache_level()
+            {
+                event.description = format!("Misses of {}, on this CPU", level.in_words());
+                event.cache_level = Some(level);
+            }
         } else if event.description.is_empty() {
             event.description = self.describe(name.as_deref().unwrap_or_default());
         }
@@ -99,12 +117,21 @@ impl Resolver {
         let cores: Vec<_> = pmus.iter().copied().filter(|pmu| pmu.is_core).collect();
         if let Some(generic) = generic::lookup(name) {
             return match generic.encoding.pmu_type == generic::SOFTWARE || cores.is_empty() {
+                true if generic.encoding == Encoding::LLC_MISSES => {
+                    Err(Failure::Absent(NO_PMU.into()))
+                }
                 true => Ok(vec![Found::Fixed(None, generic.encoding)]),
                 false => self.find_on(&cores, Some(name)),
             };
         }
         if let Some((system, tracepoint)) = name.split_once(':') {
-            let id = self.machine.tracepoint(system, tracepoint).ok_or_else(|| {
+            let id = self.machine.tracepoint(system, tracepoint);
+            // libpfm has a colon before a unit mask, where perf has a dot.
+            let dotted = format!("{system}.{tracepoint}");
+            if id.is_none() && (system == system.to_uppercase() || self.is_event(&dotted)) {
+                return self.find(pmus, &dotted);
+            }
+            let id = id.ok_or_else(|| {
                 Failure::Invalid(format!(
                     "`{name}` is not a tracepoint in /sys/kernel/tracing, where tracefs must be \
                      mounted, and `{tracepoint}` is not a modifier; {MODIFIER_ADVICE}"
@@ -149,11 +176,15 @@ impl Resolver {
                 return Some(Found::Defined(pmu, definition));
             }
             if let Some(config) = raw(name) {
-                let terms = format!("config={config:#x}");
-                return Some(Found::Defined(
-                    pmu,
-                    Cow::Owned(Definition { terms, ..Definition::default() }),
-                ));
+                return Some(Found::raw(pmu, config));
+            }
+            if generic == Some(Encoding::LLC_MISSES) {
+                return match LlcMisses::of(pmu.cpuid.as_deref()?)? {
+                    LlcMisses::CacheMisses => {
+                        self.find_on(&[pmu], Some("cache-misses")).ok()?.pop()
+                    }
+                    LlcMisses::Config(config) => Some(Found::raw(pmu, config)),
+                };
             }
             generic.filter(|_| pmu.is_core).map(|generic| Found::Fixed(Some(pmu), generic))
         };
@@ -171,7 +202,7 @@ impl Resolver {
     ) -> Option<Cow<'a, Definition>> {
         let name = name.to_lowercase();
         let mut listed = self.catalog.events.get(&name).into_iter().flatten();
-        let listed = listed.rfind(|(home, _)| home.is(pmu)).map(|(_, definition)| definition);
+        let listed = listed.rfind(|(pmus, _)| pmus.is(pmu)).map(|(_, definition)| definition);
         let known = listed.or_else(|| pmu.events.get(&name)).map(Cow::Borrowed);
         known.or_else(|| pmu.design?.event(&name).map(Cow::Owned))
     }
@@ -196,7 +227,11 @@ impl Resolver {
                     self.defined(pmu, definition, terms, event.scope)?
                 }
             };
-            counter.encoding.exclude = spec.exclude();
+            let exclude = spec.exclude();
+            // There may well be no guest, and nothing that is neither user nor kernel.
+            let sees_work = !(exclude.host || exclude.user && exclude.kernel);
+            event.always_occurs |= sees_work && found.always_occurs(counter.encoding);
+            counter.encoding.exclude = exclude;
             event.counters.push(counter);
         }
         Ok(event)
@@ -209,8 +244,12 @@ impl Resolver {
             let pmu = generic::pmu_name(encoding.pmu_type).to_owned();
             return Counter { pmu, encoding, cpus: None, kind };
         };
-        // The top half of a generic event's `config` chooses the PMU.
-        encoding.config[0] |= u64::from(core.pmu_type) << 32;
+        // On x86, where one kind of core has the raw type, the top half of a generic event's
+        // `config` chooses the PMU. Arm refuses that up to Linux 6.1, and needs none: the kernel
+        // finds the PMU by the CPU, and its driver has its own encoding for the event.
+        if self.machine.cores().any(|core| core.pmu_type == generic::RAW) {
+            encoding.config[0] |= u64::from(core.pmu_type) << 32;
+        }
         Counter { pmu: core.name.clone(), encoding, cpus: core.cpus.clone(), kind }
     }
 
@@ -221,10 +260,8 @@ impl Resolver {
         terms: &[Term],
         scope: Scope,
     ) -> Result<Counter, Failure> {
-        if definition.is_level {
-            return Err(Failure::Absent(
-                "it reads as a level, and cgmeter only adds up counts".into(),
-            ));
+        if let Some(why) = &definition.uncountable {
+            return Err(Failure::Absent(why.clone()));
         }
         // A table that does not suit this kernel is not the user's mistake.
         let unsuited =
@@ -291,11 +328,14 @@ impl Resolver {
 
     /// Why an event that one of the tables names cannot be had.
     pub(super) fn why_absent(&self, name: &str) -> Option<String> {
+        if generic::lookup(name).is_some_and(|generic| generic.encoding == Encoding::LLC_MISSES) {
+            return Some("cgmeter knows of no event for the last-level cache on this CPU".into());
+        }
         let listed = self.catalog.events.get(&name.to_lowercase()).and_then(|all| all.last());
         let is_builtin = builtin::events().any(|(known, _)| known.eq_ignore_ascii_case(name));
         let elsewhere = self.machine.pmus.iter().find(|pmu| self.definition(pmu, name).is_some());
         let tabled = |core: &Pmu| core.design.is_some_and(|design| design.has_events());
-        Some(match (elsewhere, listed.and_then(|(home, _)| home.pmu.as_ref())) {
+        Some(match (elsewhere, listed.and_then(|(pmus, _)| pmus.pmu.as_ref())) {
             (Some(pmu), _) => format!("only the PMU `{}` has it", pmu.family()),
             (_, Some(pmu)) => format!("this host has no PMU `{pmu}`"),
             _ if listed.is_none() && !is_builtin => return None,
@@ -322,7 +362,22 @@ impl Resolver {
         let listed = self.catalog.events.get(&name.to_lowercase()).and_then(|all| all.last());
         let builtin = || builtin::events().find(|(known, _)| known.eq_ignore_ascii_case(name));
         let listed = listed.map(|(_, definition)| definition.description.as_str());
-        listed.or_else(|| Some(builtin()?.1)).unwrap_or_default().to_owned()
+        let generic = || generic::lookup(name).map(|generic| generic.description.as_str());
+        listed.or_else(|| Some(builtin()?.1)).or_else(generic).unwrap_or_default().to_owned()
+    }
+}
+
+impl<'a> Found<'a> {
+    fn raw(pmu: &'a Pmu, config: u64) -> Self {
+        let terms = format!("config={config:#x}");
+        Self::Defined(pmu, Cow::Owned(Definition { terms, ..Definition::default() }))
+    }
+
+    fn always_occurs(&self, encoding: Encoding) -> bool {
+        match self {
+            Self::Defined(pmu, _) => pmu.always_occurring.contains(&encoding.config[0]),
+            Self::Fixed(..) => builtin::generic_always_occurs(encoding),
+        }
     }
 }
 
@@ -349,7 +404,7 @@ pub fn raw(name: &str) -> Option<u64> {
     u64::from_str_radix(name.strip_prefix('r')?.trim_start_matches("0x"), 16).ok()
 }
 
-/// The end of a sentence that offers the names that `name` may be a slip for.
+/// The end of a sentence that offers the names that `name` may be a misspelling of.
 pub fn suggest<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Option<String> {
     let (name, allowed) = (name.to_lowercase(), (name.len() / 6).clamp(2, 4));
     let near = known.filter(|known| known.len().abs_diff(name.len()) <= allowed);

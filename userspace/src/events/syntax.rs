@@ -4,8 +4,9 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::Exclude;
 
-/// `p` and `P` ask for precise samples, and change nothing in a count.
-const MODIFIERS: &str = "ukhGHpPW";
+/// Those from `p` on say how perf is to sample or schedule an event, and change nothing in a
+/// workload's count. `I` leaves out the idle task, which has a row of its own here.
+const MODIFIERS: &str = "ukhGHWpPSDebI";
 pub const MODIFIER_ADVICE: &str = "use u, k, h, G or H";
 
 /// One event: `name`, `name:term=value:u`, `pmu/terms/u` or `name/terms/u`.
@@ -51,7 +52,7 @@ pub fn metric_list(list: &str) -> Result<Vec<MetricItem<'_>>> {
             None => (text, None),
         };
         ensure!(!name.is_empty(), "a metric's name is empty");
-        // Catalogues have odder names than we let users coin.
+        // Catalogues have odder names than users may give their own metrics.
         let others = if expression.is_some() { "_.-" } else { "_.-%;" };
         let plain = name.chars().all(|c| c.is_alphanumeric() || others.contains(c));
         ensure!(plain, "`{name}` is not a metric's name; write an expression as `name=expression`");
@@ -101,6 +102,9 @@ impl Spec {
             !text.contains(['{', '}']),
             "in `{text}`, a group must be a whole item of the list"
         );
+        if let Some(perf) = perf_spelling(text) {
+            bail!("`{text}` is libpfm's spelling; in perf's, write `{perf}`");
+        }
         let (head, inside, suffixes) = match text.split_once('/') {
             Some((head, rest)) => {
                 let (inside, after) = rest.split_once('/').context("a closing `/` is missing")?;
@@ -176,6 +180,16 @@ impl Exclude {
     }
 }
 
+/// For libpfm's `pmu::EVENT:MASK` and `EVENT:MASK:MASK`. A plain `EVENT:MASK` looks like a
+/// tracepoint, and is for the resolver.
+fn perf_spelling(text: &str) -> Option<String> {
+    let is_name =
+        |part: &&str| part.len() > 2 && !part.contains(|c: char| c == '=' || c.is_lowercase());
+    let (pmu, event) = text.split_once("::").unwrap_or(("", text));
+    let names: Vec<_> = event.split(':').take_while(is_name).collect();
+    (!names.is_empty() && (!pmu.is_empty() || names.len() > 2)).then(|| names.join("."))
+}
+
 fn check_modifiers(modifiers: &str, text: &str) -> Result<()> {
     match modifiers.chars().find(|modifier| !MODIFIERS.contains(*modifier)) {
         Some(unknown) => bail!("unknown modifier `{unknown}` in `{text}`; {MODIFIER_ADVICE}"),
@@ -249,6 +263,9 @@ mod tests {
         assert_eq!(error("{a,b"), "a closing `}` is missing");
         assert_eq!(error("cpu/event=/"), "`event=` is not a term such as `umask=0x1`");
         assert!(error("cycles:z").starts_with("unknown modifier `z`"));
+        assert!(
+            error("skx::BR_INST_RETIRED:NEAR_CALL:u=1").ends_with("`BR_INST_RETIRED.NEAR_CALL`")
+        );
         assert!(error("{a,{b}}").contains("a group must be a whole item"));
         assert!(metric_list("a / b").unwrap_err().to_string().contains("`name=expression`"));
     }

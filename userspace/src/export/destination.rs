@@ -1,9 +1,13 @@
-//! Where OTLP goes and how, resolved once for both the workloads' metrics and the agent's.
+//! Where OTLP goes, and how.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use http::HeaderMap;
 use reqwest::Url;
+
+use super::certificates::TlsFiles;
+use super::request::RequestSize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Protocol {
@@ -17,13 +21,13 @@ pub struct Destination {
     pub protocol: Protocol,
     /// For HTTP, with the whole path.
     pub url: Url,
+    /// The Unix socket to connect to, in place of the URL's host.
+    pub socket: Option<PathBuf>,
+    pub limit: RequestSize,
     pub headers: HeaderMap,
     pub gzip: bool,
     pub timeout: Duration,
-    /// PEM certificates to trust in place of the system's.
-    pub authority: Option<Vec<u8>>,
-    /// A PEM certificate chain and its key, for mutual TLS.
-    pub identity: Option<(Vec<u8>, Vec<u8>)>,
+    pub tls: TlsFiles,
 }
 
 pub const USER_AGENT: &str = concat!("cgmeter/", env!("CARGO_PKG_VERSION"));
@@ -34,11 +38,14 @@ pub const MAX_RESPONSE_BYTES: usize = 4 << 20;
 impl Destination {
     /// The URL without the parts that can hold a secret.
     pub fn shown(&self) -> String {
+        if let Some(socket) = &self.socket {
+            return format!("unix://{}", socket.display());
+        }
         format!("{}{}", self.url.origin().ascii_serialization(), self.url.path())
     }
 
-    /// Makes a receiver's words fit for a log: short, inert, and free of our header
-    /// values, which a receiver may well quote back.
+    /// Makes a receiver's message fit for a log: short, escaped, and free of our header values,
+    /// which a receiver may well quote back.
     pub fn redact(&self, text: &str) -> String {
         let mut text = text.to_owned();
         for value in self.headers.values() {
@@ -50,6 +57,6 @@ impl Destination {
                 }
             }
         }
-        crate::text::inert(&text[..text.floor_char_boundary(400)]).into_owned()
+        crate::text::escape_controls(&text[..text.floor_char_boundary(400)]).into_owned()
     }
 }

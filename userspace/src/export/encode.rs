@@ -1,10 +1,10 @@
-//! Turns a parcel into OTLP's `ResourceMetrics`.
+//! Turns an export into OTLP's `ResourceMetrics`.
 
+use std::ptr;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use globset::GlobSet;
-use opentelemetry_proto::tonic::common::v1 as common;
 use opentelemetry_proto::tonic::metrics::v1::metric::Data;
 use opentelemetry_proto::tonic::metrics::v1::{
     self as otlp, exponential_histogram_data_point, number_data_point,
@@ -13,13 +13,13 @@ use opentelemetry_proto::tonic::resource::v1::Resource;
 use opentelemetry_proto::transform::common::tonic::Attributes;
 use prost::Message;
 
-use super::ledger::{Parcel, TICK_NS, Temporality};
-use super::metrics::{self, Kind, Metric, Point, Value};
+use super::ledger::{PendingExport, Temporality};
+use super::metrics::{self, Point, PointValue};
+use super::nesting::ScopeWriter;
+use super::request::EncodedResource;
 use super::resource::Node;
-use crate::snapshot::{Buckets, Schema, seconds};
-
-/// About what a sample takes once encoded, with its share of its metric's heading.
-const SAMPLE_BYTES: usize = 160;
+use crate::model::fields::{Instrument, InstrumentKind};
+use crate::model::{Buckets, Schema, seconds};
 
 pub struct Encoder {
     pub schema: Arc<Schema>,
@@ -29,14 +29,6 @@ pub struct Encoder {
     pub disabled: GlobSet,
     /// The most culprits to name for each workload.
     pub culprits: usize,
-}
-
-/// `ExportMetricsServiceRequest` on the wire, with each resource already encoded. A resource
-/// is then built and freed while it is still in the CPU's cache.
-#[derive(Clone, prost::Message)]
-pub struct Request {
-    #[prost(bytes = "bytes", repeated, tag = "1")]
-    pub resource_metrics: Vec<Bytes>,
 }
 
 /// `ResourceMetrics`, with its parts encoded already.
@@ -63,144 +55,114 @@ struct Stamp {
 }
 
 impl Encoder {
-    /// Encoded messages merge when they are joined. So each metric is built, encoded and freed
-    /// before the next, which takes the allocator far less time than the whole tree would.
-    pub fn encode(&self, parcel: &Parcel) -> Bytes {
-        let host = parcel.workload.is_host();
-        let scope =
-            common::InstrumentationScope { name: "cgmeter".to_owned(), ..Default::default() };
-        let mut scope_metrics =
-            otlp::ScopeMetrics { scope: Some(scope), ..Default::default() }.encode_to_vec();
-        let mut samples = self.samples(parcel);
-        scope_metrics.reserve(SAMPLE_BYTES * samples.len());
-        while let Some(metric) = samples.first().map(|it| it.point.metric) {
-            let own = samples.extract_if(.., |it| std::ptr::eq(it.point.metric, metric));
-            if metric.is_disabled(host, &self.disabled) {
-                own.for_each(drop);
+    pub fn encode(&self, export: &PendingExport) -> EncodedResource {
+        let (host, samples) = (export.workload.is_host(), self.samples(export));
+        let (mut writer, mut points) = (ScopeWriter::with_room_for(samples.len()), 0);
+        let mut seen: Vec<&Instrument> = Vec::with_capacity(samples.len());
+        for (first, &Sample { point: Point { metric, .. }, .. }) in samples.iter().enumerate() {
+            if seen.iter().any(|it| ptr::eq(*it, metric)) {
                 continue;
             }
-            let mut data = self.empty(metric);
-            own.for_each(|sample| self.push(&mut data, &sample));
-            let metrics = vec![otlp::Metric {
-                name: metric.name_for(host),
-                description: metric.description.to_owned(),
-                unit: metric.unit.to_owned(),
-                data: Some(data),
-                ..Default::default()
-            }];
-            // A `Vec` always has room.
-            let _ = otlp::ScopeMetrics { metrics, ..Default::default() }.encode(&mut scope_metrics);
+            seen.push(metric);
+            if metric.is_disabled(host, &self.disabled) {
+                continue;
+            }
+            for sample in samples[first..].iter().filter(|it| ptr::eq(it.point.metric, metric)) {
+                self.write(&mut writer, sample);
+                points += 1;
+            }
+            writer.end_metric(&metric.name_for(host), metric, &self.empty(metric));
         }
-        let resource = parcel.description.otlp.get_or_init(|| {
-            let attributes = Attributes::from(self.node.workload(&parcel.workload)).0;
+        let scope_metrics = writer.finish();
+        let resource = export.attributes.otlp.get_or_init(|| {
+            let attributes = Attributes::from(self.node.workload(&export.workload)).0;
             Resource { attributes, ..Default::default() }.encode_to_vec().into()
         });
-        Parts { resource: resource.clone(), scope_metrics }.encode_to_vec().into()
+        let bytes = Parts { resource: resource.clone(), scope_metrics }.encode_to_vec().into();
+        EncodedResource { bytes, points }
     }
 
-    /// Each series has up to three: a zero, the value and a stale marker.
-    fn samples<'a>(&'a self, parcel: &'a Parcel) -> Vec<Sample<'a>> {
-        let stamps =
-            |start_ns| {
-                let stale = otlp::DataPointFlags::NoRecordedValueMask as u32;
-                let (end_ns, start_unix_ns) = (parcel.end_mono_ns, parcel.clock.unix_ns(start_ns));
-                [(start_ns, 0), (end_ns, 0), (end_ns + TICK_NS, stale)].map(|(mono_ns, flags)| {
-                    Stamp { start_unix_ns, unix_ns: parcel.clock.unix_ns(mono_ns), flags }
-                })
-            };
-        let at = |stamp| move |point| Sample { point, stamp };
-        let points = |recent| metrics::points(&self.schema, parcel, recent).into_iter();
-        // From the total alone, as a gauge with no value now may have had one.
-        let zeros = || points(&parcel.total).map(Point::zeroed);
+    /// Each series has its value, perhaps after an initial zero, or else a stale marker. That repeats
+    /// the final value, for a back end that ignores the flag.
+    fn samples<'a>(&'a self, export: &'a PendingExport) -> Vec<Sample<'a>> {
+        let at = |start_ns, mono_ns, is_stale: bool| {
+            let [start_unix_ns, unix_ns] = [start_ns, mono_ns].map(|ns| export.clock.unix_ns(ns));
+            let flags = if is_stale { otlp::DataPointFlags::NoRecordedValueMask as u32 } else { 0 };
+            move |point| Sample { point, stamp: Stamp { start_unix_ns, unix_ns, flags } }
+        };
+        let points = |recent| metrics::points(&self.schema, export, recent).into_iter();
+        let (start_ns, end_ns) = (export.start_mono_ns, export.end_mono_ns);
+        let over_its_life = (&export.total, end_ns.saturating_sub(start_ns));
 
-        let mut samples = Vec::with_capacity(2 * metrics::WORKLOAD.len() + parcel.culprits.len());
-        let [start, end, after] = stamps(parcel.start_mono_ns);
-        if parcel.first {
-            samples.extend(zeros().filter(|it| it.metric.kind != Kind::Gauge).map(at(start)));
+        let mut samples = Vec::with_capacity(32 + export.culprits.len());
+        if export.needs_zero {
+            let sums = points(over_its_life).filter(|it| it.metric.kind != InstrumentKind::Gauge);
+            samples.extend(sums.map(Point::zeroed).map(at(start_ns, start_ns, false)));
         }
-        samples.extend(points(&parcel.recent).map(at(end)));
-        if parcel.last {
-            samples.extend(zeros().map(at(after)));
-        }
+        // A gauge that has no value now may have had one, and needs a marker too.
+        let gauges = if export.is_stale { over_its_life } else { export.for_gauges() };
+        samples.extend(points(gauges).map(at(start_ns, end_ns, export.is_stale)));
         let cumulative = self.temporality == Temporality::Cumulative;
-        for line in &parcel.culprits {
-            let [start, end, after] = stamps(line.start_mono_ns);
-            let zero = |wanted| (wanted && cumulative).then(|| metrics::culprit(line).zeroed());
-            samples.extend(zero(line.first).map(at(start)));
-            samples.push(at(end)(metrics::culprit(line)));
-            samples.extend(zero(line.last || parcel.last).map(at(after)));
+        for series in &export.culprits {
+            let start_ns = series.start_mono_ns;
+            let zero = (cumulative && series.needs_zero).then(|| metrics::culprit(series).zeroed());
+            samples.extend(zero.map(at(start_ns, start_ns, false)));
+            let is_stale = cumulative && (series.is_stale || export.is_stale);
+            samples.push(at(start_ns, end_ns, is_stale)(metrics::culprit(series)));
         }
         samples
     }
 
-    fn empty(&self, metric: &Metric) -> Data {
+    fn empty(&self, metric: &Instrument) -> Data {
         let aggregation_temporality = match self.temporality {
             Temporality::Cumulative => otlp::AggregationTemporality::Cumulative,
             Temporality::Delta => otlp::AggregationTemporality::Delta,
         } as i32;
         match metric.kind {
-            Kind::Gauge => Data::Gauge(otlp::Gauge::default()),
-            Kind::Sum => Data::Sum(otlp::Sum {
+            InstrumentKind::Gauge => Data::Gauge(otlp::Gauge::default()),
+            InstrumentKind::Sum => Data::Sum(otlp::Sum {
                 aggregation_temporality,
                 is_monotonic: true,
                 data_points: vec![],
             }),
-            Kind::Histogram if self.exponential => {
+            InstrumentKind::Histogram if self.exponential => {
                 Data::ExponentialHistogram(otlp::ExponentialHistogram {
                     aggregation_temporality,
                     data_points: vec![],
                 })
             }
-            Kind::Histogram => {
+            InstrumentKind::Histogram => {
                 Data::Histogram(otlp::Histogram { aggregation_temporality, data_points: vec![] })
             }
         }
     }
 
-    fn push(&self, data: &mut Data, &Sample { ref point, stamp }: &Sample<'_>) {
+    fn write(&self, writer: &mut ScopeWriter, &Sample { ref point, stamp }: &Sample<'_>) {
         use number_data_point::Value::{AsDouble, AsInt};
         let number = match point.value {
-            Value::Count(count) => AsInt(count.try_into().unwrap_or(i64::MAX)),
-            Value::Nanoseconds(ns) => AsDouble(seconds(ns)),
-            Value::Ratio(ratio) => AsDouble(ratio),
-            Value::Waits { counts, sum_ns } => return self.push_waits(data, stamp, counts, sum_ns),
+            PointValue::Count(count) => AsInt(count.try_into().unwrap_or(i64::MAX)),
+            PointValue::Nanoseconds(ns) => AsDouble(seconds(ns)),
+            PointValue::Ratio(ratio) => AsDouble(ratio),
+            PointValue::Waits { counts, sum_ns } => {
+                return self.write_waits(writer, stamp, counts, sum_ns);
+            }
         };
-        if let Data::Sum(otlp::Sum { data_points, .. }) | Data::Gauge(otlp::Gauge { data_points }) =
-            data
-        {
-            data_points.push(otlp::NumberDataPoint {
-                attributes: point.attributes().map(text_attribute).collect(),
-                start_time_unix_nano: stamp.start_unix_ns,
-                time_unix_nano: stamp.unix_ns,
-                flags: stamp.flags,
-                value: Some(number),
-                ..Default::default()
-            });
-        }
+        let number = otlp::NumberDataPoint {
+            start_time_unix_nano: stamp.start_unix_ns,
+            time_unix_nano: stamp.unix_ns,
+            flags: stamp.flags,
+            value: Some(number),
+            ..Default::default()
+        };
+        writer.add_number(&number, point.attributes());
     }
 
-    fn push_waits(&self, data: &mut Data, stamp: Stamp, waits: &[u64], sum_ns: u64) {
+    fn write_waits(&self, writer: &mut ScopeWriter, stamp: Stamp, waits: &[u64], sum_ns: u64) {
         let buckets = &self.schema.buckets;
         let (count, sum) = (waits.iter().sum(), Some(seconds(sum_ns)));
-        if let Data::Histogram(histogram) = data {
-            histogram.data_points.push(otlp::HistogramDataPoint {
-                start_time_unix_nano: stamp.start_unix_ns,
-                time_unix_nano: stamp.unix_ns,
-                flags: stamp.flags,
-                count,
-                sum,
-                bucket_counts: buckets.explicit(waits),
-                explicit_bounds: buckets
-                    .explicit_bounds_ns()
-                    .iter()
-                    .copied()
-                    .map(seconds)
-                    .collect(),
-                ..Default::default()
-            });
-        } else if let Data::ExponentialHistogram(histogram) = data {
+        if self.exponential {
             let exponential = buckets.exponential(waits);
-            histogram.data_points.push(otlp::ExponentialHistogramDataPoint {
+            writer.add_point(&otlp::ExponentialHistogramDataPoint {
                 start_time_unix_nano: stamp.start_unix_ns,
                 time_unix_nano: stamp.unix_ns,
                 flags: stamp.flags,
@@ -215,12 +177,18 @@ impl Encoder {
                 }),
                 ..Default::default()
             });
+        } else {
+            let bounds_ns = buckets.explicit_bounds_ns();
+            writer.add_point(&otlp::HistogramDataPoint {
+                start_time_unix_nano: stamp.start_unix_ns,
+                time_unix_nano: stamp.unix_ns,
+                flags: stamp.flags,
+                count,
+                sum,
+                bucket_counts: buckets.explicit(waits),
+                explicit_bounds: bounds_ns.iter().copied().map(seconds).collect(),
+                ..Default::default()
+            });
         }
     }
-}
-
-fn text_attribute((key, text): (&str, &str)) -> common::KeyValue {
-    let value =
-        common::AnyValue { value: Some(common::any_value::Value::StringValue(text.into())) };
-    common::KeyValue { key: key.into(), value: Some(value), ..Default::default() }
 }

@@ -4,93 +4,103 @@ use std::error::Error;
 
 use anyhow::Result;
 use http::uri::PathAndQuery;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::connect::proxy::Tunnel;
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceResponse;
 use tonic::codec::CompressionEncoding;
 use tonic::metadata::MetadataMap;
-use tonic::service::Interceptor;
-use tonic::service::interceptor::InterceptedService;
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Identity};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 use tonic::{Code, Request, Status};
 use tonic_prost::ProstCodec;
 use tonic_types::StatusExt;
 
 use super::destination::{Destination, MAX_RESPONSE_BYTES, USER_AGENT};
-use super::encode;
-use super::outcome::{Fault, Outcome};
+use super::outcome::{ExportOutcome, RefusalCause};
+use super::request::WireRequest;
 
 const METHOD: &str = "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export";
 
 #[derive(Clone)]
 pub struct Grpc {
-    pub channel: Channel,
-    pub headers: Headers,
+    channel: Channel,
+    headers: MetadataMap,
     gzip: bool,
-}
-
-/// Gives a request the configured headers, and takes away any that the SDK found for itself.
-#[derive(Clone)]
-pub struct Headers(http::HeaderMap);
-
-impl Interceptor for Headers {
-    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        let is_grpcs =
-            |name: &str| ["te", "content-type"].contains(&name) || name.starts_with("grpc-");
-        let own = request.metadata().as_ref().iter().filter(|(name, _)| is_grpcs(name.as_str()));
-        let mut headers = self.0.clone();
-        headers.extend(own.map(|(name, value)| (name.clone(), value.clone())));
-        *request.metadata_mut() = MetadataMap::from_headers(headers);
-        Ok(request)
-    }
 }
 
 impl Grpc {
     pub fn new(destination: &Destination) -> Result<Self> {
-        let mut endpoint = Channel::from_shared(destination.url.origin().ascii_serialization())?
+        let address = match destination.socket {
+            Some(_) => destination.shown(),
+            None => destination.url.origin().ascii_serialization(),
+        };
+        let mut endpoint = Endpoint::from_shared(address)?
             .user_agent(USER_AGENT)?
             .connect_timeout(destination.timeout)
             // Without pings, every later request would queue on a connection that has died.
             .keep_alive_timeout(destination.timeout)
             .http2_keep_alive_interval(std::time::Duration::from_secs(300));
         if destination.url.scheme() == "https" {
-            let mut tls = match &destination.authority {
-                Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
+            let mut tls = match &destination.tls.authority {
+                Some(pem) => {
+                    ClientTlsConfig::new().ca_certificate(Certificate::from_pem(&pem.text))
+                }
                 None => ClientTlsConfig::new().with_native_roots(),
             };
-            if let Some((chain, key)) = &destination.identity {
-                tls = tls.identity(Identity::from_pem(chain, key));
+            if let Some((chain, key)) = &destination.tls.identity {
+                tls = tls.identity(Identity::from_pem(&chain.text, &key.text));
             }
             endpoint = endpoint.tls_config(tls.timeout(destination.timeout))?;
         }
-        let headers = Headers(destination.headers.clone());
-        Ok(Self { channel: endpoint.connect_lazy(), headers, gzip: destination.gzip })
+        let channel = match destination.proxy() {
+            None => endpoint.connect_lazy(),
+            Some(proxy) => {
+                let tunnel = Tunnel::new(proxy.uri().clone(), HttpConnector::new());
+                let tunnel =
+                    proxy.basic_auth().cloned().into_iter().fold(tunnel, Tunnel::with_auth);
+                endpoint.connect_with_connector_lazy(tunnel)
+            }
+        };
+        let headers = MetadataMap::from_headers(destination.headers.clone());
+        Ok(Self { channel, headers, gzip: destination.gzip })
     }
 
-    pub async fn send(&self, request: &encode::Request) -> Outcome {
-        let service = InterceptedService::new(self.channel.clone(), self.headers.clone());
-        let mut client = tonic::client::Grpc::new(service)
+    pub async fn send(&self, request: WireRequest) -> ExportOutcome {
+        let mut client = tonic::client::Grpc::new(self.channel.clone())
             .accept_compressed(CompressionEncoding::Gzip)
             .max_decoding_message_size(MAX_RESPONSE_BYTES);
         if self.gzip {
             client = client.send_compressed(CompressionEncoding::Gzip);
         }
         if let Err(err) = client.ready().await {
-            return Outcome::Failed { cause: err.to_string(), after: None };
+            return ExportOutcome::Failed { cause: err.to_string(), after: None };
         }
         let codec = ProstCodec::<_, ExportMetricsServiceResponse>::default();
-        let call =
-            client.unary(Request::new(request.clone()), PathAndQuery::from_static(METHOD), codec);
-        call.await.map_or_else(|status| judge(&status), |response| response.into_inner().into())
+        let request = Request::from_parts(self.headers.clone(), Default::default(), request);
+        let call = client.unary(request, PathAndQuery::from_static(METHOD), codec);
+        call.await
+            .map_or_else(|status| outcome_of(&status), |response| response.into_inner().into())
     }
 }
 
-fn judge(status: &Status) -> Outcome {
+fn outcome_of(status: &Status) -> ExportOutcome {
     // A status with a source is tonic's own: the connection failed, and nobody answered.
     if let Some(source) = status.source() {
         let root = anyhow::Chain::new(source).last().unwrap_or(source);
-        return Outcome::Failed { cause: format!("{}: {root}", status.message()), after: None };
+        return ExportOutcome::Failed {
+            cause: format!("{}: {root}", status.message()),
+            after: None,
+        };
     }
     let cause = format!("gRPC {:?}: {}", status.code(), status.message());
     let retry_info = status.get_details_retry_info();
+    // gRPC has no code for it. Go's servers give the first of these, and tonic's the second.
+    let may_be_size = [Code::ResourceExhausted, Code::OutOfRange].contains(&status.code());
+    let message = status.message().to_lowercase();
+    let is_about_size =
+        ["larger than", "too large", "too big"].iter().any(|it| message.contains(it));
+    if may_be_size && is_about_size && retry_info.is_none() {
+        return ExportOutcome::TooLarge { cause };
+    }
     let retryable = match status.code() {
         Code::Cancelled | Code::DeadlineExceeded | Code::Aborted => true,
         Code::OutOfRange | Code::Unavailable | Code::DataLoss => true,
@@ -98,14 +108,19 @@ fn judge(status: &Status) -> Outcome {
         _ => false,
     };
     if retryable {
-        return Outcome::Failed { cause, after: retry_info.and_then(|info| info.retry_delay) };
+        return ExportOutcome::Failed {
+            cause,
+            after: retry_info.and_then(|info| info.retry_delay),
+        };
     }
     let fault = match status.code() {
-        Code::InvalidArgument => Fault::Data,
-        Code::Unauthenticated | Code::PermissionDenied | Code::Unimplemented => Fault::Access,
-        _ => Fault::Other,
+        Code::InvalidArgument => RefusalCause::Data,
+        Code::Unauthenticated | Code::PermissionDenied | Code::Unimplemented => {
+            RefusalCause::Access
+        }
+        _ => RefusalCause::Other,
     };
-    Outcome::Refused { cause, fault }
+    ExportOutcome::Refused { cause, fault }
 }
 
 #[cfg(test)]
@@ -119,9 +134,17 @@ mod tests {
     #[test]
     fn only_the_codes_of_the_specification_are_retried() {
         let retried = |code: &i32| {
-            matches!(judge(&Status::new(Code::from(*code), "")), Outcome::Failed { .. })
+            matches!(outcome_of(&Status::new(Code::from(*code), "")), ExportOutcome::Failed { .. })
         };
         assert_eq!((1..=16).filter(retried).collect::<Vec<_>>(), [1, 4, 10, 11, 14, 15]);
+    }
+
+    #[test]
+    fn a_message_that_is_too_large_is_told_from_a_quota() {
+        let is_too_large = |status| matches!(outcome_of(&status), ExportOutcome::TooLarge { .. });
+        assert!(is_too_large(Status::resource_exhausted("received message larger than max")));
+        assert!(is_too_large(Status::out_of_range("decoded message length too large")));
+        assert!(!is_too_large(Status::resource_exhausted("rate limit; raise the burst size")));
     }
 
     #[test]
@@ -130,6 +153,6 @@ mod tests {
         let details = ErrorDetails::with_retry_info(after);
         let status = Status::with_error_details(Code::ResourceExhausted, "full", details);
         let cause = "gRPC ResourceExhausted: full".to_owned();
-        assert_eq!(judge(&status), Outcome::Failed { cause, after });
+        assert_eq!(outcome_of(&status), ExportOutcome::Failed { cause, after });
     }
 }

@@ -5,21 +5,21 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use bytes::Bytes;
-use flate2::Compression;
 use flate2::write::GzEncoder;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderValue, Response};
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceResponse;
 use prost::Message;
-use reqwest::{Certificate, Identity, Url, redirect};
+use reqwest::{Certificate, Identity, Proxy, Url, redirect};
 
+use super::GZIP_LEVEL;
 use super::destination::{Destination, MAX_RESPONSE_BYTES, USER_AGENT};
-use super::encode::Request;
-use super::outcome::{Fault, Outcome};
+use super::outcome::{ExportOutcome, RefusalCause};
+use super::request::WireRequest;
 
 const PROTOBUF: &str = "application/x-protobuf";
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Http {
     client: reqwest::Client,
     url: Url,
@@ -31,36 +31,47 @@ impl Http {
         // A redirected POST becomes a GET, whose success would pass for a delivery.
         let mut builder = reqwest::Client::builder()
             .redirect(redirect::Policy::none())
+            .no_proxy()
             .user_agent(USER_AGENT)
             .default_headers(destination.headers.clone());
-        if let Some(pem) = &destination.authority {
-            builder = builder.tls_certs_only(Certificate::from_pem_bundle(pem)?);
+        if let Some(socket) = &destination.socket {
+            builder = builder.unix_socket(socket.clone());
+        }
+        if let Some(chosen) = destination.proxy() {
+            let proxy = Proxy::all(chosen.uri().to_string())?;
+            builder = builder.proxy(
+                chosen.basic_auth().cloned().into_iter().fold(proxy, Proxy::custom_http_auth),
+            );
+        }
+        if let Some(pem) = &destination.tls.authority {
+            builder = builder.tls_certs_only(Certificate::from_pem_bundle(pem.text.as_bytes())?);
         } else if destination.url.scheme() == "http" {
             // Plain HTTP must work in an image that has no certificates.
             builder = builder.tls_certs_only([]);
         }
-        if let Some((chain, key)) = &destination.identity {
-            builder = builder.identity(Identity::from_pem(&[&chain[..], b"\n", key].concat())?);
+        if let Some((chain, key)) = &destination.tls.identity {
+            let both = format!("{}\n{}", chain.text, key.text);
+            builder = builder.identity(Identity::from_pem(both.as_bytes())?);
         }
         Ok(Self { client: builder.build()?, url: destination.url.clone(), gzip: destination.gzip })
     }
 
-    pub async fn send(&self, request: &Request) -> Outcome {
-        match self.post(request.encode_to_vec().into(), false).await {
-            Ok(response) => judge(&response, SystemTime::now()),
-            Err(err) => Outcome::Failed { cause: format!("{err:#}"), after: None },
+    pub async fn send(&self, request: WireRequest) -> ExportOutcome {
+        match self.post(request.encode_to_vec().into()).await {
+            Ok(response) => outcome_of(&response, SystemTime::now()),
+            Err(err) => ExportOutcome::Failed { cause: format!("{err:#}"), after: None },
         }
     }
 
-    async fn post(&self, mut body: Bytes, mut gzipped: bool) -> Result<Response<Bytes>> {
-        if self.gzip && !gzipped {
-            let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    async fn post(&self, mut body: Bytes) -> Result<Response<Bytes>> {
+        if self.gzip {
+            let mut encoder = GzEncoder::new(Vec::new(), GZIP_LEVEL);
             encoder.write_all(&body)?;
-            (body, gzipped) = (encoder.finish()?.into(), true);
+            body = encoder.finish()?.into();
         }
         let mut headers =
             HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(PROTOBUF))]);
-        headers.extend(gzipped.then(|| (CONTENT_ENCODING, HeaderValue::from_static("gzip"))));
+        headers.extend(self.gzip.then(|| (CONTENT_ENCODING, HeaderValue::from_static("gzip"))));
         let request = self.client.post(self.url.clone()).headers(headers).body(body);
         let mut received = request.send().await.map_err(reqwest::Error::without_url)?;
 
@@ -77,22 +88,10 @@ impl Http {
     }
 }
 
-/// Lets the SDK's exporter use our client, with its URL, headers and certificates.
-#[async_trait::async_trait]
-impl opentelemetry_http::HttpClient for Http {
-    async fn send_bytes(
-        &self,
-        request: http::Request<Bytes>,
-    ) -> Result<Response<Bytes>, opentelemetry_http::HttpError> {
-        let gzipped = request.headers().contains_key(CONTENT_ENCODING);
-        Ok(self.post(request.into_body(), gzipped).await?)
-    }
-}
-
-fn judge(response: &Response<Bytes>, now: SystemTime) -> Outcome {
+fn outcome_of(response: &Response<Bytes>, now: SystemTime) -> ExportOutcome {
     let (status, body) = (response.status(), response.body().as_ref());
     if status.is_success() {
-        return ExportMetricsServiceResponse::decode(body).unwrap_or_default().into();
+        return outcome_of_success(response);
     }
     let detail = match tonic_types::Status::decode(body) {
         Ok(status) if !status.message.is_empty() => status.message,
@@ -100,10 +99,27 @@ fn judge(response: &Response<Bytes>, now: SystemTime) -> Outcome {
     };
     let cause = format!("HTTP {status}: {}", detail.trim()).trim_end_matches(": ").to_owned();
     match status.as_u16() {
-        429 | 502 | 503 | 504 => Outcome::Failed { cause, after: retry_after(response, now) },
-        400 => Outcome::Refused { cause, fault: Fault::Data },
-        300..400 | 401 | 403 | 404 => Outcome::Refused { cause, fault: Fault::Access },
-        _ => Outcome::Refused { cause, fault: Fault::Other },
+        429 | 502 | 503 | 504 => ExportOutcome::Failed { cause, after: retry_after(response, now) },
+        400 => ExportOutcome::Refused { cause, fault: RefusalCause::Data },
+        413 => ExportOutcome::TooLarge { cause },
+        300..400 | 401 | 403 | 404 => ExportOutcome::Refused { cause, fault: RefusalCause::Access },
+        _ => ExportOutcome::Refused { cause, fault: RefusalCause::Other },
+    }
+}
+
+/// A page, such as a login, is from something that stands before the receiver. Other answers that
+/// are not OTLP's come from receivers that do store the data.
+fn outcome_of_success(response: &Response<Bytes>) -> ExportOutcome {
+    let content_type = response.headers().get(CONTENT_TYPE).and_then(|it| it.to_str().ok());
+    let (content_type, status) = (content_type.unwrap_or("no content type"), response.status());
+    let cause = format!("HTTP {status} came with {content_type}, which is no answer of OTLP's");
+    match ExportMetricsServiceResponse::decode(response.body().clone()) {
+        // Some frameworks call even an empty answer HTML.
+        _ if content_type.to_lowercase().contains("html") && !response.body().is_empty() => {
+            ExportOutcome::Refused { cause, fault: RefusalCause::Access }
+        }
+        Ok(answer) => answer.into(),
+        Err(_) => ExportOutcome::Accepted { rejected: 0, message: cause },
     }
 }
 
@@ -117,15 +133,26 @@ fn retry_after(response: &Response<Bytes>, now: SystemTime) -> Option<Duration> 
 mod tests {
     use super::*;
 
-    fn check(status: u16, retry_after: &str) -> Outcome {
+    fn check(status: u16, retry_after: &str) -> ExportOutcome {
         let response = Response::builder().status(status).header(RETRY_AFTER, retry_after);
-        judge(&response.body(Bytes::new()).unwrap(), SystemTime::UNIX_EPOCH)
+        outcome_of(&response.body(Bytes::new()).unwrap(), SystemTime::UNIX_EPOCH)
     }
 
     #[test]
     fn only_the_four_statuses_of_the_specification_are_retried() {
-        let retried = |status: &u16| matches!(check(*status, ""), Outcome::Failed { .. });
+        let retried = |status: &u16| matches!(check(*status, ""), ExportOutcome::Failed { .. });
         assert_eq!((200..600).filter(retried).collect::<Vec<_>>(), [429, 502, 503, 504]);
+    }
+
+    #[test]
+    fn a_login_page_is_no_delivery() {
+        let page = Response::builder().header(CONTENT_TYPE, "text/html; charset=utf-8");
+        let outcome = outcome_of_success(&page.body("<form>".into()).unwrap());
+        assert!(
+            matches!(outcome, ExportOutcome::Refused { cause, .. } if cause.contains("text/html"))
+        );
+        let empty = Response::builder().header(CONTENT_TYPE, "text/html").body(Bytes::new());
+        assert!(matches!(outcome_of_success(&empty.unwrap()), ExportOutcome::Accepted { .. }));
     }
 
     #[test]
@@ -135,7 +162,7 @@ mod tests {
         {
             let cause = "HTTP 429 Too Many Requests".to_owned();
             let after = seconds.map(Duration::from_secs);
-            assert_eq!(check(429, value), Outcome::Failed { cause, after });
+            assert_eq!(check(429, value), ExportOutcome::Failed { cause, after });
         }
     }
 }

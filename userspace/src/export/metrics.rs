@@ -1,66 +1,33 @@
-//! Declares each metric once, and says which values a tally gives it. The exporters
-//! and the reference page both derive from here.
+//! Which series a workload's usage gives. Those of its fields follow from the model's table; the
+//! metrics of events, and the agent's own, are declared here.
+
+use std::borrow::Cow;
 
 use globset::GlobSet;
 
-use super::ledger::{Parcel, Usage};
-use super::package;
-use super::resources;
-use super::roster::{Label, Line};
-use crate::events::{self, Encoding, Scope};
-use crate::snapshot::{Cause, Schema};
-use crate::workload::Key;
-
-#[derive(Debug, PartialEq, Eq)]
-pub struct Metric {
-    pub name: &'static str,
-    pub kind: Kind,
-    pub unit: &'static str,
-    /// The attribute that tells this metric's series apart, if it has several.
-    pub attribute: Option<&'static str>,
-    pub description: &'static str,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Sum,
-    Gauge,
-    Histogram,
-}
+use super::culprits::{CulpritLabel, CulpritSeries, Harm};
+use super::ledger::PendingExport;
+use crate::model::fields::{FieldMetric, Instrument, InstrumentKind, METRICS, Origin, instrument};
+use crate::model::{Blamed, EventInfo, Schema, Scope, Usage, UsualEvent};
 
 macro_rules! metrics {
     ($list:ident: $($id:ident = $kind:ident $name:literal $unit:literal $([$attribute:literal])? $description:literal;)*) => {
-        $(pub static $id: Metric = Metric {
-            name: $name,
-            kind: Kind::$kind,
-            unit: $unit,
-            attribute: { let attributes: &[&str] = &[$($attribute)?]; attributes.first().copied() },
-            description: $description,
-        };)*
-        pub static $list: &[&Metric] = &[$(&$id),*];
+        $(pub static $id: Instrument = instrument!($kind $name $unit $([$attribute])? $description);)*
+        static $list: &[&Instrument] = &[$(&$id),*];
     };
 }
 
-pub(super) use metrics;
-
-metrics! { WORKLOAD:
-    CPU_TIME = Sum "cgmeter.cpu.time" "s" "Time on a CPU";
+metrics! { OF_EVENTS:
     CYCLES = Sum "cgmeter.cpu.cycles" "{cycle}" "CPU cycles";
     INSTRUCTIONS = Sum "cgmeter.cpu.instructions" "{instruction}" "Instructions retired";
-    CACHE_MISSES = Sum "cgmeter.cpu.cache.misses" "{miss}" "Cache misses, usually of the last level";
+    CACHE_MISSES = Sum "cgmeter.cpu.cache.misses" "{miss}"
+        "perf's cache-misses: of the last level on Intel, L2 on AMD, and L1D on Arm and POWER";
+    LLC_MISSES = Sum "cgmeter.cpu.llc.misses" "{miss}" "Misses of the last-level cache";
     EVENTS = Sum "cgmeter.perf.events" "{event}" ["cgmeter.perf.event"] "Any other perf event";
     COUNTED_TIME = Sum "cgmeter.perf.counted.time" "s" ["cgmeter.perf.event"]
         "CPU time in which the event was really counted";
     DERIVED = Gauge "cgmeter.perf.metric" "" ["cgmeter.perf.metric.name"]
         "A metric derived from events, since the previous export";
-    WAIT_DURATION = Histogram "cgmeter.sched.wait.duration" "s" "Finished waits for a CPU";
-    WAIT_TIME = Sum "cgmeter.sched.wait.time" "s" "Time spent waiting for a CPU, unfinished waits too";
-    SWITCHES = Sum "cgmeter.sched.switches" "{context_switch}" ["process.context_switch.type"]
-        "Context switches";
-    BLAME_TIME = Sum "cgmeter.sched.blame.time" "s" ["cgmeter.blame.cause"] "Time spent waiting for a CPU, by cause";
-    CAUSED_TIME = Sum "cgmeter.sched.caused.time" "s" "Time that other workloads spent waiting behind this one";
-    THROTTLED_TIME = Sum "cgmeter.sched.throttled.time" "s" "Time throttled by its own CPU quota, as the kernel sums it";
-    THROTTLED_PERIODS = Sum "cgmeter.sched.throttled.periods" "{period}" "Periods in which its own CPU quota ran out";
 }
 
 metrics! { PACKAGE:
@@ -72,39 +39,66 @@ metrics! { PACKAGE:
 metrics! { AGENT:
     EVENT_UP = Gauge "cgmeter.agent.event.up" "" ["cgmeter.perf.event"]
         "1 if the event counted in the last interval, else 0";
+    CACHE_LEVEL = Gauge "cgmeter.agent.cache.level" "" ["cgmeter.cache.level"]
+        "1, for the cache whose misses cache-misses counts on this CPU";
     SOURCE_UP = Gauge "cgmeter.agent.source.up" "" ["cgmeter.source"]
-        "1 if the source works, 0.5 if it gives only some of its facts, else 0";
+        "1 if the source works, 0.5 if it gives only some of its fields, else 0";
     WORKLOADS = Gauge "cgmeter.agent.workloads" "{workload}" "Workloads that have run and not ended";
     CGROUPS = Gauge "cgmeter.agent.cgroups" "{cgroup}" "Cgroups being followed";
     DROPS = Sum "cgmeter.agent.drops" "{drop}" ["cgmeter.drop.reason"] "What could not be recorded as it should";
+    ERRORS = Sum "cgmeter.agent.errors" "{error}" "Steps of the collection that failed, and were tried again";
     REQUESTS = Sum "cgmeter.agent.export.requests" "{request}" ["cgmeter.export.outcome"]
         "Requests with workload data";
+    RECORDING_BACKLOG = Gauge "cgmeter.agent.recording.backlog" "{interval}" "Intervals that wait for the disk of `--record`";
+    RECORDING_ERRORS = Sum "cgmeter.agent.recording.errors" "{error}" "Writes to that disk that failed or hung";
     AGENT_CPU_TIME = Sum "cgmeter.agent.cpu.time" "s" "CPU time of the agent's process";
-    SWITCH_TIME = Sum "cgmeter.agent.switch.time" "s" "Time in the program that runs on each context switch, from a sample";
+    SWITCH_TIME = Sum "cgmeter.agent.switch.time" "s" "Time added to context switches, the kernel's call included";
+    SWITCHES = Sum "cgmeter.agent.switches" "{context_switch}" ["cgmeter.switch.path"]
+        "Context switches, by whether they took the `full` path or the `short` one";
+    WAKEUP_TIME = Sum "cgmeter.agent.wakeup.time" "s" "An estimate of the time added to wakeups, on the kernels that need a hook there";
+    STALL_TIME = Sum "cgmeter.agent.stall.time" "s" "An estimate of the time added in timing stalls, and by closer looks";
+    LOOK_TIME = Sum "cgmeter.agent.look.time" "s" "How long the hooks of closer looks have been attached";
+    PROGRESS_TIME = Sum "cgmeter.agent.progress.time" "s" "An estimate of the time added in sampling progress";
     READS = Sum "cgmeter.agent.perf.reads" "{read}" "Readings of a counter group, on all CPUs";
     READ_TIME = Sum "cgmeter.agent.perf.read.time" "s" "What those readings took, by calibration";
+    INTERRUPTS = Sum "cgmeter.agent.interrupts" "{interrupt}" ["cgmeter.interrupt.reason"]
+        "Interrupts sent to other CPUs";
+    INTERRUPT_TIME = Sum "cgmeter.agent.interrupt.time" "s" "What those interrupts took, by calibration";
     AGENT_MEMORY = Gauge "cgmeter.agent.memory.usage" "By" "Resident memory of the agent's process";
 }
 
-pub fn of_workloads() -> impl Iterator<Item = &'static Metric> + Clone {
-    WORKLOAD.iter().chain(resources::RESOURCES).chain(PACKAGE).copied()
+/// The units that sysfs and perf's tables use for a package's events, the metric for each, and its
+/// worth in that metric's unit.
+static PACKAGE_UNITS: [(&str, &Instrument, f64); 6] = [
+    ("Joules", &PACKAGE_ENERGY, 1.0),
+    ("Bytes", &PACKAGE_TRAFFIC, 1.0),
+    ("KiB", &PACKAGE_TRAFFIC, 1024.0),
+    ("MiB", &PACKAGE_TRAFFIC, 1024.0 * 1024.0),
+    ("KB", &PACKAGE_TRAFFIC, 1e3),
+    ("MB", &PACKAGE_TRAFFIC, 1e6),
+];
+
+pub fn of_workloads() -> impl Iterator<Item = &'static Instrument> + Clone {
+    METRICS.iter().map(|metric| &metric.instrument).chain(OF_EVENTS.iter().chain(PACKAGE).copied())
 }
 
-pub fn of_agent() -> impl Iterator<Item = &'static Metric> {
+pub fn of_agent() -> impl Iterator<Item = &'static Instrument> {
     AGENT.iter().copied()
 }
 
 /// One series' value.
 pub struct Point<'a> {
-    pub metric: &'static Metric,
+    pub metric: &'static Instrument,
     /// The value of the metric's attribute.
     pub label: Option<&'a str>,
-    pub culprit: Option<&'a Label>,
-    pub value: Value<'a>,
+    /// For a part of a stall.
+    pub cause: Option<&'static str>,
+    pub culprit: Option<&'a CulpritLabel>,
+    pub value: PointValue<'a>,
 }
 
 #[derive(Clone, Copy)]
-pub enum Value<'a> {
+pub enum PointValue<'a> {
     Count(u64),
     Nanoseconds(u64),
     Ratio(f64),
@@ -115,6 +109,7 @@ impl Point<'_> {
     pub fn attributes(&self) -> impl Iterator<Item = (&'static str, &str)> {
         let pairs = [
             self.metric.attribute.zip(self.label),
+            self.cause.map(|cause| ("cgmeter.blame.cause", cause)),
             self.culprit.map(|culprit| ("cgmeter.blame.workload", culprit.name.as_str())),
             self.culprit.and_then(|it| Some(("cgmeter.blame.namespace", it.namespace.as_deref()?))),
         ];
@@ -123,111 +118,154 @@ impl Point<'_> {
 
     pub fn zeroed(self) -> Self {
         let value = match self.value {
-            Value::Count(_) => Value::Count(0),
-            Value::Nanoseconds(_) => Value::Nanoseconds(0),
-            Value::Ratio(_) => Value::Ratio(0.0),
-            Value::Waits { .. } => Value::Waits { counts: &[], sum_ns: 0 },
+            PointValue::Count(_) => PointValue::Count(0),
+            PointValue::Nanoseconds(_) => PointValue::Nanoseconds(0),
+            PointValue::Ratio(_) => PointValue::Ratio(0.0),
+            PointValue::Waits { .. } => PointValue::Waits { counts: &[], sum_ns: 0 },
         };
         Self { value, ..self }
     }
 }
 
-impl Metric {
+impl Instrument {
     /// Idle and unattributed time go under `cgmeter.host.`, so that a sum over any
     /// other metric is a sum over workloads.
-    pub fn name_for(&self, host: bool) -> String {
+    pub fn name_for(&self, host: bool) -> Cow<'static, str> {
         if host && !PACKAGE.contains(&self) {
-            self.name.replacen('.', ".host.", 1)
+            self.name.replacen('.', ".host.", 1).into()
         } else {
-            self.name.to_owned()
+            self.name.into()
         }
     }
 
     pub fn is_disabled(&self, host: bool, disabled: &GlobSet) -> bool {
-        !disabled.is_empty() && disabled.is_match(self.name_for(host))
+        !disabled.is_empty() && disabled.is_match(&*self.name_for(host))
     }
 }
 
-/// The series of one workload, those of one metric together. Sums come from the parcel
-/// and gauges from `recent`. What was never measured has no series.
-pub fn points<'a>(schema: &'a Schema, parcel: &'a Parcel, recent: &Usage) -> Vec<Point<'a>> {
-    if let Key::Package(_) = parcel.workload.key {
-        return package::points(schema, parcel, &recent.tally);
+/// The series of one workload. Sums come from the export's total, and gauges from `recent`, which
+/// spans `recent_ns`. What was never measured has no series.
+pub fn points<'a>(
+    schema: &'a Schema,
+    PendingExport { workload, total, .. }: &'a PendingExport,
+    (recent, recent_ns): (&Usage, u64),
+) -> Vec<Point<'a>> {
+    let mut points = Vec::with_capacity(32);
+    for FieldMetric { instrument, fields } in METRICS {
+        for &field in *fields {
+            let is_known = field.origin() == Origin::Scheduler && workload.scope() == Scope::Cpu;
+            let measured = if field.is_gauge() { recent } else { total }.get(field);
+            let Some(value) = measured.or(is_known.then_some(0)) else { continue };
+            let value = match (instrument.kind, instrument.unit) {
+                (InstrumentKind::Histogram, _) => {
+                    PointValue::Waits { counts: &total.waits, sum_ns: value }
+                }
+                (_, "s") => PointValue::Nanoseconds(value),
+                _ => PointValue::Count(value),
+            };
+            let (label, cause) = (field.label(), field.cause());
+            points.push(Point { metric: instrument, label, cause, culprit: None, value });
+        }
     }
-    let usage = &parcel.total;
-    let (total, recent) = (&usage.tally, &recent.tally);
-    let mut points = Vec::with_capacity(2 * WORKLOAD.len());
-    let mut push =
-        |metric, label, value| points.push(Point { metric, label, culprit: None, value });
-    push(&CPU_TIME, None, Value::Nanoseconds(total.cpu_ns));
-
-    let counted = || {
-        let events = schema.events.iter().enumerate();
-        events.filter_map(|(index, event)| Some((index, event.name.as_str(), total.event(index)?)))
+    let mut push = |metric, label, value| {
+        points.push(Point { metric, label, cause: None, culprit: None, value })
     };
-    let own_metrics = [
-        (Encoding::CYCLES, &CYCLES),
-        (Encoding::INSTRUCTIONS, &INSTRUCTIONS),
-        (Encoding::CACHE_MISSES, &CACHE_MISSES),
-    ]
-    .map(|(encoding, metric)| (events::position(&schema.events, encoding), metric));
-    for (index, metric) in own_metrics {
-        if let Some(event) = index.and_then(|index| total.event(index)) {
-            push(metric, None, Value::Count(event.count));
+    for (index, event) in schema.events.iter().enumerate() {
+        let Some(counted) = total.event(index) else { continue };
+        let (metric, value) = event_value(event, counted.count);
+        push(metric, Some(&event.name), value);
+        push(&COUNTED_TIME, Some(&event.name), PointValue::Nanoseconds(counted.counted_ns));
+    }
+    for (_, metric) in schema.metrics_of(workload.scope()) {
+        if let Some(value) = metric.of(recent, recent_ns) {
+            push(&DERIVED, Some(&metric.name), PointValue::Ratio(value));
         }
     }
-    for (index, name, event) in counted() {
-        if own_metrics.iter().all(|(own, _)| *own != Some(index)) {
-            push(&EVENTS, Some(name), package::amount(&schema.events[index], event.count));
-        }
-    }
-    for (_, name, event) in counted() {
-        push(&COUNTED_TIME, Some(name), Value::Nanoseconds(event.counted_ns));
-    }
-    for metric in schema.metrics.iter().filter(|metric| metric.scope == Scope::Cpu) {
-        if let Some(value) = metric.of(recent, parcel.recent_ns) {
-            push(&DERIVED, Some(&metric.name), Value::Ratio(value));
-        }
-    }
-
-    push(&WAIT_DURATION, None, Value::Waits { counts: &total.waits, sum_ns: total.waits_sum_ns });
-    push(&WAIT_TIME, None, Value::Nanoseconds(total.wait_ns));
-    push(&SWITCHES, Some("voluntary"), Value::Count(total.voluntary_switches));
-    push(&SWITCHES, Some("involuntary"), Value::Count(total.involuntary_switches));
-    for cause in Cause::ALL {
-        push(&BLAME_TIME, Some(cause.name()), Value::Nanoseconds(usage.blame.part_ns(cause)));
-    }
-    push(&CAUSED_TIME, None, Value::Nanoseconds(usage.blame.caused_ns));
-    if let Some(quota) = usage.quota {
-        push(&THROTTLED_TIME, None, Value::Nanoseconds(quota.throttled_ns));
-        push(&THROTTLED_PERIODS, None, Value::Count(quota.throttled_periods));
-    }
-    points.extend(resources::points(&total.facts, &recent.facts));
     points
 }
 
+/// An event's metric, and its count in that metric's unit. It stays a whole number unless it is scaled.
+fn event_value(event: &EventInfo, count: u64) -> (&'static Instrument, PointValue<'static>) {
+    let unit = PACKAGE_UNITS.iter().find(|(unit, ..)| event.unit.eq_ignore_ascii_case(unit));
+    let metric = match (event.scope, event.usual, unit) {
+        (Scope::Package, _, Some(&(_, metric, worth))) => {
+            return (metric, PointValue::Ratio(event.amount(count) * worth));
+        }
+        (Scope::Package, ..) => &PACKAGE_EVENTS,
+        (_, Some(UsualEvent::Cycles), _) => &CYCLES,
+        (_, Some(UsualEvent::Instructions), _) => &INSTRUCTIONS,
+        (_, Some(UsualEvent::CacheMisses), _) => &CACHE_MISSES,
+        (_, Some(UsualEvent::LlcMisses), _) => &LLC_MISSES,
+        (_, None, _) => &EVENTS,
+    };
+    let is_scaled = event.scale != 1.0;
+    (
+        metric,
+        if is_scaled { PointValue::Ratio(event.amount(count)) } else { PointValue::Count(count) },
+    )
+}
+
 /// The series of a culprit that has a name.
-pub fn culprit(line: &Line) -> Point<'_> {
-    let value = Value::Nanoseconds(line.total_ns);
-    Point { metric: &BLAME_TIME, label: Some(Cause::NAMED), culprit: Some(&line.label), value }
+pub fn culprit(series: &CulpritSeries) -> Point<'_> {
+    let (label, cause) = match series.label.harm {
+        Harm::Wait => (Some(Blamed::WORKLOAD), None),
+        Harm::Stall(resource) => (Some(resource.name()), Some(Blamed::WORKLOAD)),
+        Harm::Interference => (None, None),
+    };
+    Point {
+        metric: series.label.harm.others().instrument(),
+        label,
+        cause,
+        culprit: Some(&series.label),
+        value: PointValue::Nanoseconds(series.total_ns),
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[test]
-    fn the_reference_page_lists_every_metric_as_declared() {
-        let page = include_str!("../../../docs/metrics.md");
-        for Metric { name, kind, unit, attribute, description } in
-            [WORKLOAD, resources::RESOURCES, PACKAGE, AGENT].concat()
-        {
-            let code =
-                |text: &str| if text.is_empty() { String::new() } else { format!("`{text}` ") };
-            let kind = format!("{kind:?}").to_lowercase();
-            let (unit, attribute) = (code(unit), code(attribute.unwrap_or_default()));
-            let row = format!("| `{name}` | {kind} | {unit}| {attribute}| {description} |");
-            assert!(page.contains(&row), "docs/metrics.md lacks the row\n{row}");
+    fn row(Instrument { name, kind, unit, attribute, description }: &Instrument) -> String {
+        let code = |text: &str| if text.is_empty() { String::new() } else { format!("`{text}` ") };
+        let kind = format!("{kind:?}").to_lowercase();
+        let (unit, attribute) = (code(unit), code(attribute.unwrap_or_default()));
+        format!("| `{name}` | {kind} | {unit}| {attribute}| {description} |")
+    }
+
+    fn table(metrics: &[&Instrument]) -> String {
+        let rows: String = metrics.iter().map(|metric| row(metric) + "\n").collect();
+        format!("| Name | Type | Unit | Attribute | Meaning |\n|---|---|---|---|---|\n{rows}")
+    }
+
+    /// With each metric's fields as `stat` names them.
+    fn table_of_fields(opt_in: bool) -> String {
+        let mut table =
+            "| Name | Type | Unit | Attribute | Meaning | In `stat`'s JSON |\n".to_owned();
+        table += "|---|---|---|---|---|---|\n";
+        for FieldMetric { instrument, fields } in METRICS {
+            let names = fields.iter().filter_map(|it| it.json().or(opt_in.then(|| it.name())));
+            let names = Vec::from_iter(names.map(|name| format!(" `{name}`"))).join(",");
+            if (fields[0].origin() == Origin::OptInSource) == opt_in {
+                table += &format!("{}{names} |\n", row(instrument));
+            }
         }
+        table
+    }
+
+    #[test]
+    fn the_reference_page_has_every_metric_as_declared() {
+        let mut page = std::fs::read_to_string("../docs/metrics.md").unwrap();
+        for (name, table) in [
+            ("fields", table_of_fields(false)),
+            ("events", table(OF_EVENTS)),
+            ("packages", table(PACKAGE)),
+            ("sources", table_of_fields(true)),
+            ("agent", table(AGENT)),
+        ] {
+            let marker = format!("<!-- generated: {name} -->\n");
+            let start = page.find(&marker).unwrap() + marker.len();
+            page.replace_range(start..=start + page[start..].find("\n\n").unwrap(), &table);
+        }
+        crate::testing::assert_golden("../../docs/metrics.md", &page);
     }
 }

@@ -1,38 +1,39 @@
-//! From snapshots to a metrics back end.
+//! From intervals to a metrics back end.
 //!
 //! The workloads' figures are built directly as OTLP messages, because the SDK has no
 //! way to take a histogram that is already counted, a resource per workload or a
-//! stale marker. The agent's own metrics do go through the SDK, over the same client.
+//! stale marker. The agent's own metrics are collected by the SDK.
 
+mod batch;
+mod certificates;
+mod culprits;
 mod destination;
 mod encode;
 mod grpc;
 mod health;
 mod http;
-mod ledger;
+pub mod ledger;
 pub mod metrics;
+mod nesting;
 mod outcome;
-mod package;
-mod prometheus;
+mod proxy;
 mod push;
+mod request;
 mod resource;
-mod resources;
-mod roster;
-mod server;
-mod vitals;
+mod sdk;
+mod transport;
 
+pub use self::certificates::{Pem, TlsFiles};
 pub use self::destination::{Destination, Protocol};
 pub use self::encode::Encoder;
+pub use self::health::AgentHealth;
 pub use self::ledger::Temporality;
-pub use self::prometheus::Exposition;
 pub use self::push::Pusher;
+pub use self::request::RequestSize;
 pub use self::resource::Node;
-pub use self::server::Server;
 
-enum Transport {
-    Http(http::Http),
-    Grpc(grpc::Grpc),
-}
+/// The fastest level that fits its codes to the data. Level 1 has fixed ones, and gives far more bytes.
+pub const GZIP_LEVEL: flate2::Compression = flate2::Compression::new(2);
 
 /// Must come before any HTTP or gRPC client is made.
 #[expect(deprecated, reason = "ring has no post-quantum ciphers, but needs only a C compiler")]

@@ -5,25 +5,27 @@ use std::time::Duration;
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceResponse;
 
 #[derive(Debug, PartialEq)]
-pub enum Outcome {
+pub enum ExportOutcome {
     /// Any points that were `rejected` must not be sent again.
     Accepted { rejected: u64, message: String },
     /// The request may be sent again, though not before `after`.
     Failed { cause: String, after: Option<Duration> },
+    /// A smaller request may be accepted.
+    TooLarge { cause: String },
     /// Trying the request again would not help.
-    Refused { cause: String, fault: Fault },
+    Refused { cause: String, fault: RefusalCause },
 }
 
 /// What a refusal blames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fault {
+pub enum RefusalCause {
     Data,
     /// Our credentials or the address, so that any request would be refused.
     Access,
     Other,
 }
 
-impl From<ExportMetricsServiceResponse> for Outcome {
+impl From<ExportMetricsServiceResponse> for ExportOutcome {
     fn from(response: ExportMetricsServiceResponse) -> Self {
         let partial = response.partial_success.unwrap_or_default();
         let rejected = partial.rejected_data_points.try_into().unwrap_or(0);

@@ -9,23 +9,18 @@ use log::{debug, info, warn};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::encode::Request;
-use super::grpc::Grpc;
-use super::health::HealthExporter;
-use super::http::Http;
-use super::ledger::{Ledger, Parcel};
-use super::outcome::{Fault, Outcome};
-use super::vitals::Vitals;
-use super::{Destination, Encoder, Protocol, Temporality, Transport};
-use crate::snapshot::Snapshot;
-
-/// A request is closed once it reaches this size, which leaves room for its last resource
-/// under the 1 MiB that proxies commonly allow.
-const REQUEST_BYTES: usize = 960 << 10;
+use super::batch::{Batch, Batcher};
+use super::health::AgentHealth;
+use super::ledger::Ledger;
+use super::outcome::{ExportOutcome, RefusalCause};
+use super::sdk::Instruments;
+use super::transport::Transport;
+use super::{Destination, Encoder, Temporality};
+use crate::model::Interval;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(200);
 
-/// A longer `Retry-After` is more likely a mistake than a wish.
+/// A longer `Retry-After` is most likely a mistake.
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 
 /// How many failures to put up with once the agent is stopping.
@@ -35,31 +30,35 @@ pub struct Pusher {
     destination: Destination,
     transport: Transport,
     encoder: Arc<Encoder>,
-    health: HealthExporter,
+    sdk: Instruments,
     longest_backoff: Duration,
     ledger: RefCell<Ledger>,
-    /// Signalled by each snapshot, and by `close`.
-    news: Notify,
+    /// Signalled by each interval, and by `close`.
+    wakeup: Notify,
     closing: Cell<bool>,
+    has_halved: Cell<bool>,
 }
 
-struct Batch {
-    request: Request,
-    parcels: Vec<Parcel>,
-}
-
-/// The run of failures that the receiver is in, if any.
-#[derive(Default)]
-struct Trouble {
+/// What one pass over the ledger leaves for the next.
+struct Progress {
+    batcher: Batcher,
+    /// Batches that are checked out, from the last to the first. They go before any others.
+    waiting: Vec<Batch>,
+    /// The SDK forgets deltas as it collects them, so those that were not accepted wait here.
+    own_deltas: Option<Batch>,
+    /// How many requests have failed in a row.
     failures: u32,
     failures_while_closing: u32,
     /// What the log last said, so that it is not said every interval.
     reported: Option<String>,
     /// Whether any request of the last pass that sent any was refused.
     refused: bool,
-    /// Deltas that the receiver may have stored, and failed to say so. They must be sent
-    /// again unchanged for it to know them, and before any that follow.
-    in_doubt: Option<Batch>,
+}
+
+/// Why some of a batch is left. [`ExportOutcome`] explains each.
+enum NotSent {
+    Failed { cause: String, after: Option<Duration> },
+    Refused { cause: String, fault: RefusalCause },
 }
 
 impl Pusher {
@@ -70,62 +69,65 @@ impl Pusher {
         interval: Duration,
         backlog: usize,
     ) -> Result<Self> {
-        super::install_cryptography();
-        let transport = match destination.protocol {
-            Protocol::Http => Transport::Http(Http::new(&destination)?),
-            Protocol::Grpc => Transport::Grpc(Grpc::new(&destination)?),
-        };
         Ok(Self {
-            health: HealthExporter::new(&transport, &destination, &encoder)?,
+            transport: Transport::new(destination.clone())?,
+            sdk: Instruments::new(&encoder),
             ledger: Ledger::new(encoder.temporality, backlog, encoder.culprits).into(),
             longest_backoff: interval.clamp(Duration::from_secs(1), Duration::from_secs(30)),
             destination,
-            transport,
             encoder,
-            news: Notify::new(),
+            wakeup: Notify::new(),
             closing: Cell::new(false),
+            has_halved: Cell::new(false),
         })
     }
 
     /// Never waits, whatever state the receiver is in.
-    pub fn absorb(&self, snapshot: &Snapshot) {
+    pub fn absorb(&self, interval: &Interval) {
         let mut ledger = self.ledger.borrow_mut();
-        ledger.absorb(snapshot);
-        let mut vitals = self.health.vitals();
-        vitals.collector.clone_from(&snapshot.health);
-        if vitals.backlog_overflows == 0 && ledger.overflowed() != 0 {
+        ledger.absorb(interval);
+        let mut health = self.sdk.health();
+        health.collector.clone_from(&interval.health);
+        if health.backlog_overflows == 0 && ledger.overflowed() != 0 {
             warn!("the export backlog is full; further workloads are exported as `overflow`");
         }
-        vitals.backlog_overflows = ledger.overflowed();
-        self.news.notify_one();
+        health.backlog_overflows = ledger.overflowed();
+        self.wakeup.notify_one();
     }
 
-    pub fn vitals(&self) -> MutexGuard<'_, Vitals> {
-        self.health.vitals()
+    pub fn health(&self) -> MutexGuard<'_, AgentHealth> {
+        self.sdk.health()
     }
 
     /// Makes `deliver` return once the ledger is empty. Returns how long to give it.
     pub fn close(&self) -> Duration {
         self.closing.set(true);
-        self.news.notify_one();
+        self.wakeup.notify_one();
         self.destination.timeout
     }
 
-    /// Sends each snapshot's changes until `close`. Fails if the last could not be sent.
+    /// Sends each interval's changes until `close`. Fails if the last could not be sent.
     pub async fn deliver(&self) -> Result<()> {
         info!("exporting to {}", self.destination.shown());
-        let mut trouble = Trouble::default();
+        let mut state = Progress {
+            batcher: Batcher::new(self.destination.limit),
+            waiting: Vec::new(),
+            own_deltas: None,
+            failures: 0,
+            failures_while_closing: 0,
+            reported: None,
+            refused: false,
+        };
         loop {
             if !self.closing.get() {
-                self.news.notified().await;
+                self.wakeup.notified().await;
             }
             let last = self.closing.get();
-            self.pass(&mut trouble).await?;
-            if let Err(err) = self.health.export(!trouble.refused).await {
-                debug!("the agent's own metrics: {}", self.destination.redact(&err.to_string()));
-            }
+            self.pass(&mut state).await?;
+            self.send_own_metrics(&mut state).await;
+            state.batcher.end_pass();
             if last || (self.closing.get() && self.ledger.borrow().due() == 0) {
-                if trouble.refused {
+                if state.refused {
                     bail!("the last figures were refused");
                 }
                 return Ok(());
@@ -134,132 +136,173 @@ impl Pusher {
     }
 
     /// Sends as many workloads as are due now. Those that fall due meanwhile must wait,
-    /// or a slow receiver would never hear of the agent's health.
-    async fn pass(&self, trouble: &mut Trouble) -> Result<()> {
-        let held = trouble.in_doubt.as_ref().map_or(0, |batch| batch.parcels.len());
+    /// or a slow receiver would never get the agent's health.
+    async fn pass(&self, state: &mut Progress) -> Result<()> {
+        let held: usize = state.waiting.iter().map(|batch| batch.exports.len()).sum();
         let mut left = held + self.ledger.borrow().due();
-        trouble.refused &= left == 0;
+        state.refused &= left == 0;
+        let is_delta = self.encoder.temporality == Temporality::Delta;
         loop {
-            let is_in_doubt = trouble.in_doubt.is_some();
-            let Some(batch) = trouble.in_doubt.take().or_else(|| self.check_out(left)) else {
-                return Ok(());
-            };
-            match self.send(&batch.request).await {
-                Outcome::Accepted { rejected, message } => {
-                    self.accepted(trouble, rejected, &message);
-                    left -= batch.parcels.len();
+            let next =
+                || state.batcher.check_out(&mut self.ledger.borrow_mut(), &self.encoder, left);
+            let Some(mut batch) = state.waiting.pop().or_else(next) else { return Ok(()) };
+            match self.send(state, &mut batch).await {
+                Ok(()) => {
+                    left -= batch.exports.len();
                     let mut ledger = self.ledger.borrow_mut();
-                    batch.parcels.iter().for_each(|parcel| ledger.confirm(parcel));
+                    batch.exports.iter().for_each(|export| ledger.confirm(export));
                 }
-                Outcome::Refused { cause, fault } => {
-                    self.health.vitals().refused += 1;
-                    self.report(trouble, &format!("refused an export: {cause}"));
-                    trouble.refused = true;
-                    if is_in_doubt && fault == Fault::Access {
-                        trouble.in_doubt = Some(batch);
+                Err(NotSent::Refused { cause, fault }) => {
+                    self.sdk.health().refused += 1;
+                    self.report(state, &format!("refused an export: {cause}"));
+                    state.refused = true;
+                    if is_delta && batch.in_doubt && fault == RefusalCause::Access {
+                        state.waiting.push(batch);
                         return Ok(());
                     }
-                    // Merged, such deltas might count twice. Kept, they might block the rest.
-                    let data_at_fault = is_in_doubt || fault == Fault::Data;
-                    left -= batch.parcels.len();
+                    // Merged, deltas in doubt might count twice. Kept, they might block the rest.
+                    let invalid = (is_delta && batch.in_doubt) || fault == RefusalCause::Data;
+                    left -= batch.exports.len();
                     let mut ledger = self.ledger.borrow_mut();
-                    for parcel in batch.parcels {
-                        self.health.vitals().abandoned +=
-                            u64::from(ledger.defer(parcel, data_at_fault));
+                    for export in batch.exports {
+                        self.sdk.health().abandoned += u64::from(ledger.defer(export, invalid));
                     }
                 }
-                Outcome::Failed { cause, after } => {
-                    self.health.vitals().failed += 1;
-                    self.report(trouble, &format!("cannot be reached or is busy: {cause}"));
+                Err(NotSent::Failed { cause, after }) => {
+                    self.sdk.health().failed += 1;
+                    self.report(state, &format!("cannot be reached or is busy: {cause}"));
+                    state.waiting.push(Batch { in_doubt: true, ..batch });
                     // Newer totals are harmless even if the receiver did store these.
-                    if self.encoder.temporality == Temporality::Delta {
-                        trouble.in_doubt = Some(batch);
-                    } else {
-                        let mut ledger = self.ledger.borrow_mut();
-                        batch.parcels.into_iter().rev().for_each(|parcel| ledger.retry(parcel));
+                    if !is_delta {
+                        let exports =
+                            state.waiting.drain(..).flat_map(|it| it.exports.into_iter().rev());
+                        exports.for_each(|export| self.ledger.borrow_mut().retry(export));
                     }
-                    self.back_off(trouble, after).await?;
+                    self.back_off(state, after).await?;
                 }
             }
         }
     }
 
-    fn check_out(&self, most: usize) -> Option<Batch> {
-        let mut ledger = self.ledger.borrow_mut();
-        let (mut resource_metrics, mut parcels, mut bytes) = (Vec::new(), Vec::new(), 0);
-        while bytes < REQUEST_BYTES
-            && parcels.len() < most
-            && let Some(parcel) = ledger.check_out()
+    /// Unsent deltas go first. If they fail again while the workloads' do not, the fault is their
+    /// own, and they are given up so as not to block the rest.
+    async fn send_own_metrics(&self, state: &mut Progress) {
+        if let Some(mut batch) = state.own_deltas.take()
+            && self.send(state, &mut batch).await.is_err()
+            && state.refused
         {
-            let resource = self.encoder.encode(&parcel);
-            bytes += resource.len();
-            resource_metrics.push(resource);
-            parcels.push(parcel);
+            state.own_deltas = Some(batch);
+            return;
         }
-        let request = Request { resource_metrics };
-        (!parcels.is_empty()).then_some(Batch { request, parcels })
+        let Some(request) = self.sdk.request().await else { return };
+        let mut batch = Batch::new(request, Vec::new());
+        if let Err(NotSent::Failed { cause, .. } | NotSent::Refused { cause, .. }) =
+            self.send(state, &mut batch).await
+        {
+            debug!("the agent's own metrics: {}", self.destination.redact(&cause));
+            state.own_deltas =
+                Some(batch).filter(|_| self.encoder.temporality == Temporality::Delta);
+        }
     }
 
-    async fn send(&self, request: &Request) -> Outcome {
-        let sending = async {
-            match &self.transport {
-                Transport::Http(http) => http.send(request).await,
-                Transport::Grpc(grpc) => grpc.send(request).await,
+    /// Sends the batch's requests, and halves any that is too large until it is not.
+    async fn send(&self, state: &mut Progress, batch: &mut Batch) -> Result<(), NotSent> {
+        let has_workloads = !batch.exports.is_empty();
+        while let Some(request) = batch.requests.last() {
+            if state.batcher.allows(request) {
+                match self.transport.send(request).await {
+                    ExportOutcome::Accepted { rejected, message } => {
+                        if has_workloads {
+                            self.accepted(state, rejected, &message);
+                        }
+                        batch.requests.pop();
+                        batch.in_doubt = true;
+                        continue;
+                    }
+                    ExportOutcome::Failed { cause, after } => {
+                        return Err(NotSent::Failed { cause, after });
+                    }
+                    ExportOutcome::Refused { cause, fault } => {
+                        return Err(NotSent::Refused { cause, fault });
+                    }
+                    ExportOutcome::TooLarge { cause } => {
+                        state.batcher.was_too_large(request);
+                        self.count_too_large(has_workloads, &cause);
+                    }
+                }
             }
-        };
-        let limit = self.destination.timeout;
-        timeout(limit, sending).await.unwrap_or_else(|_| Outcome::Failed {
-            cause: format!("no answer in {}", humantime::format_duration(limit)),
-            after: None,
-        })
+            if !batch.halve(&mut state.waiting) {
+                self.count_dropped_point();
+            }
+        }
+        Ok(())
+    }
+
+    fn count_too_large(&self, has_workloads: bool, cause: &str) {
+        self.sdk.health().refused += u64::from(has_workloads);
+        if !self.has_halved.replace(true) {
+            let (receiver, cause) = (self.destination.shown(), self.destination.redact(cause));
+            info!(
+                "{receiver} wants smaller requests ({cause}), and gets them; --otlp-max-bytes or \
+                 --otlp-max-points would save it the refusals"
+            );
+        }
+    }
+
+    fn count_dropped_point(&self) {
+        let mut health = self.sdk.health();
+        if health.oversized_points == 0 {
+            warn!("dropping data points that are too large for a request even by themselves");
+        }
+        health.oversized_points += 1;
     }
 
     /// Waits for as long as the receiver asked, and longer with each failure in a row.
-    async fn back_off(&self, trouble: &mut Trouble, asked: Option<Duration>) -> Result<()> {
-        trouble.failures_while_closing += u32::from(self.closing.get());
-        if trouble.failures_while_closing >= LAST_ATTEMPTS {
+    async fn back_off(&self, state: &mut Progress, asked: Option<Duration>) -> Result<()> {
+        state.failures_while_closing += u32::from(self.closing.get());
+        if state.failures_while_closing >= LAST_ATTEMPTS {
             bail!("the last figures could not be delivered");
         }
         let failures =
-            if self.closing.get() { trouble.failures_while_closing } else { trouble.failures };
+            if self.closing.get() { state.failures_while_closing } else { state.failures };
         let backoff = FIRST_BACKOFF.saturating_mul(2_u32.saturating_pow(failures));
         let backoff = backoff.min(self.longest_backoff).mul_f64(0.5 + fastrand::f64() / 2.0);
-        trouble.failures = trouble.failures.saturating_add(1);
+        state.failures = state.failures.saturating_add(1);
 
         let now = Instant::now();
         let was_closing = self.closing.get();
         let until_closed = async {
             while was_closing || !self.closing.get() {
-                self.news.notified().await;
+                self.wakeup.notified().await;
             }
         };
         // Stopping cuts our own backoff short, but not the receiver's.
         let _ = timeout(backoff, until_closed).await;
         sleep_until(now + asked.unwrap_or_default().min(LONGEST_RETRY_AFTER)).await;
-        // The wait may have swallowed the news of a snapshot.
-        self.news.notify_one();
+        // The wait may have swallowed the wakeup for an interval.
+        self.wakeup.notify_one();
         Ok(())
     }
 
-    fn accepted(&self, trouble: &mut Trouble, rejected: u64, message: &str) {
-        let mut vitals = self.health.vitals();
-        vitals.accepted += 1;
-        vitals.rejected_points += rejected;
-        trouble.failures = 0;
+    fn accepted(&self, state: &mut Progress, rejected: u64, message: &str) {
+        let mut health = self.sdk.health();
+        health.accepted += 1;
+        health.rejected_points += rejected;
+        state.failures = 0;
         if rejected != 0 {
-            self.report(trouble, &format!("rejected some data points: {message}"));
+            self.report(state, &format!("rejected some data points: {message}"));
         } else if !message.is_empty() {
-            self.report(trouble, &format!("warns: {message}"));
-        } else if !trouble.refused && trouble.reported.take().is_some() {
+            self.report(state, &format!("warns: {message}"));
+        } else if !state.refused && state.reported.take().is_some() {
             info!("{} accepts exports again", self.destination.shown());
         }
     }
 
-    fn report(&self, trouble: &mut Trouble, problem: &str) {
+    fn report(&self, state: &mut Progress, problem: &str) {
         let line = format!("{} {}", self.destination.shown(), self.destination.redact(problem));
-        if trouble.reported.as_ref() != Some(&line) {
+        if state.reported.as_ref() != Some(&line) {
             warn!("{line}");
-            trouble.reported = Some(line);
+            state.reported = Some(line);
         }
     }
 }

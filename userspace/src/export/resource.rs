@@ -1,16 +1,16 @@
 //! The attributes that say whose figures these are.
 
-use opentelemetry::KeyValue;
+use opentelemetry::{Array, KeyValue, Value};
 use uuid::{Uuid, uuid};
 
-use crate::workload::{CgroupPath, Workload};
+use crate::model::{Attribute, AttributeValue, CgroupPath, Workload};
 
 /// The namespace of our version 5 UUIDs. Changing it would rename every series.
 const NAMESPACE: Uuid = uuid!("5b0f3c0e-6d0a-4c53-9a52-7c1de0a3b8f1");
 
 /// What all of this agent's resources share.
 pub struct Node {
-    name: String,
+    pub name: String,
     attributes: Vec<KeyValue>,
 }
 
@@ -27,16 +27,22 @@ impl Node {
     pub fn workload(&self, workload: &Workload) -> Vec<KeyValue> {
         let path = workload.path();
         let identity = path.map_or(workload.name.as_bytes(), CgroupPath::as_bytes);
-        let mut attributes = self.identified(identity);
+        // The series of its old name end only after those of the new one have begun.
+        let name =
+            if workload.renames == 0 { String::new() } else { format!("\0{}", workload.name) };
+        let mut attributes = self.identified(&[identity, name.as_bytes()].concat());
         let in_pod = ["cgmeter.pod.qos", "k8s.pod.name"].map(|key| workload.attribute(key));
         let in_pod = in_pod.iter().any(Option::is_some);
         let own = [
             path.map(|path| KeyValue::new("cgmeter.cgroup.path", path.to_string())),
             in_pod.then(|| KeyValue::new("k8s.node.name", self.name.clone())),
-            Some(KeyValue::new("cgmeter.workload.kind", workload.kind)),
+            Some(KeyValue::new("cgmeter.workload.kind", workload.kind.clone())),
             Some(KeyValue::new("cgmeter.workload.name", workload.name.clone())),
         ];
-        overlay(&mut attributes, own.into_iter().flatten().chain(workload.attributes.clone()));
+        overlay(
+            &mut attributes,
+            own.into_iter().flatten().chain(workload.attributes.iter().map(key_value)),
+        );
         attributes
     }
 
@@ -56,6 +62,16 @@ impl Node {
     }
 }
 
+fn key_value((key, value): &Attribute) -> KeyValue {
+    let value = match value.clone() {
+        AttributeValue::Text(text) => text.into(),
+        AttributeValue::List(items) => {
+            Value::Array(Array::String(items.into_iter().map(Into::into).collect()))
+        }
+    };
+    KeyValue::new(key.clone(), value)
+}
+
 fn overlay(attributes: &mut Vec<KeyValue>, winners: impl IntoIterator<Item = KeyValue>) {
     for winner in winners {
         attributes.retain(|attribute| attribute.key != winner.key);
@@ -66,7 +82,7 @@ fn overlay(attributes: &mut Vec<KeyValue>, winners: impl IntoIterator<Item = Key
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::workload::Key;
+    use crate::model::Key;
 
     fn value(attributes: &[KeyValue], key: &str) -> String {
         let matching: Vec<_> = attributes.iter().filter(|pair| pair.key.as_str() == key).collect();

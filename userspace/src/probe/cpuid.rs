@@ -3,14 +3,16 @@
 
 use std::fs;
 
-use crate::events::Identity;
+use crate::events::CpuIdentity;
 
-pub fn identify() -> Identity {
+pub fn identify() -> CpuIdentity {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let cpuinfo = read("/proc/cpuinfo");
     let cpuid = x86(&cpuinfo).or_else(|| power(&cpuinfo));
     let cpuid = cpuid.or_else(|| s390(&read("/proc/sysinfo"), &read("/proc/service_levels")));
-    Identity { cpuid, tsc_hz: tsc_hz() }
+    let flags = field(&cpuinfo, "flags").unwrap_or_default();
+    let is_guest = flags.split(' ').any(|flag| flag == "hypervisor");
+    CpuIdentity { cpuid, tsc_hz: tsc_hz(), is_guest }
 }
 
 /// The value on the first `key: value` line.

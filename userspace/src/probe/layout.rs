@@ -1,43 +1,69 @@
-//! Finds the kernel's fields in its BTF, in place of the CO-RE relocations that Rust
-//! cannot emit.
+//! What the running kernel's BTF says of it: where its fields are, in place of the CO-RE
+//! relocations that Rust cannot emit, and what is safe on it. No version number decides anything.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use aya::util::KernelVersion;
-use btfparse::{Integer32Value, Offset, Readable, TypeInformation, TypeVariant};
+use anyhow::{Context, Result};
 use cgmeter_abi::Offsets;
+use cgmeter_abi::profile::BlockOffsets;
 
-pub const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
+use super::btf::KernelTypes;
 
 pub struct Layout {
     pub offsets: Offsets,
-    pub sleep_in_run_delay: SleepInRunDelay,
-    /// Whether the kernel has what it takes to say who held a CPU.
-    pub blame: bool,
+    pub features: KernelFeatures,
+    pub in_iowait_mask: u32,
+    pub in_memstall_mask: u32,
+    /// It fails on a kernel that cannot tell whose a block request is.
+    pub block: Result<BlockOffsets>,
 }
 
-/// Whether the kernel can mistake sleep for a wait. `tasks::wake` in the BPF
-/// programs tells how.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SleepInRunDelay {
-    /// Before Linux 6.12 it cannot. By 7.2 it was too rare to measure, even with tasks
-    /// forced to migrate, and is not worth a hook on every wakeup.
-    Negligible,
-    Corrected,
-    /// The correction needs `CONFIG_FAIR_GROUP_SCHED`, to find the run queue's clock.
-    Uncorrected,
+#[derive(Clone, Copy, Default)]
+pub struct KernelFeatures {
+    /// Whether it has what it takes to find a task's run queue, which blame, the short path and the
+    /// correction of `run_delay` need: `CONFIG_FAIR_GROUP_SCHED`.
+    pub run_queues: bool,
+    /// Whether a sleeping task can stay on its run queue, as from Linux 6.12.
+    pub delayed_dequeue: bool,
+    pub preempt_rt: bool,
+    /// Before Linux 6.1, which brought `bpf_mem_alloc`, a raw tracepoint program that uses a hash
+    /// map without preallocation fires a kernel warning, or with `PREEMPT_RT` is refused.
+    pub needs_preallocation: bool,
+    /// With `PREEMPT_RT` before Linux 6.4, making task storage takes a lock that can sleep. A
+    /// tracepoint runs with preemption off, and must not.
+    pub storage_can_sleep: bool,
+    /// Whether a task's CPU time includes the interrupts and the steal that fell in it. It does
+    /// without `CONFIG_IRQ_TIME_ACCOUNTING` and `CONFIG_PARAVIRT_TIME_ACCOUNTING`.
+    pub cpu_time_has_interrupts: bool,
+    pub cpu_time_has_steal: bool,
+}
+
+impl KernelFeatures {
+    pub fn of(types: &KernelTypes) -> Self {
+        let preempt_rt = types.has_field("spinlock", "lock.wait_lock");
+        let storage_is_lockless = types.has_field("bpf_local_storage_map", "selem_ma")
+            || types.has_function("bpf_map_kmalloc_nolock");
+        Self {
+            run_queues: queue_offsets(types).is_ok(),
+            delayed_dequeue: types.has_field("sched_entity", "sched_delayed"),
+            preempt_rt,
+            needs_preallocation: !types.has_struct("bpf_mem_alloc"),
+            storage_can_sleep: preempt_rt && !storage_is_lockless,
+            cpu_time_has_interrupts: !types.has_field("rq", "prev_irq_time"),
+            cpu_time_has_steal: !types.has_field("rq", "prev_steal_time_rq"),
+        }
+    }
 }
 
 impl Layout {
     /// With `v1_controller`, a task's cgroup is the one that it has for that controller.
-    pub fn parse(btf: &[u8], v1_controller: Option<&str>) -> Result<Self> {
-        let types = Types::parse(btf)?;
+    pub fn of(types: &KernelTypes, v1_controller: Option<&str>) -> Result<Self> {
         let word = |structure, path: &str| types.offset(structure, path, 8);
         let int = |structure, path| types.offset(structure, path, 4);
         let sched_info = |path| word("task_struct", path).context("it needs CONFIG_SCHED_INFO=y");
-        let queue = word("task_struct", "se.cfs_rq")
-            .and_then(|at| Ok([at, word("cfs_rq", "rq")?, word("rq", "clock")?, int("rq", "cpu")?]))
-            .ok();
-        let [task_cfs_rq, cfs_rq_rq, rq_clock, rq_cpu] = queue.unwrap_or_default();
+        let [task_cfs_rq, cfs_rq_rq, rq_clock, rq_clock_task, rq_cpu] =
+            queue_offsets(types).unwrap_or_default();
+        let features = KernelFeatures::of(types);
+        let delayed = features.delayed_dequeue.then_some("se.sched_delayed");
+        let delayed = delayed.map(|path| types.offset("task_struct", path, 1)).transpose()?;
         // Before Linux 6.6 there is only the sum by the load-tracking clock, which runs slow
         // below full frequency. Before 5.19 that has another name.
         let throttled = ["self", "pelt", "task"].into_iter().find_map(|clock| {
@@ -49,12 +75,37 @@ impl Layout {
             Some(name) => word("css_set", &format!("subsys[{}]", types.controller_id(name)?))?,
             None => word("css_set", "dfl_cgrp")?,
         };
+        let (task_in_iowait, in_iowait_mask) = types.flag("task_struct", "in_iowait")?;
+        let (task_in_memstall, in_memstall_mask) =
+            types.flag("task_struct", "in_memstall").unwrap_or((task_in_iowait, 0));
+        let [css_set_memory, memcg_max, memcg_watermark] = memcg_offsets(types).unwrap_or_default();
         let offsets = Offsets {
             task_pid: int("task_struct", "pid")?,
+            task_tgid: int("task_struct", "tgid")?,
             task_state: int("task_struct", "__state")?,
+            task_bpf_storage: word("task_struct", "bpf_storage")?,
+            task_start_time: word("task_struct", "start_time")?,
+            task_sched_delayed: delayed.unwrap_or(0),
+            task_flags: int("task_struct", "flags")?,
+            task_in_iowait,
+            task_in_memstall,
+            task_comm: types.offset("task_struct", "comm", 16)?,
+            task_group_leader: word("task_struct", "group_leader")?,
+            task_policy: int("task_struct", "policy")?,
+            task_nr_cpus_allowed: int("task_struct", "nr_cpus_allowed")?,
+            task_cpus_mask: word("task_struct", "cpus_mask.bits[0]")?,
+            task_signal: word("task_struct", "signal")?,
+            signal_oom_mm: word("signal_struct", "oom_mm")?,
+            signal_group_exit_code: int("signal_struct", "group_exit_code")?,
+            signal_flags: int("signal_struct", "flags")?,
+            css_set_memory,
+            memcg_max,
+            memcg_watermark,
             task_cgroups: word("task_struct", "cgroups")?,
             task_nvcsw: word("task_struct", "nvcsw")?,
             task_nivcsw: word("task_struct", "nivcsw")?,
+            task_sum_exec_runtime: word("task_struct", "se.sum_exec_runtime")?,
+            task_exec_start: word("task_struct", "se.exec_start")?,
             task_pcount: sched_info("sched_info.pcount")?,
             task_run_delay: sched_info("sched_info.run_delay")?,
             task_last_arrival: sched_info("sched_info.last_arrival")?,
@@ -70,67 +121,57 @@ impl Layout {
             task_cfs_rq,
             cfs_rq_rq,
             rq_clock,
+            rq_clock_task,
             rq_cpu,
             cfs_rq_throttled_time,
             cfs_rq_throttle_count,
         };
-        let is_recent = KernelVersion::current().is_ok_and(|it| it >= KernelVersion::new(7, 2, 0));
-        let sleep_in_run_delay = match (types.find("sched_entity", "sched_delayed"), queue) {
-            (None, _) => SleepInRunDelay::Negligible,
-            _ if is_recent => SleepInRunDelay::Negligible,
-            (Some(_), Some(_)) => SleepInRunDelay::Corrected,
-            (Some(_), None) => SleepInRunDelay::Uncorrected,
-        };
-        Ok(Self { offsets, sleep_in_run_delay, blame: queue.is_some() })
+        Ok(Self {
+            offsets,
+            features,
+            in_iowait_mask,
+            in_memstall_mask,
+            block: block_offsets(types),
+        })
     }
 }
 
-pub struct Types(TypeInformation);
-
-impl Types {
-    pub fn parse(btf: &[u8]) -> Result<Self> {
-        let types = TypeInformation::new(&Bytes(btf));
-        Ok(Self(types.map_err(|err| anyhow!("cannot parse {BTF_PATH}: {err:?}"))?))
-    }
-
-    /// The value of an enumerator.
-    pub fn constant(&self, enumeration: &str, name: &str) -> Result<u32> {
-        let values = match self.0.id_of(enumeration).and_then(|id| self.0.from_id(id)) {
-            Some(TypeVariant::Enum(found)) => found.named_value_list().clone(),
-            _ => Vec::new(),
-        };
-        match values.iter().find(|value| value.name == name).map(|value| value.value) {
-            Some(Integer32Value::Signed(value)) => Ok(value.cast_unsigned()),
-            Some(Integer32Value::Unsigned(value)) => Ok(value),
-            None => bail!("this kernel has no `{name}`"),
-        }
-    }
-
-    /// The field's type and offset.
-    fn find(&self, structure: &str, path: &str) -> Option<(u32, Offset)> {
-        self.0.offset_of(self.0.id_of(structure)?, path).ok()
-    }
-
-    pub fn controller_id(&self, controller: &str) -> Result<u32> {
-        let name = format!("{}_cgrp_id", if controller == "blkio" { "io" } else { controller });
-        self.constant("cgroup_subsys_id", &name)
-    }
-
-    pub fn offset(&self, structure: &str, path: &str, size: usize) -> Result<u32> {
-        let Some((field, Offset::ByteOffset(offset))) = self.find(structure, path) else {
-            bail!("this kernel has no `{structure}.{path}`");
-        };
-        let found = self.0.size_of(field).ok();
-        ensure!(found == Some(size), "this kernel's `{structure}.{path}` is not {size} bytes");
-        Ok(offset)
-    }
+/// A `mem_cgroup` begins with its `cgroup_subsys_state`.
+fn memcg_offsets(types: &KernelTypes) -> Result<[u32; 3]> {
+    Ok([
+        types.offset("css_set", &format!("subsys[{}]", types.controller_id("memory")?), 8)?,
+        types.offset("mem_cgroup", "memory.max", 8)?,
+        types.offset("mem_cgroup", "memory.watermark", 8)?,
+    ])
 }
 
-struct Bytes<'a>(&'a [u8]);
+fn queue_offsets(types: &KernelTypes) -> Result<[u32; 5]> {
+    Ok([
+        types.offset("task_struct", "se.cfs_rq", 8)?,
+        types.offset("cfs_rq", "rq", 8)?,
+        types.offset("rq", "clock", 8)?,
+        types.offset("rq", "clock_task", 8)?,
+        types.offset("rq", "cpu", 4)?,
+    ])
+}
 
-impl Readable for Bytes<'_> {
-    fn read(&self, offset: u64, buffer: &mut [u8]) -> btfparse::Result<()> {
-        let mut rest = self.0.get(offset as usize..).unwrap_or_default();
-        Ok(std::io::Read::read_exact(&mut rest, buffer)?)
-    }
+pub fn block_offsets(types: &KernelTypes) -> Result<BlockOffsets> {
+    let bio_blkg = types.offset("bio", "bi_blkg", 8).context("it needs CONFIG_BLK_CGROUP=y")?;
+    let io = types.controller_id("io")?;
+    Ok(BlockOffsets {
+        request_bio: types.offset("request", "bio", 8)?,
+        request_data_len: types.offset("request", "__data_len", 4)?,
+        bio_opf: types.offset("bio", "bi_opf", 4)?,
+        bio_blkg,
+        bio_bdev: types.offset("bio", "bi_bdev", 8)?,
+        bdev_disk: types.offset("block_device", "bd_disk", 8)?,
+        disk_part0: types.offset("gendisk", "part0", 8)?,
+        bdev_dev: types.offset("block_device", "bd_dev", 4)?,
+        blkg_blkcg: types.offset("blkcg_gq", "blkcg", 8)?,
+        blkcg_cgroup: types.offset("blkcg", "css.cgroup", 8)?,
+        task_cgroups: types.offset("task_struct", "cgroups", 8)?,
+        css_set_io: types.offset("css_set", &format!("subsys[{io}]"), 8)?,
+        preflush: 1 << types.constant("req_flag_bits", "__REQ_PREFLUSH")?,
+        padding: 0,
+    })
 }

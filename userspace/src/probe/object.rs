@@ -5,13 +5,13 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, anyhow};
 use bytemuck::{Pod, Zeroable};
-use cgmeter_abi::{Config, Offsets, PLACEHOLDER, Row};
+use cgmeter_abi::{Config, KernelRow, Offsets, PLACEHOLDER};
 use object::{Object, ObjectSection, ObjectSymbol, SectionKind};
 
 #[cfg(target_endian = "little")]
-const OBJECT: &[u8] = include_bytes!("../../../ebpf/objects/cgmeter.bpfel.o");
+const OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/objects/cgmeter.bpfel.o");
 #[cfg(target_endian = "big")]
-const OBJECT: &[u8] = include_bytes!("../../../ebpf/objects/cgmeter.bpfeb.o");
+const OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/objects/cgmeter.bpfeb.o");
 
 /// A `bpf_insn`.
 #[repr(C, packed)]
@@ -29,32 +29,44 @@ struct MapDefinition {
     map_type: u32,
     key_size: u32,
     value_size: u32,
+    max_entries: u32,
+    map_flags: u32,
 }
 
-pub fn fitted(config: &Config) -> Result<Vec<u8>> {
+/// The hash maps that otherwise allocate each element as it is inserted.
+const GROWING_MAPS: [&str; 2] = ["ROWS", "USAGE"];
+
+pub fn fitted(config: &Config, preallocate: bool) -> Result<Vec<u8>> {
+    let elf = object::File::parse(OBJECT).map_err(|err| anyhow!("{err}"))?;
     let mut object = OBJECT.to_vec();
-    let (code, rows) = survey(&object)?;
-    for section in code {
+    for section in code_sections(&elf) {
         fill_in_offsets(bytemuck::cast_slice_mut(&mut object[section]), &config.offsets)?;
     }
-    // aya has no counterpart of libbpf's `bpf_map__set_value_size`.
-    let row_size = Row::size_with(config.events as usize) as u32;
-    object[rows + offset_of!(MapDefinition, value_size)..][..4]
-        .copy_from_slice(&row_size.to_ne_bytes());
+    // aya has no counterpart of libbpf's `bpf_map__set_value_size` or `bpf_map__set_map_flags`.
+    let mut set = |map, field: usize, value: u32| {
+        let at = definition(&elf, map).with_context(|| format!("the BPF object has no `{map}`"))?;
+        object[at + field..][..size_of::<u32>()].copy_from_slice(&value.to_ne_bytes());
+        anyhow::Ok(())
+    };
+    let row_size = KernelRow::size_with(config.events as usize) as u32;
+    set("ROWS", offset_of!(MapDefinition, value_size), row_size)?;
+    for map in GROWING_MAPS.into_iter().filter(|_| preallocate) {
+        set(map, offset_of!(MapDefinition, map_flags), 0)?;
+    }
     Ok(object)
 }
 
-/// Where the programs are, and where the definition of `ROWS` is.
-fn survey(object: &[u8]) -> Result<(Vec<Range<usize>>, usize)> {
-    let elf = object::File::parse(object).map_err(|err| anyhow!("{err}"))?;
+fn code_sections(elf: &object::File<'_>) -> Vec<Range<usize>> {
     let code = elf.sections().filter(|section| section.kind() == SectionKind::Text);
     let code = code.filter_map(|section| section.file_range());
-    let rows = elf.symbol_by_name("ROWS").and_then(|symbol| {
-        let (section, _) = elf.section_by_index(symbol.section_index()?).ok()?.file_range()?;
-        Some((section + symbol.address()) as usize)
-    });
-    let code = code.map(|(start, len)| start as usize..(start + len) as usize).collect();
-    Ok((code, rows.context("the BPF object has no `ROWS`")?))
+    code.map(|(start, len)| start as usize..(start + len) as usize).collect()
+}
+
+/// Where in the object a map's definition is.
+fn definition(elf: &object::File<'_>, map: &str) -> Option<usize> {
+    let symbol = elf.symbol_by_name(map)?;
+    let (section, _) = elf.section_by_index(symbol.section_index()?).ok()?.file_range()?;
+    Some((section + symbol.address()) as usize)
 }
 
 /// Does what a CO-RE relocation would, so that reading a kernel field is one instruction.

@@ -3,29 +3,27 @@
 
 use std::collections::BTreeMap;
 
-use cgmeter_abi::EventTotals;
 use log::warn;
 
-use super::Tally;
-use super::perf::{PerfGroup, Times, Uncountable};
-use crate::events::{Plan, Scope};
+use super::availability::Uncountable;
+use super::perf::{PerfGroup, Times};
+use crate::events::Plan;
+use crate::model::{EventCount, Scope, Usage};
 
 pub struct Packages {
     columns: usize,
-    /// By package and column: one for each box and each CPU that speaks for it.
-    meters: BTreeMap<(u32, usize), Vec<Meter>>,
+    /// By package and column: one for each box and each CPU that it is read on.
+    counters_of_boxes: BTreeMap<(u32, usize), Vec<BoxCounters>>,
 }
 
-/// What each box gained between two readings, by package and column.
-pub struct Gains {
-    columns: usize,
-    boxes: BTreeMap<(u32, usize), Vec<Gain>>,
-}
+/// Each box's count and times, in the order of [`Packages`]'s counters.
+#[derive(Default)]
+pub struct BoxReadings(Vec<BoxDelta>);
 
 /// `None` if the box could not be read.
-type Gain = Option<(u64, Times)>;
+type BoxDelta = Option<(u64, Times)>;
 
-struct Meter {
+struct BoxCounters {
     /// `None` if it could not be opened, which makes the sum unknown.
     group: Option<PerfGroup>,
     last: (u64, Times),
@@ -34,7 +32,7 @@ struct Meter {
 impl Packages {
     /// Starts those that can be counted. The kernel multiplexes those that do not fit a box.
     pub fn start(plan: &Plan, uncountable: &[Option<Uncountable>]) -> Self {
-        let mut meters = BTreeMap::<_, Vec<_>>::new();
+        let mut counters_of_boxes = BTreeMap::<_, Vec<_>>::new();
         let polled = plan.columns.iter().enumerate().filter(|(_, e)| e.scope == Scope::Package);
         for (column, event) in polled.filter(|(column, _)| uncountable[*column].is_none()) {
             for counter in &event.counters {
@@ -45,38 +43,39 @@ impl Packages {
                             warn!("cannot count {event} on {} of CPU {cpu}: {err}", counter.pmu);
                         });
                     let package = plan.packages.get(&cpu).copied().unwrap_or(0);
-                    let meter = Meter { group: group.ok(), last: Default::default() };
-                    meters.entry((package, column)).or_default().push(meter);
+                    let meter = BoxCounters { group: group.ok(), last: Default::default() };
+                    counters_of_boxes.entry((package, column)).or_default().push(meter);
                 }
             }
         }
-        Self { columns: plan.columns.len(), meters }
+        Self { columns: plan.columns.len(), counters_of_boxes }
     }
 
-    pub fn read(&mut self) -> Gains {
-        let boxes = self.meters.iter_mut();
-        let boxes = boxes.map(|(key, meters)| (*key, meters.iter_mut().map(Meter::gain).collect()));
-        Gains { columns: self.columns, boxes: boxes.collect() }
+    /// It changes nothing, so a reading that is not used loses nothing.
+    pub fn read(&self) -> BoxReadings {
+        let counters_of_boxes = self.counters_of_boxes.values().flatten();
+        BoxReadings(counters_of_boxes.map(|meter| meter.group.as_ref()?.read()).collect())
     }
-}
 
-impl Gains {
-    /// Each package's estimates. Its tally has nothing but events, and their counted time is
-    /// out of the interval's length.
-    pub fn tallies(self, interval_ns: u64) -> BTreeMap<u32, Tally> {
-        let mut tallies = BTreeMap::<_, Tally>::new();
-        for ((package, column), gains) in self.boxes {
-            let events = &mut tallies.entry(package).or_default().events;
-            events.resize(self.columns, EventTotals::default());
-            events[column] = sum(&gains, interval_ns).unwrap_or_default();
+    /// Each package's estimates since the last readings that were passed here. Its usage has
+    /// nothing but events, and their counted time is out of the interval's length.
+    pub fn usages(&mut self, readings: BoxReadings, interval_ns: u64) -> BTreeMap<u32, Usage> {
+        let (mut usages, mut readings) = (BTreeMap::<_, Usage>::new(), readings.0.into_iter());
+        for (&(package, column), counters_of_boxes) in &mut self.counters_of_boxes {
+            let deltas: Vec<_> =
+                counters_of_boxes.iter_mut().map(|it| it.delta(readings.next()?)).collect();
+            let Usage { events, charged_ns, .. } = usages.entry(package).or_default();
+            *charged_ns = interval_ns;
+            events.resize(self.columns, EventCount::default());
+            events[column] = sum(&deltas, interval_ns).unwrap_or_default();
         }
-        tallies
+        usages
     }
 }
 
-impl Meter {
-    fn gain(&mut self) -> Gain {
-        let (count, times) = self.group.as_ref()?.read()?;
+impl BoxCounters {
+    fn delta(&mut self, reading: BoxDelta) -> BoxDelta {
+        let (count, times) = reading?;
         let (last_count, last) = std::mem::replace(&mut self.last, (count, times));
         let enabled_ns = times.enabled_ns.checked_sub(last.enabled_ns)?;
         let running_ns = times.running_ns.checked_sub(last.running_ns)?;
@@ -85,10 +84,10 @@ impl Meter {
 }
 
 /// Scales each box by its own running time. One box that did not run leaves no sum.
-fn sum(gains: &[Gain], interval_ns: u64) -> Option<EventTotals> {
-    let mut totals = EventTotals { count: 0, counted_ns: interval_ns };
-    for gain in gains {
-        let (count, Times { enabled_ns, running_ns }) = (*gain)?;
+fn sum(deltas: &[BoxDelta], interval_ns: u64) -> Option<EventCount> {
+    let mut totals = EventCount::new(0, interval_ns);
+    for delta in deltas {
+        let (count, Times { enabled_ns, running_ns }) = (*delta)?;
         let scale = |value: u64, above: u64, below: u64| {
             u64::try_from((u128::from(value) * u128::from(above)).checked_div(below.into())?).ok()
         };
@@ -104,8 +103,8 @@ mod tests {
 
     /// Each box's count, and for how many of 100 ns it ran.
     fn check(boxes: &[(u64, u64)], expected: Option<(u64, u64)>) {
-        let gain = |&(count, running_ns)| Some((count, Times { enabled_ns: 100, running_ns }));
-        let totals = sum(&boxes.iter().map(gain).collect::<Vec<_>>(), 100);
+        let delta = |&(count, running_ns)| Some((count, Times { enabled_ns: 100, running_ns }));
+        let totals = sum(&boxes.iter().map(delta).collect::<Vec<_>>(), 100);
         assert_eq!(totals.map(|totals| (totals.count, totals.counted_ns)), expected);
     }
 

@@ -1,16 +1,17 @@
-//! perf groups on one CPU: opening them, and finding by trial which events fit together.
+//! Opens perf groups, and starts, stops and reads them.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use anyhow::{Result, bail};
-use cgmeter_abi::Group;
+use cgmeter_abi::InstalledGroup;
 use perf_event_open_sys::bindings::{
     PERF_FORMAT_TOTAL_TIME_ENABLED, PERF_FORMAT_TOTAL_TIME_RUNNING, perf_event_attr,
 };
 
-use super::{host, sys};
-use crate::events::{Counter, CounterKind, Encoding, Event, NO_PMU, Plan, Scope};
+use super::host;
+use super::sys::{self, Target};
+use crate::events::{Counter, Encoding, Event, Plan};
+use crate::model::Scope;
 
 /// Events that the kernel puts on the PMU together or not at all.
 pub struct PerfGroup {
@@ -18,7 +19,7 @@ pub struct PerfGroup {
     fds: Vec<OwnedFd>,
     /// For each member, which of `fds` counts it. Members that are alike share one.
     sources: Vec<usize>,
-    abi: Group,
+    abi: InstalledGroup,
 }
 
 /// For how long a group has been enabled, and for how much of that it was on the PMU.
@@ -30,7 +31,8 @@ pub struct Times {
 
 impl PerfGroup {
     /// Opens a group of the plan's columns, stopped. A `pinned` one is never multiplexed:
-    /// it counts all the time, or fails.
+    /// it counts all the time, or fails. It also outranks every counter that follows a task, and
+    /// puts a pinned one for which there is then no room into its error state for good.
     pub fn open(plan: &Plan, members: &[usize], cpu: u32, pinned: bool) -> io::Result<Self> {
         let encodings = members.iter().map(|&column| Some(plan.counter(column, cpu)?.encoding));
         let encodings = encodings.collect::<Option<Vec<_>>>().ok_or(io::ErrorKind::NotFound)?;
@@ -44,6 +46,15 @@ impl PerfGroup {
 
     /// Opens a group that the BPF programs will not read.
     pub fn of(encodings: &[Encoding], cpu: u32, pinned: bool) -> io::Result<Self> {
+        Self::on(encodings, Target::Cpu(cpu), pinned)
+    }
+
+    /// Opens a counter for the calling thread, stopped.
+    pub fn of_this_thread(encoding: Encoding) -> io::Result<Self> {
+        Self::on(&[encoding], Target::ThisThread, false)
+    }
+
+    fn on(encodings: &[Encoding], target: Target, pinned: bool) -> io::Result<Self> {
         let (mut fds, mut sources) = (Vec::<OwnedFd>::new(), Vec::new());
         for (member, &encoding) in encodings.iter().enumerate() {
             if let Some(twin) = encodings[..member].iter().position(|other| *other == encoding) {
@@ -59,9 +70,9 @@ impl PerfGroup {
                 attr.set_pinned(pinned.into());
             }
             sources.push(fds.len());
-            fds.push(sys::perf_event_open(attr, cpu, fds.first().map(AsFd::as_fd))?);
+            fds.push(sys::perf_event_open(attr, target, fds.first().map(AsFd::as_fd))?);
         }
-        Ok(Self { fds, sources, abi: Group::default() })
+        Ok(Self { fds, sources, abi: InstalledGroup::default() })
     }
 
     pub fn enable(&self, enabled: bool) -> io::Result<()> {
@@ -80,9 +91,9 @@ impl PerfGroup {
         self.read().map(|(_, times)| times)
     }
 
-    /// Starts a pinned group, and says whether it got its counters.
-    fn runs(&self) -> bool {
-        self.enable(true).is_ok() && self.times().is_some()
+    /// How many events it has open.
+    pub fn events(&self) -> u64 {
+        self.fds.len() as u64
     }
 
     /// Each member's descriptor.
@@ -91,100 +102,44 @@ impl PerfGroup {
     }
 
     /// The group as the BPF programs know it.
-    pub fn to_abi(&self) -> Group {
+    pub fn to_abi(&self) -> InstalledGroup {
         self.abi
     }
 }
 
-/// How a CPU's columns are split into groups.
-#[derive(Clone, Default)]
-pub struct Packing {
-    countable: Vec<usize>,
-    pub groups: Vec<Vec<usize>>,
-    /// Whether another user of the PMU made the groups smaller than they could be.
-    pub crowded: bool,
+/// Keeps the PMU's driver initialised for as long as it lives. On x86 the first event to open and
+/// the last to close reserve and release buffers on every CPU, with an interrupt for each, and
+/// trials would otherwise do that over and over. It is never enabled, so it takes no counter.
+pub struct PmuReservation {
+    _event: Option<PerfGroup>,
 }
 
-/// Splits what `cpu` can count into few groups that will run. `earlier` holds other CPUs'
-/// packings, and one of those that suits spares the search.
-///
-/// Opening a group only proves that it fits an empty PMU. The NMI watchdog and other
-/// programs hold counters too, so each group is also started, pinned, for a moment.
-pub fn pack(plan: &Plan, cpu: u32, earlier: &mut Vec<Packing>) -> Packing {
-    let opens = |&column: &usize| plan.counter(column, cpu).is_some_and(|c| open(c, cpu).is_ok());
-    let countable: Vec<_> = (0..plan.columns.len()).filter(opens).collect();
-    let mut crowded = false;
-    let mut fits = |members: &[usize]| {
-        let Ok(group) = PerfGroup::open(plan, members, cpu, true) else { return false };
-        let runs = group.runs();
-        crowded |= !runs;
-        runs
-    };
-    let alike = earlier.iter().rfind(|packing| packing.countable == countable);
-    let runs = |packing: &&Packing| packing.groups.iter().all(|g| g.len() == 1 || fits(g));
-    if let Some(packing) = alike.filter(runs) {
-        return packing.clone();
+impl PmuReservation {
+    pub fn for_plan(plan: &Plan) -> Self {
+        let mut cycles = Encoding::CYCLES;
+        cycles.exclude.guest = true;
+        let open = |cpu: &u32| PerfGroup::of(&[cycles], *cpu, false).ok();
+        let cpus = plan.uses_core_pmu().then(host::online_cpus).and_then(Result::ok);
+        Self { _event: cpus.and_then(|cpus| open(cpus.first()?)) }
     }
-    let groups = plan.pack(cpu, &countable, &mut fits);
-    earlier.push(Packing { countable, groups, crowded });
-    earlier[earlier.len() - 1].clone()
 }
 
-/// The groups that `cpu` would take turns with, unless we may not open counters.
-pub fn try_groups(plan: &Plan, cpu: u32) -> Option<Vec<Vec<usize>>> {
-    let denied = |event| matches!(verdict(event, &[cpu]), Some(Uncountable::Denied(_)));
-    (!plan.columns.iter().any(denied)).then(|| pack(plan, cpu, &mut Vec::new()).groups)
+/// Opens a counter just to see whether that works.
+pub fn try_open(counter: &Counter, cpu: u32) -> io::Result<()> {
+    let encodings: Vec<_> = counter.leader().into_iter().chain([counter.encoding]).collect();
+    PerfGroup::of(&encodings, cpu, false).map(drop)
 }
 
-/// Why an event cannot be counted. "Absent" and "denied" need different advice.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Uncountable {
-    /// Its name already told us.
-    #[error("{0}")]
-    Unavailable(String),
-    #[error("this CPU has no such counter; choose other events with -e")]
-    NotOnThisCpu,
-    #[error("its PMU refuses these terms or modifiers; some cannot tell user from kernel")]
-    Refused,
-    #[error("{0}")]
-    Denied(String),
-    #[error("perf_event_open failed: {0}")]
-    Other(String),
-}
-
-/// For each column, why no CPU can count it, if none can. It is an error if the user named
-/// such an event, or a `{group}` that the PMU cannot hold.
-pub fn survey(plan: &Plan) -> Result<Vec<Option<Uncountable>>> {
-    let cpus = host::online_cpus()?;
-    let verdicts: Vec<_> = plan.columns.iter().map(|event| verdict(event, &cpus)).collect();
-    for (event, why) in plan.columns.iter().zip(&verdicts) {
-        if let (true, Some(why)) = (event.required, why) {
-            bail!("cannot count {event}: {why}");
-        }
-    }
-    for &cpu in &cpus {
-        for (members, group) in plan.strict_groups(cpu) {
-            let runs = |group: Vec<_>| {
-                group.len() < 2
-                    || PerfGroup::open(plan, &group, cpu, true).is_ok_and(|it| it.runs())
-            };
-            if !group.is_some_and(runs) {
-                let names: Vec<_> =
-                    members.iter().map(|&c| plan.columns[c].name.as_str()).collect();
-                let names = names.join(",");
-                bail!(
-                    "the free counters cannot count `{{{names}}}` at once; `:W` lets it be split"
-                );
-            }
-        }
-    }
-    Ok(verdicts)
-}
-
-/// Whether perf has let go of `cpu`, which it does a while before the CPU is offline.
+/// Whether perf has stopped counting on `cpu`, which it does a while before the CPU is offline.
 pub fn has_left(cpu: u32) -> bool {
     let opened = PerfGroup::of(&[Encoding::DUMMY], cpu, false);
     opened.is_err_and(|err| err.raw_os_error() == Some(libc::ENODEV))
+}
+
+/// Whether an error says nothing about the event, only that the process or the host is short
+/// of something for now.
+pub fn is_transient(err: &io::Error) -> bool {
+    matches!(err.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EINTR))
 }
 
 /// The most descriptors that counting on `cpus` CPUs can take.
@@ -194,47 +149,9 @@ pub fn descriptors(plan: &Plan, cpus: usize) -> usize {
         Scope::Package => event.counters.iter().flat_map(|counter| &counter.cpus).flatten().count(),
     };
     // Each group may repeat a leader or a clock, and any group but the last has several events.
-    let repeats = if plan.has_riders() { cpus * plan.columns.len().div_ceil(2) } else { 0 };
+    let repeats =
+        if plan.has_repeated_columns() { cpus * plan.columns.len().div_ceil(2) } else { 0 };
     plan.columns.iter().map(of).sum::<usize>() + repeats
-}
-
-fn verdict(event: &Event, online: &[u32]) -> Option<Uncountable> {
-    if let Some(why) = &event.unavailable {
-        return Some(Uncountable::Unavailable(why.clone()));
-    }
-    let mut first = None;
-    for counter in &event.counters {
-        let cpus = counter.cpus.as_deref().unwrap_or(online);
-        for &cpu in cpus.iter().filter(|cpu| online.contains(cpu)) {
-            let err = open(counter, cpu).err()?;
-            first.get_or_insert_with(|| explain(&err, counter, cpu));
-        }
-    }
-    first.or(Some(Uncountable::Unavailable("none of its PMU's CPUs is online".to_owned())))
-}
-
-/// Opens a counter just to see whether that works.
-fn open(counter: &Counter, cpu: u32) -> io::Result<()> {
-    let encodings: Vec<_> = counter.leader().into_iter().chain([counter.encoding]).collect();
-    PerfGroup::of(&encodings, cpu, false).map(drop)
-}
-
-fn explain(err: &io::Error, counter: &Counter, cpu: u32) -> Uncountable {
-    let on_core = counter.kind != CounterKind::Other;
-    match err.raw_os_error() {
-        Some(libc::EACCES | libc::EPERM) => Uncountable::Denied(host::explain_denied_counter()),
-        Some(libc::EINVAL | libc::EOPNOTSUPP) if !on_core => Uncountable::Refused,
-        Some(libc::ENOENT | libc::EOPNOTSUPP | libc::ENODEV | libc::EINVAL) => {
-            // On a hybrid CPU the plain `cycles` opens on only one kind of core.
-            let has_pmu =
-                counter.cpus.is_some() || PerfGroup::of(&[Encoding::CYCLES], cpu, false).is_ok();
-            match has_pmu || !on_core {
-                true => Uncountable::NotOnThisCpu,
-                false => Uncountable::Unavailable(NO_PMU.to_owned()),
-            }
-        }
-        _ => Uncountable::Other(err.to_string()),
-    }
 }
 
 fn attr(Encoding { pmu_type, config, exclude }: Encoding) -> perf_event_attr {

@@ -2,20 +2,24 @@
 //! space drives. Nothing is pinned, so all of it goes when the process does.
 
 use std::io::{self, Read};
-use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use aya::maps::{Map, MapData};
+use aya::maps::Map;
+use aya::programs::tp_btf::BtfTracePointLink;
 use aya::programs::{
-    BtfTracePoint, Iter, Program, ProgramError, RawTracePoint, RawTracePointRunOptions, TestRun,
+    BtfTracePoint, FEntry, Iter, Program, ProgramError, RawTracePoint, RawTracePointRunOptions,
+    TestRun,
 };
 use aya::{Btf, Ebpf, EbpfLoader};
-use cgmeter_abi::{Config, FLUSH_AND_INSTALL, FLUSH_ONLY, Group, Waiting};
+use bytemuck::{Pod, Zeroable};
+use cgmeter_abi::profile::{BlockOffsets, ProfileConfig};
+use cgmeter_abi::{Config, FlushArguments, OngoingWait};
 use log::debug;
 
-use super::object;
-use super::sys::{self, Plain};
+use super::bpf_log::BpfLog;
+use super::sys::{self, Plain, RawMap};
+use super::{host, object, sizes};
 
 pub struct Programs {
     pub ebpf: Ebpf,
@@ -23,75 +27,134 @@ pub struct Programs {
     pub timed_reads: bool,
 }
 
+/// How large to make the maps.
+#[derive(Clone, Copy)]
+pub struct MapSizes {
+    pub rows: u32,
+    pub preallocate_rows: bool,
+    /// One more than the highest number that a CPU can ever have.
+    pub cpus: u32,
+    /// The same, if progress is sampled.
+    pub sampled_cpus: u32,
+    pub pairs: u32,
+    pub details: u32,
+    pub requests: u32,
+}
+
 impl Programs {
     /// Loads with timed reads if the kernel allows them, and without if not.
-    pub fn load(config: Config, max_rows: u32, cpus: u32) -> Result<Self> {
-        let object = object::fitted(&config)?;
+    pub fn load(config: Config, block: BlockOffsets, sizes: MapSizes) -> Result<Self> {
+        let object = object::fitted(&config, sizes.preallocate_rows)?;
         let timed = Plain(Config { timed_reads: 1, ..config });
         let untimed = Plain(Config { timed_reads: 0, ..config });
-        // The level is a constant to the verifier, so logging that is off is not even loaded.
-        let logging = log::log_enabled!(log::Level::Debug);
-        let log_level = if logging { aya_log::Level::Debug as u8 } else { 0 };
+        let log_level = BpfLog::level();
+        let profile = Plain(ProfileConfig { is_look: 1, block, ..Zeroable::zeroed() });
         let mut loader = EbpfLoader::new();
         loader
             .btf(None)
             .allow_unsupported_maps()
-            .map_max_entries("ROWS", max_rows)
-            .map_max_entries("CPUS", cpus)
-            .map_max_entries("TIMELINES", cpus)
-            .map_max_entries("PAIRS", max_pairs(cpus))
+            .map_max_entries("ROWS", sizes.rows)
+            .map_max_entries("CPUS", sizes.cpus)
+            .map_max_entries("TIMELINES", sizes.cpus)
+            .map_max_entries("SAMPLING", sizes.sampled_cpus)
+            .map_max_entries("PROGRESS", sizes.sampled_cpus)
+            .map_max_entries("PAIRS", sizes.pairs)
+            .map_max_entries("STALLS", sizes::MOST_STALL_SUMS)
+            .map_max_entries("DETAILS", sizes.details)
+            .map_max_entries("STARTED", sizes.requests)
+            .override_global("PROFILE", &profile, true)
             .override_global(aya_log::LEVEL, &log_level, true);
         let mut load = |config, timed_reads| {
             let ebpf =
                 loader.override_global::<&Plain<Config>>("CONFIG", config, true).load(&object);
-            let mut programs = Self { ebpf: ebpf.map_err(explain)?, timed_reads };
-            programs.get::<RawTracePoint>("flush")?.load().map_err(explain)?;
+            let mut programs = Self { ebpf: ebpf?, timed_reads };
+            programs.get::<RawTracePoint>("flush")?.load()?;
             anyhow::Ok(programs)
         };
-        load(&timed, true).or_else(|err| {
-            debug!("reading counters without times: {err}");
-            load(&untimed, false)
-        })
+        // Any other failure is no reason to pin counters.
+        let is_refusal = |err: &anyhow::Error| {
+            matches!(err.downcast_ref(), Some(ProgramError::LoadError { io_error, .. })
+                if !super::perf::is_transient(io_error))
+        };
+        match load(&timed, true) {
+            Err(err) if is_refusal(&err) => {
+                debug!("reading counters without times: {}", explain(err));
+                load(&untimed, false).map_err(explain)
+            }
+            loaded => loaded.map_err(explain),
+        }
     }
 
-    /// Loads the task iterator, and the program of the same name for each tracepoint.
-    pub fn load_tracing<'a>(&mut self, tracepoints: impl Iterator<Item = &'a str>) -> Result<()> {
-        let btf = Btf::from_sys_fs()?;
-        for name in tracepoints {
-            let loaded = self.get::<BtfTracePoint>(name)?.load(name, &btf);
+    /// Loads programs that are named for their tracepoints or kernel functions.
+    pub fn load_hooks(&mut self, names: &[&str], btf: &Btf) -> Result<()> {
+        for name in names {
+            let loaded = match self.get::<FEntry>(name) {
+                Ok(program) => program.load(name, btf),
+                Err(_) => self.get::<BtfTracePoint>(name)?.load(name, btf),
+            };
             loaded.map_err(explain).with_context(|| format!("loading `{name}`"))?;
         }
-        self.get::<Iter>("sweep")?.load("task", &btf).map_err(explain)
+        Ok(())
     }
 
-    pub fn attach(&mut self, tracepoints: &[&str]) -> Result<()> {
-        for name in tracepoints {
-            let attached = self.get::<BtfTracePoint>(name)?.attach();
+    pub fn load_task_iterator(&mut self, name: &str, btf: &Btf) -> Result<()> {
+        let loaded = self.get::<Iter>(name)?.load("task", btf);
+        loaded.map_err(explain).with_context(|| format!("loading `{name}`"))
+    }
+
+    pub fn attach(&mut self, names: &[&str]) -> Result<()> {
+        for name in names {
+            let attached = match self.get::<FEntry>(name) {
+                Ok(program) => program.attach().map(drop),
+                Err(_) => self.get::<BtfTracePoint>(name)?.attach().map(drop),
+            };
             attached.map_err(explain).with_context(|| format!("attaching to `{name}`"))?;
         }
         Ok(())
     }
 
-    /// Visits every task: adopts the new ones, and returns the waits in progress.
-    pub fn sweep(&mut self) -> Result<Vec<Waiting>> {
-        // The program tells the time by when this thread last got a CPU.
-        nap()?;
-        let program = self.get::<Iter>("sweep")?;
-        let link = program.attach()?;
-        let mut file = program.take_link(link)?.into_file()?;
-        let mut output = Vec::new();
-        file.read_to_end(&mut output).context("iterating over tasks")?;
-        Ok(output.chunks_exact(size_of::<Waiting>()).map(bytemuck::pod_read_unaligned).collect())
+    /// Attaches a tracepoint's program until the link is dropped.
+    pub fn link(&mut self, name: &str) -> Result<BtfTracePointLink> {
+        let program = self.get::<BtfTracePoint>(name)?;
+        let link = program.attach().map_err(explain)?;
+        Ok(program.take_link(link)?)
     }
 
-    /// Interrupts `cpu` to bring its charges up to date, and then makes `install` its
-    /// counter group. Returns whether the CPU was online.
-    pub fn flush(&mut self, cpu: u32, install: Option<Group>) -> Result<bool> {
+    /// Detaches a tracepoint's program for good.
+    pub fn unload(&mut self, name: &str) -> Result<()> {
+        Ok(self.get::<BtfTracePoint>(name)?.unload()?)
+    }
+
+    /// Runs a task iterator, and returns the records that it printed.
+    pub fn iterate<T: Pod>(&mut self, name: &str) -> Result<Vec<T>> {
+        let mut output = Vec::new();
+        let mut run = || {
+            let program = self.get::<Iter>(name)?;
+            let link = program.attach()?;
+            anyhow::Ok(program.take_link(link)?.into_file()?.read_to_end(&mut output)?)
+        };
+        run().context("iterating over tasks")?;
+        Ok(output.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect())
+    }
+
+    /// Visits every task: gives storage to the new ones, and returns the waits in progress.
+    pub fn sweep(&mut self) -> Result<Vec<OngoingWait>> {
+        // The program tells the time by when this thread last got a CPU.
+        sleep_briefly()?;
+        self.iterate("sweep")
+    }
+
+    /// Visits every task, and charges what the short path has skipped.
+    pub fn settle(&mut self) -> Result<()> {
+        self.iterate::<u8>("settle").map(drop)
+    }
+
+    /// Interrupts `cpu` to bring its charges up to date. Returns whether it was online.
+    pub fn flush(&mut self, cpu: u32, arguments: FlushArguments) -> Result<bool> {
         let mut options = RawTracePointRunOptions::new();
         options.cpu = Some(cpu);
-        options.args[0] = if install.is_some() { FLUSH_AND_INSTALL } else { FLUSH_ONLY };
-        options.args[1..3]
-            .copy_from_slice(&bytemuck::cast::<_, [u64; 2]>(install.unwrap_or_default()));
+        let words: &[u64] = bytemuck::cast_slice(std::slice::from_ref(&arguments));
+        options.args[..words.len()].copy_from_slice(words);
         match self.get::<RawTracePoint>("flush")?.test_run(options) {
             Ok(_) => Ok(true),
             Err(ProgramError::SyscallError(err))
@@ -107,21 +170,15 @@ impl Programs {
         self.ebpf.take_map(name).with_context(|| format!("the BPF object has no map `{name}`"))
     }
 
-    pub fn take_map_data(&mut self, name: &str) -> Result<MapData> {
+    pub fn take_raw_map<K: Pod>(&mut self, name: &str) -> Result<RawMap<K>> {
         match self.take_map(name)? {
-            Map::Array(data) | Map::HashMap(data) | Map::PerfEventArray(data) => Ok(data),
+            Map::Array(data) | Map::HashMap(data) | Map::PerfEventArray(data) => RawMap::new(data),
             _ => bail!("the map `{name}` has an unexpected type"),
         }
     }
 
-    /// A second handle on an array, which leaves it there to be taken.
-    pub fn share_array(&self, name: &str) -> Result<Map> {
-        let Some(Map::Array(data)) = self.ebpf.map(name) else { bail!("`{name}` is no array") };
-        Ok(Map::Array(MapData::from_fd(data.fd().as_fd().try_clone_to_owned()?)?))
-    }
-
-    pub fn logger(&mut self) -> Result<aya_log::EbpfLogger<&'static dyn log::Log>> {
-        Ok(aya_log::EbpfLogger::init(&mut self.ebpf)?)
+    pub fn logger(&mut self) -> Result<aya_log::EbpfLogger<BpfLog>> {
+        Ok(aya_log::EbpfLogger::init_with_logger(&mut self.ebpf, BpfLog::default())?)
     }
 
     pub fn get<P>(&mut self, name: &str) -> Result<&mut P>
@@ -135,7 +192,7 @@ impl Programs {
 
 /// Leaves the CPU for a moment. A sleep that is over before the thread has left does not, and
 /// that is usual for a short one at real-time priority, where timers have no slack.
-pub fn nap() -> io::Result<()> {
+pub fn sleep_briefly() -> io::Result<()> {
     let (before, mut length) = (sys::voluntary_switches()?, Duration::from_micros(10));
     while sys::voluntary_switches()? == before {
         std::thread::sleep(length);
@@ -144,23 +201,38 @@ pub fn nap() -> io::Result<()> {
     Ok(())
 }
 
-/// Room for a second's samples of blame, even if each is of a pair of its own.
-fn max_pairs(cpus: u32) -> u32 {
-    (cpus * 4096).min(65_536)
-}
-
-/// Adds the remedy to a refusal that capabilities do not account for.
+/// Turns the kernel's refusal into one line, with the remedy if there is one. The whole of it,
+/// with the verifier's log, is logged at the level `debug`.
 pub fn explain(err: impl Into<anyhow::Error>) -> anyhow::Error {
     let err = err.into();
+    format!("{err:#}").lines().for_each(|line| debug!("{line}"));
     let mut causes = err.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
     if causes.any(|cause| cause.raw_os_error() == Some(libc::EPERM)) {
-        debug!("{err:#}");
         return anyhow!(
             "the kernel denies BPF to this process; run it outside any user namespace, and allow \
              bpf(2) in any seccomp, LSM or lockdown policy"
         );
     }
-    err
+    let Some(ProgramError::LoadError { io_error, verifier_log }) = err.downcast_ref() else {
+        return err;
+    };
+    match verifier_error(&verifier_log.to_string()) {
+        Some(line) if line.contains("bpf_probe_read") => anyhow!(
+            "kernel lockdown forbids BPF programs to read kernel memory; boot with \
+             lockdown=integrity in place of lockdown=confidentiality"
+        ),
+        Some(line) => host::mention_age(anyhow!(
+            "the kernel refuses the program: {io_error}: {line} (--log-level debug shows the \
+             verifier's log)"
+        )),
+        None => anyhow!("the kernel refuses the program: {io_error}"),
+    }
+}
+
+/// The last line of a verifier's log, but for its statistics.
+fn verifier_error(log: &str) -> Option<&str> {
+    let statistics = ["processed ", "stack depth ", "verification time ", "subprog "];
+    log.lines().rfind(|line| !line.is_empty() && !statistics.iter().any(|it| line.starts_with(it)))
 }
 
 #[cfg(test)]
@@ -175,7 +247,7 @@ mod tests {
             schedstat.split_whitespace().nth(2).unwrap().parse::<u64>().unwrap()
         };
         let before = arrivals();
-        (0..100).for_each(|_| super::nap().unwrap());
+        (0..100).for_each(|_| super::sleep_briefly().unwrap());
         assert!(arrivals() >= before + 100);
     }
 }

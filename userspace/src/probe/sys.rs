@@ -9,17 +9,27 @@ use bytemuck::Pod;
 use perf_event_open_sys::bindings::{PERF_FLAG_FD_CLOEXEC, perf_event_attr};
 use perf_event_open_sys::ioctls;
 
-/// Opens a counter for everything that runs on `cpu`.
+/// What a counter counts.
+#[derive(Clone, Copy)]
+pub enum Target {
+    /// Everything that runs on this CPU.
+    Cpu(u32),
+    ThisThread,
+}
+
 pub fn perf_event_open(
     mut attr: perf_event_attr,
-    cpu: u32,
+    target: Target,
     leader: Option<BorrowedFd<'_>>,
 ) -> io::Result<OwnedFd> {
     attr.size = size_of_val(&attr) as u32;
     let (leader, flags) = (leader.map_or(-1, |fd| fd.as_raw_fd()), PERF_FLAG_FD_CLOEXEC.into());
+    let (pid, cpu) = match target {
+        Target::Cpu(cpu) => (-1, cpu.cast_signed()),
+        Target::ThisThread => (0, -1),
+    };
     // SAFETY: `attr` is as large as it says.
-    let fd =
-        unsafe { perf_event_open_sys::perf_event_open(&mut attr, -1, cpu as i32, leader, flags) };
+    let fd = unsafe { perf_event_open_sys::perf_event_open(&mut attr, pid, cpu, leader, flags) };
     // SAFETY: the descriptor is new, so nothing else owns it.
     check(fd.into()).map(|()| unsafe { OwnedFd::from_raw_fd(fd) })
 }
@@ -40,7 +50,8 @@ pub struct RawMap<K> {
 }
 
 #[derive(Clone, Copy)]
-enum Command {
+enum BpfCommand {
+    Lookup = 1,
     Update = 2,
     Delete = 3,
     LookupAndDelete = 21,
@@ -81,55 +92,69 @@ impl<K: Pod> RawMap<K> {
         self.value_size.div_ceil(size_of::<u64>())
     }
 
+    /// The value of `key`, which must be a `V`.
+    pub fn get<V: Pod>(&self, key: K) -> io::Result<V> {
+        let mut value = V::zeroed();
+        self.element(BpfCommand::Lookup, key, bytemuck::bytes_of_mut(&mut value), 0)?;
+        Ok(value)
+    }
+
+    pub fn contains(&self, key: K) -> bool {
+        let mut value = vec![0_u64; self.value_words()];
+        self.element(BpfCommand::Lookup, key, bytemuck::cast_slice_mut(&mut value), 0).is_ok()
+    }
+
     pub fn set(&self, key: K, value: &[u8]) -> io::Result<()> {
-        self.element(Command::Update, key, &mut value.to_vec(), 0)
+        self.element(BpfCommand::Update, key, &mut value.to_vec(), 0)
     }
 
     /// Inserts a value of zeros, and fails with `AlreadyExists` if the key has one.
     pub fn insert_zeroed(&self, key: K) -> io::Result<()> {
         const BPF_NOEXIST: u64 = 1;
-        self.element(Command::Update, key, &mut vec![0; self.value_size], BPF_NOEXIST)
+        self.element(BpfCommand::Update, key, &mut vec![0; self.value_size], BPF_NOEXIST)
     }
 
     pub fn delete(&self, key: K) -> io::Result<()> {
         let key = address(&raw const key);
         let mut attr = ElementAttr { map_fd: self.fd(), padding: 0, key, value: 0, flags: 0 };
         // SAFETY: `new` checked the key's size, and the command uses no value.
-        unsafe { bpf(Command::Delete, &mut attr) }
+        unsafe { bpf(BpfCommand::Delete, &mut attr) }
     }
 
     /// Removes a value and returns it, with no gap between the two.
     pub fn take(&self, key: K) -> io::Result<Vec<u64>> {
         let mut value = vec![0; self.value_words()];
-        self.element(Command::LookupAndDelete, key, bytemuck::cast_slice_mut(&mut value), 0)?;
+        self.element(BpfCommand::LookupAndDelete, key, bytemuck::cast_slice_mut(&mut value), 0)?;
         Ok(value)
     }
 
-    /// Visits every element of a hash map whose values are whole words.
+    /// Visits every element of an array or a hash map whose values are whole words.
     pub fn for_each(&self, visit: impl FnMut(K, &[u64])) -> io::Result<()> {
-        self.batches(Command::LookupBatch, visit)
+        self.batches(BpfCommand::LookupBatch, visit)
     }
 
     /// Like [`for_each`](Self::for_each), and removes each element as it is read.
     pub fn drain(&self, visit: impl FnMut(K, &[u64])) -> io::Result<()> {
-        self.batches(Command::LookupAndDeleteBatch, visit)
+        self.batches(BpfCommand::LookupAndDeleteBatch, visit)
     }
 
-    fn batches(&self, command: Command, mut visit: impl FnMut(K, &[u64])) -> io::Result<()> {
+    fn batches(&self, command: BpfCommand, mut visit: impl FnMut(K, &[u64])) -> io::Result<()> {
         const BATCH: usize = 256;
         let words = self.value_words();
         let (mut keys, mut values) = (vec![K::zeroed(); BATCH], vec![0; BATCH * words]);
-        let mut bucket = 0_u32;
+        let (mut cursor, mut in_batch) = (0_u32, 0);
         loop {
+            let out_batch = address(&raw mut cursor);
             let mut attr = BatchAttr {
-                in_batch: address(&raw const bucket),
-                out_batch: address(&raw mut bucket),
+                in_batch: std::mem::replace(&mut in_batch, out_batch),
+                out_batch,
                 keys: address(keys.as_mut_ptr()),
                 values: address(values.as_mut_ptr()),
                 count: BATCH as u32,
                 map_fd: self.fd(),
             };
-            // SAFETY: both buffers hold `count` elements, and a hash map's cursor is a `u32`.
+            // SAFETY: both buffers hold `count` elements, and the cursor is a `u32`: a hash
+            // map's bucket, or an array's key.
             let finished = match unsafe { bpf(command, &mut attr) } {
                 Ok(()) => false,
                 Err(err) if err.kind() == io::ErrorKind::NotFound => true,
@@ -144,7 +169,7 @@ impl<K: Pod> RawMap<K> {
         }
     }
 
-    fn element(&self, command: Command, key: K, value: &mut [u8], flags: u64) -> io::Result<()> {
+    fn element(&self, command: BpfCommand, key: K, value: &mut [u8], flags: u64) -> io::Result<()> {
         assert!(value.len() >= self.value_size);
         let (key, value) = (address(&raw const key), address(value.as_mut_ptr()));
         let mut attr = ElementAttr { map_fd: self.fd(), padding: 0, key, value, flags };
@@ -160,7 +185,7 @@ impl<K: Pod> RawMap<K> {
 /// # Safety
 ///
 /// `attr` must be the command's variant of `bpf_attr`, and its addresses valid for it.
-unsafe fn bpf<A>(command: Command, attr: &mut A) -> io::Result<()> {
+unsafe fn bpf<A>(command: BpfCommand, attr: &mut A) -> io::Result<()> {
     let attr = std::ptr::from_mut(attr);
     // SAFETY: the caller's promise. The kernel takes the rest of the union as zero.
     check(unsafe { libc::syscall(libc::SYS_bpf, command as libc::c_int, attr, size_of::<A>()) })
@@ -191,7 +216,7 @@ pub fn voluntary_switches() -> io::Result<libc::c_long> {
     check(result.into()).map(|()| usage.ru_nvcsw)
 }
 
-/// Gives freed memory back to the kernel. Parsing BTF leaves tens of megabytes.
+/// Gives freed memory back to the kernel. Loading programs leaves megabytes.
 pub fn trim_heap() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it only releases memory that is already free.

@@ -1,15 +1,15 @@
-//! The sources `tasks` and `block`, which are BPF programs, and the census that others need.
+//! The sources `tasks` and `block`, which are BPF programs, and the list of tasks that others need.
 
 use std::path::PathBuf;
 
-use cgmeter_abi::profile::Usage;
+use cgmeter_abi::profile::SourceTotals;
 use cgmeter_abi::{CgroupId, Config};
 
-use super::scopes::Scopes;
 use super::status::Statuses;
-use super::{Settings, Source, files};
-use crate::facts::Fact::*;
-use crate::facts::Facts;
+use super::subtrees::Subtrees;
+use super::{Source, SourceSettings, files};
+use crate::model::Field::*;
+use crate::model::Usage;
 use crate::probe::{UsageProbe, Wanted};
 
 pub struct Kernel {
@@ -23,9 +23,9 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    pub fn start(settings: &Settings, config: &Config, max_cgroups: u32) -> Self {
+    pub fn start(settings: &SourceSettings, config: &Config, max_cgroups: u32) -> Self {
         let on = |source| settings.enabled.contains(&source);
-        // Whatever the sources, the census tells which cgroups have tasks.
+        // Whatever the sources, the list of tasks shows which cgroups have tasks.
         let wanted = Wanted { tasks: on(Source::Tasks), block: on(Source::Block) };
         Self {
             wanted,
@@ -37,41 +37,44 @@ impl Kernel {
         }
     }
 
-    /// Fails if there is no census.
-    pub fn read(&mut self, scopes: &mut Scopes, statuses: &mut Statuses) -> Result<(), String> {
-        let census = self.with_probe(UsageProbe::census).map(|census| scopes.settle(census));
+    /// Fails if the tasks cannot be listed.
+    pub fn read(&mut self, subtrees: &mut Subtrees, statuses: &mut Statuses) -> Result<(), String> {
+        let list_tasks = self
+            .with_probe(UsageProbe::list_tasks)
+            .map(|list_tasks| subtrees.add_tasks(list_tasks));
         self.no_delays = self.why_no_delays();
-        let gains = self.with_probe(UsageProbe::read);
+        let deltas = self.with_probe(UsageProbe::read);
 
         if self.times_requests() {
-            let inhabited = scopes.list.iter_mut().filter(|scope| scope.is_inhabited);
-            inhabited.for_each(|scope| scope.facts.add(&self.facts(&Usage::default())));
+            let inhabited = subtrees.list.iter_mut().filter(|subtree| subtree.has_tasks);
+            inhabited.for_each(|subtree| subtree.usage.add(&self.usage(&SourceTotals::default())));
         }
         let mut lacks_delays = false;
-        for (id, gain) in gains.iter().flatten() {
-            self.missed_exits += gain.missed_exits;
-            self.untimed_requests += gain.untimed_requests;
-            let facts = self.facts(gain);
-            if let Some(scope) = scopes.holding(*id) {
-                lacks_delays |= scope.is_tenant() && gain.visits_with_delays < gain.visits;
-                scope.facts.add(&facts);
+        for (id, delta) in deltas.iter().flatten() {
+            self.missed_exits += delta.missed_exits;
+            self.untimed_requests += delta.untimed_requests;
+            let usage = self.usage(delta);
+            if let Some(subtree) = subtrees.holding(*id) {
+                lacks_delays |=
+                    subtree.is_container_or_vm() && delta.visits_with_delays < delta.visits;
+                subtree.usage.add(&usage);
             } else {
-                scopes.unattributed.add(&facts);
+                subtrees.unattributed.add(&usage);
                 // I/O can outlive its cgroup, and then makes it new totals.
                 if *id != CgroupId::UNATTRIBUTED {
-                    scopes.unattributed.add(&self.retire(*id));
+                    subtrees.unattributed.add(&self.retire(*id));
                 }
             }
         }
 
-        let read = gains.map(drop);
+        let read = deltas.map(drop);
         let [exits, completions] = self.probe.as_ref().map(UsageProbe::skipped).unwrap_or_default();
         if self.wanted.tasks {
             let lack = self.no_delays.or(lacks_delays.then_some(
                 "tasks that began before kernel.task_delayacct was set have no delays; restart \
                  them, or boot with `delayacct`",
             ));
-            let outcome = census.clone().and(read.clone()).map(|()| lack.map(str::to_owned));
+            let outcome = list_tasks.clone().and(read.clone()).map(|()| lack.map(str::to_owned));
             statuses.set(Source::Tasks, outcome).dropped = self.missed_exits + exits;
         }
         if self.wanted.block {
@@ -79,12 +82,12 @@ impl Kernel {
             let outcome = refused.map_or(read.map(|()| None), Err);
             statuses.set(Source::Block, outcome).dropped = self.untimed_requests + completions;
         }
-        census.map_err(|why| format!("it needs the list of tasks, but {why}"))
+        list_tasks.map_err(|why| format!("it needs the list of tasks, but {why}"))
     }
 
-    pub fn retire(&mut self, id: CgroupId) -> Facts {
-        let gain = self.probe.as_mut().ok().and_then(|probe| probe.retire(id));
-        gain.map(|gain| self.facts(&gain)).unwrap_or_default()
+    pub fn retire(&mut self, id: CgroupId) -> Usage {
+        let delta = self.probe.as_mut().ok().and_then(|probe| probe.retire(id));
+        delta.map(|delta| self.usage(&delta)).unwrap_or_default()
     }
 
     fn with_probe<T>(
@@ -112,25 +115,26 @@ impl Kernel {
         }
     }
 
-    fn facts(&self, gain: &Usage) -> Facts {
-        let Usage { tasks, transfers: [reads, writes], transferred_bytes, flushes, .. } = gain;
-        let mut facts = Vec::new();
-        if gain.visits != 0 {
-            facts.extend([(Runs, tasks.runs), (RealNs, tasks.real_ns)]);
-            facts.push((VirtualNs, tasks.virtual_ns));
+    fn usage(&self, delta: &SourceTotals) -> Usage {
+        let SourceTotals { tasks, transfers: [reads, writes], transferred_bytes, flushes, .. } =
+            delta;
+        let mut usage = Vec::new();
+        if delta.visits != 0 {
+            usage.extend([(Runs, tasks.runs), (RealNs, tasks.real_ns)]);
+            usage.push((VirtualNs, tasks.virtual_ns));
         }
-        if gain.visits_with_delays != 0 && self.no_delays.is_none() {
+        if delta.visits_with_delays != 0 && self.no_delays.is_none() {
             let [io, swap, reclaim] = tasks.delays;
-            facts.extend([(IoDelays, io.count), (IoDelayNs, io.ns)]);
-            facts.extend([(SwapDelays, swap.count), (SwapDelayNs, swap.ns)]);
-            facts.extend([(ReclaimDelays, reclaim.count), (ReclaimDelayNs, reclaim.ns)]);
+            usage.extend([(IoDelays, io.count), (IoDelayNs, io.ns)]);
+            usage.extend([(SwapDelays, swap.count), (SwapDelayNs, swap.ns)]);
+            usage.extend([(ReclaimDelays, reclaim.count), (ReclaimDelayNs, reclaim.ns)]);
         }
         if self.times_requests() {
-            facts.extend([(Reads, reads.count), (ReadBytes, transferred_bytes[0])]);
-            facts.extend([(Writes, writes.count), (WriteBytes, transferred_bytes[1])]);
-            facts.extend([(ReadNs, reads.ns), (WriteNs, writes.ns)]);
-            facts.extend([(Flushes, flushes.count), (FlushNs, flushes.ns)]);
+            usage.extend([(Reads, reads.count), (ReadBytes, transferred_bytes[0])]);
+            usage.extend([(Writes, writes.count), (WriteBytes, transferred_bytes[1])]);
+            usage.extend([(ReadNs, reads.ns), (WriteNs, writes.ns)]);
+            usage.extend([(Flushes, flushes.count), (FlushNs, flushes.ns)]);
         }
-        facts.into_iter().collect()
+        usage.into_iter().collect()
     }
 }

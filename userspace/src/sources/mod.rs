@@ -1,16 +1,19 @@
 //! The opt-in sources: what a workload did besides using a CPU.
 //!
 //! Each may be absent, may fail and may recover, without touching the others. All of
-//! them work on [`Scopes`], the hierarchy cut into disjoint parts, so nothing is told twice.
+//! them work on [`Subtrees`], the hierarchy cut into disjoint parts, so nothing is counted twice.
 
 mod cgroup;
 mod files;
 mod kernel;
 mod libvirt;
+pub mod limits;
 mod network;
+pub mod procfs;
 mod resctrl;
-mod scopes;
 mod status;
+mod subtrees;
+pub mod topology;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -22,14 +25,14 @@ use self::kernel::Kernel;
 use self::libvirt::Libvirt;
 use self::network::Network;
 use self::resctrl::Resctrl;
-use self::scopes::Scopes;
 use self::status::Statuses;
-pub use self::status::{Source, State, Status};
-use crate::facts::{Fact, Facts};
+use self::subtrees::Subtrees;
+use crate::model::{Field, Usage};
+use crate::model::{Source, SourceStatus};
 use crate::workload::{Hierarchy, Tree};
 
 #[derive(Clone, Default)]
-pub struct Settings {
+pub struct SourceSettings {
     pub enabled: Vec<Source>,
     pub proc_root: PathBuf,
     pub sysfs_root: PathBuf,
@@ -37,7 +40,7 @@ pub struct Settings {
     pub libvirt_sockets: Vec<PathBuf>,
     pub resctrl_root: PathBuf,
     pub resctrl_create: bool,
-    /// The time between snapshots, if it is regular.
+    /// The time between intervals, if it is regular.
     pub interval: Option<Duration>,
 }
 
@@ -53,7 +56,7 @@ pub struct Sources {
 impl Sources {
     /// `None` if no source is enabled. The first [`read`](Self::read) is the baseline.
     pub fn start(
-        settings: &Settings,
+        settings: &SourceSettings,
         hierarchy: &Hierarchy,
         config: &Config,
         max_cgroups: u32,
@@ -71,44 +74,45 @@ impl Sources {
 
     /// What has happened since the last reading, by the top cgroup of each workload that
     /// has tasks or did something.
-    pub fn read(&mut self, tree: &Tree, mono_ns: u64, last: bool) -> Vec<(CgroupId, Facts)> {
-        let mut scopes = Scopes::of(tree);
-        let census = self.kernel.read(&mut scopes, &mut self.statuses);
+    pub fn read(&mut self, tree: &Tree, mono_ns: u64, last: bool) -> Vec<(CgroupId, Usage)> {
+        let mut subtrees = Subtrees::of(tree);
+        let list_tasks = self.kernel.read(&mut subtrees, &mut self.statuses);
         if let Some(cgroup) = &mut self.cgroup {
             self.statuses
-                .set(Source::Cgroup, Ok(cgroup.read(&mut scopes, self.kernel.times_requests())));
+                .set(Source::Cgroup, Ok(cgroup.read(&mut subtrees, self.kernel.times_requests())));
         }
         if let Some(network) = &mut self.network {
-            let read = census.clone().and_then(|()| network.read(&mut scopes, mono_ns));
+            let read = list_tasks.clone().and_then(|()| network.read(&mut subtrees, mono_ns));
             self.statuses.set(Source::Network, read);
         }
         if let Some(resctrl) = &mut self.resctrl {
-            self.statuses.set(Source::Resctrl, census.and_then(|()| resctrl.read(&mut scopes)));
+            self.statuses
+                .set(Source::Resctrl, list_tasks.and_then(|()| resctrl.read(&mut subtrees)));
         }
         if let Some(libvirt) = &mut self.libvirt {
             let is_counted =
                 |name: &str| self.network.as_ref().is_some_and(|net| net.has_tap(name));
-            self.statuses.set(Source::Libvirt, libvirt.read(&mut scopes, last, is_counted));
+            self.statuses.set(Source::Libvirt, libvirt.read(&mut subtrees, last, is_counted));
         }
-        scopes.into_facts(mono_ns)
+        subtrees.into_usages(mono_ns)
     }
 
-    /// Stops measuring a cgroup that the tree is about to forget, and returns what it
-    /// gained since the last reading.
-    pub fn retire(&mut self, tree: &Tree, id: CgroupId) -> Facts {
-        let mut facts = self.kernel.retire(id);
+    /// Stops measuring a cgroup that the tree is about to forget, and returns its usage since the
+    /// last reading.
+    pub fn retire(&mut self, tree: &Tree, id: CgroupId) -> Usage {
+        let mut usage = self.kernel.retire(id);
         if let Some(cgroup) = &mut self.cgroup {
-            cgroup.retire(tree, id, &mut facts);
+            cgroup.retire(tree, id, &mut usage);
         }
         let domain = tree.get(id).and_then(|cgroup| libvirt::domain_of(&cgroup.path));
         if self.libvirt.is_some() && domain.is_some() {
-            Fact::DISK.iter().for_each(|fact| facts.set(*fact, None));
+            Field::DISK.iter().for_each(|field| usage.set(*field, None));
         }
-        if facts.has_gains() { facts } else { Facts::default() }
+        if usage.has_advanced() { usage } else { Usage::default() }
     }
 
     /// Each enabled source's state at the last reading.
-    pub fn statuses(&self) -> Vec<Status> {
+    pub fn statuses(&self) -> Vec<SourceStatus> {
         self.statuses.to_vec()
     }
 }

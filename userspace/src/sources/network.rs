@@ -6,12 +6,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use cgmeter_abi::CgroupId;
-use cgmeter_abi::profile::Resident;
+use cgmeter_abi::profile::ListedTask;
 
 use super::files;
-use super::scopes::{Scope, Scopes};
-use super::status::Outcome;
-use crate::facts::Fact;
+use super::status::ReadOutcome;
+use super::subtrees::{Subtree, Subtrees};
+use crate::model::Field;
 
 /// `kthreadd`, which is always in the host's namespace.
 const HOST_TASK: u32 = 2;
@@ -49,25 +49,24 @@ impl Network {
         Self { proc_root: proc_root.to_owned(), last, dormant: None, inodes, taps }
     }
 
-    pub fn read(&mut self, scopes: &mut Scopes, mono_ns: u64) -> Outcome {
-        let host =
-            scopes.residents().find(|(_, task)| task.tid == HOST_TASK).map(|(_, task)| *task);
+    pub fn read(&mut self, subtrees: &mut Subtrees, mono_ns: u64) -> ReadOutcome {
+        let host = subtrees.tasks().find(|(_, task)| task.tid == HOST_TASK).map(|(_, task)| *task);
         let host = host.ok_or("the host's tasks are out of sight; run in its PID namespace")?;
         let unreadable = format!("cannot read {}; check --proc-root", self.dev(&host).display());
-        let owners = owners(scopes, host.net_cookie);
+        let owners = owners(subtrees, host.net_cookie);
         let readers = owners.values().map(|(_, task)| task).chain([&host]);
-        let gains: HashMap<_, _> =
-            readers.filter_map(|task| Some((task.net_cookie, self.gains(task)?))).collect();
+        let mut deltas: HashMap<_, _> =
+            readers.filter_map(|task| Some((task.net_cookie, self.deltas(task)?))).collect();
         self.forget(|cookie| cookie != host.net_cookie && !owners.contains_key(&cookie));
-        if !gains.contains_key(&host.net_cookie) {
+        if !deltas.contains_key(&host.net_cookie) {
             return Err(unreadable);
         }
 
         let (mut known, mut is_denied) = (std::mem::take(&mut self.taps), false);
-        for (at, scope) in scopes.list.iter_mut().enumerate() {
-            let mut has_taps = false;
-            for process in emulators(scope) {
-                let key = (scope.id, process.tid);
+        let mut have_taps = HashSet::new();
+        for (at, subtree) in subtrees.list.iter_mut().enumerate() {
+            for process in emulators(subtree) {
+                let key = (subtree.id, process.tid);
                 let fresh = known.remove(&key).filter(|taps| mono_ns < taps.search_at_mono_ns);
                 let taps = match fresh.map_or_else(|| self.search(&process, mono_ns), Ok) {
                     Ok(taps) => taps,
@@ -76,18 +75,23 @@ impl Network {
                         continue;
                     }
                 };
-                let interfaces = gains.get(&process.net_cookie);
-                for gain in taps.names.iter().filter_map(|name| interfaces?.get(name)) {
-                    credit(scope, &MIRRORED.map(|column| gain[column]));
+                // A tap is taken out as it is counted. Other processes may hold it too, and its
+                // namespace may be another workload's.
+                let mut interfaces = deltas.get_mut(&process.net_cookie);
+                for delta in taps.names.iter().filter_map(|name| interfaces.as_mut()?.remove(name))
+                {
+                    add_to(subtree, &MIRRORED.map(|column| delta[column]));
                 }
-                has_taps |= !taps.names.is_empty();
+                have_taps.extend((!taps.names.is_empty()).then_some(at));
                 self.taps.insert(key, taps);
             }
-            let cookies: HashSet<_> = scope.residents.iter().map(|task| task.net_cookie).collect();
+        }
+        for (at, subtree) in subtrees.list.iter_mut().enumerate() {
+            let cookies: HashSet<_> = subtree.tasks.iter().map(|task| task.net_cookie).collect();
             let is_ours = |cookie: &&u64| owners.get(cookie).is_some_and(|(owner, _)| *owner == at);
-            let ours = cookies.iter().filter(is_ours).filter(|_| !has_taps);
-            for gain in ours.filter_map(|cookie| gains.get(cookie)).flat_map(HashMap::values) {
-                credit(scope, gain);
+            let ours = cookies.iter().filter(is_ours).filter(|_| !have_taps.contains(&at));
+            for delta in ours.filter_map(|cookie| deltas.get(cookie)).flat_map(HashMap::values) {
+                add_to(subtree, delta);
             }
         }
         let remedy =
@@ -100,12 +104,12 @@ impl Network {
         self.taps.values().any(|taps| taps.names.contains(name))
     }
 
-    fn dev(&self, task: &Resident) -> PathBuf {
+    fn dev(&self, task: &ListedTask) -> PathBuf {
         self.proc_root.join(format!("{}/net/dev", task.tid))
     }
 
-    /// What each interface of a task's namespace gained. At a baseline there are none.
-    fn gains(&mut self, task: &Resident) -> Option<Interfaces> {
+    /// The deltas of each interface of a task's namespace. At a baseline there are none.
+    fn deltas(&mut self, task: &ListedTask) -> Option<Interfaces> {
         let now = parse(&files::read(self.dev(task)).ok()?);
         self.inodes.insert(task.net_cookie, task.net_inode);
         let is_new = self.dormant.as_mut().is_some_and(|dormant| !dormant.remove(&task.net_inode));
@@ -113,13 +117,13 @@ impl Network {
         let Some(before) = before.or(is_new.then(Interfaces::new)) else {
             return Some(Interfaces::new());
         };
-        let gain = |(name, now): (String, Counters)| {
+        let delta = |(name, now): (String, Counters)| {
             // Counters that fall are those of a new device with an old name.
             let lasts = |before: &&Counters| before.iter().zip(&now).all(|(then, now)| then <= now);
             let before = before.get(&name).filter(lasts).unwrap_or(&[0; 16]);
             (name, std::array::from_fn(|column| now[column] - before[column]))
         };
-        Some(now.into_iter().map(gain).collect())
+        Some(now.into_iter().map(delta).collect())
     }
 
     /// Drops the namespaces whose tasks have gone, and notes those that outlive them.
@@ -142,7 +146,7 @@ impl Network {
         self.dormant = Some(mounts.lines().filter_map(inode).filter(was_dormant).collect());
     }
 
-    fn search(&self, process: &Resident, mono_ns: u64) -> std::io::Result<Taps> {
+    fn search(&self, process: &ListedTask, mono_ns: u64) -> std::io::Result<Taps> {
         let dir = self.proc_root.join(process.tid.to_string());
         let mut names = HashSet::new();
         for entry in fs::read_dir(dir.join("fd"))?.flatten() {
@@ -156,21 +160,26 @@ impl Network {
                 _ => {}
             }
         }
-        let age_ns = mono_ns.saturating_sub(process.born_mono_ns);
+        let age_ns = mono_ns.saturating_sub(process.start_mono_ns);
         Ok(Taps { names, search_at_mono_ns: mono_ns + age_ns.min(SEARCH_PERIOD_NS) })
     }
 }
 
-/// For each namespace but the host's, the one scope that it counts for and a task in it.
-/// The oldest process decides, which in a pod is the sandbox. A runtime's threads visit
-/// their containers' namespaces, and so come last.
-fn owners(scopes: &Scopes, host_cookie: u64) -> HashMap<u64, (usize, Resident)> {
-    let rank = |at: usize, task: &Resident| {
-        let scope = &scopes.list[at];
-        (!scope.included, !scope.is_tenant(), task.tid != task.tgid, task.born_mono_ns)
+/// For each namespace but the host's, the one subtree that it counts for and a task in it. The
+/// oldest process decides, which in a pod is the sandbox. A runtime's threads visit their
+/// containers' namespaces, and so come last.
+fn owners(subtrees: &Subtrees, host_cookie: u64) -> HashMap<u64, (usize, ListedTask)> {
+    let rank = |at: usize, task: &ListedTask| {
+        let subtree = &subtrees.list[at];
+        (
+            !subtree.included,
+            !subtree.is_container_or_vm(),
+            task.tid != task.tgid,
+            task.start_mono_ns,
+        )
     };
     let mut owners = HashMap::new();
-    for (at, task) in scopes.residents() {
+    for (at, task) in subtrees.tasks() {
         if ![0, host_cookie].contains(&task.net_cookie) {
             let owner = owners.entry(task.net_cookie).or_insert((at, *task));
             if rank(at, task) < rank(owner.0, &owner.1) {
@@ -181,14 +190,17 @@ fn owners(scopes: &Scopes, host_cookie: u64) -> HashMap<u64, (usize, Resident)> 
     owners
 }
 
-fn emulators(scope: &Scope) -> Vec<Resident> {
-    let is_process = |task: &&Resident| task.tid == task.tgid;
-    let tasks = if scope.included && scope.kind == "vm" { &scope.residents[..] } else { &[] };
+fn emulators(subtree: &Subtree) -> Vec<ListedTask> {
+    let is_process = |task: &&ListedTask| task.tid == task.tgid;
+    let tasks = if subtree.included && subtree.kind == "vm" { &subtree.tasks[..] } else { &[] };
     tasks.iter().filter(is_process).copied().collect()
 }
 
-fn credit(scope: &mut Scope, gain: &Counters) {
-    Fact::NETWORK.iter().zip(gain).for_each(|(fact, gain)| scope.facts.increase(*fact, *gain));
+fn add_to(subtree: &mut Subtree, delta: &Counters) {
+    Field::NETWORK
+        .iter()
+        .zip(delta)
+        .for_each(|(field, delta)| subtree.usage.increase(*field, *delta));
 }
 
 /// Every interface but loopback, whose traffic never leaves the workload.
@@ -205,15 +217,15 @@ fn parse(dev: &str) -> Interfaces {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::facts::Fact::*;
-    use crate::facts::Facts;
-    use crate::sources::scopes::{resident, tree};
+    use crate::model::Field::*;
+    use crate::model::Usage;
+    use crate::sources::subtrees::{listed_task, tree};
 
     const HOST: u64 = 1;
 
-    struct Host(tempfile::TempDir, Network);
+    struct FakeProc(tempfile::TempDir, Network);
 
-    impl Host {
+    impl FakeProc {
         fn new(written: &[(&str, &str)]) -> Self {
             let dir = tempfile::tempdir().unwrap();
             files::write(dir.path(), &[("2/net/dev", "")]);
@@ -233,38 +245,38 @@ mod tests {
             files::write(self.0.path(), &[(&format!("{tid}/net/dev"), &text)]);
         }
 
-        /// The facts of `/a`, `/b` and a VM, whose ids are 2, 3 and 4.
-        fn read(&mut self, tasks: &[Resident]) -> Vec<Facts> {
-            let mut scopes = Scopes::of(&tree(&["/a", "/b", "/vm"], None));
-            scopes.list[3].kind = "vm";
-            scopes.settle([tasks, &[resident(1, HOST_TASK, HOST)]].concat());
-            assert_eq!(self.1.read(&mut scopes, 0), Ok(None));
-            scopes.list.into_iter().skip(1).map(|scope| scope.facts).collect()
+        /// The usage of `/a`, `/b` and a VM, whose ids are 2, 3 and 4.
+        fn read(&mut self, tasks: &[ListedTask]) -> Vec<Usage> {
+            let mut subtrees = Subtrees::of(&tree(&["/a", "/b", "/vm"], None));
+            subtrees.list[3].kind = "vm";
+            subtrees.add_tasks([tasks, &[listed_task(1, HOST_TASK, HOST)]].concat());
+            assert_eq!(self.1.read(&mut subtrees, 0), Ok(None));
+            subtrees.list.into_iter().skip(1).map(|subtree| subtree.usage).collect()
         }
 
-        fn received(&mut self, tasks: &[Resident]) -> [Option<u64>; 2] {
-            let facts = self.read(tasks);
-            [0, 1].map(|at| facts[at].get(RxBytes))
+        fn received(&mut self, tasks: &[ListedTask]) -> [Option<u64>; 2] {
+            let usage = self.read(tasks);
+            [0, 1].map(|at| usage[at].get(RxBytes))
         }
     }
 
     #[test]
     fn a_namespace_counts_once_and_the_hosts_for_nobody() {
-        let mut host = Host::new(&[]);
-        let (sandbox, app) = (resident(2, 10, 7), resident(3, 11, 7));
+        let mut host = FakeProc::new(&[]);
+        let (sandbox, app) = (listed_task(2, 10, 7), listed_task(3, 11, 7));
         host.count(10, &[("eth0", 100), ("net1", 50)]);
         assert_eq!(host.received(&[app, sandbox]), [None, None]);
         host.count(10, &[("eth0", 103), ("net1", 20), ("net2", 400)]);
         assert_eq!(host.received(&[app, sandbox]), [Some(423), None]);
         host.count(11, &[("eth0", 108)]);
         host.count(HOST_TASK, &[("eth0", 5)]);
-        assert_eq!(host.received(&[app, resident(2, 12, HOST)]), [None, Some(5)]);
+        assert_eq!(host.received(&[app, listed_task(2, 12, HOST)]), [None, Some(5)]);
     }
 
     #[test]
     fn a_new_namespace_counts_from_zero_but_one_kept_by_a_mount_does_not() {
-        let mut host = Host::new(&[("1/mountinfo", "9 8 0:4 net:[8] /run/netns/x rw - nsfs")]);
-        let tasks = [resident(2, 10, 7), resident(3, 11, 8)];
+        let mut host = FakeProc::new(&[("1/mountinfo", "9 8 0:4 net:[8] /run/netns/x rw - nsfs")]);
+        let tasks = [listed_task(2, 10, 7), listed_task(3, 11, 8)];
         host.read(&[]);
         [10, 11].into_iter().for_each(|tid| host.count(tid, &[("eth0", 100)]));
         assert_eq!(host.received(&tasks), [Some(100), None]);
@@ -275,12 +287,29 @@ mod tests {
 
     #[test]
     fn a_vm_gets_its_own_taps_in_its_guests_direction() {
-        let mut host = Host::new(&[("10/fdinfo/5", "pos:\t0\niff:\tvnet3\n"), ("10/fd/0", "")]);
+        let mut host = FakeProc::new(&[("10/fdinfo/5", "pos:\t0\niff:\tvnet3\n"), ("10/fd/0", "")]);
         std::os::unix::fs::symlink("/dev/net/tun", host.0.path().join("10/fd/5")).unwrap();
         host.read(&[]);
         host.count(HOST_TASK, &[("vnet3", 1), ("vnet4", 100)]);
-        let vm = host.read(&[resident(4, 10, HOST)]).remove(2);
-        let columns: Vec<_> = vm.iter().map(|(_, value)| value).collect();
+        let vm = host.read(&[listed_task(4, 10, HOST)]).remove(2);
+        let columns: Vec<_> = Field::NETWORK.iter().map(|column| vm.or_zero(*column)).collect();
         assert_eq!(columns, [9, 10, 11, 12, 13, 6, 16, 8, 1, 2, 3, 4, 5, 14, 15, 7]);
+    }
+
+    #[test]
+    fn a_tap_counts_once_whoever_else_holds_it_or_owns_its_namespace() {
+        let mut host = FakeProc::new(&[]);
+        for pid in [11, 12] {
+            let written =
+                [(&*format!("{pid}/fdinfo/5"), "iff:\ttap0\n"), (&format!("{pid}/fd/0"), "")];
+            files::write(host.0.path(), &written);
+            std::os::unix::fs::symlink("/dev/net/tun", host.0.path().join(format!("{pid}/fd/5")))
+                .unwrap();
+        }
+        host.read(&[]);
+        [10, 11].into_iter().for_each(|tid| host.count(tid, &[("tap0", 1)]));
+        let tasks = [listed_task(2, 10, 7), listed_task(4, 11, 7), listed_task(4, 12, 7)];
+        let received = host.read(&tasks).into_iter().map(|usage| usage.get(RxBytes));
+        assert_eq!(Vec::from_iter(received), [None, None, Some(9)]);
     }
 }

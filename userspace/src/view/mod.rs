@@ -1,18 +1,22 @@
-//! Snapshots as people and scripts read them.
+//! Intervals as people and scripts read them.
 
+pub mod continuity;
 mod csv;
+pub mod diff;
 mod events;
-mod figures;
+pub mod figures;
 mod json;
+mod namesakes;
 pub mod profile;
+pub mod report;
 mod table;
+pub mod times;
 pub mod top;
 pub mod why;
 
-use std::io::{self, Write};
-use std::sync::Arc;
+use std::io;
 
-use crate::snapshot::{Row, Schema, Snapshot};
+use crate::model::{Interval, Row, Schema, Span};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -22,70 +26,77 @@ pub enum Format {
 }
 
 pub struct Printer {
-    schema: Arc<Schema>,
     format: Format,
     /// The most culprits to name for each workload.
     culprits: usize,
-    out: Box<dyn Write + Send>,
     started: bool,
     /// Replaces the usual CSV.
     pub profile: Option<profile::Profile>,
 }
 
 impl Printer {
-    pub fn new(
-        schema: Arc<Schema>,
-        format: Format,
-        culprits: usize,
-        out: Box<dyn Write + Send>,
-    ) -> Self {
-        Self { schema, format, culprits, out, started: false, profile: None }
+    pub fn new(format: Format, culprits: usize) -> Self {
+        Self { format, culprits, started: false, profile: None }
     }
 
-    /// Writes a snapshot in one piece, so that an interrupted file ends with a whole row.
-    pub fn print(&mut self, snapshot: &Snapshot) -> io::Result<()> {
+    /// Whether `later` can go on in the same output as `earlier`. CSV has one heading for all.
+    pub fn can_join(&self, earlier: &Schema, later: &Schema) -> bool {
+        self.format != Format::Csv || csv::event_headings(earlier).eq(csv::event_headings(later))
+    }
+
+    /// An interval in one piece, so that an interrupted file ends with a whole row.
+    pub fn render(&mut self, interval: &Interval) -> io::Result<Vec<u8>> {
         let first = !std::mem::replace(&mut self.started, true);
         let mut text = Vec::new();
         match self.format {
-            Format::Table => table::write(&mut text, &self.schema, snapshot, first),
-            Format::Json => json::write(&mut text, &self.schema, snapshot, self.culprits),
+            Format::Table => table::write(&mut text, interval, first),
+            Format::Json => json::write(&mut text, interval, self.culprits),
             Format::Csv if let Some(profile) = &self.profile => {
-                profile.write(&mut text, &self.schema, snapshot, first)
+                profile.write(&mut text, interval, first)
             }
-            Format::Csv => csv::write(&mut text, &self.schema, snapshot, first),
+            Format::Csv => csv::write(&mut text, interval, first),
         }?;
-        self.out.write_all(&text)?;
-        self.out.flush()
+        Ok(text)
     }
 }
 
-/// The rows of the workloads that ran or waited.
-fn active(snapshot: &Snapshot) -> impl Iterator<Item = &Row> {
-    snapshot.rows.iter().filter(|row| row.tally.is_active())
+/// The rows in which something was measured.
+fn active<'a>(rows: impl Iterator<Item = &'a Row>) -> impl Iterator<Item = &'a Row> {
+    rows.filter(|row| row.usage.is_active())
 }
 
-/// The interval's end, in RFC 3339.
-fn end_time(snapshot: &Snapshot) -> String {
-    figures::time(snapshot.clock.unix_ns(snapshot.end_mono_ns))
+/// In RFC 3339.
+fn end_time(interval: &Interval, span: Span) -> String {
+    figures::time(interval.clock.unix_ns(span.end_mono_ns))
 }
-
-#[cfg(test)]
-pub mod scene;
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::testing::{assert_golden, sample};
 
-    fn check(name: &str, write: impl Fn(&mut Vec<u8>, &Schema, &Snapshot) -> io::Result<()>) {
-        let mut text = Vec::new();
-        write(&mut text, &scene::schema(), &scene::snapshot()).unwrap();
-        crate::testing::assert_golden(name, &String::from_utf8(text).unwrap());
+    fn render(format: Format, interval: &Interval) -> String {
+        String::from_utf8(Printer::new(format, 5).render(interval).unwrap()).unwrap()
     }
 
     #[test]
     fn each_format_matches_its_golden_file() {
-        check("stat.txt", |out, schema, snapshot| table::write(out, schema, snapshot, true));
-        check("stat.jsonl", |out, schema, snapshot| json::write(out, schema, snapshot, 5));
-        check("stat.csv", |out, schema, snapshot| csv::write(out, schema, snapshot, true));
+        assert_golden("stat.txt", &render(Format::Table, &sample::interval()));
+        assert_golden("stat.jsonl", &render(Format::Json, &sample::interval()));
+        assert_golden("stat.csv", &render(Format::Csv, &sample::interval()));
+    }
+
+    #[test]
+    fn a_late_row_has_its_own_time_and_length() {
+        let interval = sample::with_late_row();
+        for (format, expected) in [
+            (Format::Table, "\n100.0    0.0"),
+            (Format::Table, "/young (earlier, over 12.00 s)"),
+            (Format::Json, r#""2026-12-25T10:00:00.000Z","interval_s":12.0,"cgroup":"/young""#),
+            (Format::Csv, "2026-12-25T10:00:00.000Z,/young,young,other,12,12,"),
+        ] {
+            let text = render(format, &interval);
+            assert!(text.contains(expected), "{text}");
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! `--include` and `--exclude`.
+//! `--include`, `--exclude` and `--split`.
 
 use globset::{Glob, GlobBuilder, GlobSet};
 
@@ -8,6 +8,7 @@ use super::CgroupPath;
 pub struct Filter {
     include: GlobSet,
     exclude: GlobSet,
+    pub split: GlobSet,
 }
 
 /// Which lists have matched a cgroup or one of its ancestors.
@@ -19,13 +20,22 @@ pub struct Matched {
 
 impl Filter {
     pub fn new(include: &[Glob], exclude: &[Glob]) -> Result<Self, globset::Error> {
-        Ok(Self { include: GlobSet::new(include)?, exclude: GlobSet::new(exclude)? })
+        let (include, exclude) = (GlobSet::new(include)?, GlobSet::new(exclude)?);
+        Ok(Self { include, exclude, split: GlobSet::empty() })
     }
 
     /// A backslash is literal, since systemd puts them in names.
     pub fn parse_glob(pattern: &str) -> Result<Glob, globset::Error> {
         let trimmed = pattern.strip_suffix('/').filter(|rest| !rest.is_empty());
         GlobBuilder::new(trimmed.unwrap_or(pattern)).backslash_escape(false).build()
+    }
+
+    /// Here `*` stays within one name, or a pattern for jobs would split each job's parts off too.
+    /// At the start it also stands for any cgroups above.
+    pub fn parse_split(pattern: &str) -> Result<Glob, globset::Error> {
+        let above = if pattern.starts_with('*') { "**/" } else { "" };
+        let pattern = format!("{above}{}", pattern.trim_end_matches('/'));
+        GlobBuilder::new(&pattern).backslash_escape(false).literal_separator(true).build()
     }
 
     pub fn matched(&self, path: &CgroupPath, parent: Matched) -> Matched {

@@ -1,17 +1,17 @@
-//! Chooses the cgroup hierarchy to follow, and lists what is in it.
+//! Chooses the cgroup hierarchy to follow, and finds each controller's files.
 
 use std::fmt;
 use std::fs;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use cgmeter_abi::{CgroupId, NAME_BYTES};
-use rustix::fs::{CWD, FileType, Mode, OFlags, RawDir};
-use rustix::io::Errno;
+use cgmeter_abi::CgroupId;
+use rustix::fs::CWD;
 
 use super::identity::Kind;
+use super::listing::{Listing, open_dir};
 use super::mounts::{self, Mount};
 use super::{CgroupPath, Filter, Tree};
 use crate::probe::V1;
@@ -36,13 +36,6 @@ pub struct Hierarchy {
 pub struct Controller {
     pub mount: PathBuf,
     pub is_v1: bool,
-}
-
-/// One cgroup below the root.
-pub struct Entry {
-    pub id: CgroupId,
-    pub parent: CgroupId,
-    pub name: Vec<u8>,
 }
 
 impl Hierarchy {
@@ -105,13 +98,24 @@ impl Hierarchy {
         Ok(Self { mount: mount.to_owned(), v1: v1.transpose()?, root, whole })
     }
 
+    /// On a hybrid host that we follow by cgroup2, the v1 hierarchy that could be followed instead.
+    pub fn v1_alternative(&self) -> Option<Self> {
+        let open = |controller| {
+            let mount = self.whole.iter().find(|mount| mount.has(controller))?;
+            Self::open(&mount.point, Some(controller), self.whole.clone()).ok()
+        };
+        V1_CONTROLLERS.into_iter().filter(|_| self.v1.is_none()).find_map(open)
+    }
+
     /// On a hybrid host, older runtimes leave their containers out of cgroup2.
-    fn has_container_missing_from(&self, v2: Option<&Self>) -> bool {
+    pub fn has_container_missing_from(&self, v2: Option<&Self>) -> bool {
         let (mut tree, listing) = (Tree::new(Filter::default()), self.walk().unwrap_or_default());
         tree.reconcile(&listing, 0);
-        listing.iter().filter_map(|entry| tree.get(entry.id)).any(|cgroup| {
-            let identity = &cgroup.subject.identity;
-            let is_missing = || !v2.is_some_and(|v2| identity.path.below(&v2.mount).exists());
+        listing.entries.iter().filter_map(|entry| tree.get(entry.id)).any(|cgroup| {
+            let identity = &cgroup.pending.identity;
+            let is_missing = || {
+                v2.is_none_or(|v2| identity.path.below(&v2.mount).try_exists().is_ok_and(|is| !is))
+            };
             let processes = || fs::read(cgroup.path.below(&self.mount).join("cgroup.procs"));
             matches!(identity.kind, Kind::Container | Kind::Sandbox | Kind::Vm | Kind::Job)
                 && is_missing()
@@ -131,43 +135,9 @@ impl Hierarchy {
         self.whole.iter().find(|mount| !mount.is_v1()).map(Into::into)
     }
 
-    /// Every cgroup, parents first. It goes by descriptors, as a path can exceed `PATH_MAX`.
-    pub fn walk(&self) -> Result<Vec<Entry>> {
-        let mut entries = Vec::new();
-        let root = open_dir(self.root.as_fd(), c".")?;
-        let mut open = vec![(children(root.as_fd(), ROOT)?, root)];
-        while let Some((unvisited, dir)) = open.last_mut() {
-            let Some(entry) = unvisited.pop() else {
-                open.pop();
-                continue;
-            };
-            let child = open_dir(dir.as_fd(), entry.name.as_slice());
-            match child.and_then(|child| Ok((children(child.as_fd(), entry.id)?, child))) {
-                Ok(listed) => open.push(listed),
-                // It has just been removed, or is closed to us.
-                Err(Errno::NOENT | Errno::NODEV | Errno::ACCESS | Errno::NAMETOOLONG) => {}
-                Err(err) => {
-                    return Err(err)
-                        .context(format!("listing the cgroup {}", entry.name.escape_ascii()));
-                }
-            }
-            entries.push(entry);
-        }
-        Ok(entries)
+    pub fn walk(&self) -> Result<Listing> {
+        Listing::below(self.root.as_fd())
     }
-}
-
-/// cgroupfs ignores `NAME_MAX`, and a buffer too small for one name ends the listing.
-fn children(dir: BorrowedFd<'_>, parent: CgroupId) -> rustix::io::Result<Vec<Entry>> {
-    let mut buffer = Vec::with_capacity(4 * NAME_BYTES);
-    let (mut listing, mut found) = (RawDir::new(dir, buffer.spare_capacity_mut()), Vec::new());
-    while let Some(entry) = listing.next().transpose()? {
-        let name = entry.file_name();
-        if entry.file_type() == FileType::Directory && ![c".", c".."].contains(&name) {
-            found.push(Entry { id: CgroupId(entry.ino()), parent, name: name.to_bytes().to_vec() });
-        }
-    }
-    Ok(found)
 }
 
 impl fmt::Display for Hierarchy {
@@ -190,9 +160,4 @@ impl From<&Mount> for Controller {
     fn from(mount: &Mount) -> Self {
         Self { mount: mount.point.clone(), is_v1: mount.is_v1() }
     }
-}
-
-fn open_dir(at: BorrowedFd<'_>, name: impl rustix::path::Arg) -> rustix::io::Result<OwnedFd> {
-    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    rustix::fs::openat(at.as_fd(), name, flags, Mode::empty())
 }

@@ -6,9 +6,15 @@ use std::sync::Arc;
 use cgmeter_abi::CgroupId;
 
 use super::filter::Matched;
-use super::hierarchy::{Entry, ROOT};
+use super::hierarchy::ROOT;
 use super::identity::{Identity, Kind};
-use super::{CgroupPath, Filter, Key, Subject};
+use super::listing::{ListedCgroup, Listing};
+use super::{CgroupPath, Filter, Key, PendingWorkload};
+
+/// A cgroup that lies deeper, or whose path is longer, counts as a part of its parent. Otherwise
+/// the paths of nested cgroups would take memory with the square of their number.
+pub const MAX_DEPTH: usize = 256;
+pub const MAX_PATH_BYTES: usize = 4096;
 
 pub struct Tree {
     filter: Filter,
@@ -19,7 +25,9 @@ pub struct Tree {
     /// In order of removal, so children come before their parents.
     removed: VecDeque<CgroupId>,
     /// Containers and pods whose names have yet to be asked for.
-    unnamed: Vec<Arc<Subject>>,
+    unnamed: Vec<Arc<PendingWorkload>>,
+    /// Whether any cgroup has been past those limits.
+    pub has_rolled_up_by_depth: bool,
 }
 
 /// By workload, what is below a container, VM, job or service rolls up to it. By pod,
@@ -31,12 +39,16 @@ pub enum GroupBy {
     Pod,
 }
 
+#[derive(Clone)]
 pub struct Cgroup {
+    /// Past the limits on depth, it is that of the nearest ancestor within them.
     pub path: CgroupPath,
+    /// How many levels below the root it is, or `MAX_DEPTH` if it is past the limits.
+    depth: usize,
     pub parent: Option<CgroupId>,
     /// The workload that it rolls up to.
-    pub subject: Arc<Subject>,
-    /// The topmost included cgroup with that subject: itself or an ancestor.
+    pub pending: Arc<PendingWorkload>,
+    /// The topmost included cgroup of that workload: itself or an ancestor.
     pub owner: CgroupId,
     /// What its path says that it is a part of, however cgroups are grouped.
     identity: Arc<Identity>,
@@ -49,7 +61,7 @@ pub struct Cgroup {
 
 impl Cgroup {
     pub fn key(&self) -> Key {
-        self.subject.key()
+        self.pending.key()
     }
 }
 
@@ -60,7 +72,15 @@ impl Tree {
 
     pub fn grouped(filter: Filter, group_by: GroupBy) -> Self {
         let (cgroups, paths, removed, unnamed) = Default::default();
-        let mut tree = Self { filter, group_by, cgroups, paths, removed, unnamed };
+        let mut tree = Self {
+            filter,
+            group_by,
+            cgroups,
+            paths,
+            removed,
+            unnamed,
+            has_rolled_up_by_depth: false,
+        };
         tree.insert(ROOT, None, CgroupPath::root(), None);
         tree
     }
@@ -81,8 +101,24 @@ impl Tree {
         self.paths.contains_key(path)
     }
 
-    /// The subjects that have come since the last call, and may have names to look up.
-    pub fn take_unnamed(&mut self) -> Vec<Arc<Subject>> {
+    /// Whether one that has not been removed does.
+    pub fn has_living(&self, path: &CgroupPath) -> bool {
+        let removed = self.removed.iter().filter_map(|id| self.get(*id));
+        let removed = removed.filter(|cgroup| cgroup.pending.path == *path).count();
+        self.paths.get(path).is_some_and(|all| *all as usize > removed)
+    }
+
+    /// The topmost cgroup of each included workload that has no other below it.
+    pub fn innermost_workloads(&self) -> impl Iterator<Item = &Cgroup> {
+        let owners =
+            || self.iter().filter(|(id, it)| it.owner == *id && it.removed_mono_ns.is_none());
+        let outer: HashSet<_> =
+            owners().filter_map(|(_, it)| Some(self.get(it.parent?)?.owner)).collect();
+        owners().filter(move |(id, it)| it.included && !outer.contains(id)).map(|(_, it)| it)
+    }
+
+    /// The workloads that have come since the last call, and may have names to look up.
+    pub fn take_awaiting_names(&mut self) -> Vec<Arc<PendingWorkload>> {
         std::mem::take(&mut self.unnamed)
     }
 
@@ -95,12 +131,20 @@ impl Tree {
     }
 
     /// Adds a cgroup unless it is known. Returns false if its parent is not.
-    pub fn add(&mut self, entry: &Entry, made_mono_ns: Option<u64>) -> bool {
+    pub fn add(&mut self, entry: &ListedCgroup, made_mono_ns: Option<u64>) -> bool {
         if self.cgroups.contains_key(&entry.id) {
             return true;
         }
         let Some(parent) = self.get(entry.parent) else { return false };
-        self.insert(entry.id, Some(entry.parent), parent.path.join(&entry.name), made_mono_ns);
+        let path = parent.path.join(&entry.name);
+        if parent.depth < MAX_DEPTH && path.as_bytes().len() <= MAX_PATH_BYTES {
+            self.insert(entry.id, Some(entry.parent), path, made_mono_ns);
+        } else {
+            let (depth, removed_mono_ns) = (MAX_DEPTH, None);
+            let part = Cgroup { depth, made_mono_ns, removed_mono_ns, ..parent.clone() };
+            self.keep(entry.id, Cgroup { parent: Some(entry.parent), ..part });
+            self.has_rolled_up_by_depth = true;
+        }
         true
     }
 
@@ -113,17 +157,24 @@ impl Tree {
         }
     }
 
-    /// Makes the tree agree with a listing of the whole hierarchy.
-    pub fn reconcile(&mut self, listing: &[Entry], now_mono_ns: u64) {
-        let present: HashSet<_> = listing.iter().map(|entry| entry.id).chain([ROOT]).collect();
-        let mut gone: Vec<_> =
-            self.cgroups.keys().copied().filter(|id| !present.contains(id)).collect();
-        // Ids count up, so this puts children first.
-        gone.sort_unstable_by(|a, b| b.cmp(a));
-        for id in gone {
+    /// Makes the tree agree with a listing of the whole hierarchy. What is known to lie below a
+    /// cgroup that could not be listed is taken to be there still.
+    pub fn reconcile(&mut self, listing: &Listing, now_mono_ns: u64) {
+        let listed: HashSet<_> = listing.entries.iter().map(|it| it.id).chain([ROOT]).collect();
+        let mut unlisted: Vec<_> =
+            self.cgroups.keys().copied().filter(|id| !listed.contains(id)).collect();
+        // Ids count up, so this puts parents first.
+        unlisted.sort_unstable();
+        let mut hidden: HashSet<_> = listing.denied.iter().copied().collect();
+        let is_gone = |id: &CgroupId| {
+            let is_hidden = self.cgroups[id].parent.is_some_and(|parent| hidden.contains(&parent));
+            hidden.extend(is_hidden.then_some(*id));
+            !is_hidden
+        };
+        for id in unlisted.into_iter().filter(is_gone).collect::<Vec<_>>().into_iter().rev() {
             self.mark_removed(id, now_mono_ns);
         }
-        for entry in listing {
+        for entry in &listing.entries {
             self.add(entry, None);
         }
     }
@@ -134,10 +185,10 @@ impl Tree {
     }
 
     pub fn forget(&mut self, id: CgroupId) {
-        if let Some(Cgroup { subject, .. }) = self.cgroups.remove(&id)
-            && let Some(count @ 2..) = self.paths.remove(&subject.path)
+        if let Some(Cgroup { pending, .. }) = self.cgroups.remove(&id)
+            && let Some(count @ 2..) = self.paths.remove(&pending.path)
         {
-            self.paths.insert(subject.path.clone(), count - 1);
+            self.paths.insert(pending.path.clone(), count - 1);
         }
     }
 
@@ -154,37 +205,38 @@ impl Tree {
         let matched = self.filter.matched(&path, inherited.unwrap_or_default());
         let included = self.filter.admits(matched);
 
-        let identity = above.map_or_else(
-            || Arc::new(Identity::root()),
-            |above| above.identity.child(&path).map_or_else(|| above.identity.clone(), Arc::new),
-        );
-        let own = match (self.group_by, &identity.pod) {
-            (GroupBy::Cgroup, _) => Subject::new(path.clone(), identity.clone()),
-            (GroupBy::Pod, Some(pod)) => {
-                Subject::new(pod.path.clone(), Arc::new(Identity::of_pod(pod)))
-            }
-            _ => Subject::new(identity.path.clone(), identity.clone()),
+        let identity = match above.map(|above| &above.identity) {
+            None => Arc::new(Identity::root()),
+            Some(outer) if self.filter.split.is_match(path.as_path()) => outer.split(&path).into(),
+            Some(outer) => outer.child(&path).map_or_else(|| outer.clone(), Arc::new),
         };
-        let (owner, subject) = match above {
-            Some(above) if above.included && above.subject.path == own.path => {
-                (above.owner, above.subject.clone())
+        let own = match (self.group_by, &identity.pod) {
+            (GroupBy::Cgroup, _) => PendingWorkload::new(path.clone(), identity.clone()),
+            (GroupBy::Pod, Some(pod)) if !identity.is_split => {
+                PendingWorkload::new(pod.path.clone(), Arc::new(Identity::of_pod(pod)))
+            }
+            _ => PendingWorkload::new(identity.path.clone(), identity.clone()),
+        };
+        let (owner, pending) = match above {
+            Some(above) if above.included && above.pending.path == own.path => {
+                (above.owner, above.pending.clone())
             }
             _ => (id, Arc::new(own)),
         };
 
         if included && owner == id && (identity.container_id.is_some() || identity.pod.is_some()) {
-            self.unnamed.push(subject.clone());
+            self.unnamed.push(pending.clone());
         }
         // A pod's cgroup is made before its volumes are ready, which can take minutes, and
         // its name turns up only with its sandbox.
         let is_pod = |above: &&Cgroup| above.included && above.identity.kind == Kind::Pod;
-        self.unnamed.extend(above.filter(is_pod).map(|pod| pod.subject.clone()));
+        self.unnamed.extend(above.filter(is_pod).map(|pod| pod.pending.clone()));
 
-        *self.paths.entry(subject.path.clone()).or_default() += 1;
         let cgroup = Cgroup {
             path,
+            depth: above.map_or(0, |above| above.depth + 1),
             parent,
-            subject,
+            pending,
             owner,
             identity,
             included,
@@ -192,6 +244,11 @@ impl Tree {
             made_mono_ns,
             removed_mono_ns: None,
         };
+        self.keep(id, cgroup);
+    }
+
+    fn keep(&mut self, id: CgroupId, cgroup: Cgroup) {
+        *self.paths.entry(cgroup.pending.path.clone()).or_default() += 1;
         self.cgroups.insert(id, cgroup);
     }
 }
@@ -200,8 +257,12 @@ impl Tree {
 mod tests {
     use super::*;
 
-    fn entry(id: u64, parent: u64, name: &str) -> Entry {
-        Entry { id: CgroupId(id), parent: CgroupId(parent), name: name.into() }
+    fn entry(id: u64, parent: u64, name: &str) -> ListedCgroup {
+        ListedCgroup { id: CgroupId(id), parent: CgroupId(parent), name: name.into() }
+    }
+
+    fn listing(entries: impl IntoIterator<Item = ListedCgroup>) -> Listing {
+        Listing { entries: entries.into_iter().collect(), denied: Vec::new() }
     }
 
     /// Which of `/`, `/a`, `/a/b` and `/c\x2d` the patterns admit.
@@ -210,7 +271,7 @@ mod tests {
             patterns.iter().map(|pattern| Filter::parse_glob(pattern).unwrap()).collect()
         };
         let mut tree = Tree::new(Filter::new(&globs(include), &globs(exclude)).unwrap());
-        tree.reconcile(&[entry(2, 1, "a"), entry(3, 2, "b"), entry(4, 1, r"c\x2d")], 0);
+        tree.reconcile(&listing([entry(2, 1, "a"), entry(3, 2, "b"), entry(4, 1, r"c\x2d")]), 0);
         assert_eq!([1, 2, 3, 4].map(|id| tree.get(CgroupId(id)).unwrap().included), expected);
     }
 
@@ -230,7 +291,7 @@ mod tests {
         let mut tree = Tree::grouped(filter, group_by);
         let services = [entry(2, 1, "a.service"), entry(3, 2, "worker"), entry(4, 2, &stray)];
         let pods = [entry(5, 1, "kubepods"), entry(6, 5, &pod), entry(7, 6, &container)];
-        tree.reconcile(&services.into_iter().chain(pods).collect::<Vec<_>>(), 0);
+        tree.reconcile(&listing(services.into_iter().chain(pods)), 0);
         tree.add(&entry(8, 7, "init"), None);
         tree
     }
@@ -245,6 +306,19 @@ mod tests {
         assert_eq!(owners(GroupBy::Cgroup), [2, 3, 4, 5, 6, 7, 8]);
         assert_eq!(owners(GroupBy::Workload), [2, 2, 4, 5, 6, 7, 7]);
         assert_eq!(owners(GroupBy::Pod), [2, 2, 4, 5, 6, 6, 6]);
+    }
+
+    #[test]
+    fn a_cgroup_that_is_split_off_is_a_workload_with_all_below_it() {
+        for (pattern, expected) in
+            [("/a.service/*", [2, 3, 3]), ("*/w*", [2, 3, 3]), ("*/x", [2, 2, 9])]
+        {
+            let mut filter = Filter::default();
+            filter.split = globset::GlobSet::new([Filter::parse_split(pattern).unwrap()]).unwrap();
+            let mut tree = node(filter, GroupBy::Workload);
+            tree.add(&entry(9, 3, "x"), None);
+            assert_eq!([2, 3, 9].map(|id| tree.owner(CgroupId(id)).unwrap().0.0), expected);
+        }
     }
 
     #[test]
@@ -266,17 +340,17 @@ mod tests {
 
     #[test]
     fn a_pod_is_asked_about_again_when_it_gets_a_container() {
-        let unnamed = node(Filter::default(), GroupBy::Workload).take_unnamed();
-        let kinds: Vec<_> = unnamed.iter().map(|subject| subject.identity.kind).collect();
+        let unnamed = node(Filter::default(), GroupBy::Workload).take_awaiting_names();
+        let kinds: Vec<_> = unnamed.iter().map(|pending| pending.identity.kind).collect();
         assert_eq!(kinds, [Kind::Container, Kind::Pod, Kind::Container, Kind::Pod]);
     }
 
     #[test]
     fn a_rescan_finds_what_lost_notices_hid() {
         let mut tree = Tree::new(Filter::default());
-        tree.reconcile(&[entry(2, 1, "a"), entry(3, 2, "b")], 0);
+        tree.reconcile(&listing([entry(2, 1, "a"), entry(3, 2, "b")]), 0);
         assert!(!tree.add(&entry(5, 4, "orphan"), None));
-        tree.reconcile(&[entry(4, 1, "a"), entry(5, 4, "orphan")], 10);
+        tree.reconcile(&listing([entry(4, 1, "a"), entry(5, 4, "orphan")]), 10);
 
         assert_eq!(tree.pop_removed(9), None);
         for id in [3, 2].map(CgroupId) {
@@ -285,5 +359,27 @@ mod tests {
         }
         let known = ["/a", "/a/b", "/a/orphan"].map(|path| tree.has_path(&path.into()));
         assert_eq!(known, [true, false, true]);
+    }
+
+    #[test]
+    fn what_lies_below_a_cgroup_that_cannot_be_listed_is_not_taken_for_removed() {
+        let mut tree = Tree::new(Filter::default());
+        let (private, public) = (|| entry(2, 1, "private"), entry(5, 1, "public"));
+        tree.reconcile(&listing([private(), entry(3, 2, "a"), entry(4, 3, "b"), public]), 0);
+        tree.reconcile(&Listing { denied: vec![CgroupId(2)], ..listing([private()]) }, 0);
+        assert_eq!([tree.pop_removed(0), tree.pop_removed(0)], [Some(CgroupId(5)), None]);
+    }
+
+    #[test]
+    fn cgroups_past_the_limits_roll_up_to_the_last_within_them() {
+        for (name, deepest) in [("n".to_owned(), MAX_DEPTH), ("n".repeat(255), 16)] {
+            let mut tree = Tree::grouped(Filter::default(), GroupBy::Cgroup);
+            tree.reconcile(&listing((2..1000).map(|id| entry(id, id - 1, &name))), 0);
+            // A short name must not bring a cgroup back within the limits.
+            tree.add(&entry(1000, 999, "x"), None);
+            let (id, owner) = tree.owner(CgroupId(1000)).unwrap();
+            assert_eq!(id, CgroupId(1 + deepest as u64));
+            assert_eq!(owner.path.to_string(), format!("/{name}").repeat(deepest));
+        }
     }
 }

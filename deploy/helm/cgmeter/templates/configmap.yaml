@@ -7,5 +7,9 @@ data:
   {{- with .Values.criSocket }}
   {{- $_ := set $own "cri-socket" (print "/host/cri/" (base .)) }}
   {{- end }}
+  {{- if (.Values.record).enabled }}
+  {{- $_ := set $own "record" "/var/lib/cgmeter" }}
+  {{- $_ := set $own "record-size" .Values.record.size }}
+  {{- end }}
   cgmeter.toml: |
     {{- mergeOverwrite $own .Values.config | toToml | trim | nindent 4 }}

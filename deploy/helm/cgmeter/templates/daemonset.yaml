@@ -20,6 +20,13 @@ spec:
       # The kernel shows the agent only the tasks of its own PID namespace.
       hostPID: true
       automountServiceAccountToken: false
+      {{- with .Values.serviceAccount.create | ternary (include "cgmeter.name" .) .Values.serviceAccount.name }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
+      {{- with .Values.seLinuxType }}
+      securityContext:
+        seLinuxOptions: {type: {{ quote . }}}
+      {{- end }}
       # A Service named cgmeter would set variables that look like the agent's own.
       enableServiceLinks: false
       {{- pick .Values "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" | toYaml | nindent 6 }}
@@ -59,9 +66,18 @@ spec:
           {{- pick .Values "securityContext" "resources" | toYaml | nindent 10 }}
           volumeMounts:
             - {name: config, mountPath: /etc/cgmeter, readOnly: true}
-            - {name: cgroups, mountPath: /host/sys/fs/cgroup, readOnly: true}
+            - name: cgroups
+              mountPath: /host/sys/fs/cgroup
+              readOnly: true
+              {{- if semverCompare ">=1.31-0" .Capabilities.KubeVersion.Version }}
+              # With cgroup v1, each controller is a mount of its own below this one.
+              recursiveReadOnly: IfPossible
+              {{- end }}
             - {name: pod-logs, mountPath: /host/var/log/pods, readOnly: true}
             - {name: container-logs, mountPath: /host/var/log/containers, readOnly: true}
+            {{- if (.Values.record).enabled }}
+            - {name: recording, mountPath: /var/lib/cgmeter}
+            {{- end }}
             {{- if .Values.criSocket }}
             - {name: cri, mountPath: /host/cri, readOnly: true}
             {{- end }}
@@ -74,9 +90,13 @@ spec:
         - name: cgroups
           hostPath: {path: /sys/fs/cgroup, type: Directory}
         - name: pod-logs
-          hostPath: {path: /var/log/pods, type: Directory}
+          hostPath: {path: {{ quote .Values.podLogsDir }}, type: Directory}
         - name: container-logs
           hostPath: {path: /var/log/containers, type: Directory}
+        {{- if (.Values.record).enabled }}
+        - name: recording
+          hostPath: {path: {{ quote .Values.record.hostPath }}, type: DirectoryOrCreate}
+        {{- end }}
         {{- with .Values.criSocket }}
         # The folder, since a runtime that restarts makes a new socket.
         - name: cri

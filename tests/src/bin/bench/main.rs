@@ -1,7 +1,10 @@
 //! Measures what cgmeter costs, beside the tools that together do its job.
 
+mod budget;
 mod footprint;
+mod interference;
 mod memory;
+mod recording;
 mod rounds;
 mod service;
 mod switch;
@@ -20,6 +23,9 @@ struct Bench {
     /// How many times to alternate the contenders
     #[arg(long, default_value = "81", value_parser = clap::value_parser!(u16).range(3..))]
     rounds: u16,
+    /// xtask gives its path
+    #[arg(long, hide = true)]
+    atop: std::path::PathBuf,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -28,6 +34,8 @@ enum Case {
     Switch,
     /// The same with 1,000 active cgroups against 2
     Many,
+    /// The cost beyond the fixed one, against the budget, and the agent's own account of it
+    Budget,
     /// Redis's throughput
     Redis,
     /// The agent's CPU time and memory with 1,000 and 10,000 active workloads
@@ -36,22 +44,32 @@ enum Case {
     Memory,
     /// The agent's CPU time with the VM profile of 200 workloads each second
     Profile,
+    /// A recording's size beside atop's, and how fast `why` reads ten days of it
+    Record,
+    /// What recording 1,000 workloads costs the agent
+    RecordCost,
+    /// A real slowdown against our estimate, and what sampling progress costs
+    Interference,
     /// The time from start to counting
     Start,
 }
 
 fn main() -> Result<()> {
-    let Bench { cases, rounds } = Bench::parse();
+    let Bench { cases, rounds, atop } = Bench::parse();
     println!("Medians, with their 95% confidence intervals by the bootstrap.");
     for case in if cases.is_empty() { Case::value_variants() } else { &cases } {
         println!();
         match case {
             Case::Switch => switch::against_peers(rounds.into()),
             Case::Many => switch::many_cgroups(rounds.into()),
+            Case::Budget => budget::at_each_rate(rounds.into()),
             Case::Redis => service::redis(rounds.into()),
             Case::Agent => footprint::exports(),
             Case::Memory => memory::against_the_formula(),
             Case::Profile => footprint::profile(),
+            Case::Record => recording::size_and_speed(rounds.into(), &atop),
+            Case::RecordCost => recording::cost(),
+            Case::Interference => interference::all(rounds.into()),
             Case::Start => footprint::start(rounds.into()),
         }?;
     }

@@ -35,8 +35,9 @@ pub fn against_the_formula() -> Result<()> {
     Ok(())
 }
 
-/// For up to 16 events. `shards` counts the extra rows of busy cgroups.
+/// For up to 15 events. `shards` counts the extra rows of busy cgroups.
 fn formula_mib(cpus: usize, cgroups: usize, threads: usize, shards: usize) -> f64 {
-    let whole_kib = 2900 + 25 * cpus + 352 * cpus.min(16) + cgroups + shards;
-    (whole_kib as f64 + 0.4 * threads as f64) / 1024.0
+    let stalls_kib = 640 + 18 * cpus + 28 * cpus.clamp(16, 128);
+    let whole_kib = 4250 + 45 * cpus + 352 * cpus.min(16) + stalls_kib + cgroups + shards;
+    (whole_kib as f64 + 0.45 * threads as f64) / 1024.0
 }

@@ -5,8 +5,9 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use cgmeter_tests::agent::{Agent, cgmeter};
+use cgmeter_tests::agent::Agent;
 use cgmeter_tests::cgroup::Cgroup;
+use cgmeter_tests::hook::EmptyProgram;
 use cgmeter_tests::load::{Pace, Process};
 use cgmeter_tests::{host, wait_until};
 use rustix::process::Signal;
@@ -19,11 +20,12 @@ const ROUND_TRIPS: u32 = 15_000;
 /// The contenders. The baseline is the mean of two turns with no tool.
 const BARE: [usize; 2] = [0, 1];
 const OURS: usize = 2;
-const UNBUDGETED: usize = 3;
-const PEERS: usize = 4;
+const EMPTY: usize = 3;
+const UNBUDGETED: usize = 4;
+const PEERS: usize = 5;
 
 pub fn start_agent(flags: &str) -> Result<Agent> {
-    let agent = Agent::start(&mut cgmeter(&format!("run --exporter none -e {EVENTS} {flags}")))?;
+    let agent = Agent::stat(&format!("-e {EVENTS} {flags}"))?;
     // It is still tidying up after its start.
     std::thread::sleep(Duration::from_millis(20));
     Ok(agent)
@@ -35,10 +37,13 @@ pub fn against_peers(rounds: usize) -> Result<()> {
         let with = |peer: &Cgroup| {
             time(&cgroups[0], &format!("ping-pong {} {ROUND_TRIPS}", peer.dir.display()))
         };
+        // The first run spends the budget's savings.
+        with(&cgroups[1])?;
         anyhow::Ok([with(&cgroups[0])?, with(&cgroups[1])?])
     };
     let results = Rounds::play(rounds, PEERS + 1, |who| match who {
         OURS => start_agent("").and_then(|_agent| measure()),
+        EMPTY => with_empty_program(measure),
         UNBUDGETED => start_agent("--overhead-budget off").and_then(|_agent| measure()),
         PEERS => with_peers(&cgroups, measure),
         _ => measure(),
@@ -51,7 +56,7 @@ pub fn against_peers(rounds: usize) -> Result<()> {
     let cases = [
         ("same cgroup", 0, OURS, 0.25),
         ("across cgroups, budget off", 1, UNBUDGETED, 0.35),
-        ("across cgroups, default budget", 1, OURS, 0.15),
+        ("across cgroups, default budget", 1, OURS, 0.10),
     ];
     for (name, case, who, target) in cases {
         let (ours, peers) =
@@ -63,6 +68,14 @@ pub fn against_peers(rounds: usize) -> Result<()> {
             results.median(peers)
         );
         println!("    ratio {ratio:.3}; {}", ratio.against(target));
+        if who == OURS {
+            let empty = |round: &[_]| added(round, EMPTY, case);
+            let times = results.ratio(ours, empty);
+            println!(
+                "    an empty program adds {}; cgmeter {times:.2} times that",
+                results.median(empty)
+            );
+        }
     }
     Ok(())
 }
@@ -73,34 +86,26 @@ pub fn many_cgroups(rounds: usize) -> Result<()> {
     const RINGS: [(u32, u32); 3] = [(2, 2), (1000, 2), (1000, 1000)];
     let top = Cgroup::fresh()?;
     let measure = || {
+        // The first run spends the budget's savings.
+        time(&top, &format!("ring {} 2 2 {}", top.dir.display(), 2 * ROUND_TRIPS))?;
         let [few, crowded, many] = RINGS.map(|(processes, cgroups)| {
             time(&top, &format!("ring {} {processes} {cgroups} {ROUND_TRIPS}", top.dir.display()))
         });
         anyhow::Ok([few?, crowded?, many?])
     };
-    let results = Rounds::play(rounds, OURS + 1, |who| match who {
+    let results = Rounds::play(rounds, EMPTY + 1, |who| match who {
+        EMPTY => with_empty_program(measure),
         OURS => start_agent("").and_then(|_agent| measure()),
         _ => measure(),
     })?;
     let results = at_median_speed(&results);
     println!("Nanoseconds per switch in a ring, {rounds} rounds");
     for (case, (processes, cgroups)) in RINGS.into_iter().enumerate() {
-        let (bare, added) = (
-            results.median(|round| bare(round, case)),
-            results.median(|round| added(round, OURS, case)),
-        );
-        println!("  {processes} processes in {cgroups} cgroups: bare {bare}, cgmeter adds {added}");
-    }
-    let slowdown = |round: &[[f64; 3]], case: usize| round[OURS][case] / bare(round, case);
-    for (case, (processes, _)) in RINGS.into_iter().enumerate().take(2) {
-        let by_time =
-            results.ratio(|round| added(round, OURS, 2), |round| added(round, OURS, case));
-        let by_share = results.ratio(|round| slowdown(round, 2), |round| slowdown(round, case));
-        println!("  1,000 cgroups against 2 that hold {processes} processes");
-        println!("    added time: {by_time:.2}; {}", by_time.against(1.5));
+        let bare = results.median(|round| bare(round, case));
+        let [ours, empty] =
+            [OURS, EMPTY].map(|who| results.median(|round| added(round, who, case)));
         println!(
-            "    time with cgmeter over time without: {by_share:.2}; {}",
-            by_share.against(1.5)
+            "  {processes} processes in {cgroups} cgroups: bare {bare}, cgmeter adds {ours}, an empty program {empty}"
         );
     }
     Ok(())
@@ -119,6 +124,11 @@ fn bare<const CASES: usize>(round: &[[f64; CASES]], case: usize) -> f64 {
 
 fn added<const CASES: usize>(round: &[[f64; CASES]], who: usize, case: usize) -> f64 {
     round[who][case] - bare(round, case)
+}
+
+fn with_empty_program<T>(measure: impl Fn() -> Result<T>) -> Result<T> {
+    let _link = EmptyProgram::load()?.attach(c"sched_switch")?;
+    measure()
 }
 
 fn time(cgroup: &Cgroup, args: &str) -> Result<Pace> {

@@ -1,17 +1,19 @@
 //! Workloads whose behaviour is known, for the tests and the benchmark.
 
 mod instructions;
+mod interference;
 mod ping_pong;
 mod resources;
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use cgmeter_tests::load::{pin, schedstat_wait_s, set_fifo};
+use anyhow::{Context, Result, ensure};
+use cgmeter_tests::load::{pin, schedstat_wait_s, set_fifo, set_policy};
 use clap::{Parser, Subcommand};
 use rustix::process::{Pid, Signal, WaitOptions, set_parent_process_death_signal, waitpid};
 use rustix::time::{ClockId, clock_gettime};
@@ -25,6 +27,10 @@ struct Load {
     /// Run as SCHED_FIFO with this priority
     #[arg(long, global = true)]
     fifo: Option<i32>,
+    /// Run as SCHED_RR with the lowest priority. With PREEMPT_RT, SCHED_FIFO would keep RCU's
+    /// threads off the CPU for good, and with them any move to another cgroup.
+    #[arg(long, global = true)]
+    round_robin: bool,
     /// Trips with no switch to time after each lap of a ping-pong or a ring
     #[arg(long, global = true, default_value = "0")]
     yardstick: u32,
@@ -43,6 +49,10 @@ enum Work {
         #[arg(long, default_value = "0")]
         sleep_us: u64,
     },
+    /// Print a line and stop, and then use the CPU until killed
+    SpinWhenContinued,
+    /// Use the CPU for so long in every period, until killed
+    Bursts { burn_ms: u64, period_ms: u64 },
     /// Use this much CPU time
     Burn { us: u64 },
     /// Execute this many instructions
@@ -65,6 +75,21 @@ enum Work {
         /// Page faults for this side to take on each trip
         #[arg(long, default_value = "0")]
         faults: u32,
+        /// Stop before the first trip, and again after this many
+        #[arg(long)]
+        stop_every: Option<u32>,
+    },
+    /// The same, on request: for each line `GAP_US MILLISECONDS` of input, bounce it with that much
+    /// work between trips, and print the nanoseconds per switch and the switches a second
+    Relay { peer: PathBuf },
+    /// Ask a peer in this cgroup, at one priority less, many questions. Now and then keep the CPU from
+    /// it for a while, and if asked, end that wait by moving it to another CPU.
+    PlantWaits {
+        peer: PathBuf,
+        waits: u32,
+        wait_us: u64,
+        #[arg(long)]
+        migrate_to: Option<usize>,
     },
     /// Pass a byte around a ring of processes, dealt out among PARENT, where this one must
     /// be, and cgroups below it; prints its pace
@@ -74,12 +99,22 @@ enum Work {
     Crowd { parent: PathBuf, cgroups: u32, sleep_ms: u64 },
     #[command(flatten)]
     Resources(resources::Work),
+    #[command(flatten)]
+    Interference(interference::Work),
 }
 
 fn main() -> Result<()> {
-    let Load { cpu, fifo, yardstick, work } = Load::parse();
+    // The parser takes half a million instructions, and more with each kind of load.
+    if let [_, work, count] = &Vec::from_iter(std::env::args())[..]
+        && work == "loop"
+    {
+        instructions::execute(count.parse()?);
+        return Ok(());
+    }
+    let Load { cpu, fifo, round_robin, yardstick, work } = Load::parse();
     // In this order, or a real-time task on that CPU could keep us from the second.
     fifo.map(set_fifo).transpose()?;
+    round_robin.then(|| set_policy(libc::SCHED_RR, 1)).transpose()?;
     cpu.map(|cpu| pin(None, cpu)).transpose()?;
     match work {
         Work::Spin { threads, burn_us, sleep_us } => {
@@ -97,6 +132,17 @@ fn main() -> Result<()> {
             }
             spin()
         }
+        Work::SpinWhenContinued => {
+            println!("ready");
+            stop();
+            loop {
+                burn(1000);
+            }
+        }
+        Work::Bursts { burn_ms, period_ms } => loop {
+            thread::sleep(Duration::from_millis(period_ms - burn_ms));
+            burn(1000 * burn_ms);
+        },
         Work::Burn { us } => burn(us),
         Work::Loop { instructions } => instructions::execute(instructions),
         Work::Waves { waves, threads, burn_us } => {
@@ -118,14 +164,24 @@ fn main() -> Result<()> {
             (0..mib).for_each(|_| take_reclaimable(1 << 20));
             rest(mib)
         }
-        Work::PingPong { peer, round_trips, instructions, faults } => {
+        Work::PingPong { peer, round_trips, instructions, faults, stop_every } => {
+            let trips = Cell::new(0_u32);
             let work = || {
+                let trip = trips.replace(trips.get() + 1);
+                if stop_every.is_some_and(|every| trip.is_multiple_of(every)) {
+                    stop();
+                }
                 if instructions != 0 {
                     instructions::execute(instructions);
                 }
                 (0..faults).for_each(|_| ping_pong::fault());
             };
             println!("{}", json!(ping_pong::run(&[peer], 2 * round_trips, yardstick, work)?));
+        }
+        Work::Relay { peer } => ping_pong::relay(&peer)?,
+        Work::PlantWaits { peer, waits, wait_us, migrate_to } => {
+            let own = cpu.zip(fifo).context("it needs --cpu and --fifo")?;
+            ping_pong::plant_waits(&peer, waits, Duration::from_micros(wait_us), own, migrate_to)?
         }
         Work::Ring { parent, processes, cgroups, switches } => {
             let dirs = [children(&parent, 1..cgroups)?, vec![parent]].concat();
@@ -147,6 +203,7 @@ fn main() -> Result<()> {
             rest(cgroups)
         }
         Work::Resources(work) => work.run()?,
+        Work::Interference(work) => work.run()?,
     }
     Ok(())
 }
@@ -157,6 +214,10 @@ fn rest(line: impl std::fmt::Display) -> ! {
     loop {
         thread::park();
     }
+}
+
+fn stop() {
+    rustix::process::kill_process(rustix::process::getpid(), Signal::STOP).expect("it is our own");
 }
 
 fn take_reclaimable(bytes: usize) {

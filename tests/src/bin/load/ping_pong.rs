@@ -1,13 +1,15 @@
 //! Processes that do nothing but switch to each other.
 
-use std::io::{self, Read, Write};
-use std::path::PathBuf;
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
-use std::time::Instant;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use cgmeter_tests::load::Pace;
+use cgmeter_tests::load::{Pace, pin, set_fifo};
 use cgmeter_tests::quantile;
+use rustix::process::Pid;
 
 use crate::{fork_into, reap};
 
@@ -56,6 +58,81 @@ pub fn run(peers: &[PathBuf], switches: u32, yardstick: u32, work: impl Fn()) ->
     children.into_iter().try_for_each(reap)?;
     let median = |of: fn(&Pace) -> f64| quantile(paces.iter().map(of).collect(), 0.5);
     Ok(Pace { ns: median(|pace| pace.ns), yardsticks: median(|pace| pace.yardsticks) })
+}
+
+/// Anything that makes a trip longer than this was not a switch.
+const LONGEST_TRIP: Duration = Duration::from_micros(200);
+
+pub fn relay(peer: &Path) -> Result<()> {
+    let (_, mut trip) = echo(peer, || ())?;
+    for line in io::stdin().lines() {
+        let numbers = line?.split(' ').map(str::parse).collect::<Result<Vec<u64>, _>>()?;
+        let (gap, length) = (Duration::from_micros(numbers[0]), Duration::from_millis(numbers[1]));
+        let (began, mut trips, mut switching) = (Instant::now(), 0.0, Duration::ZERO);
+        let mut now = began;
+        while now < began + length {
+            let until = now + gap;
+            while now < until {
+                now = Instant::now();
+            }
+            trip.send()?;
+            trip.receive()?;
+            let sent = std::mem::replace(&mut now, Instant::now());
+            (trips, switching) = (trips + 1.0, switching + (now - sent).min(LONGEST_TRIP));
+        }
+        let switches = 2.0 * trips;
+        println!(
+            "{} {}",
+            switching.as_nanos() as f64 / switches,
+            switches / (now - began).as_secs_f64()
+        );
+    }
+    Ok(())
+}
+
+pub fn plant_waits(
+    peer: &Path,
+    waits: u32,
+    wait: Duration,
+    (cpu, priority): (usize, i32),
+    migrate_to: Option<usize>,
+) -> Result<()> {
+    let (pid, mut trip) = echo(peer, || set_fifo(priority - 1).unwrap())?;
+    for _ in 0..waits {
+        thread::sleep(Duration::from_millis(50));
+        pin(Pid::from_raw(pid), cpu)?;
+        (0..1000).try_for_each(|_| trip.send().and_then(|()| trip.receive()))?;
+        // By now the peer is asleep.
+        thread::sleep(Duration::from_millis(10));
+        trip.send()?;
+        let until = Instant::now() + wait;
+        while Instant::now() < until {}
+        migrate_to.map(|cpu| pin(Pid::from_raw(pid), cpu)).transpose()?;
+        trip.receive()?;
+    }
+    Ok(())
+}
+
+struct Trip(PipeWriter, PipeReader);
+
+/// Starts a process in the cgroup `peer` that sends every byte back.
+fn echo(peer: &Path, prepare: impl FnOnce()) -> Result<(i32, Trip)> {
+    let ((mut requests, ask), (answers, mut answer)) = (io::pipe()?, io::pipe()?);
+    let pid = fork_into(peer, || {
+        prepare();
+        while requests.read_exact(&mut [0]).and_then(|()| answer.write_all(&[0])).is_ok() {}
+    })?;
+    Ok((pid, Trip(ask, answers)))
+}
+
+impl Trip {
+    fn send(&mut self) -> io::Result<()> {
+        self.0.write_all(&[0])
+    }
+
+    fn receive(&mut self) -> io::Result<()> {
+        self.1.read_exact(&mut [0])
+    }
 }
 
 /// Takes exactly one page fault.

@@ -27,11 +27,11 @@ const BIG: Set = TO_GLC | LNC;
 const SMALL: Set = GRT | CMT | SKT;
 const ARM: Set = NEO | NE3;
 
-type Row = (&'static str, &'static [(Set, u64)], &'static str);
+type EventEncodings = (&'static str, &'static [(Set, u64)], &'static str);
 
 /// On x86 the bytes are, from the right: event, umask, flags and cmask.
 #[rustfmt::skip]
-pub const EVENTS: &[Row] = &[
+pub const EVENTS: &[EventEncodings] = &[
     ("cpu_clk_unhalted.thread", &[(BIG | SMALL, 0x003c)], "Cycles in which the thread was not halted"),
     ("cpu_clk_unhalted.one_thread_active", &[(TO_GLC, 0x023c)], "Reference cycles with the other thread halted"),
     ("cpu_clk_unhalted.ref_xclk", &[(SKL | ICL, 0x013c)], "Reference cycles in which the thread was not halted"),

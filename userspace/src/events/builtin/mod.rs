@@ -1,9 +1,13 @@
 //! What works with no catalogue: the core designs that we know, the events that the
 //! presets need on each, and the metrics.
 
+mod always_occurs;
+mod cache;
 mod encodings;
 mod topdown;
 
+pub use self::always_occurs::{configs_that_always_occur, generic_always_occurs};
+pub use self::cache::{ARM_LLC_MISSES, LlcMisses};
 use self::encodings::*;
 use self::topdown::Formulas;
 use super::cpuid;
@@ -43,7 +47,7 @@ pub const METRICS: &[Metric] = &[
     ratio("ipc", ["instructions/cycle", "instructions / cycles", "Instructions per cycle"]),
     ratio("cpi", ["cycles/instruction", "cycles / instructions", "Cycles per instruction"]),
     ratio("mpki", ["misses/1000 instructions", "1000 * cache-misses / instructions",
-        "Cache misses per thousand instructions"]),
+        "`cache-misses` per thousand instructions"]),
     share("frontend_bound", "Pipeline slots that the front end left empty"),
     share("bad_speculation", "Pipeline slots lost to work that was thrown away"),
     share("retiring", "Pipeline slots that did useful work"),
@@ -87,7 +91,7 @@ impl Core {
     }
 
     fn intel(model: u32, pmu: &str) -> Option<Self> {
-        use topdown::{INTEL_ATOM, INTEL_SLOTS, INTEL_STALLS};
+        use topdown::{INTEL_ATOM, INTEL_GUEST, INTEL_SLOTS, INTEL_STALLS};
         let (big, small) = match model {
             0x4e | 0x55 | 0x5e | 0x8e | 0x9e | 0xa5 | 0xa6 => (SKL, SKL),
             0x6a | 0x6c | 0x7d | 0x7e | 0x8c | 0x8d | 0xa7 => (ICL, ICL),
@@ -107,9 +111,9 @@ impl Core {
         };
         let (formulas, width): (&[Formulas], _) = match mark {
             SKL => (&[topdown::SKYLAKE, INTEL_STALLS], None),
-            ICL => (&[topdown::ICE_LAKE, INTEL_STALLS, INTEL_SLOTS], None),
-            GLC => (&[topdown::GOLDEN_COVE, INTEL_SLOTS, INTEL_STALLS], None),
-            LNC => (&[topdown::LION_COVE, INTEL_SLOTS, INTEL_STALLS], None),
+            ICL => (&[topdown::ICE_LAKE, INTEL_GUEST, INTEL_STALLS, INTEL_SLOTS], None),
+            GLC => (&[topdown::GOLDEN_COVE, INTEL_GUEST, INTEL_SLOTS, INTEL_STALLS], None),
+            LNC => (&[topdown::LION_COVE, INTEL_GUEST, INTEL_SLOTS, INTEL_STALLS], None),
             GRT => (&[topdown::GRACEMONT, INTEL_ATOM], Some(5)),
             CMT => (&[INTEL_ATOM], Some(6)),
             _ => (&[INTEL_ATOM], Some(8)),
@@ -141,15 +145,19 @@ impl Core {
     }
 
     pub fn event(self, name: &str) -> Option<Definition> {
-        let (name, configs, description) =
-            EVENTS.iter().find(|(known, ..)| known.eq_ignore_ascii_case(name))?;
-        let (_, config) = configs.iter().find(|(designs, _)| designs & self.mark != 0)?;
+        let (name, description) = events().find(|(known, _)| known.eq_ignore_ascii_case(name))?;
+        let config = self.config(name)?;
         Some(Definition {
-            name: (*name).to_owned(),
+            name: name.to_owned(),
             terms: format!("config={config:#x}"),
-            description: (*description).to_owned(),
+            description: description.to_owned(),
             ..Definition::default()
         })
+    }
+
+    fn config(self, name: &str) -> Option<u64> {
+        let (_, configs, _) = EVENTS.iter().find(|(known, ..)| *known == name)?;
+        configs.iter().find(|(designs, _)| designs & self.mark != 0).map(|(_, config)| *config)
     }
 
     /// Whether the table of events has a column for this design.

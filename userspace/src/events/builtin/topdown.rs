@@ -7,12 +7,13 @@
 pub type Formulas = &'static [(&'static str, &'static str)];
 
 /// With SMT, a thread has the whole core while its sibling is halted, and otherwise half.
-/// Counting both threads' cycles would bring in another workload's.
+/// Counting both threads' cycles would bring in another workload's. A VM may not count for both
+/// threads at all (`any=1`), so it takes its own thread's recovery.
 #[rustfmt::skip]
 pub const SKYLAKE: Formulas = &[
     ("alone", "cpu_clk_unhalted.one_thread_active / cpu_clk_unhalted.ref_xclk if #smt_on else 1"),
     ("all_slots", "2 * cpu_clk_unhalted.thread * (1 + alone)"),
-    ("recovery", "int_misc.recovery_cycles_any / 2 if #smt_on else int_misc.recovery_cycles"),
+    ("recovery", "int_misc.recovery_cycles_any / 2 if #smt_on > #in_vm else int_misc.recovery_cycles"),
     ("frontend_bound", "idq_uops_not_delivered.core / all_slots"),
     ("bad_speculation", "(uops_issued.any - uops_retired.retire_slots + 4 * recovery) / all_slots"),
     ("retiring", "uops_retired.retire_slots / all_slots"),
@@ -49,17 +50,21 @@ pub const LION_COVE: Formulas = &[
 /// on, so a VM uses general counters; 0x19c is the same event under each of its names.
 #[rustfmt::skip]
 pub const INTEL_SLOTS: Formulas = &[
-    ("all_slots", "slots if has_event(slots) else topdown.slots_p"),
+    ("has_slots", "has_event(slots)"),
+    ("all_slots", "slots if has_slots else topdown.slots_p"),
     ("shares", "topdown-fe-bound + topdown-bad-spec + topdown-retiring + topdown-be-bound"),
-    ("empty", "topdown-fe-bound / shares if has_event(slots) else r19c / all_slots"),
-    ("refused", "topdown-be-bound / shares if has_event(slots) else topdown.backend_bound_slots / all_slots"),
-    ("retiring", "topdown-retiring / shares if has_event(slots) else uops_retired.slots / all_slots"),
+    ("empty", "topdown-fe-bound / shares if has_slots else r19c / all_slots"),
+    ("refused", "topdown-be-bound / shares if has_slots else topdown.backend_bound_slots / all_slots"),
+    ("retiring", "topdown-retiring / shares if has_slots else uops_retired.slots / all_slots"),
     ("frontend_bound", "empty"),
     ("backend_bound", "refused"),
     ("bad_speculation", "1 - frontend_bound - backend_bound - retiring"),
-    ("memory_bound", "topdown-mem-bound / shares if has_event(slots) else topdown.memory_bound_slots / all_slots"),
+    ("memory_bound", "topdown-mem-bound / shares if has_slots else topdown.memory_bound_slots / all_slots"),
     ("core_bound", "backend_bound - memory_bound"),
 ];
+
+/// Older kernels, 5.15 among them, publish `slots` in a VM too, where it cannot be opened.
+pub const INTEL_GUEST: Formulas = &[("has_slots", "0 if #in_vm else has_event(slots)")];
 
 /// The levels below `backend_bound`, from stalled cycles.
 #[rustfmt::skip]
@@ -104,7 +109,7 @@ pub const ZEN: Formulas = &[
     ("core_bound", "backend_bound - memory_bound"),
 ];
 
-/// The architecture's definition. Each core books the slots after a flush in its own way.
+/// The architecture's definition. Each core counts the slots after a flush in its own way.
 pub const ARM: Formulas = &[
     ("all_slots", "#slots * cpu_cycles"),
     ("used", "1 - stall_slot / all_slots"),

@@ -1,7 +1,9 @@
-//! The user's tables of events and metrics: perf's JSON, whole pmu-events trees and
-//! s390's counter files. Definitions stay text here, since only a PMU can encode them.
+//! The user's tables of events and metrics: perf's, Intel's and Arm's JSON, whole trees of those,
+//! and s390's counter files. Definitions stay text here, since only a PMU can encode them.
 
+mod arm;
 mod ctr;
+mod entry;
 mod json;
 mod tree;
 
@@ -13,7 +15,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use self::json::Entry;
+use self::entry::CatalogEntry;
+use super::expand::MAX_METRICS;
 use super::pmu::{Definition, Pmu};
 use super::{Machine, cpuid};
 
@@ -22,32 +25,33 @@ const LIMIT_BYTES: u64 = 64 << 20;
 /// Both maps go by the name in lower case, and hold a later definition after an earlier.
 #[derive(Debug, Default)]
 pub struct Catalog {
-    pub(super) events: BTreeMap<String, Vec<(Home, Definition)>>,
-    pub(super) metrics: BTreeMap<String, Vec<Recipe>>,
-    /// The folders of the trees' other models, and the events there once anyone has asked.
+    pub(super) events: BTreeMap<String, Vec<(PmuFilter, Definition)>>,
+    pub(super) metrics: BTreeMap<String, Vec<MetricSource>>,
+    /// The folders or files of the trees' other models, and the events there once anyone has asked.
     other_models: Vec<PathBuf>,
     other_events: OnceCell<HashMap<String, usize>>,
 }
 
 /// Which PMUs a definition is for.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Home {
+pub struct PmuFilter {
     /// `None` is the core's.
     pub pmu: Option<String>,
     /// A pattern for the PMU's identifier.
     compat: Option<String>,
+    arm_part: Option<u64>,
 }
 
 /// A metric, as text.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Recipe {
+pub struct MetricSource {
     pub name: String,
     pub expression: String,
     pub description: String,
     pub scale: Option<f64>,
     pub unit: String,
     pub groups: Vec<String>,
-    pub home: Home,
+    pub pmus: PmuFilter,
     /// Whether it has its event's name, by which formulas still mean the event.
     pub attached: bool,
     pub file: Option<PathBuf>,
@@ -62,6 +66,15 @@ impl Catalog {
             } else {
                 catalog.add_files(std::slice::from_ref(path), None)?;
             }
+        }
+        let is_hybrid = machine.pmus.iter().any(|pmu| pmu.name == "cpu_atom");
+        let mut definitions = catalog.events.values().flatten();
+        if let Some((_, event)) = definitions.find(|(pmus, _)| is_hybrid && pmus.pmu.is_none()) {
+            log::warn!(
+                "the catalogue does not say which kind of core `{}` is for, so both get its \
+                 encoding; give it a `Unit`, or pass the whole of Intel's checkout",
+                event.name
+            );
         }
         Ok(catalog)
     }
@@ -97,39 +110,50 @@ impl Catalog {
                         format!("{file}: no table above it in a pmu-events tree defines `{name}`")
                     })?);
                 }
-                let pmu = entry.pmu.take().or(core.map(str::to_owned));
-                self.add(&entry, Home { pmu, compat: entry.compat.clone() }, file);
+                let pmu = entry.pmu.clone().or(core.map(str::to_owned));
+                let (compat, arm_part) = (entry.compat.clone(), entry.arm_part);
+                self.add(&entry, PmuFilter { pmu, compat, arm_part }, file);
+                let (fits, file) = (self.metrics.len() <= MAX_METRICS, file.display());
+                ensure!(
+                    fits,
+                    "{file}: the catalogues have more than the limit of {MAX_METRICS} metrics"
+                );
             }
         }
         Ok(())
     }
 
-    fn add(&mut self, entry: &Entry, home: Home, file: &Path) {
-        if let Some(recipe) = entry.recipe() {
-            let recipe = Recipe { home: home.clone(), file: Some(file.to_owned()), ..recipe };
-            let namesakes = self.metrics.entry(recipe.name.to_lowercase()).or_default();
-            namesakes.retain(|earlier| earlier.home != home);
-            namesakes.push(recipe);
+    fn add(&mut self, entry: &CatalogEntry, pmus: PmuFilter, file: &Path) {
+        if let Some(metric_source) = entry.metric_source() {
+            let metric_source =
+                MetricSource { pmus: pmus.clone(), file: Some(file.to_owned()), ..metric_source };
+            let namesakes = self.metrics.entry(metric_source.name.to_lowercase()).or_default();
+            namesakes.retain(|earlier| earlier.pmus != pmus);
+            namesakes.push(metric_source);
         }
         if let Some(event) = entry.definition() {
             let namesakes = self.events.entry(event.name.to_lowercase()).or_default();
             namesakes.reserve_exact(1);
-            namesakes.push((home, event));
+            namesakes.push((pmus, event));
         }
     }
 }
 
-impl Home {
+impl PmuFilter {
     pub fn is(&self, pmu: &Pmu) -> bool {
         let compatible = |pattern: &String| {
             pmu.identifier.as_ref().is_some_and(|id| cpuid::whole_match(pattern, id) == Ok(true))
         };
+        let part = pmu.cpuid.as_deref().and_then(cpuid::arm).map(|(_, part)| part);
+        // A copy of sysfs may not say which of Arm's cores it is from.
+        let is_part = |wanted| part.map_or(pmu.name.starts_with("armv"), |part| part == wanted);
         self.pmu.as_ref().map_or(pmu.is_core, |name| pmu.answers_to(name))
             && self.compat.as_ref().is_none_or(compatible)
+            && self.arm_part.is_none_or(is_part)
     }
 }
 
-fn entries(path: &Path) -> Result<Vec<Entry>> {
+fn entries(path: &Path) -> Result<Vec<CatalogEntry>> {
     let text = read(path)?;
     let is_json = has_extension(path, "json") || text.trim_start().starts_with(['[', '{']);
     let parsed = if is_json { json::parse(&text) } else { ctr::parse(&text) };
@@ -137,7 +161,7 @@ fn entries(path: &Path) -> Result<Vec<Entry>> {
 }
 
 /// A line's number, and what is wrong there.
-type Fault = (usize, String);
+type ParseError = (usize, String);
 
 fn read(path: &Path) -> Result<String> {
     let (shown, mut bytes) = (path.display(), Vec::new());
@@ -185,8 +209,8 @@ mod tests {
     #[test]
     fn an_old_entry_is_an_event_and_a_metric_of_the_same_name() {
         let catalog = load("a.json", JSON).unwrap();
-        let (home, event) = &catalog.events["link.data"][0];
-        assert_eq!((home.pmu.as_deref(), &*event.terms), (Some("qpi"), "event=0x102,umask=0x8"));
+        let (pmus, event) = &catalog.events["link.data"][0];
+        assert_eq!((pmus.pmu.as_deref(), &*event.terms), (Some("qpi"), "event=0x102,umask=0x8"));
         assert_eq!((event.scale, &*event.unit, event.per_package), (Some(6.4e-5), "MB", true));
         assert!(catalog.metrics["link.data"][0].attached);
     }
@@ -202,7 +226,8 @@ mod tests {
     #[test]
     fn a_bom_crlf_and_letter_case_change_nothing() {
         let seen = |catalog: Catalog| {
-            let expressions = catalog.metrics.values().flatten().map(|recipe| &recipe.expression);
+            let expressions =
+                catalog.metrics.values().flatten().map(|metric_source| &metric_source.expression);
             format!("{:?} {:?}", catalog.events, expressions.collect::<Vec<_>>()).to_lowercase()
         };
         for (name, text) in [("a.json", JSON), ("a.ctr", CTR)] {

@@ -1,4 +1,5 @@
-//! Finds one model's tables in perf's `pmu-events` tree, through each `mapfile.csv`.
+//! Finds one model's tables in perf's `pmu-events` tree, or in a checkout of Intel's perfmon,
+//! through each `mapfile.csv`.
 
 use std::collections::HashMap;
 use std::fs;
@@ -7,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use log::warn;
 
-use super::json::Entry;
+use super::entry::CatalogEntry;
 use super::{Catalog, entries, has_extension, read};
 use crate::events::{Machine, cpuid};
 
@@ -34,9 +35,12 @@ pub fn load(catalog: &mut Catalog, dir: &Path, machine: &Machine) -> Result<()> 
         models.extend(mapfile(arch)?);
     }
     for (id, core) in ids(machine)? {
-        match find(&models, id)? {
-            Some(model) => catalog.add_files(&tables_in(&model.dir)?, core)?,
-            None => warn!("{} has no tables for the CPU `{id}`", dir.display()),
+        let found = find(&models, id)?;
+        if found.is_empty() {
+            warn!("{} has no tables for the CPU `{id}`", dir.display());
+        }
+        for model in found {
+            catalog.add_files(&tables_in(&model.tables)?, model.core.or(core))?;
         }
     }
     // Tables for the PMUs of a system on a chip go by their identifiers, not by the CPU.
@@ -47,7 +51,7 @@ pub fn load(catalog: &mut Catalog, dir: &Path, machine: &Machine) -> Result<()> 
             }
         }
     }
-    catalog.other_models.extend(models.into_iter().map(|model| model.dir));
+    catalog.other_models.extend(models.into_iter().map(|model| model.tables));
     catalog.other_models.dedup();
     Ok(())
 }
@@ -64,7 +68,10 @@ fn ids(machine: &Machine) -> Result<Vec<(&str, Option<&str>)>> {
 
 struct Model {
     pattern: String,
-    dir: PathBuf,
+    /// In perf's tree a folder with all of them. In Intel's it is one file of several.
+    tables: PathBuf,
+    /// The PMU that they are for, if it is just one kind of core's.
+    core: Option<&'static str>,
     /// The file and line that say so.
     place: String,
 }
@@ -74,12 +81,21 @@ fn mapfile(arch: &Path) -> Result<Vec<Model>> {
     let mut models = Vec::new();
     for (number, line) in (1..).zip(read(&path)?.lines().map(str::trim)) {
         let place = format!("{}:{number}", path.display());
+        if let [pattern, _, file, kind, _, _, role] = line.split(',').collect::<Vec<_>>()[..]
+            && file.starts_with('/')
+        {
+            let tables = perfmon_table(&arch.join(&file[1..]), kind);
+            let (pattern, core) = (pattern.to_owned(), perfmon_core(role));
+            models.extend(tables.map(|tables| Model { pattern, tables, core, place }));
+            continue;
+        }
         // From the right, since a pattern can hold a comma.
         match line.rsplitn(4, ',').map(str::trim).collect::<Vec<_>>()[..] {
             _ if line.is_empty() || line.starts_with('#') => {}
-            [_, _, _, heading] if heading.eq_ignore_ascii_case("Family-model") => {}
+            _ if line.to_lowercase().starts_with("family-model") => {}
             [_, dir, _, pattern] => {
-                models.push(Model { pattern: pattern.to_owned(), dir: arch.join(dir), place });
+                let (pattern, tables) = (pattern.to_owned(), arch.join(dir));
+                models.push(Model { pattern, tables, core: None, place });
             }
             _ => bail!("{place}: expected `CPUID,VERSION,FOLDER,TYPE`"),
         }
@@ -87,18 +103,44 @@ fn mapfile(arch: &Path) -> Result<Vec<Model>> {
     Ok(models)
 }
 
-fn find<'a>(models: &'a [Model], id: &str) -> Result<Option<&'a Model>> {
-    for model @ Model { pattern, place, .. } in models {
+/// The file to load for a row of Intel's map. Its metrics have a copy in perf's dialect, for servers.
+fn perfmon_table(file: &Path, kind: &str) -> Option<PathBuf> {
+    match kind {
+        "core" | "hybridcore" | "uncore" | "uncore experimental" => Some(file.to_owned()),
+        "metrics" => {
+            let name = format!("perf/{}_perf.json", file.file_stem()?.display());
+            Some(file.with_file_name(name)).filter(|file| file.is_file())
+        }
+        _ => None,
+    }
+}
+
+fn perfmon_core(role: &str) -> Option<&'static str> {
+    match role {
+        "Core" => Some("cpu_core"),
+        "Atom" => Some("cpu_atom"),
+        "LowPower_Atom" => Some("cpu_lowpower"),
+        _ => None,
+    }
+}
+
+/// The first folder that is for this CPU, or all of the files.
+fn find<'a>(models: &'a [Model], id: &str) -> Result<Vec<&'a Model>> {
+    let mut found = Vec::new();
+    for model @ Model { pattern, place, tables, .. } in models {
         let invalid = |_| anyhow!("{place}: `{pattern}` is not a regular expression");
         if cpuid::matches(pattern, id).map_err(invalid)? {
-            return Ok(Some(model));
+            found.push(model);
+            if !tables.is_file() {
+                break;
+            }
         }
     }
-    Ok(None)
+    Ok(found)
 }
 
 /// What `ArchStdEvent` can name from `file`: the entries at the top of its architecture.
-pub fn standard_entries(file: &Path) -> Result<HashMap<String, Entry>> {
+pub fn standard_entries(file: &Path) -> Result<HashMap<String, CatalogEntry>> {
     let file = std::path::absolute(file)?;
     let is_architecture = |dir: &&Path| {
         dir.join(MAPFILE).is_file() || dir.parent().is_some_and(|parent| parent.ends_with("arch"))
@@ -114,7 +156,11 @@ pub fn standard_entries(file: &Path) -> Result<HashMap<String, Entry>> {
     Ok(standard)
 }
 
+/// The tables in a folder. A file stands for itself.
 pub fn tables_in(dir: &Path) -> Result<Vec<PathBuf>> {
+    if dir.is_file() {
+        return Ok(vec![dir.to_owned()]);
+    }
     let is_table = |file: &PathBuf| has_extension(file, "json") || has_extension(file, "ctr");
     Ok(children(dir)?.into_iter().filter(is_table).collect())
 }

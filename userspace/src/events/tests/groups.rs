@@ -6,6 +6,7 @@ use cgmeter_abi::SLOTS;
 use proptest::prelude::*;
 
 use super::*;
+use crate::model::{EventCount, Usage};
 
 fn plain(events: &str, metrics: &str) -> Result<Selection, String> {
     Resolver::default().choose(events, metrics, &[])
@@ -23,14 +24,21 @@ fn named(plan: &Plan, groups: &[Vec<usize>]) -> Vec<String> {
 
 /// Whether the metric has a value when only `group` has had a turn.
 fn is_within(metric: &Metric, plan: &Plan, group: &[usize]) -> bool {
-    let totals = |column| EventTotals { count: 1, counted_ns: group.contains(&column).into() };
-    metric.evaluate(&Vec::from_iter((0..plan.columns.len()).map(totals)), 1, 1).is_some()
+    let totals = |column| EventCount::new(1, group.contains(&column).into());
+    metric.of(&one_busy_second((0..plan.columns.len()).map(totals)), SECOND).is_some()
 }
 
 #[test]
 fn the_defaults_are_one_group_with_nothing_twice() {
     let Selection { plan, .. } = plain("", "").unwrap();
     assert_eq!(named(&plan, &plan.guess(0)), ["cycles instructions cache-misses"]);
+}
+
+#[test]
+fn a_bundle_that_is_split_is_known() {
+    let Selection { plan, .. } = plain("r1,r2,r3", "a=r2/r3").unwrap();
+    let split = |room| plan.split_bundles(&pack(&plan, |group| group.len() <= room));
+    assert_eq!([split(2), split(1)], [vec![], vec![vec![1, 2]]]);
 }
 
 #[test]
@@ -60,8 +68,9 @@ fn a_group_that_no_switch_could_read_is_refused_unless_it_is_weak() {
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn slots_leads_every_group_that_has_a_share_of_it() {
-    let Some(resolver) = resolver("sapphirerapids", &[]) else { return };
+    let resolver = resolver("sapphirerapids", &[]);
     let Selection { plan, .. } =
         resolver.choose("{cycles,topdown-retiring},topdown-be-bound:u", "", &[]).unwrap();
     assert_eq!(
@@ -70,7 +79,7 @@ fn slots_leads_every_group_that_has_a_share_of_it() {
     );
 
     for model in ["icelakex", "sapphirerapids", "alderlake"] {
-        let selection = crate::testing::selection(model, "--preset topdown").unwrap();
+        let selection = crate::testing::selection(model, "--preset topdown");
         let (plan, groups) = (&selection.plan, selection.plan.guess(0));
         for group in &groups {
             let mut leaders = group.iter().filter_map(|&c| plan.counter(c, 0).unwrap().leader());
@@ -83,9 +92,10 @@ fn slots_leads_every_group_that_has_a_share_of_it() {
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn a_hybrid_cpu_has_clocks_only_if_an_event_is_on_one_kind_of_core() {
-    let Some(resolver) = resolver("alderlake", &[]) else { return };
-    assert_eq!(resolver.choose("", "", &[]).unwrap().plan.columns.len(), 3);
+    let resolver = resolver("alderlake", &[]);
+    assert_eq!(resolver.choose("", "", &[]).unwrap().plan.columns.len(), 4);
     let Selection { plan, .. } = resolver.choose("cpu_core/cycles/", "", &[]).unwrap();
     assert_eq!(
         [0, 4].map(|cpu| named(&plan, &plan.guess(cpu))),
@@ -95,6 +105,12 @@ fn a_hybrid_cpu_has_clocks_only_if_an_event_is_on_one_kind_of_core() {
         plan.confinement(|column| if plan.counter(column, 0).is_some() { 1 } else { 3 }),
         [(0, 0.25)]
     );
+    let counted =
+        |column| EventCount::new(800, if plan.counter(column, 0).is_some() { 1 } else { 3 });
+    let mut usage = Usage::default();
+    usage.events = (0..plan.columns.len()).map(counted).collect();
+    crate::accounting::limit_to_own_cores(&mut usage, &plan);
+    assert_eq!(usage.events[0].count, 200);
 }
 
 proptest! {

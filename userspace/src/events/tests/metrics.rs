@@ -99,7 +99,7 @@ fn a_catalogue_s_metric_that_is_circular_too_deep_or_explosive_is_refused() {
         with_catalog(&metrics).unwrap().choose("", name, &[]).err().unwrap()
     };
     let circle = chain(3, |n| format!("m{}", if n == 0 { 3 } else { n }));
-    let listed = with_catalog(&circle).unwrap().list(&|name, _| name == "m2");
+    let listed = with_catalog(&circle).unwrap().list(&|name, _| name == "m2").unwrap();
     assert!(listed[0].unavailable.as_ref().unwrap().contains("cycle"));
     assert!(
         error(circle, "m1").ends_with("m.json: `m1` is defined in a cycle: m1 -> m3 -> m2 -> m1")
@@ -113,8 +113,9 @@ fn a_catalogue_s_metric_that_is_circular_too_deep_or_explosive_is_refused() {
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn perf_s_metrics_keep_their_scale_and_see_one_package() {
-    let Some(resolver) = tree().and_then(|tree| resolver("skylakex", &[tree])) else { return };
+    let resolver = resolver("skylakex", &[tree()]);
     let metrics = "TopdownL1,memory_bandwidth_read,uncore_frequency,own=cas_count_read";
     let selection = resolver.choose("cs", metrics, &[]).unwrap();
     assert_eq!(selection.metric("tma_retiring").unit, "%");
@@ -130,10 +131,11 @@ fn perf_s_metrics_keep_their_scale_and_see_one_package() {
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn each_of_a_model_s_metrics_compiles_or_says_what_is_missing() {
-    let Some(tree) = tree() else { return };
+    let tree = tree();
     for model in ["sapphirerapids", "alderlake", "amdzen4", "s390"] {
-        let listed = resolver(model, std::slice::from_ref(&tree)).unwrap().list(&|_, _| true);
+        let listed = resolver(model, std::slice::from_ref(&tree)).list(&|_, _| true).unwrap();
         let metrics: Vec<_> = listed.iter().filter(|entry| entry.kind == "metric").collect();
         let reasons: Vec<_> =
             metrics.iter().filter_map(|metric| metric.unavailable.as_ref()).collect();

@@ -13,14 +13,14 @@ fn rows(event: &Event) -> Vec<String> {
     event.counters.iter().map(row).collect()
 }
 
-fn check(resolver: &Resolver, name: &str, expected: &[&str]) {
+pub fn check(resolver: &Resolver, name: &str, expected: &[&str]) {
     let rows = rows(&resolver.one(name).unwrap());
     let rows: Vec<_> =
         rows.iter().map(|row| row.replace("\t0x0\t0x0", "").replace('\t', " ")).collect();
     assert_eq!(rows, expected, "{name}");
 }
 
-fn error(resolver: &Resolver, name: &str) -> String {
+pub fn error(resolver: &Resolver, name: &str) -> String {
     resolver.one(name).map_or_else(|err| err.to_string(), |event| event.unavailable.unwrap())
 }
 
@@ -34,13 +34,14 @@ fn files_below(dir: &Path, extension: &str) -> Vec<PathBuf> {
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn every_name_encodes_as_perf_does_and_on_the_same_pmus() {
-    let (Some(tree), Some(tables)) = (tree(), data_path("encodings")) else { return };
+    let (tree, tables) = (tree(), data_path("encodings"));
     let mut checked = 0;
     for table in files_below(&tables, "tsv") {
         let resolver = match table.file_stem().unwrap().to_str().unwrap() {
             "generic" => Resolver::default(),
-            model => resolver(model, std::slice::from_ref(&tree)).unwrap(),
+            model => resolver(model, std::slice::from_ref(&tree)),
         };
         let (text, mut expected) =
             (fs::read_to_string(&table).unwrap(), BTreeMap::<_, BTreeSet<_>>::new());
@@ -62,8 +63,9 @@ fn every_name_encodes_as_perf_does_and_on_the_same_pmus() {
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn every_file_of_perf_s_tree_and_every_counter_file_loads() {
-    let (Some(tree), Some(s390)) = (tree(), unpacked("s390-ctr")) else { return };
+    let (tree, s390) = (tree(), unpacked("s390-ctr"));
     let load =
         |file: &PathBuf| Catalog::load(std::slice::from_ref(file), &Machine::default()).unwrap();
     let mut expressions = 0;
@@ -94,8 +96,9 @@ fn every_file_of_perf_s_tree_and_every_counter_file_loads() {
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn the_generic_preset_is_the_31_events_of_the_charts() {
-    let Some(table) = data("encodings/generic.tsv") else { return };
+    let table = data("encodings/generic.tsv");
     let resolver = Resolver::default();
     let selection = resolver.choose("instructions", "", &[Preset::Generic]).unwrap();
     let lines = selection.events.iter().map(|event| format!("{}\t{}", event.name, rows(event)[0]));
@@ -105,20 +108,18 @@ fn the_generic_preset_is_the_31_events_of_the_charts() {
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn power7_s_names_need_nothing_but_sysfs() {
-    let Some((list, resolver)) =
-        data("required/power7-sysfs-events.txt").zip(resolver("power7", &[]))
-    else {
-        return;
-    };
+    let (list, resolver) = (data("required/power7-sysfs-events.txt"), resolver("power7", &[]));
     let on_the_pmu = |name: &&str| resolver.one(name).unwrap().counters[0].pmu == "cpu";
     assert_eq!(list.lines().filter(on_the_pmu).collect::<BTreeSet<_>>().len(), 553);
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn s390_s_counter_file_gives_numbers_and_descriptions() {
-    let Some(file) = data_path("required/cpum-cf-generic.ctr") else { return };
-    let (with, without) = (resolver("s390", &[file]).unwrap(), resolver("s390", &[]).unwrap());
+    let file = data_path("required/cpum-cf-generic.ctr");
+    let (with, without) = (resolver("s390", &[file]), resolver("s390", &[]));
     assert_eq!(with.catalog.events.len(), 28);
     for name in with.catalog.events.keys() {
         let event = with.one(name).unwrap();
@@ -132,9 +133,10 @@ fn s390_s_counter_file_gives_numbers_and_descriptions() {
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn jaketown_s_old_file_gives_package_events_with_units_and_metrics() {
-    let Some(file) = data_path("required/jaketown-uncore-interconnect.json") else { return };
-    let resolver = resolver("jaketown", &[file]).unwrap();
+    let file = data_path("required/jaketown-uncore-interconnect.json");
+    let resolver = resolver("jaketown", &[file]);
     for (name, config) in [
         ("UNC_Q_CLOCKTICKS", "0x14"),
         ("UNC_Q_RxL0P_POWER_CYCLES", "0x10"),
@@ -149,7 +151,7 @@ fn jaketown_s_old_file_gives_package_events_with_units_and_metrics() {
         );
     }
     let data = resolver.one("UNC_Q_TxL_FLITS_G0.DATA").unwrap();
-    assert_eq!((data.scope, data.amount(3), &*data.unit), (Scope::Package, 24.0, "Bytes"));
+    assert_eq!((data.scope, data.scale, &*data.unit), (Scope::Package, 8.0, "Bytes"));
     assert_eq!((data.counters[0].cpus.clone(), data.on(0)), (Some(vec![0, 4]), None));
 
     let (half_width, clock) = ("UNC_Q_RxL0P_POWER_CYCLES", "UNC_Q_CLOCKTICKS");
@@ -161,16 +163,13 @@ fn jaketown_s_old_file_gives_package_events_with_units_and_metrics() {
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn the_vm_profile_s_rows_resolve_with_no_catalogue() {
-    let (Some(list), Some(table)) =
-        (data("required/vm-profile-103.csv"), data("encodings/skylakex.tsv"))
-    else {
-        return;
-    };
+    let (list, table) = (data("required/vm-profile-103.csv"), data("encodings/skylakex.tsv"));
     let names: Vec<_> = list.lines().skip(54).map(|row| row.split(',').nth(1).unwrap()).collect();
     assert_eq!([&Preset::VmProfile.events(), Preset::VmProfile.metrics()].concat(), names);
     for cpuid in ["GenuineIntel-6-55-4", "GenuineIntel-6-55-7", "GenuineIntel-6-5E-3"] {
-        let resolver = resolver_at(&root("skylakex").unwrap(), Some(cpuid), &[]).unwrap();
+        let resolver = resolver_at(&root("skylakex"), Some(cpuid), &[]).unwrap();
         let selection = resolver.choose("cycles", "", &[Preset::VmProfile]).unwrap();
         assert_eq!(selection.event_names()[..38], names[..38]);
         for event in &selection.events[..38] {
@@ -179,7 +178,7 @@ fn the_vm_profile_s_rows_resolve_with_no_catalogue() {
         assert!(names[38..].iter().all(|name| selection.metric(name).unavailable.is_none()));
     }
 
-    let zen = crate::testing::selection("amdzen4", "--preset vm-profile").unwrap();
+    let zen = crate::testing::selection("amdzen4", "--preset vm-profile");
     let lacking =
         zen.events.iter().filter(|event| event.unavailable.as_deref() == Some("this CPU lacks it"));
     assert_eq!(lacking.count(), 37);
@@ -190,8 +189,9 @@ fn the_vm_profile_s_rows_resolve_with_no_catalogue() {
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn perf_s_spellings_work() {
-    let Some(skylake) = resolver("skylakex", &[]) else { return };
+    let skylake = resolver("skylakex", &[]);
     for name in [
         "cpu/event=0x60,umask=8,cmask=4/",
         "cpu/config=0x4000860,period=1000/u",
@@ -209,12 +209,13 @@ fn perf_s_spellings_work() {
     check(&skylake, "tsc", &["msr 39 0x0"]);
     assert_eq!(skylake.one("msr/tsc,name=ticks/").unwrap().name, "ticks");
     let read = skylake.one("cas_count_read").unwrap();
-    assert_eq!((read.amount(16384), &*read.unit), (1.0, "MiB"));
+    assert_eq!((16384.0 * read.scale, &*read.unit), (1.0, "MiB"));
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn a_hybrid_cpu_has_a_counter_for_each_kind_of_core_that_has_the_event() {
-    let Some(hybrid) = resolver("alderlake", &[]) else { return };
+    let hybrid = resolver("alderlake", &[]);
     check(&hybrid, "cycles", &["cpu_atom 0 0x2800000000", "cpu_core 0 0x400000000"]);
     check(&hybrid, "cpu_core/LLC-loads/", &["cpu_core 3 0x400000002"]);
     check(&hybrid, "uops_issued.any", &["cpu_atom 40 0xe", "cpu_core 4 0x1ae"]);
@@ -228,9 +229,10 @@ fn a_hybrid_cpu_has_a_counter_for_each_kind_of_core_that_has_the_event() {
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn a_misspelt_name_is_told_from_one_that_this_cpu_lacks() {
-    let Some(tree) = tree() else { return };
-    let (bare, full) = (resolver("icelakex", &[]).unwrap(), resolver("icelakex", &[tree]).unwrap());
+    let tree = tree();
+    let (bare, full) = (resolver("icelakex", &[]), resolver("icelakex", &[tree]));
     assert_eq!(error(&bare, "cylces"), "unknown event `cylces`; did you mean `cycles`?");
     assert!(error(&full, "l2_rqsts.al_rfo").ends_with("did you mean `L2_RQSTS.ALL_RFO`?"));
     assert!(error(&bare, "l2_rqsts.all_rfo").ends_with("--catalog adds a vendor's"));
@@ -244,12 +246,13 @@ fn a_misspelt_name_is_told_from_one_that_this_cpu_lacks() {
     assert_eq!(error(&bare, "cpu/tsc/"), "only the PMU `msr` has it");
     assert!(error(&bare, "cycles:user").contains("`user` is not a modifier"));
     assert!(error(&bare, "cycles:cmask=1").ends_with("takes no terms"));
-    assert!(error(&resolver("jaketown", &[]).unwrap(), "clockticks").starts_with("several PMUs"));
+    assert!(error(&resolver("jaketown", &[]), "clockticks").starts_with("several PMUs"));
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn arm_s_tables_go_by_each_kind_of_core_and_by_a_pmu_s_identifier() {
-    let Some(tree) = tree() else { return };
+    let tree = tree();
     let root = folder(&[
         "PMUS/little/type=8",
         "PMUS/little/cpus=0",
@@ -274,11 +277,13 @@ fn arm_s_tables_go_by_each_kind_of_core_and_by_a_pmu_s_identifier() {
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn a_listing_searches_descriptions_and_each_name_in_it_resolves() {
-    let Some(resolver) = tree().and_then(|tree| resolver("jaketown", &[tree])) else { return };
-    let found = resolver.list(&|_, description| description.contains("Mispredicted branches"));
+    let resolver = resolver("jaketown", &[tree()]);
+    let found =
+        resolver.list(&|_, description| description.contains("Mispredicted branches")).unwrap();
     assert_eq!(found[0].name, "branch-misses");
-    let all = resolver.list(&|_, _| true);
+    let all = resolver.list(&|_, _| true).unwrap();
     let names: BTreeSet<_> = all.iter().map(|entry| (entry.kind, entry.name.as_str())).collect();
     assert_eq!(names.len(), all.len());
     let expected = [("event", "uncore_qpi/clockticks/"), ("metric", "cpi"), ("group", "TopdownL1")];

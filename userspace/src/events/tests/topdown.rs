@@ -38,10 +38,10 @@ const NEWEST: [(&str, &str); 2] =
     [("alderlake", "GenuineIntel-6-CC-2"), ("jaketown", "GenuineIntel-6-DD-0")];
 
 /// A model with no catalogue, and with perf's.
-fn pair((model, cpuid): (&str, &str)) -> Option<(Resolver, Resolver)> {
-    let (root, tree) = root(model).zip(tree())?;
+fn pair((model, cpuid): (&str, &str)) -> (Resolver, Resolver) {
+    let (root, tree) = (root(model), tree());
     let resolver = |catalogs: &[_]| resolver_at(&root, Some(cpuid), catalogs).unwrap();
-    Some((resolver(&[]), resolver(&[tree])))
+    (resolver(&[]), resolver(&[tree]))
 }
 
 fn check(resolver: &Resolver, counts: &[(&str, u64)], expected: &[(&str, f64)]) {
@@ -52,8 +52,9 @@ fn check(resolver: &Resolver, counts: &[(&str, u64)], expected: &[(&str, f64)]) 
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn skylake_with_a_sibling_that_runs_half_of_the_time() {
-    let Some(resolver) = resolver("skylakex", &[]) else { return };
+    let resolver = resolver("skylakex", &[]);
     // 1,000 cycles, half with four slots and half with two, are 3,000 slots.
     let counts = [
         ("cpu_clk_unhalted.thread", 1000),
@@ -101,17 +102,18 @@ fn a_vm_without_the_slots_counter_uses_general_ones() {
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn a_hybrid_cpu_s_shares_are_weighted_by_the_time_on_each_kind_of_core() {
-    let Some(resolver) = resolver("alderlake", &[]) else { return };
+    let resolver = resolver("alderlake", &[]);
     let selection = resolver.choose("cs", "retiring", &[]).unwrap();
     // Of all slots, 1/4 retire on the big cores and 1/5 on the small ones.
     let retiring = |big_ns, small_ns| {
         let totals = |event: &Event| {
             let counted_ns = if event.on(0).is_some() { big_ns } else { small_ns };
-            EventTotals { count: 100, counted_ns }
+            EventCount::new(100, counted_ns)
         };
-        let columns: Vec<_> = selection.plan.columns.iter().map(totals).collect();
-        selection.metric("retiring").evaluate(&columns, SECOND, SECOND)
+        let usage = one_busy_second(selection.plan.columns.iter().map(totals));
+        selection.metric("retiring").of(&usage, SECOND)
     };
     assert_close(retiring(3, 1), 0.2375, "on both");
     assert_close(retiring(0, 1), 0.2, "on small cores");
@@ -119,8 +121,9 @@ fn a_hybrid_cpu_s_shares_are_weighted_by_the_time_on_each_kind_of_core() {
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn a_cpu_with_no_level_1_says_so() {
-    let Some(root) = root("qemu-neoverse-n1") else { return };
+    let root = root("qemu-neoverse-n1");
     let resolver = resolver_at(&root, Some("0x00000000414fd0c1"), &[]).unwrap();
     let selection = resolver.choose("cs", "", &[Preset::Topdown]).unwrap();
     let names = "`frontend_bound`, `bad_speculation`, `retiring`, `backend_bound`".to_owned();
@@ -132,10 +135,11 @@ fn a_cpu_with_no_level_1_says_so() {
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn our_encodings_are_perf_s() {
     let mut unconfirmed: Vec<_> = builtin::events().map(|(name, _)| name).collect();
     for model in MODELS.into_iter().chain(NEWEST) {
-        let Some((ours, perfs)) = pair(model) else { return };
+        let (ours, perfs) = pair(model);
         for (name, _) in
             builtin::events().filter(|(name, _)| perfs.catalog.events.contains_key(*name))
         {
@@ -170,10 +174,11 @@ fn made_up(event: &Event, seed: u64) -> u64 {
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn our_formulas_agree_with_perf_s_on_every_model() {
     let mut compared = 0;
     for model in MODELS {
-        let Some((ours, perfs)) = pair(model) else { return };
+        let (ours, perfs) = pair(model);
         let ours = ours.choose("cs", "", &[Preset::Topdown]).unwrap();
         assert_eq!(ours.unavailable_metrics(), [], "{model:?}");
         for (metric, (pmu, cpu)) in ours.metrics.iter().flat_map(|metric| {
@@ -211,13 +216,14 @@ fn perf_s_version(perfs: &Resolver, name: &str, pmu: &str) -> Option<Selection> 
         _ => vec![],
     };
     let tma = format!("tma_{name}");
-    let recipes =
+    let metric_sources =
         [&tma, name].into_iter().chain(synonyms).filter_map(|name| perfs.catalog.metrics.get(name));
     let core = perfs.machine.cores().find(|core| core.name == pmu)?;
-    let recipe = recipes.flatten().find(|recipe| recipe.home.is(core))?;
-    let compile::Compiled { metric, events } = perfs.listed_metric(recipe).unwrap();
+    let metric_source =
+        metric_sources.flatten().find(|metric_source| metric_source.pmus.is(core))?;
+    let compile::Compiled { metric, events } = perfs.listed_metric(metric_source).unwrap();
     let mut metrics = vec![metric];
-    assert_eq!(metrics[0].unavailable, None, "{}", recipe.name);
+    assert_eq!(metrics[0].unavailable, None, "{}", metric_source.name);
     let plan = Plan::new(&perfs.machine, &events, Vec::new(), &mut metrics).unwrap();
-    Some(Selection { events, metrics, plan })
+    Some(Selection { progress: None, events, metrics, plan })
 }

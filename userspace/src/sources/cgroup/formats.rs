@@ -4,13 +4,11 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::facts::Fact::{self, *};
-use crate::facts::Facts;
+use crate::model::Field::{self, *};
+use crate::model::{CgroupPath, Usage};
 use crate::sources::files;
-use crate::workload::{CgroupPath, Controller};
-
-/// Version 1 writes "no limit" as the most pages that a signed 64-bit size can hold.
-const UNLIMITED_BYTES: u64 = 1 << 62;
+use crate::sources::limits::UNLIMITED_BYTES;
+use crate::workload::Controller;
 
 pub struct Formats {
     pub memory: Option<Controller>,
@@ -28,21 +26,20 @@ pub struct Disks {
 
 impl Formats {
     /// Paging since the cgroup was made, and its resident memory.
-    pub fn memory(&self, path: &CgroupPath, totals: &mut Facts) -> Option<()> {
+    pub fn memory(&self, path: &CgroupPath, totals: &mut Usage) -> Option<()> {
         let controller = self.memory.as_ref()?;
         let stat = files::read(controller.dir(path).join("memory.stat")).ok()?;
-        let keys = match controller.is_v1 {
-            true => "total_rss total_mapped_file total_pgfault total_pgmajfault",
-            false => "anon file_mapped pgfault pgmajfault pswpin pswpout",
+        let values: Vec<_> = stat.lines().filter_map(|line| line.split_once(' ')).collect();
+        let value = |v2_key, v1_key| {
+            let wanted = if controller.is_v1 { v1_key } else { v2_key };
+            values.iter().find(|(key, _)| *key == wanted)?.1.parse::<u64>().ok()
         };
-        let keys: Vec<_> = keys.split(' ').collect();
-        let mut values = [None::<u64>; 6];
-        for (key, value) in stat.lines().filter_map(|line| line.split_once(' ')) {
-            if let Some(index) = keys.iter().position(|wanted| *wanted == key) {
-                values[index] = value.parse().ok();
-            }
-        }
-        let [anon, mapped, faults, major, pages_in, pages_out] = values;
+        let (anon, mapped) =
+            (value("anon", "total_rss"), value("file_mapped", "total_mapped_file"));
+        let (faults, major) =
+            (value("pgfault", "total_pgfault"), value("pgmajfault", "total_pgmajfault"));
+        // Version 1 does not count swapping.
+        let (pages_in, pages_out) = (value("pswpin", ""), value("pswpout", ""));
         let bytes = |pages: u64| pages.saturating_mul(rustix::param::page_size() as u64);
         totals.set(RssBytes, anon.zip(mapped).map(|(anon, mapped)| anon.saturating_add(mapped)));
         totals.set(MajorFaults, major);
@@ -52,22 +49,22 @@ impl Formats {
         Some(())
     }
 
-    /// What stands in for a balloon: the memory limit, and what is left of it.
-    pub fn limit(&self, path: &CgroupPath, facts: &mut Facts) -> Option<()> {
+    /// In place of a VM's balloon: the memory limit, and what is left of it.
+    pub fn limit(&self, path: &CgroupPath, usage: &mut Usage) -> Option<()> {
         let controller = self.memory.as_ref()?;
-        let [limit, usage] = match controller.is_v1 {
+        let [limit, current] = match controller.is_v1 {
             true => ["memory.limit_in_bytes", "memory.usage_in_bytes"],
             false => ["memory.max", "memory.current"],
         };
         let dir = controller.dir(path);
         let limit = files::number(dir.join(limit)).filter(|bytes| *bytes < UNLIMITED_BYTES)?;
-        facts.set(ActualBytes, limit);
-        facts.set(AvailableBytes, limit);
-        facts.set(UnusedBytes, limit.saturating_sub(files::number(dir.join(usage))?));
+        usage.set(ActualBytes, limit);
+        usage.set(AvailableBytes, limit);
+        usage.set(UnusedBytes, limit.saturating_sub(files::number(dir.join(current))?));
         Some(())
     }
 
-    pub fn io(&mut self, path: &CgroupPath, totals: &mut Facts) -> Option<()> {
+    pub fn io(&mut self, path: &CgroupPath, totals: &mut Usage) -> Option<()> {
         let controller = self.io.as_ref()?;
         let dir = controller.dir(path);
         if controller.is_v1 {
@@ -78,12 +75,12 @@ impl Formats {
         let stat = files::read(dir.join("io.stat")).ok()?;
         let keys =
             [("rios", Reads), ("rbytes", ReadBytes), ("wios", Writes), ("wbytes", WriteBytes)];
-        keys.iter().for_each(|(_, fact)| totals.set(*fact, 0));
+        keys.iter().for_each(|(_, field)| totals.set(*field, 0));
         for mut words in stat.lines().map(str::split_ascii_whitespace) {
             if words.next().is_some_and(|device| self.disks.is_bottom(device)) {
                 for (key, value) in words.filter_map(|word| word.split_once('=')) {
-                    if let Some((_, fact)) = keys.iter().find(|(wanted, _)| *wanted == key) {
-                        totals.increase(*fact, value.parse().unwrap_or(0));
+                    if let Some((_, field)) = keys.iter().find(|(wanted, _)| *wanted == key) {
+                        totals.increase(*field, value.parse().unwrap_or(0));
                     }
                 }
             }
@@ -92,7 +89,7 @@ impl Formats {
     }
 
     /// A zero says nothing, as many kernels count only what has a throttling rule.
-    fn io_v1(&mut self, file: &Path, [read, write]: [Fact; 2], totals: &mut Facts) -> Option<()> {
+    fn io_v1(&mut self, file: &Path, [read, write]: [Field; 2], totals: &mut Usage) -> Option<()> {
         for line in files::read(file).ok()?.lines() {
             let words: Vec<_> = line.split(' ').collect();
             if let [device, operation @ ("Read" | "Write"), value] = words[..]
@@ -105,13 +102,13 @@ impl Formats {
         totals.get(read).or(totals.get(write)).map(drop)
     }
 
-    pub fn pressure(&self, path: &CgroupPath, totals: &mut Facts) -> Option<()> {
+    pub fn pressure(&self, path: &CgroupPath, totals: &mut Usage) -> Option<()> {
         let dir = self.pressure.as_ref()?.dir(path);
         let names = ["cpu.pressure", "memory.pressure", "io.pressure"];
-        for (name, some_and_full) in names.into_iter().zip(Fact::PRESSURE.chunks(2)) {
-            for (line, fact) in files::read(dir.join(name)).ok()?.lines().zip(some_and_full) {
+        for (name, some_and_full) in names.into_iter().zip(Field::PRESSURE.chunks(2)) {
+            for (line, field) in files::read(dir.join(name)).ok()?.lines().zip(some_and_full) {
                 let us: u64 = line.rsplit_once("total=")?.1.parse().ok()?;
-                totals.set(*fact, us.saturating_mul(1000));
+                totals.set(*field, us.saturating_mul(1000));
             }
         }
         Some(())

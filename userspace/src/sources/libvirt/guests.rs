@@ -1,15 +1,15 @@
-//! From libvirt's running totals to each guest's facts. It does no I/O.
+//! From libvirt's running totals to each guest's usage. It does no I/O.
 
 use std::collections::HashMap;
 
 use super::wire::Domain;
-use crate::facts::Fact::{self, *};
-use crate::facts::Facts;
+use crate::model::Field::{self, *};
+use crate::model::Usage;
 
 const KIB: u64 = 1024;
 
-/// Each is a statistic's name, its fact, and how many of the fact's units one of it is.
-type Fields = [(&'static str, Fact, u64)];
+/// Each is a statistic's name, its field, and how many of the field's units one of it is.
+type Fields = [(&'static str, Field, u64)];
 
 const BALLOON: &Fields = &[
     ("current", ActualBytes, KIB),
@@ -53,9 +53,9 @@ pub struct Guest {
     pub name: String,
     /// Whether it started after our first answer, so that its devices count from zero.
     is_new: bool,
-    last: HashMap<Device, Facts>,
+    last: HashMap<Device, Usage>,
     /// What has not been taken yet.
-    gains: HashMap<Device, Facts>,
+    deltas: HashMap<Device, Usage>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -89,18 +89,18 @@ impl Guests {
 }
 
 impl Guest {
-    /// The gains since the last call. While answers are `fresh`, the levels stay for the next.
-    pub fn take(&mut self, fresh: bool) -> HashMap<Device, Facts> {
-        let mut gains = std::mem::take(&mut self.gains);
-        if let Some(balloon) = gains.get_mut(&Device::Balloon) {
+    /// The deltas since the last call. While answers are `fresh`, the gauges stay for the next.
+    pub fn take(&mut self, fresh: bool) -> HashMap<Device, Usage> {
+        let mut deltas = std::mem::take(&mut self.deltas);
+        if let Some(balloon) = deltas.get_mut(&Device::Balloon) {
             if fresh {
-                let levels = balloon.iter().filter(|(fact, _)| fact.is_level());
-                self.gains.insert(Device::Balloon, levels.collect());
+                let gauges = balloon.iter().filter(|(field, _)| field.is_gauge());
+                self.deltas.insert(Device::Balloon, gauges.collect());
             } else {
-                Fact::BALLOON.iter().for_each(|fact| balloon.set(*fact, None));
+                Field::BALLOON.iter().for_each(|field| balloon.set(*field, None));
             }
         }
-        gains
+        deltas
     }
 
     fn update(&mut self, domain: &Domain) {
@@ -123,17 +123,17 @@ impl Guest {
         // A guest that has migrated here brings its own totals along.
         let origin = (self.is_new && device != Device::Balloon).then_some(0);
         let last = self.last.entry(device.clone()).or_default();
-        let gains = self.gains.entry(device).or_default();
-        for &(key, fact, unit) in fields {
+        let deltas = self.deltas.entry(device).or_default();
+        for &(key, field, unit) in fields {
             let Some(total) = domain.numbers.get(&format!("{prefix}.{key}")) else { continue };
             let total = total.saturating_mul(unit);
-            if fact.is_level() {
-                gains.set(fact, total);
-            } else if let Some(before) = last.get(fact).or(origin) {
+            if field.is_gauge() {
+                deltas.set(field, total);
+            } else if let Some(before) = last.get(field).or(origin) {
                 // A guest's totals begin again when it reboots.
-                gains.increase(fact, total.checked_sub(before).unwrap_or(total));
+                deltas.increase(field, total.checked_sub(before).unwrap_or(total));
             }
-            last.set(fact, total);
+            last.set(field, total);
         }
     }
 }
@@ -160,9 +160,14 @@ mod tests {
         answers
             .iter()
             .for_each(|&(id, reads, faults)| guests.update(vec![domain(id, reads, faults)]));
-        let mut facts = Facts::default();
-        guests.get_mut(answers[0].0).unwrap().take(true).values().for_each(|gain| facts.add(gain));
-        assert_eq!([Reads, MinorFaults, UnusedBytes].map(|fact| facts.get(fact)), expected);
+        let mut usage = Usage::default();
+        guests
+            .get_mut(answers[0].0)
+            .unwrap()
+            .take(true)
+            .values()
+            .for_each(|delta| usage.add(delta));
+        assert_eq!([Reads, MinorFaults, UnusedBytes].map(|field| usage.get(field)), expected);
     }
 
     #[test]

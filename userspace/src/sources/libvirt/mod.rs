@@ -1,7 +1,7 @@
 //! The source `libvirt`: a VM's memory and disks as its guest sees them.
 //!
-//! A thread asks just before each snapshot is due, and a reading takes whatever has
-//! come. So a slow or dead daemon delays nothing; its figures arrive in a later interval.
+//! A thread asks just before each reading is due, and a reading takes whatever has come. So a slow
+//! or dead daemon delays nothing; its figures arrive in a later interval.
 
 mod guests;
 mod wire;
@@ -17,97 +17,98 @@ use anyhow::{Context, Result, bail};
 
 use self::guests::{Device, Guests};
 use self::wire::{Connection, Domain};
-use super::Settings;
-use super::scopes::Scopes;
-use super::status::Outcome;
-use crate::facts::Fact;
-use crate::workload::CgroupPath;
+use super::SourceSettings;
+use super::status::ReadOutcome;
+use super::subtrees::Subtrees;
+use crate::model::{CgroupPath, Field};
 
-/// How often to ask when snapshots have no regular interval.
+/// How often to poll when intervals have no regular length.
 const USUAL_PERIOD: Duration = Duration::from_secs(1);
 
-/// Each question is a round of monitor commands to every guest, so they are no closer than this.
+/// Each poll is a round of monitor commands to every guest, so they are no closer than this.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(200);
 
 /// An answer that takes longer than this is reported as overdue.
-const PATIENCE: Duration = Duration::from_secs(2);
+const OVERDUE_AFTER: Duration = Duration::from_secs(2);
 
 /// How long the last reading, which has no later one to fall back on, waits for an answer.
 const LAST_WAIT: Duration = Duration::from_millis(500);
 
 pub struct Libvirt {
-    inbox: Arc<Mutex<Inbox>>,
+    replies: Arc<Mutex<Replies>>,
     /// The thread, until the first reading starts it in step with the intervals.
-    asker: Option<Asker>,
+    poller: Option<Poller>,
     /// Asks for an answer now. The thread drops what it is sent once it has one.
     hurry: mpsc::Sender<mpsc::Sender<()>>,
 }
 
 #[derive(Default)]
-struct Inbox {
+struct Replies {
     guests: Guests,
-    /// How the last question went.
+    /// How the last poll went.
     outcome: Option<Result<(), String>>,
     unanswered_since: Option<Instant>,
 }
 
-struct Asker {
+struct Poller {
     sockets: Vec<PathBuf>,
     period: Duration,
     connection: Option<Connection>,
-    inbox: Arc<Mutex<Inbox>>,
+    replies: Arc<Mutex<Replies>>,
     hurried: mpsc::Receiver<mpsc::Sender<()>>,
 }
 
 impl Libvirt {
-    pub fn new(settings: &Settings) -> Self {
-        let (inbox, (hurry, hurried)) = (Arc::default(), mpsc::channel());
+    pub fn new(settings: &SourceSettings) -> Self {
+        let (replies, (hurry, hurried)) = (Arc::default(), mpsc::channel());
         let interval = settings.interval.unwrap_or(USUAL_PERIOD);
-        let asker = Asker {
+        let poller = Poller {
             sockets: settings.libvirt_sockets.clone(),
             period: interval * SHORTEST_PERIOD.div_duration_f64(interval).ceil() as u32,
             connection: None,
-            inbox: Arc::clone(&inbox),
+            replies: Arc::clone(&replies),
             hurried,
         };
-        Self { inbox, asker: Some(asker), hurry }
+        Self { replies, poller: Some(poller), hurry }
     }
 
-    /// `is_counted` tells the interfaces that the network source has in full.
+    /// `is_counted` is true of the interfaces that the network source has in full.
     pub fn read(
         &mut self,
-        scopes: &mut Scopes,
+        subtrees: &mut Subtrees,
         last: bool,
         is_counted: impl Fn(&str) -> bool,
-    ) -> Outcome {
-        if let Some(asker) = self.asker.take()
-            && let Err(err) = thread::Builder::new().name("libvirt".into()).spawn(|| asker.run())
+    ) -> ReadOutcome {
+        if let Some(poller) = self.poller.take()
+            && let Err(err) = thread::Builder::new().name("libvirt".into()).spawn(|| poller.run())
         {
-            lock(&self.inbox).outcome = Some(Err(format!("cannot start a thread: {err}")));
+            lock(&self.replies).outcome = Some(Err(format!("cannot start a thread: {err}")));
         }
-        let is_late = last && !self.ask_now();
-        let mut inbox = lock(&self.inbox);
-        let is_overdue = inbox.unanswered_since.is_some_and(|since| since.elapsed() > PATIENCE);
-        let outcome = match &inbox.outcome {
+        let is_late = last && !self.poll_now();
+        let mut replies = lock(&self.replies);
+        let is_overdue =
+            replies.unanswered_since.is_some_and(|since| since.elapsed() > OVERDUE_AFTER);
+        let outcome = match &replies.outcome {
             Some(Err(why)) => Err(why.clone()),
             _ if is_late || is_overdue => Err("the daemon is slow to answer".to_owned()),
             _ => Ok(None),
         };
-        // With `--group-by cgroup` a VM is several scopes, of which the top one comes first.
+        // With `--group-by cgroup` a VM is several subtrees, of which the top one comes first.
         let mut taken = HashSet::new();
-        for scope in scopes.list.iter_mut().filter(|scope| scope.kind == "vm") {
-            let Some((id, short_name)) = domain_of(&scope.path) else { continue };
+        for subtree in subtrees.list.iter_mut().filter(|subtree| subtree.kind == "vm") {
+            let Some((id, short_name)) = domain_of(&subtree.path) else { continue };
             // The host's view of these is another quantity, and must not fill a gap.
-            for fact in [Fact::PAGING, Fact::DISK].concat() {
-                scope.facts.set(fact, None);
+            for field in [Field::PAGING, Field::DISK].concat() {
+                subtree.usage.set(field, None);
             }
-            let is_top = !scope.is_removed && taken.insert(id);
-            let guest = inbox.guests.get_mut(id).filter(|_| is_top);
+            let is_top = !subtree.is_removed && taken.insert(id);
+            let guest = replies.guests.get_mut(id).filter(|_| is_top);
             let guest = guest.filter(|guest| letters(&guest.name).starts_with(&short_name));
-            for (device, gains) in guest.into_iter().flat_map(|guest| guest.take(outcome.is_ok())) {
+            for (device, deltas) in guest.into_iter().flat_map(|guest| guest.take(outcome.is_ok()))
+            {
                 if !matches!(device, Device::Interface(name) if is_counted(&name)) {
-                    scope.facts.add(&gains);
-                    scope.is_inhabited = true;
+                    subtree.usage.add(&deltas);
+                    subtree.has_tasks = true;
                 }
             }
         }
@@ -115,26 +116,26 @@ impl Libvirt {
     }
 
     /// Returns whether the answer came in time.
-    fn ask_now(&self) -> bool {
+    fn poll_now(&self) -> bool {
         let (token, dropped) = mpsc::channel();
         self.hurry.send(token).is_ok()
             && dropped.recv_timeout(LAST_WAIT) != Err(RecvTimeoutError::Timeout)
     }
 }
 
-impl Asker {
+impl Poller {
     /// Ends once nobody wants the answers.
     fn run(mut self) {
         let (mut snapshot_at, mut token) = (Instant::now(), None);
         loop {
             let asked_at = Instant::now();
-            lock(&self.inbox).unanswered_since = Some(asked_at);
+            lock(&self.replies).unanswered_since = Some(asked_at);
             let answer = self.ask();
-            let mut inbox = lock(&self.inbox);
-            let outcome = answer.map(|domains| inbox.guests.update(domains));
-            inbox.outcome = Some(outcome.map_err(|err| format!("{err:#}")));
-            inbox.unanswered_since = None;
-            drop((inbox, token));
+            let mut replies = lock(&self.replies);
+            let outcome = answer.map(|domains| replies.guests.update(domains));
+            replies.outcome = Some(outcome.map_err(|err| format!("{err:#}")));
+            replies.unanswered_since = None;
+            drop((replies, token));
 
             // Early enough for an answer that is a good deal slower than this one.
             let lead = (2 * asked_at.elapsed() + self.period / 10).min(self.period * 3 / 4);
@@ -180,8 +181,8 @@ impl Asker {
     }
 }
 
-fn lock(inbox: &Mutex<Inbox>) -> MutexGuard<'_, Inbox> {
-    inbox.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock(replies: &Mutex<Replies>) -> MutexGuard<'_, Replies> {
+    replies.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The id of the domain that a cgroup belongs to, and the [`letters`] of its name, which
@@ -207,7 +208,7 @@ mod tests {
     use std::os::unix::net::UnixListener;
 
     use super::*;
-    use crate::sources::scopes::tree;
+    use crate::sources::subtrees::tree;
 
     #[test]
     fn a_domain_is_known_by_its_cgroups_name() {
@@ -225,10 +226,11 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let listener = UnixListener::bind(dir.path().join("socket")).unwrap();
         let libvirt_sockets = vec![dir.path().join("absent"), dir.path().join("socket")];
-        let mut libvirt = Libvirt::new(&Settings { libvirt_sockets, ..Settings::default() });
+        let mut libvirt =
+            Libvirt::new(&SourceSettings { libvirt_sockets, ..SourceSettings::default() });
         let mut wait_for = |words: &str| {
             for _ in 0..6000 {
-                let outcome = libvirt.read(&mut Scopes::of(&tree(&[], None)), false, |_| false);
+                let outcome = libvirt.read(&mut Subtrees::of(&tree(&[], None)), false, |_| false);
                 if outcome.is_err_and(|why| why.contains(words)) {
                     return;
                 }

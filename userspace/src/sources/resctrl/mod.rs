@@ -11,11 +11,11 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use self::own::OwnGroups;
-use self::tree::Group;
-use super::Settings;
-use super::scopes::{Scope, Scopes};
-use super::status::Outcome;
-use crate::facts::Fact::{LlcBytes, LocalMemoryBytes, RemoteMemoryBytes};
+use self::tree::ResctrlGroup;
+use super::SourceSettings;
+use super::status::ReadOutcome;
+use super::subtrees::{Subtree, Subtrees};
+use crate::model::Field::{LlcBytes, LocalMemoryBytes, RemoteMemoryBytes};
 use crate::workload::ROOT;
 
 const OUT_OF_IDS: &str = "the CPU has no monitoring id left for some workloads; narrow --include";
@@ -29,17 +29,17 @@ pub struct Resctrl {
 }
 
 /// The threads of a group of somebody else's, and that group.
-type Foreign = (Vec<u32>, Group);
+type Foreign = (Vec<u32>, ResctrlGroup);
 
 impl Resctrl {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &SourceSettings) -> Self {
         let root = settings.resctrl_root.clone();
         let own =
             settings.resctrl_create.then(|| OwnGroups::after_sweeping(&root, &settings.proc_root));
         Self { root, own, last: HashMap::new() }
     }
 
-    pub fn read(&mut self, scopes: &mut Scopes) -> Outcome {
+    pub fn read(&mut self, subtrees: &mut Subtrees) -> ReadOutcome {
         let ids = tree::monitoring_ids(&self.root).ok_or_else(|| {
             format!(
                 "{} has no L3 monitoring; on a CPU with Intel RDT, AMD PQoS or Arm MPAM, `mount -t \
@@ -51,14 +51,16 @@ impl Resctrl {
         groups.retain(|group| !self.own.as_ref().is_some_and(|own| own.contains(group)));
         let foreign: Vec<Foreign> =
             groups.into_iter().map(|group| (group.tasks(), group)).collect();
-        let mut measured = exclusive_groups(&foreign, scopes);
+        let mut measured = exclusive_groups(&foreign, subtrees);
 
         let mut lack = None;
         if let Some(own) = &mut self.own {
             let room = (ids as usize).saturating_sub(1 + foreign.len());
-            lack = provide(own, &self.root, &foreign, scopes, &measured, room);
-            let scopes = scopes.list.iter().enumerate();
-            measured.extend(scopes.filter_map(|(at, scope)| Some((at, own.of(scope.id)?.into()))));
+            lack = provide(own, &self.root, &foreign, subtrees, &measured, room);
+            let subtrees = subtrees.list.iter().enumerate();
+            measured.extend(
+                subtrees.filter_map(|(at, subtree)| Some((at, own.of(subtree.id)?.into()))),
+            );
         }
 
         let mut before = std::mem::take(&mut self.last);
@@ -68,10 +70,10 @@ impl Resctrl {
             let sum =
                 |a: [Option<u64>; 3], b: [Option<u64>; 3]| [0, 1, 2].map(|i| Some(a[i]? + b[i]?));
             let values = parts.reduce(sum).unwrap_or_default();
-            for (fact, value) in
+            for (field, value) in
                 [LlcBytes, LocalMemoryBytes, RemoteMemoryBytes].into_iter().zip(values)
             {
-                scopes.list[groups[0].0].facts.set(fact, value);
+                subtrees.list[groups[0].0].usage.set(field, value);
             }
         }
         let none = "no group holds the threads of just one workload; pass --resctrl-create";
@@ -95,12 +97,12 @@ impl Resctrl {
     }
 }
 
-/// The groups that belong to one scope each, with its position. None is inside another.
-fn exclusive_groups(foreign: &[Foreign], scopes: &Scopes) -> Vec<(usize, PathBuf)> {
+/// The groups that belong to one subtree each, with its position. None is inside another.
+fn exclusive_groups(foreign: &[Foreign], subtrees: &Subtrees) -> Vec<(usize, PathBuf)> {
     if foreign.is_empty() {
         return Vec::new();
     }
-    let homes: HashMap<_, _> = scopes.residents().map(|(at, task)| (task.tid, at)).collect();
+    let homes: HashMap<_, _> = subtrees.tasks().map(|(at, task)| (task.tid, at)).collect();
     let mut found: Vec<(usize, PathBuf)> = Vec::new();
     for (tids, group) in foreign {
         let owners: HashSet<_> = tids.iter().filter_map(|tid| homes.get(tid)).collect();
@@ -116,7 +118,7 @@ fn provide(
     own: &mut OwnGroups,
     root: &Path,
     foreign: &[Foreign],
-    scopes: &Scopes,
+    subtrees: &Subtrees,
     measured: &[(usize, PathBuf)],
     room: usize,
 ) -> Option<String> {
@@ -126,34 +128,31 @@ fn provide(
         .flat_map(|(tids, group)| tids.iter().map(move |tid| (*tid, group)))
         .collect();
     // A thread can be in only one monitoring group, and we take none from another's.
-    let is_free = |scope: &Scope| {
-        scope
-            .residents
-            .iter()
-            .all(|task| held.get(&task.tid).is_none_or(|group| group.is_control()))
+    let is_free = |subtree: &Subtree| {
+        subtree.tasks.iter().all(|task| held.get(&task.tid).is_none_or(|group| group.is_control()))
     };
-    let wants = |(at, scope): &(usize, &Scope)| {
+    let wants = |(at, subtree): &(usize, &Subtree)| {
         let has_one = measured.iter().any(|(owner, _)| owner == at);
-        scope.included && scope.is_inhabited && scope.id != ROOT && !has_one && is_free(scope)
+        subtree.included && subtree.has_tasks && subtree.id != ROOT && !has_one && is_free(subtree)
     };
     let mut wanting: Vec<_> =
-        scopes.list.iter().enumerate().filter(wants).map(|(_, s)| s).collect();
-    wanting.sort_by_key(|scope| (!scope.is_tenant(), own.of(scope.id).is_none()));
+        subtrees.list.iter().enumerate().filter(wants).map(|(_, s)| s).collect();
+    wanting.sort_by_key(|subtree| (!subtree.is_container_or_vm(), own.of(subtree.id).is_none()));
     let mut lack = (wanting.len() > room).then(|| OUT_OF_IDS.to_owned());
     wanting.truncate(room);
-    let kept: HashSet<_> = wanting.iter().map(|scope| scope.id).collect();
+    let kept: HashSet<_> = wanting.iter().map(|subtree| subtree.id).collect();
     own.retain(|id| kept.contains(&id));
 
-    for scope in wanting {
+    for subtree in wanting {
         // A monitoring group cannot span control groups, and moving threads between those
         // would change their share of the cache.
         let control_of = |tid| held.get(&tid).map_or(root, |group| &group.control);
-        let tids = scope.residents.iter().map(|task| task.tid);
+        let tids = subtree.tasks.iter().map(|task| task.tid);
         let Some(control) = tids.clone().next().map(control_of) else { continue };
         let tids = tids.filter(|tid| control_of(*tid) == control).collect();
-        lack = match own.gather(scope, control, tids) {
+        lack = match own.gather(subtree, control, tids) {
             Ok(()) => lack,
-            // A freed id is busy until the cache has let go of its lines.
+            // A freed id is busy until the cache has evicted its lines.
             Err(err) if [ErrorKind::StorageFull, ErrorKind::ResourceBusy].contains(&err.kind()) => {
                 Some(OUT_OF_IDS.to_owned())
             }
@@ -166,19 +165,23 @@ fn provide(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sources::{files, scopes};
+    use crate::sources::{files, subtrees};
 
-    struct Host(tempfile::TempDir, Resctrl);
+    struct FakeResctrl(tempfile::TempDir, Resctrl);
 
-    impl Host {
+    impl FakeResctrl {
         fn new(resctrl_create: bool, written: &[(&str, &str)]) -> Self {
             let dir = tempfile::tempdir().unwrap();
             files::write(dir.path(), &[("info/L3_MON/num_rmids", "5\n"), ("tasks", "1\n")]);
             std::fs::create_dir(dir.path().join("mon_groups")).unwrap();
             files::write(dir.path(), written);
             let (resctrl_root, proc_root) = (dir.path().to_owned(), "/proc".into());
-            let settings =
-                Settings { resctrl_root, resctrl_create, proc_root, ..Settings::default() };
+            let settings = SourceSettings {
+                resctrl_root,
+                resctrl_create,
+                proc_root,
+                ..SourceSettings::default()
+            };
             Self(dir, Resctrl::new(&settings))
         }
 
@@ -192,22 +195,22 @@ mod tests {
         }
 
         /// The thread 20 is in the cgroup 2, and so on. Returns the cgroups' figures.
-        fn read(&mut self, tids: &[u32]) -> (Vec<[Option<u64>; 3]>, Outcome) {
-            let mut scopes = Scopes::of(&scopes::tree(&["/a", "/b", "/c", "/d"], None));
-            scopes.settle(
-                tids.iter().map(|&tid| scopes::resident((tid / 10).into(), tid, 1)).collect(),
+        fn read(&mut self, tids: &[u32]) -> (Vec<[Option<u64>; 3]>, ReadOutcome) {
+            let mut subtrees = Subtrees::of(&subtrees::tree(&["/a", "/b", "/c", "/d"], None));
+            subtrees.add_tasks(
+                tids.iter().map(|&tid| subtrees::listed_task((tid / 10).into(), tid, 1)).collect(),
             );
-            let outcome = self.1.read(&mut scopes);
-            let facts = [LlcBytes, LocalMemoryBytes, RemoteMemoryBytes];
+            let outcome = self.1.read(&mut subtrees);
+            let usage = [LlcBytes, LocalMemoryBytes, RemoteMemoryBytes];
             (
-                scopes.list[1..].iter().map(|s| facts.map(|fact| s.facts.get(fact))).collect(),
+                subtrees.list[1..].iter().map(|s| usage.map(|field| s.usage.get(field))).collect(),
                 outcome,
             )
         }
 
         /// Each group as `path: threads`, without our process id.
         fn groups(&self) -> Vec<String> {
-            let describe = |group: Group| {
+            let describe = |group: ResctrlGroup| {
                 let (path, mut tids) =
                     (group.dir.strip_prefix(self.0.path()).unwrap(), group.tasks());
                 tids.sort_unstable();
@@ -223,7 +226,7 @@ mod tests {
 
     #[test]
     fn caches_add_up_and_an_unavailable_one_leaves_a_gap_but_loses_nothing() {
-        let mut host = Host::new(false, &[("mon_groups/a/tasks", "20\n21\n")]);
+        let mut host = FakeResctrl::new(false, &[("mon_groups/a/tasks", "20\n21\n")]);
         host.count("mon_groups/a", 0, ["1", "100", "150"]);
         let mut check = |values, expected| {
             host.count("mon_groups/a", 1, values);
@@ -244,7 +247,7 @@ mod tests {
             ("shared/mon_groups/one/tasks", "30\n"),
             ("shared/mon_groups/two/tasks", "31\n"),
         ];
-        let mut host = Host::new(false, &groups);
+        let mut host = FakeResctrl::new(false, &groups);
         for ((tasks, _), occupancy) in groups.into_iter().zip(["1", "2", "4", "8", "16"]) {
             host.count(tasks.strip_suffix("/tasks").unwrap(), 0, [occupancy, "0", "0"]);
         }
@@ -265,7 +268,7 @@ mod tests {
             ("shared/mon_groups/theirs/tasks", "20\n60\n"),
             ("mon_groups/cgmeter-4294967295-9/tasks", "40\n"),
         ];
-        let mut host = Host::new(true, &written);
+        let mut host = FakeResctrl::new(true, &written);
         assert_eq!(host.read(&[20, 30, 31, 40, 50]).1, Ok(Some(OUT_OF_IDS.into())));
         let ours = ["mon_groups/cgmeter-4: [40]", "shared/mon_groups/cgmeter-3: [30]"];
         assert_eq!(host.groups(), [ours, others].concat());

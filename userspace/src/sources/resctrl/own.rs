@@ -7,8 +7,8 @@ use std::{fs, io};
 use cgmeter_abi::CgroupId;
 use log::warn;
 
-use super::tree::{self, Group};
-use crate::sources::scopes::Scope;
+use super::tree::{self, ResctrlGroup};
+use crate::sources::subtrees::Subtree;
 
 /// Followed by the agent's process id and a cgroup's id.
 const PREFIX: &str = "cgmeter-";
@@ -38,7 +38,7 @@ impl OwnGroups {
         Self::default()
     }
 
-    pub fn contains(&self, group: &Group) -> bool {
+    pub fn contains(&self, group: &ResctrlGroup) -> bool {
         tree::name(&group.dir).starts_with(PREFIX)
             && self.0.values().any(|own| own.dir == group.dir)
     }
@@ -51,10 +51,16 @@ impl OwnGroups {
         self.0.retain(|id, _| keep(*id));
     }
 
-    /// Makes sure that a scope has a group inside `control`, with `tids` in it.
-    pub fn gather(&mut self, scope: &Scope, control: &Path, tids: HashSet<u32>) -> io::Result<()> {
-        let dir = control.join(format!("mon_groups/{PREFIX}{}-{}", std::process::id(), scope.id.0));
-        let mut group = match self.0.remove(&scope.id).filter(|group| group.dir == dir) {
+    /// Makes sure that a subtree has a group inside `control`, with `tids` in it.
+    pub fn gather(
+        &mut self,
+        subtree: &Subtree,
+        control: &Path,
+        tids: HashSet<u32>,
+    ) -> io::Result<()> {
+        let dir =
+            control.join(format!("mon_groups/{PREFIX}{}-{}", std::process::id(), subtree.id.0));
+        let mut group = match self.0.remove(&subtree.id).filter(|group| group.dir == dir) {
             Some(group) => group,
             None => fs::create_dir(&dir).map(|()| OwnGroup { dir, tids: HashSet::new() })?,
         };
@@ -63,7 +69,7 @@ impl OwnGroups {
             tree::assign(&group.dir, &newcomers)?;
         }
         group.tids = tids;
-        self.0.insert(scope.id, group);
+        self.0.insert(subtree.id, group);
         Ok(())
     }
 }

@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use crate::sources::files;
 
 /// A group other than the default one.
-pub struct Group {
+pub struct ResctrlGroup {
     pub dir: PathBuf,
     /// The control group that it is, or is inside.
     pub control: PathBuf,
 }
 
-impl Group {
+impl ResctrlGroup {
     /// A control group's tasks and figures include those of the monitoring groups in it.
     pub fn is_control(&self) -> bool {
         self.dir == self.control
@@ -31,13 +31,13 @@ pub fn monitoring_ids(root: &Path) -> Option<u64> {
 }
 
 /// Each control group comes before the groups in it.
-pub fn groups(root: &Path) -> Vec<Group> {
+pub fn groups(root: &Path) -> Vec<ResctrlGroup> {
     let is_reserved =
         |dir: &PathBuf| ["info", "mon_data", "mon_groups"].iter().any(|n| dir.ends_with(n));
     let controls = folders(root).filter(|dir| !is_reserved(dir)).chain([root.to_owned()]);
     let family = |control: PathBuf| {
         let dirs = [control.clone()].into_iter().chain(folders(&control.join("mon_groups")));
-        dirs.map(move |dir| Group { dir, control: control.clone() })
+        dirs.map(move |dir| ResctrlGroup { dir, control: control.clone() })
     };
     controls.flat_map(family).filter(|group| group.dir != root).collect()
 }

@@ -3,16 +3,15 @@
 
 use serde::Serialize;
 
-use crate::events::{self, Encoding, Preset};
-use crate::facts::Fact::{self, *};
-use crate::probe::Tally;
-use crate::snapshot::{Schema, Snapshot, seconds};
+use crate::events::{Preset, Selection};
+use crate::model::Field::{self, *};
+use crate::model::{Interval, Row, Schema, Usage, UsualEvent, seconds};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 
 #[derive(Clone, Serialize)]
-pub struct Column {
+pub struct ProfileColumn {
     pub name: String,
     pub unit: String,
     pub source: String,
@@ -24,35 +23,35 @@ pub struct Column {
 #[derive(Clone, Copy)]
 pub enum Calc {
     /// From the scheduler's figures and the interval's length.
-    Scheduler(fn(&Tally, u64) -> Option<f64>),
+    Scheduler(fn(&Usage, u64) -> Option<f64>),
     /// In units of this many.
-    Fact(Fact, u64),
+    Field(Field, u64),
     /// A total over a count.
-    Mean(Fact, Fact),
+    Mean(Field, Field),
     /// By position in the schema, in units of this many.
     Event(Option<usize>, u64),
     Coverage(Option<usize>),
     Metric(Option<usize>),
 }
 
-impl Column {
-    fn new(name: &str, unit: &str, source: &str, formula: &str, calc: Calc) -> Self {
-        let [name, unit, source, formula] = [name, unit, source, formula].map(str::to_owned);
-        Self { name, unit, source, formula, calc }
-    }
+fn declare(name: &str, unit: &str, source: &str, formula: &str, calc: Calc) -> ProfileColumn {
+    let [name, unit, source, formula] = [name, unit, source, formula].map(str::to_owned);
+    ProfileColumn { name, unit, source, formula, calc }
+}
 
-    pub fn value(&self, schema: &Schema, snapshot: &Snapshot, tally: &Tally) -> Option<f64> {
+impl ProfileColumn {
+    pub fn value(&self, interval: &Interval, row @ Row { usage, .. }: &Row) -> Option<f64> {
         match self.calc {
-            Calc::Scheduler(of) => of(tally, snapshot.interval_ns()),
-            Calc::Fact(fact, unit) => ratio(tally.facts.get(fact)?, unit),
-            Calc::Mean(total, count) => ratio(tally.facts.get(total)?, tally.facts.get(count)?),
+            Calc::Scheduler(of) => of(usage, row.span.ns()),
+            Calc::Field(field, unit) => ratio(usage.get(field)?, unit),
+            Calc::Mean(total, count) => ratio(usage.get(total)?, usage.get(count)?),
             // What never ran had no event, which is known for as long as the counter works.
-            Calc::Event(index, _) if tally.cpu_ns == 0 => {
-                snapshot.health.counting.get(index?)?.then_some(0.0)
+            Calc::Event(index, _) if usage.cpu_ns() == 0 => {
+                interval.health.counting.get(index?)?.then_some(0.0)
             }
-            Calc::Event(index, unit) => ratio(tally.event(index?)?.count, unit),
-            Calc::Coverage(index) => Some(tally.coverage(tally.event(index?)?)),
-            Calc::Metric(index) => schema.metrics[index?].of(tally, snapshot.interval_ns()),
+            Calc::Event(index, unit) => ratio(usage.event(index?)?.count, unit),
+            Calc::Coverage(index) => Some(usage.coverage(usage.event(index?)?)),
+            Calc::Metric(index) => row.metric(&interval.schema, index?),
         }
     }
 }
@@ -62,7 +61,7 @@ fn ratio(above: u64, below: u64) -> Option<f64> {
 }
 
 /// The 103 columns, in the order that research on interference between VMs lists them.
-pub fn profile(schema: &Schema) -> Vec<Column> {
+pub fn profile(schema: &Schema) -> Vec<ProfileColumn> {
     let preset = Preset::VmProfile;
     let mut columns = [processor(schema), tasks(), memory(), network(), disks()].concat();
     columns.extend(preset.events().iter().map(|name| event(schema, name)));
@@ -71,9 +70,9 @@ pub fn profile(schema: &Schema) -> Vec<Column> {
 }
 
 /// The events and metrics that were named besides the preset.
-pub fn named(schema: &Schema) -> Vec<Column> {
+pub fn named(schema: &Schema, selection: &Selection) -> Vec<ProfileColumn> {
     let preset = Preset::VmProfile;
-    let events = schema.events.iter().filter(|event| event.required).map(|event| &*event.name);
+    let events = selection.events.iter().filter(|event| event.required).map(|event| &*event.name);
     let events = events.filter(|name| !preset.events().contains(name));
     let metrics = schema.metrics.iter().map(|metric| &*metric.name);
     let metrics = metrics.filter(|name| !preset.metrics().contains(name));
@@ -81,68 +80,71 @@ pub fn named(schema: &Schema) -> Vec<Column> {
     events.map(|name| event(schema, name)).chain(metrics.map(|name| metric(schema, name))).collect()
 }
 
-/// One for each event that `columns` show.
-pub fn coverage(schema: &Schema, columns: &[Column]) -> Vec<Column> {
-    let mut indices = Vec::new();
+/// One for each event that `columns` show. The first is always for `cache-misses` and the last for
+/// `llc-misses`, so that the header is the same on every CPU.
+pub fn coverage(schema: &Schema, columns: &[ProfileColumn]) -> Vec<ProfileColumn> {
+    let last = UsualEvent::LlcMisses;
+    let mut indices = Vec::from_iter(schema.position(UsualEvent::CacheMisses));
     for column in columns {
         if let Calc::Event(Some(index), _) = column.calc {
             indices.retain(|other| *other != index);
             indices.push(index);
         }
     }
-    let column = |index: usize| {
-        let name = format!("{}_coverage", schema.events[index].name);
+    let events = indices.into_iter().map(|index| (schema.events[index].name.clone(), Some(index)));
+    let events = events.filter(|(name, _)| *name != last.to_string());
+    let column = |(name, index)| {
         let formula = "CPU time in which the event was counted / CPU time";
-        Column::new(&name, "fraction", "pmu", formula, Calc::Coverage(Some(index)))
+        declare(&format!("{name}_coverage"), "fraction", "pmu", formula, Calc::Coverage(index))
     };
-    indices.into_iter().map(column).collect()
+    events.chain([(last.to_string(), schema.position(last))]).map(column).collect()
 }
 
-pub fn pressure() -> Vec<Column> {
+pub fn pressure() -> Vec<ProfileColumn> {
     let names =
         ["Cpu", "Memory", "Io"].into_iter().flat_map(|what| [(what, "Some"), (what, "Full")]);
-    let column = |((what, whom), fact): ((&str, &str), &Fact)| {
+    let column = |((what, whom), field): ((&str, &str), &Field)| {
         let formula =
             format!("Δ total of `{whom}` in {what}.pressure").replace(what, &what.to_lowercase());
         let formula = formula.replace(whom, &whom.to_lowercase());
-        Column::new(&format!("Psi{what}{whom}(ns)"), "ns", "cgroup", &formula, Calc::Fact(*fact, 1))
+        declare(&format!("Psi{what}{whom}(ns)"), "ns", "cgroup", &formula, Calc::Field(*field, 1))
     };
-    names.zip(Fact::PRESSURE).map(column).collect()
+    names.zip(Field::PRESSURE).map(column).collect()
 }
 
-fn event(schema: &Schema, name: &str) -> Column {
+fn event(schema: &Schema, name: &str) -> ProfileColumn {
     let index = schema.events.iter().position(|event| event.name == name);
-    Column::new(name, "events", "pmu", &format!("Δ {name} / coverage"), Calc::Event(index, 1))
+    declare(name, "events", "pmu", &format!("Δ {name} / coverage"), Calc::Event(index, 1))
 }
 
-fn metric(schema: &Schema, name: &str) -> Column {
+fn metric(schema: &Schema, name: &str) -> ProfileColumn {
     let index = schema.metrics.iter().position(|metric| metric.name == name);
     let metric = index.map(|index| &schema.metrics[index]);
     let (unit, formula) =
         metric.map(|metric| (&*metric.unit, &*metric.formula)).unwrap_or_default();
-    Column::new(name, unit, "pmu", formula, Calc::Metric(index))
+    declare(name, unit, "pmu", formula, Calc::Metric(index))
 }
 
-fn processor(schema: &Schema) -> Vec<Column> {
-    let thousands = |name, event, encoding| {
-        let calc = Calc::Event(events::position(&schema.events, encoding), 1000);
-        Column::new(name, "1000 events", "pmu", &format!("Δ {event} / coverage / 1000"), calc)
+fn processor(schema: &Schema) -> Vec<ProfileColumn> {
+    let thousands = |name, event: UsualEvent| {
+        let calc = Calc::Event(schema.position(event), 1000);
+        declare(name, "1000 events", "pmu", &format!("Δ {event} / coverage / 1000"), calc)
     };
-    let resctrl = |name, unit, formula, calc| Column::new(name, unit, "resctrl", formula, calc);
+    let resctrl = |name, unit, formula, calc| declare(name, unit, "resctrl", formula, calc);
     let load =
-        Calc::Scheduler(|tally, interval_ns| Some(100.0 * ratio(tally.cpu_ns, interval_ns)?));
-    let time = Calc::Scheduler(|tally, _| Some(tally.cpu_ns as f64));
+        Calc::Scheduler(|usage, interval_ns| Some(100.0 * ratio(usage.cpu_ns(), interval_ns)?));
+    let time = Calc::Scheduler(|usage, _| Some(usage.cpu_ns() as f64));
     let remote = "Δ mbm_total_bytes − Δ mbm_local_bytes";
     vec![
-        Column::new("CPULoad(%)", "% of one CPU", "scheduler", "100 × CPUTime / interval", load),
-        Column::new("CPUTime", "ns", "scheduler", "time on a CPU, summed over tasks", time),
-        resctrl("LBW(MB)", "MiB", "Δ mbm_local_bytes", Calc::Fact(LocalMemoryBytes, MIB)),
-        resctrl("RBW(MB)", "MiB", remote, Calc::Fact(RemoteMemoryBytes, MIB)),
-        thousands("LLCMiss(K)", "cache-misses", Encoding::CACHE_MISSES),
-        resctrl("LLCOccupancy(KB)", "KiB", "llc_occupancy", Calc::Fact(LlcBytes, KIB)),
-        thousands("Instructions(K)", "instructions", Encoding::INSTRUCTIONS),
-        thousands("Cycles(K)", "cycles", Encoding::CYCLES),
-        Column {
+        declare("CPULoad(%)", "% of one CPU", "scheduler", "100 × CPUTime / interval", load),
+        declare("CPUTime", "ns", "scheduler", "time on a CPU, summed over tasks", time),
+        resctrl("LBW(MB)", "MiB", "Δ mbm_local_bytes", Calc::Field(LocalMemoryBytes, MIB)),
+        resctrl("RBW(MB)", "MiB", remote, Calc::Field(RemoteMemoryBytes, MIB)),
+        thousands("LLCMiss(K)", UsualEvent::LlcMisses),
+        resctrl("LLCOccupancy(KB)", "KiB", "llc_occupancy", Calc::Field(LlcBytes, KIB)),
+        thousands("Instructions(K)", UsualEvent::Instructions),
+        thousands("Cycles(K)", UsualEvent::Cycles),
+        ProfileColumn {
             name: "IPC".to_owned(),
             unit: "instructions/cycle".to_owned(),
             ..metric(schema, "ipc")
@@ -150,18 +152,18 @@ fn processor(schema: &Schema) -> Vec<Column> {
     ]
 }
 
-fn tasks() -> Vec<Column> {
-    let count = |name: &str, field: &str, fact| {
-        Column::new(name, "count", "tasks", &format!("Δ {field}"), Calc::Fact(fact, 1))
+fn tasks() -> Vec<ProfileColumn> {
+    let count = |name: &str, member: &str, field| {
+        declare(name, "count", "tasks", &format!("Δ {member}"), Calc::Field(field, 1))
     };
-    let per_run = |name, total, fact| {
+    let per_run = |name, total, field| {
         let formula = format!("Δ {total} / DeltaCpuCount");
-        Column::new(name, "ns", "tasks", &formula, Calc::Mean(fact, Runs))
+        declare(name, "ns", "tasks", &formula, Calc::Mean(field, Runs))
     };
-    let wait = Calc::Scheduler(|tally, _| ratio(tally.waits_sum_ns, tally.wait_count()));
+    let wait = Calc::Scheduler(|usage, _| ratio(usage.get(FinishedWaitNs)?, usage.wait_count()));
     let mut columns = vec![
         count("DeltaCpuCount", "sched_info.pcount", Runs),
-        Column::new("AvgCpuDelay(ns)", "ns", "scheduler", "Δ run_delay / waits that ended", wait),
+        declare("AvgCpuDelay(ns)", "ns", "scheduler", "Δ run_delay / waits that ended", wait),
         per_run("AvgCpuReal(ns)", "(utime + stime)", RealNs),
         per_run("AvgCpuVirtual(ns)", "sum_exec_runtime", VirtualNs),
     ];
@@ -173,35 +175,41 @@ fn tasks() -> Vec<Column> {
         let (mean, formula) =
             (format!("Avg{name}Delay(ns)"), format!("Δ {field}_delay / Δ {field}_count"));
         columns.push(count(&format!("Delta{name}Count"), &format!("{field}_count"), delays));
-        columns.push(Column::new(&mean, "ns", "tasks", &formula, Calc::Mean(total, delays)));
+        columns.push(declare(&mean, "ns", "tasks", &formula, Calc::Mean(total, delays)));
     }
     let mut rate = |name, formula, of| {
-        columns.push(Column::new(name, "1/s", "scheduler", formula, Calc::Scheduler(of)));
+        columns.push(declare(name, "1/s", "scheduler", formula, Calc::Scheduler(of)));
     };
-    rate("AvgCtxSwitchVoluntary", "Δ nvcsw / interval", |tally, interval_ns| {
-        Some(tally.voluntary_switches as f64 / seconds(interval_ns))
+    rate("AvgCtxSwitchVoluntary", "Δ nvcsw / interval", |usage, interval_ns| {
+        Some(usage.get(VoluntarySwitches)? as f64 / seconds(interval_ns))
     });
-    rate("AvgCtxSwitchNonvoluntary", "Δ nivcsw / interval", |tally, interval_ns| {
-        Some(tally.involuntary_switches as f64 / seconds(interval_ns))
+    rate("AvgCtxSwitchNonvoluntary", "Δ nivcsw / interval", |usage, interval_ns| {
+        Some(usage.get(InvoluntarySwitches)? as f64 / seconds(interval_ns))
     });
     columns
 }
 
 /// A column that a libvirt VM takes from `guest`, one of `virsh domstats`'s names.
-fn either(name: &str, unit: &str, source: &str, [host, guest]: [&str; 2], calc: Calc) -> Column {
+fn either(
+    name: &str,
+    unit: &str,
+    source: &str,
+    [host, guest]: [&str; 2],
+    calc: Calc,
+) -> ProfileColumn {
     let source = format!("{source}; for a libvirt VM, libvirt");
-    Column::new(name, unit, &source, &format!("{host}; for a libvirt VM, {guest}"), calc)
+    declare(name, unit, &source, &format!("{host}; for a libvirt VM, {guest}"), calc)
 }
 
-fn memory() -> Vec<Column> {
+fn memory() -> Vec<ProfileColumn> {
     let size =
-        |name, formulas, fact| either(name, "KiB", "cgroup", formulas, Calc::Fact(fact, KIB));
+        |name, formulas, field| either(name, "KiB", "cgroup", formulas, Calc::Field(field, KIB));
     // The list's names say KB, but these are counts.
     let faults =
-        |name, formulas, fact| either(name, "faults", "cgroup", formulas, Calc::Fact(fact, 1));
+        |name, formulas, field| either(name, "faults", "cgroup", formulas, Calc::Field(field, 1));
     let limit = "stand-in: memory.max";
     vec![
-        Column::new("MemRSS(KB)", "KiB", "cgroup", "anon + file_mapped", Calc::Fact(RssBytes, KIB)),
+        declare("MemRSS(KB)", "KiB", "cgroup", "anon + file_mapped", Calc::Field(RssBytes, KIB)),
         size("MemActual(KB)", [limit, "balloon.current"], ActualBytes),
         size("MemAvailable(KB)", [limit, "balloon.available"], AvailableBytes),
         size(
@@ -220,23 +228,23 @@ fn memory() -> Vec<Column> {
     ]
 }
 
-fn network() -> Vec<Column> {
+fn network() -> Vec<ProfileColumn> {
     let received = "bytes packets errs drop fifo frame compressed multicast".split(' ');
     let sent = "bytes packets errs drop fifo colls carrier compressed".split(' ');
     let fields = received.map(|field| ("R", "receive", field));
     let fields = fields.chain(sent.map(|field| ("T", "transmit", field)));
-    let column = |((letter, direction, field), fact): ((&str, &str, &str), &Fact)| {
-        let unit = if field == "bytes" { "bytes" } else { "packets" };
+    let column = |((letter, direction, name), field): ((&str, &str, &str), &Field)| {
+        let unit = if name == "bytes" { "bytes" } else { "packets" };
         let formula =
-            format!("Δ {direction} {field} in net/dev; for a VM, its taps', seen from the guest");
-        Column::new(&format!("{letter}({field})"), unit, "network", &formula, Calc::Fact(*fact, 1))
+            format!("Δ {direction} {name} in net/dev; for a VM, its taps', seen from the guest");
+        declare(&format!("{letter}({name})"), unit, "network", &formula, Calc::Field(*field, 1))
     };
-    fields.zip(Fact::NETWORK).map(column).collect()
+    fields.zip(Field::NETWORK).map(column).collect()
 }
 
-fn disks() -> Vec<Column> {
-    let disk = |name, unit, source, host, guest, fact| {
-        either(name, unit, source, [host, &format!("Δ block.*.{guest}")], Calc::Fact(fact, 1))
+fn disks() -> Vec<ProfileColumn> {
+    let disk = |name, unit, source, host, guest, field| {
+        either(name, unit, source, [host, &format!("Δ block.*.{guest}")], Calc::Field(field, 1))
     };
     let (counted, took) = ("cgroup, or else block", "sum of completion − start");
     vec![

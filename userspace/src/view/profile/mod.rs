@@ -11,12 +11,13 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use self::columns::Column;
-pub use self::diagnosis::Trial;
+use self::columns::ProfileColumn;
+pub use self::diagnosis::TrialMeasurement;
 use super::{active, end_time};
-use crate::probe::{Tally, host};
-use crate::snapshot::{Row, Schema, Snapshot};
-use crate::text::inert_cell;
+use crate::events::Selection;
+use crate::model::{Interval, Row, Schema, Usage};
+use crate::probe::host;
+use crate::text::escape_cell;
 
 /// What to append to the 103 columns.
 #[derive(Clone, Copy, Default, clap::Args)]
@@ -36,7 +37,7 @@ pub struct Extras {
 
 pub struct Profile {
     /// Each with whose figure it shows.
-    columns: Vec<(Whose, Column)>,
+    columns: Vec<(Whose, ProfileColumn)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,9 +55,9 @@ pub struct Setup {
 }
 
 impl Profile {
-    pub fn new(schema: &Schema, extras: Extras) -> Self {
-        let (profile, named) = (columns::profile(schema), columns::named(schema));
-        let others = |column: &Column| Column {
+    pub fn new(schema: &Schema, selection: &Selection, extras: Extras) -> Self {
+        let (profile, named) = (columns::profile(schema), columns::named(schema, selection));
+        let others = |column: &ProfileColumn| ProfileColumn {
             name: format!("{}_oth", column.name),
             formula: format!("{}, from the sums of all other included workloads", column.name),
             ..column.clone()
@@ -74,34 +75,33 @@ impl Profile {
         Self { columns: columns.collect() }
     }
 
-    pub fn write(
-        &self,
-        out: &mut Vec<u8>,
-        schema: &Schema,
-        snapshot: &Snapshot,
-        first: bool,
-    ) -> io::Result<()> {
+    pub fn write(&self, out: &mut Vec<u8>, interval: &Interval, first: bool) -> io::Result<()> {
         let mut csv = csv::Writer::from_writer(out);
         if first {
-            let names = self.columns.iter().map(|(_, column)| inert_cell(&column.name));
+            let names = self.columns.iter().map(|(_, column)| escape_cell(&column.name));
             csv.write_record(
                 ["time", "cgroup", "name"].map(String::from).into_iter().chain(names),
             )?;
         }
-        let rows: Vec<_> = active(snapshot).filter(|row| !row.workload.is_host()).collect();
+        let rows: Vec<_> =
+            active(interval.all_rows()).filter(|row| !row.workload.is_host()).collect();
         let has_others = self.columns.iter().any(|(whose, _)| *whose == Whose::Others);
-        let others = if has_others { all_but_each(&rows) } else { Vec::new() };
-        let (time, mut cell) = (end_time(snapshot), String::new());
-        for (index, Row { workload, tally, .. }) in rows.iter().enumerate() {
-            csv.write_field(&time)?;
-            csv.write_field(inert_cell(
+        let mut others =
+            if has_others { all_but_each(interval, &rows) } else { Vec::new() }.into_iter();
+        let mut cell = String::new();
+        for row @ Row { workload, span, .. } in rows {
+            // What the others did in a late row's span is not known.
+            let others = others.next().filter(|_| *span == interval.span);
+            let others = others.map(|usage| Row::new(workload.clone(), *span, usage));
+            csv.write_field(end_time(interval, *span))?;
+            csv.write_field(escape_cell(
                 &workload.path().map(ToString::to_string).unwrap_or_default(),
             ))?;
-            csv.write_field(inert_cell(&workload.name))?;
+            csv.write_field(escape_cell(&workload.name))?;
             for (whose, column) in &self.columns {
-                let tally = if *whose == Whose::Own { tally } else { &others[index] };
+                let row = if *whose == Whose::Own { Some(row) } else { others.as_ref() };
                 cell.clear();
-                let _ = match column.value(schema, snapshot, tally) {
+                let _ = match row.and_then(|row| column.value(interval, row)) {
                     // Most are whole, and those print several times faster as integers.
                     Some(value) if value == value as u64 as f64 => write!(cell, "{}", value as u64),
                     Some(value) => write!(cell, "{value}"),
@@ -149,17 +149,22 @@ impl Profile {
 
 /// For each row, the sum of all the others. It adds and never subtracts, so that what only
 /// this row has is absent from the rest, and not zero.
-fn all_but_each(rows: &[&Row]) -> Vec<Tally> {
+fn all_but_each(interval: &Interval, rows: &[&Row]) -> Vec<Usage> {
+    let add = |sum: &mut Usage, row: &Row| {
+        if row.span == interval.span {
+            sum.add(&row.usage);
+        }
+    };
     let mut sums = Vec::with_capacity(rows.len());
-    let mut before = Tally::default();
+    let mut before = Usage::default();
     for row in rows {
         sums.push(before.clone());
-        before.add(&row.tally);
+        add(&mut before, row);
     }
-    let mut after = Tally::default();
+    let mut after = Usage::default();
     for (sum, row) in sums.iter_mut().zip(rows).rev() {
         sum.add(&after);
-        after.add(&row.tally);
+        add(&mut after, row);
     }
     sums
 }
@@ -168,69 +173,77 @@ fn all_but_each(rows: &[&Row]) -> Vec<Tally> {
 mod tests {
     use std::collections::HashMap;
 
-    use cgmeter_abi::EventTotals;
-
     use super::*;
-    use crate::events::{self, Encoding};
-    use crate::facts::Fact::{self, *};
-    use crate::snapshot::Buckets;
-    use crate::testing;
-    use crate::view::scene;
-    use crate::workload::{Key, Workload};
+    use crate::model::Field::{self, *};
+    use crate::model::{Buckets, EventCount, UsualEvent};
+    use crate::testing::{self, sample};
 
     const SECOND: u64 = 1_000_000_000;
     const ALL: Extras = Extras { with_others: true, with_coverage: true, with_pressure: true };
 
-    fn schema(flags: &str) -> Option<Schema> {
-        let selection = testing::selection("skylakex", &format!("--preset vm-profile {flags}"))?;
-        Some(Schema::new(selection, Buckets::new(&[]).unwrap()))
+    fn selection(flags: &str) -> Selection {
+        testing::selection("skylakex", &format!("--preset vm-profile {flags}"))
     }
 
     /// A workload that ran for a second, half of it counted, and had `each` of every event.
     fn row(
-        schema: &Schema,
+        selection: &Selection,
         path: &str,
         [each, instructions]: [u64; 2],
-        facts: &[(Fact, u64)],
+        usage: &[(Field, u64)],
     ) -> Row {
-        let mut events = vec![EventTotals { count: each, counted_ns: SECOND / 2 }; 256];
-        let is_instructions = events::position(&schema.events, Encoding::INSTRUCTIONS);
-        events[is_instructions.unwrap()].count = instructions;
-        let facts = facts.iter().copied().collect();
-        let tally = Tally { cpu_ns: SECOND, events, facts, ..Tally::default() };
-        Row::new(Workload::new(Key::Cgroup(path.into())).into(), tally)
+        let mut row = sample::row(sample::cgroup(path), &[usage, &[(CpuNs, SECOND)]].concat());
+        row.usage.events = vec![EventCount::new(each, SECOND / 2); 256];
+        let at = selection.schema(Buckets::default()).position(UsualEvent::Instructions);
+        row.usage.events[at.unwrap()].count = instructions;
+        row
     }
 
-    fn records(schema: &Schema, extras: Extras, rows: Vec<Row>) -> Vec<Vec<String>> {
-        let (mut snapshot, mut text) = (scene::snapshot(), Vec::new());
-        snapshot.rows.retain(|row| row.workload.is_host());
-        snapshot.rows.extend(rows);
-        Profile::new(schema, extras).write(&mut text, schema, &snapshot, true).unwrap();
+    fn records(selection: &Selection, extras: Extras, rows: Vec<Row>) -> Vec<Vec<String>> {
+        let (mut interval, mut text) = (sample::interval(), Vec::new());
+        interval.schema = selection.schema(Buckets::default()).into();
+        interval.rows.retain(|row| row.workload.is_host());
+        interval.rows.extend(rows);
+        Profile::new(&interval.schema, selection, extras)
+            .write(&mut text, &interval, true)
+            .unwrap();
         let reader = csv::ReaderBuilder::new().has_headers(false).from_reader(text.as_slice());
         reader.into_deserialize().map(Result::unwrap).collect()
     }
 
     #[test]
+    #[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
     fn the_header_is_the_published_list_and_then_what_was_named() {
-        let Some(list) = testing::data("required/vm-profile-103.csv") else { return };
+        let list = testing::data("required/vm-profile-103.csv");
         let names = list.lines().skip(1).map(|line| line.split(',').nth(1).unwrap());
         let expected: Vec<_> = ["time", "cgroup", "name"].into_iter().chain(names).collect();
-        let header = |flags| records(&schema(flags).unwrap(), Extras::default(), vec![]).concat();
+        let header = |flags| records(&selection(flags), Extras::default(), vec![]).concat();
         assert_eq!(header(""), expected);
         assert_eq!(header("-e cs,cycles -M half=cs/2"), [&expected[..], &["cs", "half"]].concat());
     }
 
     #[test]
+    #[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
     fn cells_are_in_their_units_and_the_others_ratios_come_from_sums() {
-        let Some(schema) = schema("") else { return };
+        let selection = selection("");
         let own =
             [(RssBytes, 1536), (LocalMemoryBytes, 3 << 20), (SwapDelays, 0), (SwapDelayNs, 0)];
         let rows = vec![
-            row(&schema, "/=a,\"b\"", [1000, 2000], &own),
-            row(&schema, "/b", [1000, 4000], &[(IoDelays, 1), (IoDelayNs, 100), (RssBytes, 1024)]),
-            row(&schema, "/c", [3000, 1000], &[(IoDelays, 9), (IoDelayNs, 90), (RssBytes, 2048)]),
+            row(&selection, "/=a,\"b\"", [1000, 2000], &own),
+            row(
+                &selection,
+                "/b",
+                [1000, 4000],
+                &[(IoDelays, 1), (IoDelayNs, 100), (RssBytes, 1024)],
+            ),
+            row(
+                &selection,
+                "/c",
+                [3000, 1000],
+                &[(IoDelays, 9), (IoDelayNs, 90), (RssBytes, 2048)],
+            ),
         ];
-        let records = records(&schema, ALL, rows);
+        let records = records(&selection, ALL, rows);
         assert_eq!(records.len(), 4, "idle has no row");
         let cells: HashMap<_, _> = records[0].iter().map(|name| &**name).zip(&records[1]).collect();
         for (column, expected) in [

@@ -6,7 +6,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Row, Table};
 
 use super::App;
-use super::columns::{Column, Value};
+use super::columns::{CellValue, TopColumn};
 
 /// The least widths of the name and of the culprit, which share whatever is spare.
 const NAME_WIDTH: u16 = 20;
@@ -19,14 +19,14 @@ pub fn draw(app: &mut App, screen: &mut ratatui::Frame<'_>, area: Rect) {
         app.top_row.min(app.order.len().saturating_sub(app.page)).clamp(lowest, app.cursor);
     let columns = fitting(app, area.width);
 
-    let heading = |&(column, _): &(Column, u16)| {
+    let heading = |&(column, _): &(TopColumn, u16)| {
         let arrow = if app.ascending { "▲" } else { "▼" };
-        let text = column.heading(&app.frame) + if column == app.sort { arrow } else { "" };
+        let text = column.heading(&app.interval) + if column == app.sort { arrow } else { "" };
         aligned(column, text)
     };
     let rows = app.order.iter().enumerate().skip(app.top_row).take(app.page).map(|(row, &at)| {
-        let cell = |&(column, width): &(Column, u16)| {
-            let value = column.value(&app.frame, &app.frame.records[at]);
+        let cell = |&(column, width): &(TopColumn, u16)| {
+            let value = column.value(&app.interval, &app.interval.rows[at]);
             let line = aligned(column, shortened(column.format(value.as_ref()), width.into()));
             if row == app.cursor { line } else { line.style(emphasis(column, value)) }
         };
@@ -38,14 +38,14 @@ pub fn draw(app: &mut App, screen: &mut ratatui::Frame<'_>, area: Rect) {
 }
 
 /// The name, and as many columns as fit from where the user has scrolled to.
-fn fitting(app: &App, width: u16) -> Vec<(Column, u16)> {
+fn fitting(app: &App, width: u16) -> Vec<(TopColumn, u16)> {
     let scrolled = app.columns.iter().take(1).chain(app.columns.iter().skip(1 + app.first_extra));
     let (mut columns, mut spare) = (Vec::new(), width.saturating_add(1));
     for &column in scrolled {
         let needed = match column {
-            Column::Name => NAME_WIDTH.min(width),
-            Column::Culprit => CULPRIT_WIDTH,
-            _ => (column.heading(&app.frame).chars().count().min(40) as u16 + 1).max(6),
+            TopColumn::Name => NAME_WIDTH.min(width),
+            TopColumn::Culprit => CULPRIT_WIDTH,
+            _ => (column.heading(&app.interval).chars().count().min(40) as u16 + 1).max(6),
         };
         let Some(left) = spare.checked_sub(needed + 1) else { break };
         columns.push((column, needed));
@@ -58,7 +58,7 @@ fn fitting(app: &App, width: u16) -> Vec<(Column, u16)> {
     columns
 }
 
-fn aligned(column: Column, text: String) -> Line<'static> {
+fn aligned(column: TopColumn, text: String) -> Line<'static> {
     if column.is_text() { Line::from(text) } else { Line::from(text).right_aligned() }
 }
 
@@ -72,11 +72,17 @@ pub fn shortened(text: String, width: usize) -> String {
     head.iter().chain(&['…']).chain(tail).collect()
 }
 
-fn emphasis(column: Column, value: Option<Value>) -> Style {
+fn emphasis(column: TopColumn, value: Option<CellValue>) -> Style {
     match (column, value) {
-        (Column::Wait | Column::Throttled, Some(Value::Number(25.0..))) => Color::Red.into(),
-        (Column::Wait | Column::Throttled, Some(Value::Number(5.0..))) => Color::Yellow.into(),
-        (_, None | Some(Value::Number(..0.005))) => Style::new().dim(),
+        (
+            TopColumn::Wait | TopColumn::Throttled | TopColumn::Stall,
+            Some(CellValue::Number(25.0..)),
+        ) => Color::Red.into(),
+        (
+            TopColumn::Wait | TopColumn::Throttled | TopColumn::Stall,
+            Some(CellValue::Number(5.0..)),
+        ) => Color::Yellow.into(),
+        (_, None | Some(CellValue::Number(..0.005))) => Style::new().dim(),
         _ => Style::new(),
     }
 }

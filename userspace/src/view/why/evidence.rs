@@ -1,224 +1,288 @@
-//! Sums what the frames say of one workload, or of the several that make up a pod.
+//! One workload's report for people: the sentence, the lines of evidence and the next step.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::fmt;
 
-use crate::history::{Frame, Record};
-use crate::snapshot::{Cause, quantile_ns};
+use super::Report;
+use super::words::{amount, cpus, on_cpus};
+use crate::diagnose::{Diagnosis, Evidence, State, Verdict};
+use crate::model::{Blamed, CacheLevel, Process, RelationKind, Resource};
+use crate::text::escape_controls;
+use crate::view::figures::{self, bar, bytes, count, duration, listed, percent};
+use crate::view::times::{self, clock, moment};
 
-/// How many of a frame's workloads with the most cache misses to remember.
-const NEIGHBOURS: usize = 32;
+/// The most lines of victims, times of bursts, and processes in a line.
+const SHOWN: usize = 6;
+const SHOWN_PROCESSES: usize = 3;
+const SHOWN_EPISODES: usize = 10;
 
-/// To be a suspect takes this many frames, a swing in IPC of this share, and a
-/// correlation at least this negative.
-const LEAST_FRAMES: usize = 8;
-const LEAST_SWING: f64 = 0.05;
-const CORRELATION: f64 = -0.7;
+/// A smaller share would be shown as none.
+pub(super) const LEAST_SHARE: f64 = 0.005;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Who {
-    pub id: String,
-    pub title: String,
-}
+/// A heading, and the lines beside it. With no lines it is left out.
+type Section = (&'static str, Vec<String>);
 
-/// What is kept of a frame.
-pub struct Moment {
-    pub interval_ns: u64,
-    /// Whether the agent had no room for the quieter workloads.
-    pub is_partial: bool,
-    end_unix_ns: u64,
-    cpus: usize,
-    steal_ns: Option<u64>,
-    interrupt_ns: Option<u64>,
-    wait_bounds_ns: Arc<[u64]>,
-    parts: Vec<Part>,
-    misses: Vec<(Who, u64)>,
-}
-
-struct Part {
-    /// The id of the candidate that the record belongs to.
-    candidate: String,
-    record: Record,
-    culprits: Vec<(Who, u64)>,
-    counts: Counts,
-}
-
-/// Cycles, instructions and cache misses.
-type Counts = [Option<u64>; 3];
-
-#[derive(Debug, Default)]
-pub struct Evidence {
-    pub end_unix_ns: u64,
-    pub interval_ns: u64,
-    pub cpu_ns: u64,
-    pub wait_ns: u64,
-    pub waits: u64,
-    pub p50_ns: Option<u64>,
-    pub p99_ns: Option<u64>,
-    pub blame_ns: [u64; Cause::ALL.len()],
-    /// Longest first.
-    pub culprits: Vec<(Who, u64)>,
-    /// Of the whole host, as is the capacity that they are a part of.
-    pub steal_ns: Option<u64>,
-    pub interrupt_ns: Option<u64>,
-    pub capacity_ns: u64,
-    pub ipc: Option<f64>,
-    pub mpki: Option<f64>,
-    pub misses: Option<u64>,
-}
-
-impl Who {
-    pub fn of(record: &Record) -> Self {
-        Self { id: record.id.clone(), title: record.title() }
-    }
-}
-
-impl Moment {
-    pub fn of(frame: &Frame) -> Self {
-        let workloads = frame.records.iter().filter(|record| record.is_workload());
-        let mut misses: Vec<_> = workloads
-            .filter_map(|record| Some((record, frame.event(record, "cache-misses")?)))
-            .collect();
-        misses.sort_by_key(|(_, misses)| Reverse(*misses));
-        Self {
-            interval_ns: frame.interval_ns,
-            is_partial: frame.omitted != 0,
-            end_unix_ns: frame.end_unix_ns,
-            cpus: frame.cpus,
-            steal_ns: frame.steal_ns,
-            interrupt_ns: frame.interrupt_ns,
-            wait_bounds_ns: frame.wait_bounds_ns.as_slice().into(),
-            parts: Vec::new(),
-            misses: misses
-                .iter()
-                .take(NEIGHBOURS)
-                .map(|(record, n)| (Who::of(record), *n))
-                .collect(),
-        }
-    }
-
-    pub fn may_lack(&self, candidate: &str) -> bool {
-        self.is_partial && self.parts.iter().all(|part| part.candidate != candidate)
-    }
-
-    pub fn keep(&mut self, candidate: String, frame: &Frame, record: &Record) {
-        let culprits = frame.culprits(record).map(|(culprit, ns)| (Who::of(culprit), ns)).collect();
-        let counts =
-            ["cycles", "instructions", "cache-misses"].map(|name| frame.event(record, name));
-        self.parts.push(Part { candidate, record: record.clone(), culprits, counts });
-    }
-}
-
-impl Evidence {
-    pub fn gather(candidate: &str, moments: &[Moment]) -> Self {
-        let mut evidence = Self {
-            end_unix_ns: moments.last().map_or(0, |last| last.end_unix_ns),
-            interval_ns: moments.iter().map(|moment| moment.interval_ns).sum(),
-            steal_ns: moments.iter().map(|moment| moment.steal_ns).sum(),
-            interrupt_ns: moments.iter().map(|moment| moment.interrupt_ns).sum(),
-            capacity_ns: moments.iter().map(|moment| moment.cpus as u64 * moment.interval_ns).sum(),
-            ..Self::default()
-        };
-        let own = own_ids(candidate, moments);
-        let (mut waits, mut culprits) =
-            (BTreeMap::<usize, u64>::new(), BTreeMap::<&Who, u64>::new());
-        for Part { record, culprits: held, .. } in parts(candidate, moments) {
-            evidence.cpu_ns += record.cpu_ns;
-            evidence.wait_ns += record.wait_ns;
-            for &(bucket, count) in &record.waits {
-                *waits.entry(bucket.into()).or_default() += count;
-            }
-            for (sum, ns) in evidence.blame_ns.iter_mut().zip(record.blame_ns) {
-                *sum += ns;
-            }
-            for (who, ns) in held {
-                match own.contains(who.id.as_str()) {
-                    true => evidence.blame_ns[Cause::Own as usize] += ns,
-                    false => *culprits.entry(who).or_default() += ns,
-                }
-            }
-        }
-        evidence.culprits = culprits
+impl fmt::Display for Report<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}\n", escape_controls(&self.summary()))?;
+        self.write_bar(f)?;
+        for (heading, lines) in self
+            .sections()
             .into_iter()
-            .filter(|(_, ns)| *ns != 0)
-            .map(|(who, ns)| (who.clone(), ns))
-            .collect();
-        evidence.culprits.sort_by_key(|(_, ns)| Reverse(*ns));
+            .chain([("Episodes", self.episodes(SHOWN_EPISODES)), ("Note", self.notes())])
+        {
+            for (index, line) in lines.iter().enumerate() {
+                let heading = if index == 0 || heading == "Note" { heading } else { "" };
+                writeln!(f, "  {heading:<10}  {}", escape_controls(line))?;
+            }
+        }
+        writeln!(f, "\nNext: {}", escape_controls(&self.next_step()))
+    }
+}
 
-        let bounds_ns = moments.first().map_or(&[][..], |first| &first.wait_bounds_ns);
-        let quantile = |q| quantile_ns(bounds_ns, waits.iter().map(|(bucket, n)| (*bucket, *n)), q);
-        (evidence.waits, evidence.p50_ns, evidence.p99_ns) =
-            (waits.values().sum(), quantile(0.5), quantile(0.99));
-        // Each ratio is of the intervals in which both of its events were counted.
-        let sums = |above: usize, below: usize| {
-            let pairs =
-                parts(candidate, moments).filter_map(|it| it.counts[above].zip(it.counts[below]));
-            pairs.reduce(|a, b| (a.0 + b.0, a.1 + b.1)).filter(|(_, below)| *below != 0)
+impl Report<'_> {
+    pub fn sections(&self) -> Vec<Section> {
+        [self.parties(), self.findings(), self.figures(), self.host_and_counters()].concat()
+    }
+
+    /// The worst, in the order of time.
+    pub fn episodes(&self, most: usize) -> Vec<String> {
+        let all = &self.diagnosis.episodes;
+        let mut shown = Vec::from_iter(all.iter().take(most));
+        shown.sort_by_key(|episode| episode.period.start_unix_ns);
+        let lines = shown
+            .into_iter()
+            .map(|it| format!("{}: {}", times::period(it.period), self.describe_episode(it)));
+        lines
+            .chain((all.len() > most).then(|| format!("and {} milder ones", all.len() - most)))
+            .collect()
+    }
+
+    fn parties(&self) -> Vec<Section> {
+        let Diagnosis { subject, causes, evidence, victims, coverage, .. } = self.diagnosis;
+        let worst = coverage
+            .is_searched
+            .then(|| format!(", the worst of {}", duration(coverage.length_ns)));
+        let (length, end) = (duration(evidence.total.span.ns()), moment(evidence.end_unix_ns));
+        let culprit =
+            self.cause().and_then(|cause| Some((cause.culprit.as_ref()?, cause.is_guess)));
+        let culprit = culprit.into_iter().flat_map(|(it, is_guess)| {
+            let id = it.id() + if is_guess { " (a guess)" } else { "" };
+            [id].into_iter().chain(self.processes(self.diagnosis.processes_of(it)))
+        });
+        let also = causes.iter().skip(1).flat_map(|it| {
+            [format!("It {} ({}).", self.describe(it), duration(it.lost_ns)), self.step_against(it)]
+        });
+        let victim_lines = victims.iter().take(SHOWN).map(|it| {
+            format!(
+                "{} lost {} ({})",
+                self.title(&it.workload),
+                duration(it.lost_ns),
+                it.verdict.name()
+            )
+        });
+        let more = (victims.len() > SHOWN).then(|| format!("and {} more", victims.len() - SHOWN));
+        let mut sections = vec![
+            (
+                "Workload",
+                [subject.id.clone()]
+                    .into_iter()
+                    .chain(self.processes(&evidence.total.details.processes))
+                    .collect(),
+            ),
+            ("Measured", vec![format!("{length} up to {end}{}", worst.unwrap_or_default())]),
+            ("Culprit", culprit.collect()),
+            ("Also", also.collect()),
+            ("Victims", victim_lines.chain(more).collect()),
+        ];
+        // Next to an all-clear, the shares of next to nothing would only mislead.
+        if causes.iter().any(|it| {
+            !matches!(
+                it.verdict,
+                Verdict::Stall(_) | Verdict::Dependency(_) | Verdict::Interference
+            )
+        }) {
+            sections.push(("Behind", self.shares(evidence.total.blame(self.culprits))));
+        }
+        for (heading, resource) in [("Disk", Resource::Disk), ("Memory", Resource::Memory)] {
+            if causes.iter().any(|it| matches!(it.verdict, Verdict::Stall(it) if it == resource)) {
+                sections.push((
+                    heading,
+                    self.shares(evidence.total.stall_blame(resource, self.culprits)),
+                ));
+            }
+        }
+        sections
+    }
+
+    /// The lines add up to the whole, as the last has all that is too small for one of its own.
+    fn shares(&self, parts: Vec<(Blamed<'_>, u64)>) -> Vec<String> {
+        let all_ns = parts.iter().map(|(_, ns)| ns).sum::<u64>() as f64;
+        let label = |blamed| {
+            if let Blamed::Culprit(it) = blamed { self.title(it) } else { figures::blamed(blamed) }
         };
-        let ratio = |(above, below)| above as f64 / below as f64;
-        evidence.ipc = sums(1, 0).map(ratio);
-        evidence.mpki = sums(2, 1).map(|sums| 1000.0 * ratio(sums));
-        evidence.misses = sums(2, 2).map(|(misses, _)| misses);
-        evidence
+        let mut shares =
+            Vec::from_iter(parts.into_iter().map(|(it, ns)| (label(it), ns as f64 / all_ns)));
+        let rest: f64 =
+            shares.extract_if(.., |(_, share)| *share < LEAST_SHARE).map(|it| it.1).sum();
+        shares.extend((rest >= LEAST_SHARE).then(|| ("(the rest)".to_owned(), rest)));
+        shares
+            .into_iter()
+            .map(|(label, share)| format!("{:>4} {} {label}", percent(share), bar(share, 20)))
+            .collect()
     }
 
-    pub fn part_ns(&self, cause: Cause) -> u64 {
-        self.blame_ns[cause as usize]
-    }
-
-    /// The wait whose cause is known.
-    pub fn explained_ns(&self) -> u64 {
-        self.wait_ns.saturating_sub(self.part_ns(Cause::Unknown))
-    }
-
-    pub fn neighbours_ns(&self) -> u64 {
-        self.part_ns(Cause::Others) + self.culprits.iter().map(|(_, ns)| ns).sum::<u64>()
-    }
-}
-
-/// The neighbours whose rate of cache misses rises as the candidate's IPC falls, each
-/// with the correlation, strongest first.
-pub fn suspects(candidate: &str, moments: &[Moment]) -> Vec<(Who, f64)> {
-    let with_ipc =
-        |moment| Some((Evidence::gather(candidate, std::slice::from_ref(moment)).ipc?, moment));
-    let (ipcs, counted): (Vec<_>, Vec<_>) = moments.iter().filter_map(with_ipc).unzip();
-    let (least, most) =
-        ipcs.iter().fold((f64::MAX, 0.0_f64), |(a, b), ipc| (a.min(*ipc), b.max(*ipc)));
-    if ipcs.len() < LEAST_FRAMES || most - least < LEAST_SWING * most {
-        return Vec::new();
-    }
-    let own = own_ids(candidate, moments);
-    let everyone = counted.iter().flat_map(|moment| &moment.misses).map(|(who, _)| who);
-    let neighbours: BTreeSet<_> = everyone.filter(|who| !own.contains(who.id.as_str())).collect();
-    let correlate = |who: &Who| {
-        let rate = |moment: &&Moment| {
-            let misses = moment.misses.iter().find(|(other, _)| other == who);
-            misses.map_or(0.0, |(_, misses)| *misses as f64 / moment.interval_ns as f64)
+    fn processes(&self, processes: &[Process]) -> Option<String> {
+        let describe = |Process { pid, comm, cpu_ns, real_time_ns, .. }: &Process| {
+            let policy = if *real_time_ns > cpu_ns / 2 { ", real-time" } else { "" };
+            let pid = pid.map_or("exited".to_owned(), |pid| format!("pid {pid}"));
+            format!(
+                "{comm} ({pid}{policy}, {:.2} CPUs)",
+                self.diagnosis.evidence.total.share(*cpu_ns)
+            )
         };
-        (who.clone(), correlation(&ipcs, &counted.iter().map(rate).collect::<Vec<_>>()))
-    };
-    let mut suspects: Vec<_> =
-        neighbours.into_iter().map(correlate).filter(|(_, r)| *r <= CORRELATION).collect();
-    suspects.sort_by(|a, b| a.1.total_cmp(&b.1));
-    suspects
-}
+        let described = Vec::from_iter(processes.iter().take(SHOWN_PROCESSES).map(describe));
+        (!described.is_empty()).then(|| described.join(", "))
+    }
 
-/// Pearson's. It is NaN if either series is constant.
-fn correlation(a: &[f64], b: &[f64]) -> f64 {
-    let centred = |series: &[f64]| {
-        let mean = series.iter().sum::<f64>() / series.len() as f64;
-        series.iter().map(|value| value - mean).collect::<Vec<_>>()
-    };
-    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
-    let (a, b) = (centred(a), centred(b));
-    dot(&a, &b) / (dot(&a, &a) * dot(&b, &b)).sqrt()
-}
+    fn findings(&self) -> Vec<Section> {
+        let Diagnosis { evidence: evidence @ Evidence { findings, total, .. }, causes, .. } =
+            self.diagnosis;
+        if causes.is_empty() {
+            return Vec::new();
+        }
+        let has = |name| causes.iter().any(|cause| cause.verdict.name() == name);
+        let limits = [
+            ("quota", &findings.cpu_limit),
+            ("memory", &findings.memory_limit),
+            ("disk", &findings.disk_limit),
+        ];
+        let limits =
+            limits.into_iter().filter_map(|(name, limit)| limit.as_ref().filter(|_| has(name)));
+        let threads = findings.threads.filter(|_| has("own_threads")).map(|it| {
+            let runnable = total.share(total.usage.cpu_ns() + evidence.time_in(State::Waiting));
+            format!(
+                "{runnable:.1} of {} were runnable on average, and may use {}",
+                it.active,
+                cpus(it.allowed_cpus.into())
+            )
+        });
+        let disk = findings.disk.as_ref().filter(|_| has("disk")).map(|it| {
+            let each = it
+                .request_ns
+                .map(|ns| format!(", taking {} each", duration(ns)))
+                .unwrap_or_default();
+            format!(
+                "{} had {:.1} of its requests in flight{each}, {:.1} of others' and {:.1} of the kernel's",
+                it.name, it.own_in_flight, it.others_in_flight, it.unowned_in_flight
+            )
+        });
+        let refaults = findings.refault_share.map(|it| {
+            format!("{} of its disk traffic read back pages that had been evicted", percent(it))
+        });
+        let held =
+            findings.culprit_memory_bytes.map(|it| format!("the culprit holds {}", bytes(it)));
+        let softirq = findings
+            .softirq
+            .as_ref()
+            .filter(|_| has("interrupts"))
+            .map(|it| format!("{it}{}", on_cpus(findings)));
+        let stack =
+            (has("blocked") && !findings.stack.is_empty()).then(|| findings.stack.join(" < "));
+        let wakers =
+            total.details.related(RelationKind::Wakeup).filter(|_| has("dependency")).map(|it| {
+                format!(
+                    "{}: {} times, after {} of sleep in all",
+                    self.title(&it.workload),
+                    count(it.count),
+                    duration(it.ns)
+                )
+            });
+        let bursts =
+            Vec::from_iter(evidence.bursts_unix_ns.iter().take(SHOWN).map(|ns| clock(*ns)));
+        let later = if evidence.bursts_unix_ns.len() > SHOWN { ", and more later" } else { "" };
+        vec![
+            ("Limit", limits.map(|it| format!("{}: {}", amount(it), self.setting(it))).collect()),
+            ("Slowed", self.slowdown_lines()),
+            ("Threads", Vec::from_iter(threads)),
+            ("Requests", Vec::from_iter(disk)),
+            ("Pages", refaults.into_iter().chain(held).filter(|_| has("memory")).collect()),
+            ("Softirq", Vec::from_iter(softirq)),
+            ("Stack", Vec::from_iter(stack)),
+            ("Woken by", wakers.collect()),
+            (
+                "Bursts",
+                Vec::from_iter(
+                    (!bursts.is_empty()).then(|| format!("at {}{later}", listed(bursts))),
+                ),
+            ),
+        ]
+    }
 
-fn parts<'a>(candidate: &str, moments: &'a [Moment]) -> impl Iterator<Item = &'a Part> {
-    moments.iter().flat_map(|moment| &moment.parts).filter(move |part| part.candidate == candidate)
-}
+    fn figures(&self) -> Vec<Section> {
+        let evidence @ Evidence { total, .. } = &self.diagnosis.evidence;
+        let (cpu_ns, wait_ns) = (total.usage.cpu_ns(), total.usage.wait_ns());
+        let lengths = [
+            ("median", evidence.wait_quantile_ns(0.5)),
+            ("p99", evidence.wait_quantile_ns(0.99)),
+            ("longest", evidence.longest_wait_ns()),
+        ];
+        // A quantile is the middle of its bucket, which the longest wait may not reach.
+        let most_ns = evidence.longest_wait_ns().unwrap_or(u64::MAX);
+        let lengths = lengths
+            .into_iter()
+            .filter_map(|(name, ns)| Some(format!(", {name} {}", duration(ns?.min(most_ns)))));
+        let waits = match total.usage.wait_count() {
+            0 => format!("{} for a CPU, and waits still", duration(wait_ns)),
+            waits => format!(
+                "{} for a CPU, in {} waits{}",
+                duration(wait_ns),
+                count(waits),
+                String::from_iter(lengths)
+            ),
+        };
+        vec![
+            (
+                "Ran",
+                vec![format!(
+                    "{}, on {:.2} CPUs on average",
+                    duration(cpu_ns),
+                    total.share(cpu_ns)
+                )],
+            ),
+            ("Waited", Vec::from_iter((wait_ns != 0).then_some(waits))),
+            (
+                "Resources",
+                figures::resources(&total.usage).chunks(3).map(|line| line.join(", ")).collect(),
+            ),
+        ]
+    }
 
-fn own_ids<'a>(candidate: &str, moments: &'a [Moment]) -> BTreeSet<&'a str> {
-    parts(candidate, moments).map(|part| part.record.id.as_str()).collect()
+    fn host_and_counters(&self) -> Vec<Section> {
+        let Evidence {
+            steal_ns,
+            interrupt_ns,
+            capacity_ns,
+            ipc,
+            mpki,
+            misses,
+            cache_level,
+            llc_misses,
+            ..
+        } = self.diagnosis.evidence;
+        let of_host = |ns| percent(ns as f64 / capacity_ns as f64);
+        let host = steal_ns.zip(interrupt_ns).map(|it| {
+            format!("{} steal, {} interrupts, over all CPUs", of_host(it.0), of_host(it.1))
+        });
+        let level = cache_level.map_or("cache", Into::into);
+        let llc_misses =
+            llc_misses.filter(|_| cache_level != Some(CacheLevel::Llc) || misses.is_none());
+        let counters = [
+            ipc.map(|ipc| format!("IPC {ipc:.2}")),
+            misses.map(|misses| format!("{} {level} misses", count(misses))),
+            mpki.map(|mpki| format!("{mpki:.2} per thousand instructions")),
+            llc_misses.map(|misses| format!("{} LLC misses", count(misses))),
+        ];
+        let counters = counters.into_iter().flatten().reduce(|all, more| all + ", " + &more);
+        vec![("Host", Vec::from_iter(host)), ("Counters", Vec::from_iter(counters))]
+    }
 }

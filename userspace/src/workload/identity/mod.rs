@@ -1,6 +1,8 @@
 //! What a cgroup's path alone says that it is. Every rule matches a whole component,
 //! since container ids also turn up in the names of mounts, monitors and slices.
 
+mod jobs;
+
 use std::sync::Arc;
 
 use super::CgroupPath;
@@ -18,6 +20,8 @@ pub struct Identity {
     pub unit: Option<String>,
     pub name: Option<String>,
     pub ecs_task: Option<String>,
+    /// Whether `--split` has made it a workload.
+    pub is_split: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,7 +60,7 @@ const CONTAINER_PREFIXES: [(&str, &str); 6] = [
 ];
 
 /// The last component of a path, and what is above it.
-struct Place<'a> {
+struct Component<'a> {
     path: &'a CgroupPath,
     name: &'a str,
     parent: &'a str,
@@ -76,17 +80,25 @@ impl Identity {
         let mut names = path.as_bytes().rsplit(|byte| *byte == b'/');
         let [name, parent, grandparent] =
             [(); 3].map(|()| str::from_utf8(names.next().unwrap_or_default()).unwrap_or_default());
-        let place = Place { path, name, parent, grandparent, outer: self };
+        let place = Component { path, name, parent, grandparent, outer: self };
         let rules = [
-            Place::pod,
-            Place::container,
-            Place::monitor,
-            Place::system_container,
-            Place::vm,
-            Place::job,
-            Place::unit,
+            Component::pod,
+            Component::container,
+            Component::container_with_other_id,
+            Component::monitor,
+            Component::system_container,
+            Component::vm,
+            Component::job,
+            Component::unit,
         ];
         rules.into_iter().find_map(|rule| rule(&place))
+    }
+
+    /// The workload that `--split` makes of the cgroup at `path`, whose parent belongs to `self`.
+    pub fn split(&self, path: &CgroupPath) -> Self {
+        let as_unit = || Self::root().child(path).filter(|it| it.unit.is_some());
+        let own = self.child(path).or_else(as_unit).unwrap_or(Self::new(path.clone(), Kind::Other));
+        Self { is_split: true, pod: own.pod.clone().or(self.pod.clone()), ..own }
     }
 
     pub fn of_pod(pod: &Arc<Pod>) -> Self {
@@ -96,7 +108,7 @@ impl Identity {
 
     fn new(path: CgroupPath, kind: Kind) -> Self {
         let (runtime, container_id, pod, unit, name, ecs_task) = Default::default();
-        Self { path, kind, runtime, container_id, pod, unit, name, ecs_task }
+        Self { path, kind, runtime, container_id, pod, unit, name, ecs_task, is_split: false }
     }
 
     fn named(self, name: impl Into<String>) -> Self {
@@ -134,7 +146,7 @@ impl Pod {
     }
 }
 
-impl Place<'_> {
+impl Component<'_> {
     fn pod(&self) -> Option<Identity> {
         let by_cgroupfs = || {
             let uid = self.name.strip_prefix("pod").filter(|uid| is_pod_uid(uid))?.to_owned();
@@ -178,6 +190,28 @@ impl Place<'_> {
         Some(Identity { container_id: Some(id.to_owned()), name: found.ecs_task.clone(), ..found })
     }
 
+    /// Fargate, BuildKit and Cloud Foundry's Garden, whose ids are not 64 hexadecimal digits.
+    fn container_with_other_id(&self) -> Option<Identity> {
+        let (mut found, mut id) = (self.begin(Kind::Container, None), self.stem());
+        let in_task = id.strip_prefix(self.parent).and_then(|rest| rest.strip_prefix('-'));
+        let step = id.rsplit([':', '-']).next().filter(|step| {
+            step.len() == 25 && step.bytes().all(|c| c.is_ascii_digit() || c.is_ascii_lowercase())
+        });
+        if self.grandparent == "ecs" && in_task.is_some_and(is_number) {
+            found.ecs_task = Some(self.parent.to_owned());
+        } else if let Some(step) = step.filter(|step| {
+            self.parent == "buildkit"
+                || id.trim_end_matches(step).trim_end_matches([':', '-']).ends_with("docker")
+        }) {
+            (found.runtime, id) = (Some("docker"), step);
+        } else if [self.parent, self.grandparent].contains(&"garden") && is_garden_handle(id) {
+            found.runtime = Some("garden");
+        } else {
+            return None;
+        }
+        Some(Identity { container_id: Some(id.to_owned()), ..found })
+    }
+
     fn monitor(&self) -> Option<Identity> {
         let runtime = match split_id(self.stem()) {
             Some(("libpod-conmon-", _)) => "podman",
@@ -193,7 +227,7 @@ impl Place<'_> {
         Some(self.begin(Kind::Monitor, Some(runtime)))
     }
 
-    /// LXC, Incus and systemd-nspawn.
+    /// LXC, Incus and systemd-nspawn, which NixOS starts under a name of its own.
     fn system_container(&self) -> Option<Identity> {
         for (prefix, kind) in [("lxc.payload", Kind::Container), ("lxc.monitor", Kind::Monitor)] {
             // Before version 4, the name was a level of its own.
@@ -213,6 +247,7 @@ impl Place<'_> {
         let scope = scope.filter(|_| self.grandparent == "machine.slice");
         let scope = scope.filter(|_| self.outer.kind == Kind::Scope);
         let name = between(self.parent, "systemd-nspawn@", ".service")
+            .or(between(self.parent, "container@", ".service"))
             .or(scope.map(|scope| scope.strip_prefix("machine-").unwrap_or(scope)))?;
         let found = self.begin(kind, Some("systemd-nspawn")).named(unescape(name));
         Some(Identity { unit: Some(self.parent.to_owned()), ..found })
@@ -241,31 +276,11 @@ impl Place<'_> {
         Some(found.named(numbered.map_or(machine, |(_, name)| name)))
     }
 
-    /// Nomad and Slurm.
-    fn job(&self) -> Option<Identity> {
-        let is_nomad = |name| ["nomad.slice", "nomad"].contains(&name);
-        if is_nomad(self.parent) || is_nomad(self.grandparent) {
-            self.stem().split_once('.').filter(|(allocation, _)| is_uuid(allocation))?;
-            // Nomad names it like a scope, but makes it behind systemd's back.
-            let found = self.begin(Kind::Job, Some("nomad")).named(self.stem());
-            return Some(Identity { unit: None, ..found });
-        }
-        let unit = Some(self.parent).filter(|parent| parent.ends_with("slurmstepd.scope"));
-        let on_v1 = self.grandparent.starts_with("slurm") && self.parent.starts_with("uid_");
-        let is_sluid = self.name.len() == 14
-            && between(self.name, "s", "").is_some_and(|digits| {
-                digits.bytes().all(|digit| digit.is_ascii_digit() || digit.is_ascii_uppercase())
-            });
-        let number = self.name.strip_prefix("job_").filter(|number| is_number(number));
-        let job = number.or(is_sluid.then_some(self.name)).filter(|_| unit.is_some() || on_v1)?;
-        let found = self.begin(Kind::Job, Some("slurm")).named(job);
-        Some(Identity { unit: unit.map(str::to_owned), ..found })
-    }
-
     /// What is left is a unit or just a cgroup, unless it is a part of something.
     fn unit(&self) -> Option<Identity> {
         let unit = split_unit(self.name);
         let stands_alone = match self.outer.kind {
+            Kind::Other if self.outer.is_split => false,
             Kind::Root | Kind::Slice | Kind::Other => true,
             // A user's own systemd is a service that holds units.
             Kind::Service => unit.is_some() && self.parent.starts_with("user@"),
@@ -336,6 +351,11 @@ fn split_id(name: &str) -> Option<(&str, &str)> {
 
 fn between<'a>(text: &'a str, prefix: &str, suffix: &str) -> Option<&'a str> {
     text.strip_prefix(prefix)?.strip_suffix(suffix).filter(|middle| !middle.is_empty())
+}
+
+/// A UUID, or the first 28 characters of one.
+fn is_garden_handle(text: &str) -> bool {
+    is_uuid(text) || is_uuid(&format!("{text}00000000"))
 }
 
 fn is_pod_uid(text: &str) -> bool {

@@ -32,9 +32,10 @@ fn check(path: &str, expected: &str) {
 }
 
 #[test]
+#[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn every_collected_path_is_read_as_its_table_says() {
-    let Some(table) = crate::testing::data("cgroup-paths.tsv") else { return };
-    for line in table.lines().skip(1) {
+    let [table, field] = ["cgroup-paths.tsv", "field/cgroup-paths.tsv"].map(crate::testing::data);
+    for line in table.lines().skip(1).chain(field.lines().skip(1)) {
         let path = line.split('\t').next().unwrap();
         let found = Identity::of_literal(path);
         let pod = found.pod.as_deref();
@@ -77,6 +78,19 @@ fn each_runtime_is_known_in_its_other_layouts() {
 }
 
 #[test]
+fn a_tenant_below_a_service_is_a_workload_of_its_own() {
+    check("/pbspro.service/jobid/88[3].head/orphan", "job pbs 88[3].head 1");
+    check("/torque/17.head", "job torque 17.head 0");
+    check("/a.service/htcondor/slot2_1.slice/slot2_1.scope", "job htcondor slot2_1 1");
+    check("/htcondor/condor_var_lib_condor_execute_slot1@n7", "job htcondor slot1@n7 0");
+    check("/garden/bad/00112233-4455-6677-8899-aabb/init", "container garden - 1");
+    check("/container@git.service/payload/init.scope", "container systemd-nspawn git 1");
+    check("/ecs/0a1b/0a1b-42", "container - - 0");
+    check("/docker/buildkit/abcdefghijklmnopqrstuvwx1", "container docker - 0");
+    check("/ci.slice/docker-abcdefghijklmnopqrstuvwx1.scope", "container docker - 0");
+}
+
+#[test]
 fn lookalikes_are_not_taken_for_containers() {
     check("/libpod_parent/ID", "other - - 0");
     check("/docker/0ID", "other - - 0");
@@ -87,6 +101,9 @@ fn lookalikes_are_not_taken_for_containers() {
     check("/kubepods/podcast", "other - - 0");
     check("/lxc.payload.", "other - - 0");
     check("/qemu.slice/backup.scope", "scope - backup 0");
+    check("/a.service/jobid/7", "service - a 2");
+    check("/a.service/htcondor/daemons", "service - a 2");
+    check("/garden/good", "other - - 0");
     check("/batch/job_42", "other - - 0");
     check("/system.slice/slurmstepd.scope/system", "scope - slurmstepd 1");
 }

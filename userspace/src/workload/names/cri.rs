@@ -14,7 +14,7 @@ use tonic_prost::ProstCodec;
 
 use super::{MAX_RESPONSE_BYTES, Naming};
 use crate::workload::identity::{Identity, Kind};
-use crate::workload::subject::{Names, Reply};
+use crate::workload::pending::{Names, Reply};
 
 #[derive(Message)]
 struct ListPodSandboxResponse {

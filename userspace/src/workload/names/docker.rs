@@ -13,19 +13,19 @@ use serde_json::json;
 
 use super::{MAX_RESPONSE_BYTES, Naming};
 use crate::workload::identity::Identity;
-use crate::workload::subject::{Names, Reply};
+use crate::workload::pending::{Names, Reply};
 
 /// Keeps a URL under 8 KiB.
 const IDS_PER_REQUEST: usize = 64;
 
 /// How much longer than `--name-wait` ago to look for a container that is gone.
-const HINDSIGHT: Duration = Duration::from_secs(10);
+const EVENTS_MARGIN: Duration = Duration::from_secs(10);
 
 type Labels = HashMap<String, String>;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Listed {
+struct ListedContainer {
     id: String,
     names: Option<Vec<String>>,
     image: Option<String>,
@@ -33,7 +33,7 @@ struct Listed {
 }
 
 #[derive(Deserialize)]
-struct Event {
+struct DockerEvent {
     #[serde(rename = "Actor")]
     actor: Actor,
 }
@@ -60,7 +60,8 @@ pub async fn look_up(socket: &Path, wanted: &[&Identity], naming: &Naming) -> Re
         let query = [("all", "1".to_owned()), ("filters", json!({ "id": ids }).to_string())];
         let (headers, body) = get(&client, "containers/json", &query).await?;
         is_podman = headers.contains_key("libpod-api-version");
-        for Listed { id, names, image, labels } in serde_json::from_slice::<Vec<_>>(&body)? {
+        for ListedContainer { id, names, image, labels } in serde_json::from_slice::<Vec<_>>(&body)?
+        {
             // Its other names, like `/web/db`, are links from other containers.
             let name = (names.iter().flatten().map(|name| name.trim_start_matches('/')))
                 .find(|name| !name.contains('/'));
@@ -73,7 +74,7 @@ pub async fn look_up(socket: &Path, wanted: &[&Identity], naming: &Naming) -> Re
     let now = SystemTime::now().duration_since(UNIX_EPOCH)?;
     for ids in ids.chunks(IDS_PER_REQUEST) {
         let query = [
-            ("since", now.saturating_sub(naming.wait + HINDSIGHT).as_secs().to_string()),
+            ("since", now.saturating_sub(naming.wait + EVENTS_MARGIN).as_secs().to_string()),
             // Podman says nothing at all if `until` has passed.
             match is_podman {
                 true => ("stream", "false".to_owned()),
@@ -83,7 +84,9 @@ pub async fn look_up(socket: &Path, wanted: &[&Identity], naming: &Naming) -> Re
         ];
         // A proxy in front of the socket may well allow the list and not the events.
         let (_, body) = get(&client, "events", &query).await.unwrap_or_default();
-        for Event { actor } in serde_json::Deserializer::from_slice(&body).into_iter().flatten() {
+        for DockerEvent { actor } in
+            serde_json::Deserializer::from_slice(&body).into_iter().flatten()
+        {
             let mut labels = actor.attributes.unwrap_or_default();
             let (name, image) = (labels.remove("name"), labels.remove("image"));
             found.entry(actor.id).or_insert(describe(name.as_deref(), image, &labels, naming));
@@ -133,7 +136,7 @@ mod tests {
     use std::io::{BufRead, BufReader, Write};
     use std::os::unix::net::UnixListener;
 
-    use opentelemetry::KeyValue;
+    use crate::model::AttributeValue;
 
     use super::*;
 
@@ -159,7 +162,7 @@ mod tests {
         let expected = Reply::Whole(Names {
             container: Some("db".into()),
             image: Some("redis:8".into()),
-            labels: vec![KeyValue::new("container.label.team", "a")],
+            labels: vec![("container.label.team".into(), AttributeValue::Text("a".into()))],
             ..Names::default()
         });
         let listed = r#"[{"Id":"$ID","Names":["/web/alias","/db"],"Image":"redis:8",

@@ -7,18 +7,28 @@ use std::{fs, io};
 
 use anyhow::{Result, anyhow};
 
+use crate::workload::HostRoot;
 use crate::workload::identity::{Identity, Kind};
-use crate::workload::subject::{Names, Reply};
+use crate::workload::pending::{Names, Reply};
 
 /// The kubelet cuts a link's name to this many bytes, `.log` included.
 const LONGEST_NAME: usize = 255;
 
-pub fn look_up(logs: &Path, wanted: &[&Identity]) -> Result<Vec<Reply>> {
-    let Some(pod_dirs) = list(&logs.join("pods"))? else {
+pub fn look_up(root: &HostRoot, logs: &Path, wanted: &[&Identity]) -> Result<Vec<Reply>> {
+    let [pods_dir, links_dir] = ["pods", "containers"].map(|name| root.resolve(&logs.join(name)));
+    let (pod_dirs, links) = (list(&pods_dir)?, list(&links_dir)?);
+    if pod_dirs.is_none() && links.is_none() {
         // No kubelet logs here, so there is nothing to wait for.
         return Ok(wanted.iter().map(|_| Reply::Final(Names::default())).collect());
-    };
-    let links = list(&logs.join("containers"))?.unwrap_or_default();
+    }
+    let (mut pod_dirs, links) = (pod_dirs.unwrap_or_default(), links.unwrap_or_default());
+    let is_listed = |uid: &String| pod_dirs.iter().any(|dir| dir.ends_with(uid));
+    if !wanted.iter().filter_map(|it| it.pod.as_ref()).all(|pod| is_listed(&pod.uid)) {
+        // The kubelet may have a `podLogsDir` of its own. Its links stay here, and lead to
+        // NAMESPACE_POD_UID/CONTAINER/N.log in that.
+        let targets = links.iter().flat_map(|link| fs::read_link(links_dir.join(link)));
+        pod_dirs.extend(targets.filter_map(|it| Some(it.iter().nth_back(2)?.to_str()?.to_owned())));
+    }
 
     // NAMESPACE_POD_UID
     let pods: HashMap<_, _> = (pod_dirs.iter().filter_map(|dir| fields(dir)))
@@ -86,7 +96,7 @@ mod tests {
         let (pod, pod_container) = (Some(("shop".into(), pod.into())), expected.map(str::to_owned));
         let reply = if expected.is_some() { Reply::Final } else { Reply::SoFar };
         let expected = reply(Names { pod, pod_container, ..Names::default() });
-        assert_eq!(look_up(logs.path(), &[&identity]).unwrap(), [expected]);
+        assert_eq!(look_up(&HostRoot::default(), logs.path(), &[&identity]).unwrap(), [expected]);
     }
 
     #[test]
@@ -104,9 +114,22 @@ mod tests {
     }
 
     #[test]
+    fn a_pod_whose_logs_are_elsewhere_is_found_through_its_links() {
+        let (logs, identity) = (tempfile::tempdir().unwrap(), Identity::of("/kubepods/podUID/ID"));
+        let (uid, id) = (&identity.pod.as_ref().unwrap().uid, identity.container_id.as_ref());
+        let link = logs.path().join(format!("containers/db-1_bank_pg-{}.log", id.unwrap()));
+        fs::create_dir(link.parent().unwrap()).unwrap();
+        std::os::unix::fs::symlink(format!("/not/mounted/bank_db-1_{uid}/pg/0.log"), link).unwrap();
+        let (pod, pod_container) = (Some(("bank".into(), "db-1".into())), Some("pg".into()));
+        let replies = look_up(&HostRoot::default(), logs.path(), &[&identity]).unwrap();
+        assert_eq!(replies, [Reply::Final(Names { pod, pod_container, ..Names::default() })]);
+    }
+
+    #[test]
     fn a_host_without_a_kubelet_is_not_waited_for() {
         let logs = tempfile::tempdir().unwrap();
-        let replies = look_up(logs.path(), &[&Identity::of("/kubepods/podUID")]).unwrap();
+        let wanted = Identity::of("/kubepods/podUID");
+        let replies = look_up(&HostRoot::default(), logs.path(), &[&wanted]).unwrap();
         assert_eq!(replies, [Reply::Final(Names::default())]);
     }
 }

@@ -1,0 +1,114 @@
+//! The types for stalls, processes and closer looks.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::CgroupId;
+
+/// How many frames of a sleeping task's stack are sampled, from the innermost.
+pub const STACK_FRAMES: usize = 6;
+
+/// Room for the name of a kernel function.
+pub const SYMBOL_BYTES: usize = 128;
+
+/// The shortest wait that is reported by its own length, and not only by its bucket.
+pub const NOTABLE_WAIT_NS: u64 = 4_000_000;
+
+/// The key of two sums that few cgroups have at any time, and that therefore have no place in a row.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct SumKey {
+    pub cgroup: CgroupId,
+    /// One of the constants below, each of which says what `detail` and the sums are.
+    pub kind: u32,
+    pub detail: u32,
+    pub words: [u64; 2],
+}
+
+impl SumKey {
+    /// The time and the number of uninterruptible sleeps, by what the task was waiting for.
+    pub const DISK_STALL: u32 = 1;
+    pub const MEMORY_STALL: u32 = 2;
+    pub const KERNEL_STALL: u32 = 3;
+    /// CPU time in direct reclaim.
+    pub const RECLAIM: u32 = 4;
+    /// Processes that the OOM killer ended.
+    pub const OOM_KILLS: u32 = 5;
+    /// The CPU time and the wait, since the last listing, of tasks that have exited. `words` is their
+    /// process's `comm`, and `detail` its id, or zero if that has exited too.
+    pub const EXITED: u32 = 6;
+    /// Not a sum but the longest wait.
+    pub const LONGEST_WAIT: u32 = 7;
+    /// `words` are the limit and the peak of an OOM victim's memory cgroup, in pages.
+    pub const KILLED_AT: u32 = 13;
+
+    /// The time in flight and the number of block requests. `detail` is the disk's `dev_t`.
+    pub const REQUESTS: u32 = 8;
+    /// The bytes of those.
+    pub const REQUEST_BYTES: u32 = 9;
+    /// The time asleep, and the number of sleeps, that a task of the cgroup `words[0]` ended.
+    pub const WAKEUPS: u32 = 10;
+    /// Time in softirqs, and the part that passed in receiving what the interrupted task had just sent.
+    pub const SOFTIRQS: u32 = 11;
+    /// The rest of that time for any cgroup, in the softirq `detail` on the CPU `words[0]`.
+    pub const SOFTIRQ_ON_CPU: u32 = 12;
+
+    pub const fn new(cgroup: CgroupId, kind: u32) -> Self {
+        Self { cgroup, kind, detail: 0, words: [0; 2] }
+    }
+}
+
+/// What the `list_active` iterator prints for a task that has run or waited since it last did.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct ActiveTask {
+    pub cgroup: CgroupId,
+    pub cpu_ns: u64,
+    pub wait_ns: u64,
+    /// Its process's, as is `tgid`.
+    pub comm: [u64; 2],
+    pub tgid: u32,
+    /// Where it last ran.
+    pub cpu: u32,
+    /// It can include CPUs that are offline.
+    pub allowed_cpus: u32,
+    pub is_kernel_thread: u16,
+    pub is_real_time: u16,
+}
+
+/// What the `sample_stacks` iterator prints for a task.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct SampledTask {
+    pub cgroup: CgroupId,
+    pub tgid: u32,
+    /// The [`SumKey::kind`] of its stall, or zero if it has none.
+    pub stall: u32,
+    /// Return addresses, padded with zeros. A task that is not asleep has none.
+    pub frames: [u64; STACK_FRAMES],
+}
+
+/// What the agent tells the programs of a closer look.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct LookState {
+    pub since_mono_ns: u64,
+    /// Nonzero if `sample_stacks` is to print every task, and not only the stalled ones.
+    pub samples_all: u64,
+}
+
+/// What a CPU is in the middle of. It is kept up only during a closer look.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct InterruptState {
+    /// The [`LookState::since_mono_ns`] of the look that the rest is from.
+    pub look: u64,
+    /// Nonzero within an interrupt's or a timer's handler.
+    pub is_in_handler: u64,
+    /// The address of the task that a softirq is running in, if one is.
+    pub softirq_task: u64,
+    pub softirq_since_mono_ns: u64,
+    /// How many softirqs that one stands for.
+    pub softirq_weight: u64,
+    /// The address of a task that has sent a packet to this host, until that has been received.
+    pub sender: u64,
+}

@@ -1,0 +1,286 @@
+//! The view of a `task_struct`.
+
+use core::ffi::c_void;
+
+use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_get_task_stack};
+use aya_ebpf::programs::BtfTracePointContext;
+use cgmeter_abi::{CgroupId, Offsets, PLACEHOLDER};
+
+use super::{AT, CssSet, Object, Queue, copy};
+use crate::arithmetic::gap;
+use crate::config::{CONFIG, load};
+
+// These are macros, so BTF does not have them. None has changed since Linux 4.14.
+const TASK_UNINTERRUPTIBLE: u32 = 0x2;
+const TASK_DEAD: u32 = 0x80;
+const TASK_NOLOAD: u32 = 0x400;
+const SCHED_FIFO: u32 = 1;
+const SCHED_RR: u32 = 2;
+const SCHED_DEADLINE: u32 = 6;
+const PF_KTHREAD: u32 = 0x20_0000;
+/// Before Linux 6.1, which has a state for it. Since then only a kernel thread can have this bit.
+const PF_FROZEN: u32 = 0x1_0000;
+const SIGNAL_GROUP_EXIT: u32 = 0x4;
+const SIGKILL: u32 = 9;
+
+#[derive(Clone, Copy)]
+pub struct Task(pub Object);
+
+impl Task {
+    #[inline(always)]
+    pub fn arg(ctx: &BtfTracePointContext, index: usize) -> Self {
+        Self(Object(ctx.arg(index)))
+    }
+
+    #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: the helper has no preconditions.
+        Self(Object(unsafe { bpf_get_current_task_btf() }.cast()))
+    }
+
+    #[inline(always)]
+    pub fn as_ptr(self) -> *mut c_void {
+        self.0.0.cast_mut().cast()
+    }
+
+    #[inline(always)]
+    pub fn pid(self) -> u32 {
+        self.0.field(at!(task_pid))
+    }
+
+    #[inline(always)]
+    pub fn tgid(self) -> u32 {
+        self.0.field(at!(task_tgid))
+    }
+
+    #[inline(always)]
+    pub fn start_mono_ns(self) -> u64 {
+        self.0.field(at!(task_start_time))
+    }
+
+    /// Whether any BPF map keeps storage for it.
+    #[inline(always)]
+    pub fn has_storage(self) -> bool {
+        self.0.follow(at!(task_bpf_storage)).non_null().is_some()
+    }
+
+    /// Whether it is asleep and still on its run queue, as it can be from Linux 6.12.
+    #[inline(always)]
+    pub fn is_dequeue_delayed(self) -> bool {
+        self.0.field::<u8>(at!(task_sched_delayed)) != 0
+    }
+
+    /// As at its last switch.
+    #[inline(always)]
+    pub fn is_dead(self) -> bool {
+        self.state() == TASK_DEAD
+    }
+
+    #[inline(always)]
+    pub fn is_dead_or_uninterruptible(self) -> bool {
+        self.state() & (TASK_DEAD | TASK_UNINTERRUPTIBLE) != 0
+    }
+
+    /// Whether it is a user's task, in the kind of sleep that counts towards the load average.
+    #[inline(always)]
+    pub fn is_stalled(self) -> bool {
+        self.state() & (TASK_UNINTERRUPTIBLE | TASK_NOLOAD) == TASK_UNINTERRUPTIBLE
+            && self.0.field::<u32>(at!(task_flags)) & (PF_KTHREAD | PF_FROZEN) == 0
+    }
+
+    /// The idle task is one.
+    #[inline(always)]
+    pub fn is_kernel_thread(self) -> bool {
+        self.0.field::<u32>(at!(task_flags)) & PF_KTHREAD != 0
+    }
+
+    /// By its policy, and not by a priority that it may have inherited for a moment.
+    #[inline(always)]
+    pub fn is_real_time(self) -> bool {
+        matches!(self.0.field(at!(task_policy)), SCHED_FIFO | SCHED_RR | SCHED_DEADLINE)
+    }
+
+    #[inline(always)]
+    pub fn is_in_iowait(self) -> bool {
+        self.0.field::<u32>(at!(task_in_iowait)) & load(&CONFIG.in_iowait_mask) != 0
+    }
+
+    #[inline(always)]
+    pub fn is_in_memstall(self) -> bool {
+        self.0.field::<u32>(at!(task_in_memstall)) & load(&CONFIG.in_memstall_mask) != 0
+    }
+
+    /// `oom_mm` is also set for a process that was exiting anyway, which has another exit code.
+    #[inline(always)]
+    pub fn is_oom_victim(self) -> bool {
+        let signal = self.0.follow(at!(task_signal));
+        signal.follow(at!(signal_oom_mm)).non_null().is_some()
+            && signal.field::<u32>(at!(signal_group_exit_code)) == SIGKILL
+    }
+
+    #[inline(always)]
+    pub fn is_process_exiting(self) -> bool {
+        self.0.follow(at!(task_signal)).field::<u32>(at!(signal_flags)) & SIGNAL_GROUP_EXIT != 0
+    }
+
+    /// Its memory cgroup's hard limit, and the most that this has ever held, in pages.
+    #[inline(always)]
+    pub fn memory_limit_and_peak(self) -> [u64; 2] {
+        let read = |address, offset| copy::<u64>(address, load::<u32>(offset).into());
+        if load(&AT.memcg_max) == 0 {
+            return [0; 2];
+        }
+        let memcg = read(self.css_set().address(), &AT.css_set_memory);
+        [read(memcg, &AT.memcg_max), read(memcg, &AT.memcg_watermark)]
+    }
+
+    /// The `comm` of its process's first thread.
+    #[inline(always)]
+    pub fn process_name(self) -> [u64; 2] {
+        copy(self.0.follow(at!(task_group_leader)).address(), load(&AT.task_comm).into())
+    }
+
+    #[inline(always)]
+    pub fn allowed_cpus(self) -> u32 {
+        self.0.field(at!(task_nr_cpus_allowed))
+    }
+
+    /// 64 bits of the mask of those.
+    #[inline(always)]
+    pub fn allowed_cpus_word(self, index: u64) -> u64 {
+        copy(self.address(), u64::from(load(&AT.task_cpus_mask)) + 8 * index)
+    }
+
+    /// Only for a task that is not running. It leaves out the scheduler's own frames.
+    #[inline(always)]
+    pub fn read_stack<const N: usize>(self, frames: &mut [u64; N]) {
+        let size = size_of_val(frames) as u32;
+        // SAFETY: `frames` is `size` bytes.
+        unsafe { bpf_get_task_stack(self.as_ptr().cast(), frames.as_mut_ptr().cast(), size, 0) };
+    }
+
+    /// How long ago the scheduler last added to its run time.
+    #[inline(always)]
+    pub fn off_cpu_ns(self, now_rq_ns: u64) -> u64 {
+        self.queue().map_or(0, |queue| {
+            let rq = queue.rq();
+            gap(self.0.field(at!(task_exec_start)), rq.0.field(at!(rq_clock_task)))
+                + gap(rq.clock_ns(), now_rq_ns)
+        })
+    }
+
+    #[inline(always)]
+    fn state(self) -> u32 {
+        self.0.field(at!(task_state))
+    }
+
+    /// Good only for telling tasks apart.
+    #[inline(always)]
+    pub fn address(self) -> u64 {
+        self.0.address()
+    }
+
+    #[inline(always)]
+    pub fn is_idle(self) -> bool {
+        self.pid() == 0
+    }
+
+    /// Whom this task's time is charged to: its cgroup, or idle.
+    #[inline(always)]
+    pub fn owner(self) -> CgroupId {
+        if self.is_idle() { CgroupId::IDLE } else { self.css_set().owner() }
+    }
+
+    /// The cgroup of a task that is known only by its address, and may have exited.
+    #[inline(always)]
+    pub fn owner_at(address: u64) -> CgroupId {
+        let follow = |address, offset| copy::<u64>(address, load::<u32>(offset).into());
+        let ours = follow(follow(address, &AT.task_cgroups), &AT.css_set_ours);
+        let is_v1 = load(&CONFIG.hierarchy_id) != 0;
+        let cgroup = if is_v1 { follow(ours, &AT.css_cgroup) } else { ours };
+        CgroupId(follow(follow(cgroup, &AT.cgroup_kn), &AT.kernfs_node_id))
+    }
+
+    #[inline(always)]
+    pub fn css_set(self) -> CssSet {
+        CssSet(self.0.follow(at!(task_cgroups)))
+    }
+
+    /// Whether the state is `TASK_RUNNING`.
+    #[inline(always)]
+    pub fn is_runnable(self) -> bool {
+        self.state() == 0
+    }
+
+    #[inline(always)]
+    pub fn voluntary_switches(self) -> u64 {
+        self.0.field(at!(task_nvcsw))
+    }
+
+    #[inline(always)]
+    pub fn involuntary_switches(self) -> u64 {
+        self.0.field(at!(task_nivcsw))
+    }
+
+    /// `sum_exec_runtime`, which `cpu.stat` and quotas go by. It is current at a switch.
+    #[inline(always)]
+    pub fn runtime_ns(self) -> u64 {
+        self.0.field(at!(task_sum_exec_runtime))
+    }
+
+    /// What that would be for a running task, if the scheduler brought it up to date now.
+    #[inline(always)]
+    pub fn running_time_ns(self, now_rq_ns: u64) -> u64 {
+        // A task that runs in a blocked task's place can have an old `exec_start`.
+        self.runtime_ns() + self.off_cpu_ns(now_rq_ns).min(gap(self.arrived_rq_ns(), now_rq_ns))
+    }
+
+    /// How many waits have ended in getting a CPU.
+    #[inline(always)]
+    pub fn waits(self) -> u64 {
+        self.0.field(at!(task_pcount))
+    }
+
+    /// The sum of those waits. It grows after the `sched_switch` tracepoint, so
+    /// there it is current for `prev` but not for `next`.
+    #[inline(always)]
+    pub fn run_delay_ns(self) -> u64 {
+        self.0.field(at!(task_run_delay))
+    }
+
+    /// What that is about to be for `next`.
+    #[inline(always)]
+    pub fn run_delay_on_arrival_ns(self, now_rq_ns: u64) -> u64 {
+        match self.queued_rq_ns() {
+            0 => self.run_delay_ns(),
+            queued_rq_ns => self.run_delay_ns().wrapping_add(now_rq_ns).wrapping_sub(queued_rq_ns),
+        }
+    }
+
+    /// When the task last got a CPU, by the run queue's clock.
+    #[inline(always)]
+    pub fn arrived_rq_ns(self) -> u64 {
+        self.0.field(at!(task_last_arrival))
+    }
+
+    /// When the task joined its present run queue; zero if it is not waiting.
+    #[inline(always)]
+    pub fn queued_rq_ns(self) -> u64 {
+        self.0.field(at!(task_last_queued))
+    }
+
+    /// How long the task has been queued at `now_rq_ns`; zero if it is not.
+    #[inline(always)]
+    pub fn queued_for_ns(self, now_rq_ns: u64) -> u64 {
+        match self.queued_rq_ns() {
+            0 => 0,
+            queued_rq_ns => now_rq_ns.saturating_sub(queued_rq_ns),
+        }
+    }
+
+    /// `None` without `CONFIG_FAIR_GROUP_SCHED`.
+    #[inline(always)]
+    pub fn queue(self) -> Option<Queue> {
+        (load(&AT.task_cfs_rq) != 0).then(|| Queue(self.0.follow(at!(task_cfs_rq))))
+    }
+}

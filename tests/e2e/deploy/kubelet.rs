@@ -1,0 +1,144 @@
+//! The chart's pod under a real kubelet, on a node that has only IPv6.
+
+use std::fs::{self, File};
+
+use anyhow::{Context, Result, ensure};
+use cgmeter_tests::host;
+use cgmeter_tests::load::Process;
+use cgmeter_tests::receiver::{Protocol, Receiver, Resource, Store};
+use cgmeter_tests::{wait_for, wait_until};
+use serde_json::{Value, json};
+
+use super::cluster::{
+    AGENT_IMAGE, CERTIFICATE, SERVER, api, build_image, create, helm, start_api_server,
+};
+use crate::lab;
+use crate::runtimes::{Containerd, IMAGE, Node, Podman, shell, stdout};
+
+const NODE_IP: &str = "fd00::10";
+
+/// What a kubelet would set, and is only shown.
+const SYSCTLS: [(&str, u32); 6] = [
+    ("vm/overcommit_memory", 1),
+    ("vm/panic_on_oom", 0),
+    ("kernel/panic", 10),
+    ("kernel/panic_on_oops", 1),
+    ("kernel/keys/root_maxkeys", 1_000_000),
+    ("kernel/keys/root_maxbytes", 25_000_000),
+];
+
+#[test]
+#[ignore = "slow; run it with `cargo xtask test --full`"]
+fn a_culprit_that_restarts_is_named_by_namespace_and_pod() -> Result<()> {
+    Node::isolate(|node| {
+        let (_api_server, containerd) = (start_api_server(node)?, Containerd::start(node)?);
+        let podman = Podman::new(node)?;
+        build_image(&podman)?;
+        containerd.import(node, &podman, AGENT_IMAGE)?;
+        let _kubelet = start_kubelet(node)?;
+        let log = || shell("tail -n 30 /var/log/kubelet /var/log/pods/default_*/*/*.log || true");
+        check_blame(node).with_context(|| log().unwrap_or_default())
+    })
+}
+
+fn check_blame(node: &Node) -> Result<()> {
+    let receiver = Receiver::listen(Protocol::Http, format!("[{NODE_IP}]:0").parse()?, None)?;
+    stdout(&mut helm(&format!(
+        "install agent CHART --set image.repository=localhost/cgmeter,serviceAccount.create=true \
+         --set config.interval=500ms,otlp.endpoint=http://$(NODE_IP):{}",
+        receiver.address.port()
+    ))?)?;
+    // No controller runs here to make the DaemonSet's pod.
+    let mut set = api("/apis/apps/v1/namespaces/default/daemonsets/agent-cgmeter")?;
+    run_pod("default", "agent", set["spec"]["template"]["spec"].take())?;
+    let cpu = host::last_cpu()?;
+    run_load("shop", "web", &format!("spin --cpu {cpu}"))?;
+    let uid = run_load("batch", "etl", &format!("burn 2000000 --cpu {cpu}"))?;
+
+    let two_lives =
+        |store: &Store| containers(store, "etl").filter(|it| it.has_ended()).count() >= 2;
+    receiver.wait_until("the job to run twice", two_lives)?;
+    let store = &receiver.state().store;
+    let web = containers(store, "web").next().context("web was not exported")?;
+    ensure!(web.get("k8s.namespace.name") == "shop" && web.get("k8s.node.name") == "n1");
+    // Whenever the job ran, `web` was waiting behind it.
+    let blamed_s = web.total("cgmeter.sched.blame.time{workload}{batch}{etl/app}");
+    let used_s = node.cpu_s(&format!("{}/kubepods/besteffort/pod{uid}", node.top.path))?;
+    println!("shop/web waited {blamed_s:.3} s behind batch/etl, whose pod used {used_s:.3} s");
+    ensure!((0.95 * 2.0 * 2.0..1.05 * used_s).contains(&blamed_s), "{:?}", web.series.keys());
+    store.check()
+}
+
+fn containers<'a>(store: &'a Store, pod: &'a str) -> impl Iterator<Item = &'a Resource> {
+    let resources = store.resources.values();
+    resources
+        .filter(move |it| it.get("k8s.pod.name") == pod && it.get("k8s.container.name") == "app")
+}
+
+/// A pod with `load ARGS`, in a new namespace.
+fn run_load(namespace: &str, name: &str, args: &str) -> Result<String> {
+    create("/api/v1/namespaces", &json!({"metadata": {"name": namespace}}))?;
+    let account = json!({"metadata": {"name": "default"}, "automountServiceAccountToken": false});
+    create(&format!("/api/v1/namespaces/{namespace}/serviceaccounts"), &account)?;
+    let command = Vec::from_iter(["/load"].into_iter().chain(args.split(' ')));
+    let container = json!({"name": "app", "image": IMAGE, "command": command});
+    run_pod(namespace, name, json!({"containers": [container], "enableServiceLinks": false}))
+}
+
+/// Returns its UID once it has been ready. It is in the node's network, which needs no CNI.
+fn run_pod(namespace: &str, name: &str, mut spec: Value) -> Result<String> {
+    (spec["nodeName"], spec["hostNetwork"]) = ("n1".into(), true.into());
+    let pods = format!("/api/v1/namespaces/{namespace}/pods");
+    create(&pods, &json!({"metadata": {"name": name}, "spec": spec}))?;
+    wait_for(&format!("{name} to be ready"), || {
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        let pod = api(&format!("{pods}/{name}"))?;
+        let status = &pod["status"]["containerStatuses"][0];
+        let has_been_ready =
+            status["ready"] == true || status["lastState"]["terminated"]["exitCode"] == 0;
+        Ok(pod["metadata"]["uid"].as_str().filter(|_| has_been_ready).map(str::to_owned))
+    })
+}
+
+/// It can change no sysctl, and has its cgroups below the node's.
+fn start_kubelet(node: &Node) -> Result<Process> {
+    shell(&format!("ip address add {NODE_IP} dev lo && mount -o bind,ro /proc/sys /proc/sys"))?;
+    for (number, (name, value)) in SYSCTLS.into_iter().enumerate() {
+        fs::write(format!("/run/sysctl-{number}"), format!("{value}\n"))?;
+        shell(&format!("mount --bind /run/sysctl-{number} /proc/sys/{name}"))?;
+    }
+    for hierarchy in fs::read_dir("/sys/fs/cgroup")?.flatten().map(|entry| entry.path()) {
+        if hierarchy.join("release_agent").exists() {
+            fs::create_dir_all(hierarchy.join(&node.top.path[1..]))?;
+        }
+    }
+    let settings = json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "containerRuntimeEndpoint": format!("unix://{}", Containerd::SOCKET),
+        "cgroupRoot": node.top.path,
+        "protectKernelDefaults": true,
+        "makeIPTablesUtilChains": false,
+        "failSwapOn": false,
+        "evictionHard": {},
+        "volumePluginDir": "/var/lib/volume-plugins",
+        "enableServer": false,
+        "authentication": {"webhook": {"enabled": false}},
+        "authorization": {"mode": "AlwaysAllow"},
+    });
+    let access = json!({
+        "current-context": "test",
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        "clusters": [{"name": "test", "cluster": {"server": SERVER, "certificate-authority": CERTIFICATE}}],
+        "users": [{"name": "test", "user": {"token": "test"}}],
+    });
+    fs::write("/run/kubelet.json", settings.to_string())?;
+    fs::write("/run/kubeconfig", access.to_string())?;
+    let mut command = node.command(lab("kubelet")?)?;
+    command.args(["--config=/run/kubelet.json", "--kubeconfig=/run/kubeconfig"]);
+    command.args(["--hostname-override=n1", "--node-ip", NODE_IP]);
+    let kubelet = Process::spawn(command.stderr(File::create("/var/log/kubelet")?))?;
+    wait_until("the node to register", || Ok(api("/api/v1/nodes/n1").is_ok()))
+        .with_context(|| fs::read_to_string("/var/log/kubelet").unwrap_or_default())?;
+    Ok(kubelet)
+}

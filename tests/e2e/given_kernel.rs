@@ -1,0 +1,47 @@
+//! The scenarios that suit any kernel, for `cargo xtask test --kernel IMAGE`. The kernel needs
+//! no modules, but must have an initramfs, a serial console, cgroup2 and ftrace built in.
+
+use std::path::PathBuf;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+
+use crate::guest::Guest;
+
+fn run(cpus: u32, scenarios: &[&str]) -> Result<()> {
+    let image = PathBuf::from(env::var_os("CGMETER_KERNEL").context("no kernel was given")?);
+    let bytes = fs::read(&image).with_context(|| format!("cannot read {}", image.display()))?;
+    let has = |at: usize, magic: &[u8]| bytes.get(at..).is_some_and(|it| it.starts_with(magic));
+    let guest = match (has(0x202, b"HdrS"), has(0x38, b"ARM\x64")) {
+        (true, _) => Guest::new("amd64-given", cpus),
+        // With two CPUs, only the host's time lets them run at once.
+        (_, true) if cpus > 1 => {
+            Guest { machine: Some("-M virt -cpu neoverse-n1"), ..Guest::new("arm64-given", cpus) }
+        }
+        (_, true) => Guest::new("arm64-given", cpus),
+        _ => anyhow::bail!(
+            "{} is neither an x86 bzImage nor an uncompressed arm64 Image",
+            image.display()
+        ),
+    };
+    Guest { image: Some(image), ..guest }.run(scenarios)
+}
+
+#[test]
+#[ignore = "run it with `cargo xtask test --kernel IMAGE`"]
+fn it_is_accurate() -> Result<()> {
+    run(2, &["agrees_with_the_kernel", "starved_workload", "moved_task", "migrated_sleepers"])
+}
+
+#[test]
+#[ignore = "run it with `cargo xtask test --kernel IMAGE`"]
+fn it_places_blame() -> Result<()> {
+    run(2, &["blame_follows_cpu_time", "quota_alone", "quota_beside_a_neighbour", "own_threads"])
+}
+
+#[test]
+#[ignore = "run it with `cargo xtask test --kernel IMAGE`"]
+fn it_comes_to_no_harm() -> Result<()> {
+    run(2, &["no_false_warnings", "late_cpu", "starts_in_48_mib"])?;
+    run(1, &["verifies_itself", "full_memory"])
+}

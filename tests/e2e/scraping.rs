@@ -1,0 +1,128 @@
+//! What Prometheus makes of `/metrics`, at periods that are not the agent's.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::net::SocketAddr;
+use std::os::unix::ffi::OsStrExt;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use cgmeter_tests::agent::{Agent, cgmeter};
+use cgmeter_tests::cgroup::Cgroup;
+use cgmeter_tests::host::Steal;
+use cgmeter_tests::load::Process;
+use cgmeter_tests::{close, close_or_above, wait_for, wait_until};
+use serde_json::{Value, json};
+
+use crate::backends::{exact_increase, instant_query, serve};
+use crate::churn::burn;
+use crate::lab;
+use crate::listen::get;
+use crate::runtimes::{Node, shell, stdout};
+
+const PROMETHEUS: &str = "127.0.0.1:9090";
+
+/// Each job's period in milliseconds, beside an interval of 2 s. The agent tells scrapers apart by
+/// their addresses, so each has its own.
+const JOBS: [(u32, &str); 4] =
+    [(1000, "10.0.0.1"), (1500, "[fd00::2]"), (3000, "10.0.0.3"), (6000, "[fd00::4]")];
+
+#[test]
+#[ignore = "slow; run it with `cargo xtask test --full`"]
+fn rates_and_increases_are_right_at_any_period() -> Result<()> {
+    lab("promtool")?;
+    Node::isolate(|node| {
+        let flags = format!("run -e cs --interval 2s --listen :9464 --include {}", node.top.path);
+        let _agent = Agent::start(&mut cgmeter(&flags))?;
+        let (steady, timers) = (node.top.child("steady")?, node.top.child("timers")?);
+        let (_load, _prometheus) = (Process::load(&steady, "spin")?, start_prometheus()?);
+        let steal = Steal::start()?;
+        for ms in [300, 600, 1200] {
+            wait_for_scrapes(2)?;
+            burn(&timers.child("backup.service")?, ms)?;
+        }
+        check_hostile_names(&node.top)?;
+        wait_for_scrapes(3)?;
+
+        for (ms, address) in JOBS {
+            let of = |metric: &str, name: &str| {
+                format!(
+                    "cgmeter_{metric}_seconds_total{{job='{ms}',cgmeter_workload_name='{name}'}}"
+                )
+            };
+            // A thread that never sleeps runs or waits for one second each second.
+            let [running, waiting] = ["cpu_time", "sched_wait_time"]
+                .map(|metric| format!("rate({}[{}ms])", of(metric, "steady"), 4 * ms));
+            for extreme in ["min", "max"] {
+                let rate =
+                    value(&format!("{extreme}_over_time(({running} + {waiting})[15s:250ms])"))?;
+                close(&format!("{extreme} rate, every {ms} ms at {address}"), rate, 1.0, 5.0)?;
+            }
+            // `increase` extrapolates from the last scrape to the time that is asked for.
+            let backup = of("cpu_time", "backup");
+            let scraped_at = value(&format!("timestamp({backup})"))?;
+            let increase = value(&format!("increase({backup}[5m] @ {scraped_at})"))?;
+            close_or_above("increase", increase, timers.cpu_s()?, 5.0, steal.seconds()?)?;
+            let exact = value(&exact_increase(&backup, "5m"))?;
+            close_or_above("the exact query", exact, timers.cpu_s()?, 1.0, steal.seconds()?)?;
+        }
+        Ok(())
+    })
+}
+
+fn start_prometheus() -> Result<Process> {
+    let mut jobs = Vec::new();
+    for (ms, address) in JOBS {
+        shell(&format!("ip address add {} dev lo", address.trim_matches(['[', ']'])))?;
+        jobs.push(json!({
+            "job_name": ms.to_string(),
+            "scrape_interval": format!("{ms}ms"),
+            "static_configs": [{"targets": [format!("{address}:9464")]}],
+        }));
+    }
+    fs::write("/run/prometheus.yaml", json!({"scrape_configs": jobs}).to_string())?;
+    let flags = format!(
+        "--config.file /run/prometheus.yaml --storage.tsdb.path /run/prometheus \
+         --web.listen-address {PROMETHEUS}"
+    );
+    serve("prometheus", flags.split(' '), PROMETHEUS.parse()?)
+}
+
+/// Until the slowest job has had so many more.
+fn wait_for_scrapes(count: u32) -> Result<()> {
+    let scrapes = || value("sum_over_time(up{job='6000'}[1h])");
+    let wanted = wait_for("the first scrape", || Ok(scrapes().ok()))? + f64::from(count);
+    wait_until("more scrapes", || {
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        Ok(scrapes()? >= wanted)
+    })
+}
+
+fn check_hostile_names(top: &Cgroup) -> Result<()> {
+    let names: [(&[u8], &str); 4] = [
+        (br#"a"} 1 b\n\"#, r#"a"} 1 b\n\"#),
+        (b"# TYPE up counter", "# TYPE up counter"),
+        (b"\r\t\x1b[2J", "\r\t\x1b[2J"),
+        (b"caf\xc3\xa9\xff", r"café\xff"),
+    ];
+    for (name, stored) in names {
+        burn(&top.child(OsStr::from_bytes(name))?, 1)?;
+        let is_it = |series: &Value| series["metric"]["cgmeter_workload_name"] == stored;
+        wait_until(stored, || Ok(query("cgmeter_cpu_time_seconds_total")?.iter().any(is_it)))?;
+    }
+    let page = get("[::1]:9464", "/metrics")?;
+    ensure!(page.contains("café"), "the page has lost the names");
+    fs::write("/run/page", page)?;
+    let mut promtool = Command::new(lab("promtool")?);
+    stdout(promtool.args(["check", "metrics"]).stdin(File::open("/run/page")?)).map(drop)
+}
+
+fn query(expr: &str) -> Result<Vec<Value>> {
+    instant_query(PROMETHEUS.parse::<SocketAddr>()?, expr)
+}
+
+fn value(expr: &str) -> Result<f64> {
+    let series = query(expr)?;
+    let value = series.first().and_then(|series| series["value"][1].as_str());
+    Ok(value.with_context(|| format!("no answer to {expr}"))?.parse()?)
+}

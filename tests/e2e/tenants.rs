@@ -1,0 +1,70 @@
+//! What one tenant can do to the agent.
+
+use std::collections::HashMap;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
+use anyhow::{Context, Result, ensure};
+use cgmeter_tests::agent::{Agent, as_nobody, cgmeter};
+use cgmeter_tests::cgroup::Cgroup;
+use cgmeter_tests::host::Steal;
+use cgmeter_tests::{binary, wait_for, wait_until};
+use rustix::process::Signal;
+use rustix::thread::CapabilitySet;
+
+use crate::churn::{burn, check_cpu, churn};
+use crate::listen::{get, listen, value};
+
+#[test]
+fn a_cgroup_that_cannot_be_listed_keeps_its_known_children_and_is_named() -> Result<()> {
+    let (top, dir) = (Cgroup::fresh()?, tempfile::tempdir()?);
+    let private = top.child("private")?;
+    let old = private.child("old")?;
+    fs::set_permissions(&private.dir, Permissions::from_mode(0o700))?;
+    // The lab's own copy may lie below a folder that is closed to other users.
+    fs::set_permissions(dir.path(), Permissions::from_mode(0o755))?;
+    fs::copy(binary("cgmeter"), dir.path().join("cgmeter"))?;
+    let mut stat = std::process::Command::new(dir.path().join("cgmeter"));
+    stat.args(cgmeter("stat --format json --interval 200ms --log-level debug").get_args());
+    let agent = Agent::start(&mut as_nobody(stat, CapabilitySet::BPF | CapabilitySet::PERFMON))?;
+    let (seen, steal) = (private.child("seen")?, Steal::start()?);
+    burn(&old, 50)?;
+
+    // More notices than the ring holds cause a rescan.
+    agent.process.signal(Signal::STOP)?;
+    (0..400).try_for_each(|number| top.child(format!("{number:03000}")).map(drop))?;
+    agent.process.signal(Signal::CONT)?;
+    wait_until("the rescan", || Ok(agent.log().matches("cgroups under").count() >= 2))?;
+    // A cgroup that is taken for removed loses its row within two seconds.
+    agent.wait_intervals(12)?;
+    burn(&seen, 200)?;
+    let stat = agent.stop()?;
+    check_cpu(stat.rows()?.of(&seen.path).cpu_s(), &seen, &steal, 1)?;
+    stat.said_once(&["may not list", &private.path, "CAP_DAC_READ_SEARCH"])?;
+    ensure!(!stat.stderr.contains("--max-cgroups"), "the warning gives a wrong cause");
+    Ok(())
+}
+
+#[test]
+fn thousands_of_ended_workloads_leave_the_page_small_and_its_sum_exact() -> Result<()> {
+    const ENDED: usize = 4000;
+    let (top, steal) = (Cgroup::fresh()?, Steal::start()?);
+    let (agent, address) = listen(&format!("--interval 500ms --include {}", top.path))?;
+    churn(&top, ENDED, 1000)?;
+    // A back end keeps the last value of each series that it has ever seen.
+    let mut stored_s = HashMap::new();
+    let (page, shown) = wait_for("all of them to end", || {
+        let page = get(&address, "/metrics")?;
+        let series = page.lines().filter(|it| it.starts_with("cgmeter_cpu_time_seconds_total{"));
+        let series = Vec::from_iter(series.filter_map(|line| line.rsplit_once(' ')));
+        let shown = series.len();
+        stored_s.extend(series.into_iter().map(|(labels, s)| (labels.to_owned(), s.to_owned())));
+        Ok((value(&page, &["cgmeter_agent_workloads"]) == Some(0.0)).then_some((page, shown)))
+    })?;
+    println!("the page has {shown} workloads in {:.1} MB", page.len() as f64 / 1e6);
+    ensure!(shown == 1001, "that is not 1,000 and `overflow`");
+    let dropped = value(&page, &["cgmeter_agent_drops", "page_full"]).context("no drops")?;
+    ensure!(dropped == (ENDED - 1000) as f64, "{dropped} are counted as dropped");
+    check_cpu(stored_s.values().flat_map(|s| s.parse::<f64>()).sum(), &top, &steal, ENDED)?;
+    agent.stop().map(drop)
+}

@@ -1,0 +1,95 @@
+//! Incidents on disks, in a guest. Its `vdb` is fast, and its `vdc` has ext4 and serves a few hundred
+//! requests a second.
+
+use std::fs;
+
+use anyhow::Result;
+
+use super::{Redis, agent, ask, expect_no_culprit, program, run, shell, why};
+use crate::agent::Agent;
+use crate::cgroup::Cgroup;
+use crate::load::Process;
+use crate::{close, host, wait_until};
+
+pub fn redis_beside_fio() -> Result<()> {
+    host::require_guest()?;
+    let (server, client, backup) = (Cgroup::fresh()?, Cgroup::fresh()?, Cgroup::fresh()?);
+    shell("mkdir -p /mnt && mount -t ext4 /dev/vdc /mnt")?;
+    let redis = Redis::start(&server, &client, Some("/mnt".as_ref()))?;
+    expect_no_culprit(&server)?;
+    expect_no_culprit(&client)?;
+
+    let job = "--name=backup --filename=/mnt/backup --size=32M --rw=randwrite --direct=1 --ioengine=libaio --iodepth=32";
+    let fio = Process::spawn_in(
+        &backup,
+        program(&format!("fio {job} --thread --time_based --runtime=600"), None),
+    )?;
+    let in_flight = || {
+        Ok(fs::read_to_string("/sys/block/vdc/inflight")?
+            .split_whitespace()
+            .flat_map(str::parse::<u32>)
+            .sum::<u32>()
+            > 16)
+    };
+    wait_until("fio to fill the queue", in_flight)?;
+    let answer = why(&server)?.is("disk", Some(&backup))?;
+    answer.says("/summary", "the disk vdc")?;
+    answer.says("/culprit/processes/0/comm", "fio")?;
+    // Its asynchronous waits show only in three samples of stacks a second. Emulated, it is in one for
+    // about half of them, so this needs the default duration.
+    let of_fio = ask(&backup.path)?.is("disk", None)?;
+    of_fio.require("its victim", of_fio.0["victims"][0]["cgroup"] == *server.path)?;
+    drop((fio, redis));
+    shell("umount /mnt")
+}
+
+pub fn own_io_limit() -> Result<()> {
+    let reader = Cgroup::controlled("io")?;
+    let _load = run(&reader, "seek /dev/vdc")?;
+    expect_no_culprit(&reader)?.is("disk", None)?.says("/summary", "by its own I/O")?;
+    reader.limit_reads("vdc", 20)?;
+    let files = ["io.max", "blkio.throttle.read_iops_device"];
+    why(&reader)?.is("disk", None)?.has_limit(&reader, &files, 20.0).map(drop)
+}
+
+/// Unlike a write to a file, a direct read of the device never sleeps uninterruptibly.
+pub fn asynchronous_reads() -> Result<()> {
+    let reader = Cgroup::controlled("io")?;
+    reader.limit_reads("vdc", 20)?;
+    let job =
+        "--name=reader --filename=/dev/vdc --rw=randread --direct=1 --ioengine=libaio --iodepth=4";
+    let _fio = Process::spawn_in(
+        &reader,
+        program(&format!("fio {job} --thread --time_based --runtime=600"), None),
+    )?;
+    let has_read = || Ok(fs::read_to_string(reader.dir.join("io.stat"))?.contains("rios="));
+    wait_until("fio to read", has_read)?;
+    why(&reader)?.is("disk", None)?.has_limit(&reader, &["io.max"], 20.0).map(drop)
+}
+
+/// For one thread, PSI's `some` is the thread's own time.
+pub fn stalls_agree_with_psi() -> Result<()> {
+    let (reader, greedy) = (Cgroup::fresh()?, Cgroup::metered()?);
+    greedy.write("memory.high", "16M")?;
+    let agent = Agent::start(&mut agent("stat --format json --interval 1s"))?;
+    let loads = [
+        Process::load(&reader, "seek /dev/vdc --cpu 0")?,
+        Process::load(&greedy, "grow 64 --cpu 1")?,
+    ];
+    agent.wait_intervals(5)?;
+    drop(loads);
+    let rows = agent.stop()?.rows()?;
+    for (cgroup, resource, file) in
+        [(&reader, "disk", "io.pressure"), (&greedy, "memory", "memory.pressure")]
+    {
+        let pressure = fs::read_to_string(cgroup.dir.join(file))?;
+        let some_us = pressure.split_whitespace().find_map(|word| word.strip_prefix("total="));
+        close(
+            resource,
+            rows.of(&cgroup.path).stall_s(resource),
+            some_us.unwrap_or_default().parse::<f64>()? / 1e6,
+            10.0,
+        )?;
+    }
+    Ok(())
+}

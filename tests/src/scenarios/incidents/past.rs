@@ -1,0 +1,70 @@
+//! What the agent does by itself, with nobody asking.
+
+use std::fs;
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::{Siblings, agent, ask, run, shell};
+use crate::agent::Agent;
+use crate::cgroup::Cgroup;
+use crate::wait_until;
+
+/// Two incidents at once, which are shorter than an interval. The culprits are gone when `why` is asked.
+pub fn over_before_anyone_asks() -> Result<()> {
+    let (db, backup, siblings) = (Cgroup::fresh()?, Cgroup::fresh()?, Siblings::start("/dev/vda")?);
+    shell("mkdir -m 777 /tmp/open")?;
+    let reader = run(&db, "seek /dev/vdc")?;
+    let running =
+        Agent::start(&mut agent("run --listen 127.0.0.1:0 --record /tmp/open/recording"))?;
+    // The reader's ordinary stalls get their look first.
+    sleep(Duration::from_secs(4));
+    let culprits = (run(&backup, "seek /dev/vdc --threads 24")?, siblings.grow()?);
+    sleep(Duration::from_secs(7));
+    drop(culprits);
+    sleep(Duration::from_secs(11));
+    let from = format!("--since 8h --from {}", running.address()?);
+    let answer = ask(&format!("{} {from}", db.path))?.is("disk", Some(&backup))?;
+    answer.require("a warning", answer.0["notes"].to_string().contains("of the 8h asked for"))?;
+    ask(&format!("{} {from}", siblings.reader.path))?.is("memory", Some(&siblings.sibling))?;
+
+    // The same from disk, with the agent killed and the cgroups gone.
+    let cases = [(&db, "disk", &backup), (&siblings.reader, "memory", &siblings.sibling)];
+    let cases = cases
+        .map(|(victim, verdict, culprit)| (victim.path.clone(), verdict, culprit.path.clone()));
+    drop((running, reader, db, backup, siblings));
+    for (victim, verdict, culprit) in cases {
+        let answer = ask(&format!("{victim} --since 8h --from /tmp/open/recording"))?;
+        answer.require(
+            verdict,
+            answer.0["verdict"] == verdict && answer.0["culprit"]["cgroup"] == *culprit,
+        )?;
+    }
+    Ok(())
+}
+
+/// Counts the agent's links, which the kernel lists.
+pub fn looks_are_brief() -> Result<()> {
+    let reader = Cgroup::fresh()?;
+    let running = Agent::start(&mut agent("run --listen 127.0.0.1:0"))?;
+    let is_looking = || {
+        let entries = fs::read_dir(format!("/proc/{}/fdinfo", running.process.pid()))?.flatten();
+        Ok(entries
+            .flat_map(|it| fs::read_to_string(it.path()))
+            .any(|info| info.contains("sched_waking")))
+    };
+    let stays_away = |seconds: u32| {
+        (0..5 * seconds).try_for_each(|_| {
+            sleep(Duration::from_millis(200));
+            ensure!(!is_looking()?, "it is taking a closer look");
+            Ok(())
+        })
+    };
+    stays_away(3)?;
+    let _load = run(&reader, "seek /dev/vdc")?;
+    wait_until("a closer look", is_looking)?;
+    wait_until("its end", || Ok(!is_looking()?))?;
+    stays_away(6)?;
+    running.stop().map(drop)
+}

@@ -1,0 +1,174 @@
+//! Slowdowns that are planted, on two CPUs. Page faults stand for progress where there is no PMU.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::incidents::shell;
+use crate::agent::{Agent, cgmeter, output};
+use crate::cgroup::Cgroup;
+use crate::load::Process;
+use crate::{close, host, wait_for};
+
+const BY_FAULTS: &str = "--progress-event page-faults";
+
+/// The victim has the last CPU. The antagonist shares the first with a decoy, which follows the same traffic.
+pub struct Stage {
+    loads: Vec<Process>,
+    pub victim: Cgroup,
+    pub antagonist: Cgroup,
+    top: Cgroup,
+    dir: TempDir,
+}
+
+impl Stage {
+    pub fn slowed_by(percent: u32) -> Result<Self> {
+        Self::start(&format!("slowed PAGE {percent}"), "neighbour --page PAGE")
+    }
+
+    fn start(victim_args: &str, antagonist_args: &str) -> Result<Self> {
+        let (dir, top) = (tempfile::tempdir()?, Cgroup::fresh()?);
+        shell(&format!("mkfifo {}/FIFO", dir.path().display()))?;
+        let (victim, antagonist, decoy) =
+            (top.child("victim")?, top.child("antagonist")?, top.child("decoy")?);
+        let load = |(cgroup, args, cpu): (&Cgroup, &str, usize)| {
+            let args = ["PAGE", "FIFO"].iter().fold(args.to_owned(), |args, name| {
+                args.replace(name, &dir.path().join(name).to_string_lossy())
+            });
+            Process::load(cgroup, &format!("{args} --cpu {cpu}"))
+        };
+        let casts = [
+            (&victim, victim_args, host::last_cpu()?),
+            (&antagonist, antagonist_args, 0),
+            (&decoy, "neighbour", 0),
+        ];
+        let loads = casts.into_iter().map(load).collect::<Result<_>>()?;
+        // It is removed with `top`.
+        std::mem::forget(decoy);
+        Ok(Self { loads, victim, antagonist, top, dir })
+    }
+
+    fn why(&self, flags: &str) -> Result<Value> {
+        let answer =
+            output(&mut cgmeter(&format!("why {} --format json {flags}", self.victim.path)))?
+                .succeeded()?;
+        let answer: Value = serde_json::from_str(&answer.stdout)?;
+        println!(
+            "{} {}\n{}\n{}",
+            answer["summary"], answer["next_step"], answer["interference"], answer["notes"]
+        );
+        Ok(answer)
+    }
+
+    /// Expects the antagonist alone, and returns its slowdown. A hypervisor's steal can be a worse cause.
+    fn blamed(&self, answer: &Value) -> Result<f64> {
+        let causes = answer["causes"].as_array().context("no causes")?;
+        let is_it = |cause: &Value| {
+            cause["verdict"] == "interference"
+                && cause["culprit"]["cgroup"] == *self.antagonist.path
+        };
+        let [found] = answer["interference"].as_array().map(Vec::as_slice).unwrap_or_default()
+        else {
+            anyhow::bail!("not one culprit in {answer}")
+        };
+        ensure!(causes.iter().any(is_it) && found["cgroup"] == *self.antagonist.path, "{answer}");
+        found["slowdown"].as_f64().context("no slowdown")
+    }
+
+    /// Expects samples enough, no blame, and a note with these words.
+    fn clears(&self, seconds: u32, words: &str) -> Result<()> {
+        let answer = self.why(&format!("--duration {seconds}s {BY_FAULTS}"))?;
+        ensure!(
+            answer["interference"] == serde_json::json!([]) && answer["verdict"] != "interference",
+            "{answer}"
+        );
+        ensure!(answer["notes"].to_string().contains(words), "{answer}");
+        Ok(())
+    }
+}
+
+pub fn slowed_by_a_tenth() -> Result<()> {
+    slowed_by(10)
+}
+
+pub fn slowed_by_three_tenths() -> Result<()> {
+    slowed_by(30)
+}
+
+fn slowed_by(percent: u32) -> Result<()> {
+    let stage = Stage::slowed_by(percent)?;
+    let answer = stage.why(&format!("--duration 5s {BY_FAULTS}"))?;
+    close("slowdown", stage.blamed(&answer)?, f64::from(percent) / 100.0, 20.0)?;
+    // What it cost is the slowdown, for as long as the antagonist ran.
+    let share = answer["interference"][0]["seconds"]
+        .as_f64()
+        .zip(answer["cpu_s"].as_f64())
+        .map(|(lost, ran)| lost / ran);
+    let running = stage.antagonist.cpu_s()? / stage.victim.cpu_s()?;
+    close(
+        "its share of the running time",
+        share.unwrap_or(0.0),
+        running * f64::from(percent) / 100.0,
+        25.0,
+    )
+}
+
+pub fn phases_of_its_own() -> Result<()> {
+    Stage::start("slowed PAGE 0 --phases", "neighbour --page PAGE")?.clears(5, "")
+}
+
+pub fn slowed_by_its_own_calls() -> Result<()> {
+    Stage::start("slowed PAGE 30 --calls FIFO", "neighbour --page PAGE --called FIFO")?
+        .clears(4, "one wakes the other")
+}
+
+pub fn beside_one_that_always_runs() -> Result<()> {
+    let mut stage = Stage::start("slowed PAGE 0", "spin")?;
+    // With the decoy gone, nothing else takes its CPU for long.
+    stage.loads.pop();
+    stage.clears(4, "antagonist always runs beside it")?;
+    let without_a_counter = stage.why("--duration 300ms -e cs")?;
+    ensure!(without_a_counter["interference"].is_null(), "{without_a_counter}");
+    Ok(())
+}
+
+/// In its own turns, and then from its recording.
+pub fn the_agent_finds_a_slowdown() -> Result<()> {
+    let stage = Stage::slowed_by(30)?;
+    let (folder, page) = (stage.dir.path().join("recording"), stage.dir.path().join("report.html"));
+    let flags = format!(
+        "run --interval 1s {BY_FAULTS} --include {} --record {}",
+        stage.top.path,
+        folder.display()
+    );
+    let (agent, began, from) = (
+        Agent::start(&mut cgmeter(&flags))?,
+        std::time::Instant::now(),
+        format!("--from {}", folder.display()),
+    );
+    wait_for("a culprit", || {
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        let rows =
+            output(&mut cgmeter(&format!("stat --format json --duration 1s {from}")))?.stdout;
+        Ok(rows.contains("\"slowdown\"").then_some(()))
+    })?;
+    println!("it took {:.1?}", began.elapsed());
+    agent.stop()?;
+    close(
+        "slowdown",
+        stage.blamed(&stage.why(&format!("--since 1h --duration 2s {from}"))?)?,
+        0.3,
+        20.0,
+    )?;
+    output(&mut cgmeter(&format!("report {from} -o {}", page.display())))?.succeeded()?;
+    ensure!(std::fs::read_to_string(page)?.contains("of its speed while antagonist runs"));
+    Ok(())
+}
+
+/// An emulated PMU has no true figure to give, so this asks only for the culprit.
+pub fn slowed_in_instructions() -> Result<()> {
+    let stage = Stage::start("slowed-instructions PAGE", "neighbour --page PAGE")?;
+    let answer = stage.why("--duration 8s")?;
+    ensure!(!answer["notes"].to_string().contains("Cycles were not counted"), "{answer}");
+    stage.blamed(&answer).map(drop)
+}

@@ -1,0 +1,263 @@
+//! The interrupts that the agent sends, as `/proc/interrupts` counts them, and a host of many CPUs.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use anyhow::{Context, Result, ensure};
+
+use super::hosts::check_one_thread;
+use crate::agent::{Agent, cgmeter, output};
+use crate::cgroup::Cgroup;
+use crate::load::{Process, pin};
+use crate::{close, close_or_above, host, quantile};
+
+const LISTEN: &str = "127.0.0.1:9464";
+
+/// The function-call interrupts of each CPU but 0, where the agent and the scenario stay. Waking a
+/// task on an idle CPU takes one too.
+struct Received {
+    counts: Vec<f64>,
+    seconds: f64,
+}
+
+pub fn interrupts_when_idle() -> Result<()> {
+    const INTERVALS: f64 = 3.0;
+    pin(None, 0)?;
+    let alone = Received::over(Duration::from_secs_f64(10.0 * INTERVALS))?;
+    println!("no agent: {:.1} a second", alone.per_second());
+    let agent = start("")?;
+    // The reading after the first second is not part of an interval.
+    thread::sleep(Duration::from_secs(4));
+    let received = Received::over(Duration::from_secs_f64(10.0 * INTERVALS))?;
+    let each = received.total() / received.counts.len() as f64 / INTERVALS;
+    println!("idle: {:.1} a second, {each:.2} for each CPU and interval", received.per_second());
+    println!("each CPU in all: {:?}", received.counts);
+    ensure!((0.9..=2.0).contains(&(received.median() / INTERVALS)), "that is not between 1 and 2");
+    // The agent's own count also has the two readings at its start.
+    close(
+        "reads by its own count",
+        sent("read")?,
+        received.counts.len() as f64 * (INTERVALS + 2.0),
+        1.0,
+    )?;
+    agent.stop().map(drop)
+}
+
+/// A task on CPU 1 changes cgroup 200 times a second, first asleep and then running. The kernel
+/// itself sends interrupts for that, which are counted first.
+pub fn interrupts_for_moves() -> Result<()> {
+    let cgroups = [Cgroup::fresh()?, Cgroup::fresh()?];
+    pin(None, 0)?;
+    for (state, work) in [("sleeping", "hoard 0"), ("running", "spin")] {
+        let load = Process::load(&cgroups[0], &format!("{work} --cpu 1"))?;
+        let moves = || {
+            thread::sleep(Duration::from_secs(3));
+            Received::during(|| {
+                let began = Instant::now();
+                for (number, cgroup) in (1..=2000).zip(cgroups.iter().cycle()) {
+                    cgroup.write("cgroup.procs", load.pid())?;
+                    let due = number * Duration::from_millis(5);
+                    thread::sleep(due.saturating_sub(began.elapsed()));
+                }
+                Ok(())
+            })
+        };
+        let (alone, agent) = (moves()?, start("--interval 1s")?);
+        let received = moves()?;
+        thread::sleep(Duration::from_secs(2));
+        let (counted, own) = (sent("move")?, received.counts[0]);
+        let [each_alone, each] = [&alone, &received]
+            .map(|it| (it.total() - it.counts[0]) / (it.counts.len() - 1) as f64 / it.seconds);
+        println!(
+            "{:.0} moves a second of a {state} task: {:.0} a second, {:.0} of them on its CPU and \
+             {each:.2} on each other, where {each_alone:.2} come with no agent; the agent counts \
+             {counted} for moves in {:.0} s",
+            2000.0 / received.seconds,
+            received.per_second(),
+            own / received.seconds,
+            received.seconds
+        );
+        ensure!(each - each_alone <= 2.0, "that is more than each interval's reading takes");
+        // An emulated interrupt takes so long that the budget allows only a few a second.
+        ensure!(if state == "running" { (5.0..=own).contains(&counted) } else { counted == 0.0 });
+        agent.stop()?;
+    }
+    Ok(())
+}
+
+/// This PMU has so few of the preset's events that they need more beside them to take turns.
+pub fn interrupts_for_turns() -> Result<()> {
+    const BUSY: usize = 2;
+    let cgroup = Cgroup::fresh()?;
+    let spin = |cpu| Process::load(&cgroup, &format!("spin --cpu {cpu}"));
+    let _loads = (1..=BUSY).map(spin).collect::<Result<Vec<_>>>()?;
+    for more in ["", "-e cycles:u,cycles:k,cs,faults,minor-faults,major-faults,cpu-clock"] {
+        let agent = start(&format!("--interval 1s --preset generic {more}"))?;
+        thread::sleep(Duration::from_secs(3));
+        let sums =
+            || anyhow::Ok([sent("")?, scraped("cgmeter_agent_interrupt_time_seconds_total", "")?]);
+        let [count_before, spent_before_s] = sums()?;
+        let received = Received::over(Duration::from_secs(10))?;
+        let [count, spent_s] = sums()?;
+        let (busy, idle) = received.counts.split_at(BUSY);
+        let each = |of: &[f64]| of.iter().sum::<f64>() / of.len() as f64 / received.seconds;
+        let share = (spent_s - spent_before_s) / (count - count_before) * each(busy);
+        println!(
+            "--preset generic {more}: {:.0} a second, {:.1} on a busy CPU ({:.2}% of it) and {:.1} on an idle one",
+            received.per_second(),
+            each(busy),
+            100.0 * share,
+            each(idle)
+        );
+        // Either end of the agent's count can be an interval away.
+        let direct = busy.iter().sum::<f64>() + received.median() * idle.len() as f64;
+        // The idle CPUs on which the kernel's threads ran have had turns too.
+        let others = received.total() - direct;
+        close_or_above("the agent's own count", count - count_before, direct, 25.0, others)?;
+        ensure!(share <= 0.01, "that is over the budget");
+        ensure!(
+            more.is_empty() || each(busy) > 2.0 * each(idle),
+            "idle CPUs take turns, or busy ones do not"
+        );
+        agent.stop()?;
+    }
+    Ok(())
+}
+
+/// Two cgroups contend on each CPU.
+pub fn work_on_every_cpu() -> Result<()> {
+    let (top, cpus) = (Cgroup::fresh()?, host::cpus()?);
+    let mut workloads = Vec::new();
+    for number in 0..2 * cpus {
+        let cgroup = top.child(number.to_string())?;
+        let load = Process::load(&cgroup, &format!("spin-when-continued --cpu {}", number / 2))?
+            .ready()?;
+        // Stopped by us first, it would stop itself again when it is continued.
+        load.wait_for_stop()?;
+        workloads.push((load.wait_s()?, cgroup.cpu_s()?, load, cgroup));
+    }
+    let (interrupt_s, agent) = (host::interrupt_s()?, Agent::stat("-e cpu-clock")?);
+    workloads.iter().try_for_each(|(.., load, _)| load.signal(rustix::process::Signal::CONT))?;
+    thread::sleep(Duration::from_secs(20));
+    workloads.iter().try_for_each(|(.., load, _)| load.signal(rustix::process::Signal::STOP))?;
+    workloads.iter().try_for_each(|(.., load, _)| load.freeze())?;
+    let stat = agent.stop()?;
+    ensure!(!stat.stderr.contains("warning"), "{}", stat.stderr);
+
+    let (rows, mut sums) = (stat.rows()?, [0.0; 5]);
+    for (number, (wait_before_s, cpu_before_s, load, cgroup)) in workloads.iter().enumerate() {
+        let (ours, neighbour) = (rows.of(&cgroup.path), &workloads[number ^ 1].3.path);
+        let (cpu_s, wait_s) = (cgroup.cpu_s()? - cpu_before_s, load.wait_s()? - wait_before_s);
+        let figures = [ours.cpu_s(), cpu_s, ours.wait_s(), wait_s, ours.blame_s(neighbour)];
+        sums.iter_mut().zip(figures).for_each(|(sum, figure)| *sum += figure);
+        let strangers =
+            workloads.iter().map(|(.., other)| &other.path).filter(|it| *it != neighbour);
+        ensure!(
+            strangers.map(|it| ours.blame_s(it)).sum::<f64>() == 0.0,
+            "{number} blames another CPU's work"
+        );
+        // The neighbour's CPU time, not the whole wait: an emulated CPU can give a third of itself to the agent.
+        let (blamed_s, held_s) = (ours.blame_s(neighbour), rows.of(neighbour).cpu_s());
+        ensure!(
+            blamed_s > 0.5 * held_s,
+            "{number} blames its neighbour for {blamed_s:.2} s of the {held_s:.2} s that it ran"
+        );
+    }
+    let [cpu_s, kernel_cpu_s, wait_s, kernel_wait_s, blamed_s] = sums;
+    // Forty emulated CPUs share two real ones, and each can stall on either side of a switch.
+    close("cpu_s", cpu_s, kernel_cpu_s, 0.1)?;
+    close("wait_s", wait_s, kernel_wait_s, 2.0)?;
+    close("the blame on neighbours", blamed_s, wait_s, 10.0)?;
+    let (capacity_s, taken_s) =
+        (cpus as f64 * rows.elapsed_s(), host::interrupt_s()? - interrupt_s);
+    close_or_above(
+        "CPUs × time, against cpu_s of every row",
+        capacity_s,
+        rows.cpu_s(),
+        0.5,
+        taken_s,
+    )
+}
+
+/// The guest has `isolcpus=1`.
+pub fn isolated_cpu() -> Result<()> {
+    let words = ["isolated (1)", "`--quiet-cpus 1`"];
+    Agent::stat("-e cs")?.stop()?.said_once(&words)?;
+    let report = output(&mut cgmeter("doctor -e cs"))?.succeeded()?.stdout;
+    ensure!(report.lines().any(|it| it.starts_with("WARN") && it.contains(words[1])), "{report}");
+
+    let (cgroup, agent) =
+        (Cgroup::fresh()?, Agent::stat("-e cpu-clock --interval 200ms --quiet-cpus 1")?);
+    let load = Process::load(&cgroup, "spin --cpu 1")?;
+    cgroup.wait_for_cpu(0.1)?;
+    let received = Received::during(|| agent.wait_intervals(15))?;
+    load.freeze()?;
+    let stat = agent.stop()?;
+    ensure!(!stat.stderr.contains("warning"), "{}", stat.stderr);
+    println!("the quiet CPU had {} interrupts in 15 intervals", received.total());
+    ensure!(received.total() <= 3.0, "that is more than the kernel sends by itself");
+    let rows = stat.rows()?.of(&cgroup.path);
+    check_one_thread(&rows)?;
+    close("cpu-clock", rows.count("cpu-clock") / 1e9, cgroup.cpu_s()?, 5.0)?;
+    close("cpu_s", rows.cpu_s(), cgroup.cpu_s()?, 5.0)
+}
+
+/// `cgmeter run`, on CPU 0 with this scenario.
+fn start(flags: &str) -> Result<Agent> {
+    pin(None, 0)?;
+    let agent = Agent::start(&mut cgmeter(&format!("run --listen {LISTEN} {flags}")));
+    // khugepaged interrupts every CPU for each huge page, and ours are not the agent's doing.
+    rustix::thread::disable_transparent_huge_pages(true)?;
+    agent
+}
+
+/// How many interrupts the agent says that it has sent for a reason, or with none, in all.
+fn sent(reason: &str) -> Result<f64> {
+    scraped("cgmeter_agent_interrupts_total", &format!("reason=\"{reason}"))
+}
+
+fn scraped(metric: &str, label: &str) -> Result<f64> {
+    let page = Command::new("wget").args(["-qO-", &format!("{LISTEN}/metrics")]).output()?.stdout;
+    let page = String::from_utf8(page)?;
+    let series = page.lines().filter(|line| line.starts_with(metric) && line.contains(label));
+    series.map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<f64>()?)).sum()
+}
+
+impl Received {
+    fn over(time: Duration) -> Result<Self> {
+        Self::during(|| {
+            thread::sleep(time);
+            Ok(())
+        })
+    }
+
+    fn during(work: impl FnOnce() -> Result<()>) -> Result<Self> {
+        let (before, began) = (Self::so_far()?, Instant::now());
+        work()?;
+        let counts =
+            Self::so_far()?.iter().zip(before).map(|(after, before)| after - before).collect();
+        Ok(Self { counts, seconds: began.elapsed().as_secs_f64() })
+    }
+
+    fn so_far() -> Result<Vec<f64>> {
+        let table = fs::read_to_string("/proc/interrupts")?;
+        let line = table.lines().find(|line| line.ends_with("Function call interrupts"));
+        let counts = line.context("no count of function calls")?.split_whitespace().skip(2);
+        Ok(counts.map_while(|count| count.parse().ok()).collect())
+    }
+
+    fn total(&self) -> f64 {
+        self.counts.iter().sum()
+    }
+
+    /// What any CPU gets. A few get more, as the kernel wakes its own threads on them: those of RCU,
+    /// for one, after any process has closed a file.
+    fn median(&self) -> f64 {
+        quantile(self.counts.clone(), 0.5)
+    }
+
+    fn per_second(&self) -> f64 {
+        self.total() / self.seconds
+    }
+}

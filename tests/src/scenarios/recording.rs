@@ -1,0 +1,181 @@
+//! Recording on a machine that goes wrong, in a guest whose `vdc` has ext4.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::incidents::shell;
+use crate::agent::{Agent, Rows, cgmeter, output};
+use crate::{host, wait_until};
+
+const FIFREEZE: u32 = 0xc004_5877;
+const FITHAW: u32 = 0xc004_5878;
+
+/// An agent that also prints each interval as it ends.
+struct Recorder {
+    agent: Agent,
+    folder: &'static str,
+}
+
+pub fn disks_in_trouble() -> Result<()> {
+    host::require_guest()?;
+    shell(
+        "mkdir -p /mnt /small && mount -t ext4 /dev/vdc /mnt && mount -t tmpfs -o size=4m none /small",
+    )?;
+    let recorder = Recorder::start("/small/recording")?;
+    recorder.endure(
+        "the disk is full",
+        || shell("! cat /dev/zero >/small/hog 2>/dev/null"),
+        || shell("rm /small/hog"),
+    )?;
+    recorder.stop_and_compare()?;
+
+    let (recorder, disk) = (Recorder::start("/mnt/recording")?, File::open("/mnt")?);
+    recorder.endure("has hung", || ioctl(&disk, FIFREEZE), || ioctl(&disk, FITHAW))?;
+    // As after an error, with `errors=remount-ro`.
+    recorder.endure(
+        "cannot record",
+        || shell("echo u >/proc/sysrq-trigger"),
+        || shell("mount -o remount,rw /mnt"),
+    )?;
+    drop(disk);
+    recorder.stop_and_compare().and_then(|()| shell("umount /mnt"))
+}
+
+pub fn recording_across_clock_steps() -> Result<()> {
+    host::require_guest()?;
+    let recorder = Recorder::start("/tmp/steps")?;
+    for step_s in [3600, -7200, 3600] {
+        shell(&format!("date -s @$(($(date +%s) + {step_s})) >/dev/null"))?;
+        recorder.wait_intervals(4)?;
+    }
+    recorder.stop_and_compare()?;
+    let read = output(&mut cgmeter("stat --from /tmp/steps"))?.succeeded()?;
+    read.said_once(&["The clock was set back"])?;
+    // The latest is the last that was recorded, and not the one from an hour ahead.
+    let latest =
+        output(&mut cgmeter("stat --from /tmp/steps --duration 100ms --format json"))?.rows()?;
+    let time = humantime::parse_rfc3339(&latest.0.first().context("no rows")?.time)?;
+    ensure!(
+        time.elapsed().is_ok_and(|age| age < Duration::from_secs(600)),
+        "the latest is {time:?}"
+    );
+    Ok(())
+}
+
+/// It never returns. The test kills the emulator as soon as it sees the last line.
+pub fn record_until_the_power_cut() -> Result<()> {
+    host::require_guest()?;
+    shell("mkdir -p /mnt && mount -t ext4 -o commit=600 /dev/vdc /mnt")?;
+    let recorder = Recorder::start("/mnt/night")?;
+    recorder.wait_intervals(12)?;
+    let tainted = fs::read_to_string("/proc/sys/kernel/tainted")?;
+    println!("intervals: {}\nverdict: passed\ntainted: {tainted}the end", recorder.printed());
+    loop {
+        std::thread::park();
+    }
+}
+
+pub fn after_the_power_cut() -> Result<()> {
+    host::require_guest()?;
+    shell("mkdir -p /mnt && mount -t ext4 /dev/vdc /mnt")?;
+    let kept = read_whole("/mnt/night")?.intervals().len();
+    println!("intervals: {kept}");
+    Recorder::start("/mnt/night")?.agent.stop()?;
+    let again = output(&mut cgmeter("stat --from /mnt/night --interval 10ms --format json"))?
+        .succeeded()?;
+    ensure!(
+        again.rows()?.intervals().len() > kept && !again.stderr.contains("damaged"),
+        "{}",
+        again.stderr
+    );
+    Ok(())
+}
+
+impl Recorder {
+    fn start(folder: &'static str) -> Result<Self> {
+        let flags = format!(
+            "run -e cs --interval 500ms --exporter console --listen 127.0.0.1:0 --record {folder}"
+        );
+        let recorder = Self { agent: Agent::start(&mut cgmeter(&flags))?, folder };
+        recorder.wait_intervals(3).map(|()| recorder)
+    }
+
+    /// Meanwhile it must go on measuring and serving, say so once, count it, and afterwards catch up.
+    fn endure(
+        &self,
+        words: &str,
+        begin: impl Fn() -> Result<()>,
+        end: impl Fn() -> Result<()>,
+    ) -> Result<()> {
+        let (logged, errors) = (self.agent.log().len(), self.metric("recording_errors_total")?);
+        let said = |words: &str| self.agent.log()[logged..].matches(words).count();
+        begin()?;
+        wait_until(words, || Ok(said(words) != 0))?;
+        self.wait_intervals(4)?;
+        ensure!(
+            self.metric("recording_errors_total")? > errors
+                && self.metric("recording_backlog")? >= 3.0
+        );
+        output(&mut cgmeter(&format!("why --since 1h --from {}", self.agent.address()?)))?
+            .succeeded()?;
+        end()?;
+        wait_until("the backlog to go", || Ok(self.metric("recording_backlog")? <= 1.0))?;
+        print!("{}", &self.agent.log()[logged..]);
+        ensure!(said("warning") == 1 && said("has resumed") == 1);
+        Ok(())
+    }
+
+    fn stop_and_compare(self) -> Result<()> {
+        let printed = self.agent.stop()?.stdout.matches(", over ").count();
+        let read = output(&mut cgmeter(&format!("stat --from {} --interval 10ms", self.folder)))?
+            .succeeded()?;
+        let recorded = read.stdout.matches(", over ").count();
+        ensure!(
+            recorded == printed,
+            "{recorded} of {printed} intervals are recorded\n{}",
+            read.stderr
+        );
+        Ok(())
+    }
+
+    fn printed(&self) -> usize {
+        self.agent.printed().matches(", over ").count()
+    }
+
+    fn wait_intervals(&self, count: usize) -> Result<()> {
+        let wanted = self.printed() + count;
+        wait_until("more intervals", || Ok(self.printed() >= wanted))
+    }
+
+    fn metric(&self, name: &str) -> Result<f64> {
+        let (mut socket, mut page) = (TcpStream::connect(self.agent.address()?)?, String::new());
+        socket.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+        socket.read_to_string(&mut page)?;
+        let line = page.lines().find(|line| line.starts_with(&format!("cgmeter_agent_{name}")));
+        Ok(line
+            .and_then(|line| line.rsplit(' ').next())
+            .with_context(|| format!("no {name}"))?
+            .parse()?)
+    }
+}
+
+/// It must have no gap and no damage.
+fn read_whole(folder: &str) -> Result<Rows> {
+    let read =
+        output(&mut cgmeter(&format!("stat --from {folder} --interval 10ms --format json")))?
+            .succeeded()?;
+    ensure!(read.stderr.is_empty(), "{}", read.stderr);
+    read.rows()
+}
+
+fn ioctl(file: &File, request: u32) -> Result<()> {
+    // SAFETY: neither request reads or writes its argument.
+    let status = unsafe { libc::ioctl(file.as_raw_fd(), request as _, 0) };
+    ensure!(status == 0, std::io::Error::last_os_error());
+    Ok(())
+}

@@ -1,0 +1,193 @@
+//! What stays exact, and what stays right, while nearly every switch takes the short path.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::agent::{Agent, Rows, cgmeter};
+use crate::cgroup::Cgroup;
+use crate::load::Process;
+use crate::receiver::{Protocol, Receiver};
+use crate::{close, close_or_above, close_or_off, host, wait_for, wait_until};
+
+/// Even an emulator's storm is far beyond it.
+const TIGHT: &str = "--overhead-budget 0.25%";
+
+/// Two processes in two cgroups, which switch to each other until they are stopped.
+struct Storm {
+    load: Process,
+    peer_pid: i32,
+    cgroups: [Cgroup; 2],
+}
+
+impl Storm {
+    fn start() -> Result<Self> {
+        let (cgroups, cpu) = ([Cgroup::fresh()?, Cgroup::fresh()?], host::last_cpu()?);
+        let args = format!("ping-pong {} 2000000000 --cpu {cpu}", cgroups[1].dir.display());
+        let load = Process::load(&cgroups[0], &args)?;
+        let procs =
+            || Ok(fs::read_to_string(cgroups[1].dir.join("cgroup.procs"))?.trim().parse().ok());
+        let peer_pid = wait_for("the peer", procs)?;
+        cgroups[1].wait_for_cpu(0.1)?;
+        Ok(Self { load, peer_pid, cgroups })
+    }
+
+    /// Neither exits, since that would take the full path.
+    fn freeze(&self) -> Result<()> {
+        self.load.freeze()?;
+        kill_process(Pid::from_raw(self.peer_pid).context("no peer")?, Signal::STOP)?;
+        wait_until("the peer to stop", || Ok(self.of_peer("stat")?.contains(") T ")))
+    }
+
+    fn of_peer(&self, file: &str) -> Result<String> {
+        Ok(fs::read_to_string(format!("/proc/{}/{file}", self.peer_pid))?)
+    }
+}
+
+pub fn totals_in_a_storm() -> Result<()> {
+    let agent = Agent::stat(&format!("-e cpu-clock --interval 200ms {TIGHT}"))?;
+    let storm = Storm::start()?;
+    storm.cgroups[1].wait_for_cpu(1.0)?;
+    storm.freeze()?;
+    let rows = agent.stop()?.rows()?;
+
+    // The peer was born in its cgroup, so the kernel's sums for it are the cgroup's.
+    let peer = rows.of(&storm.cgroups[1].path);
+    let schedstat = storm.of_peer("schedstat")?;
+    let schedstat =
+        schedstat.split_whitespace().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+    close("cpu_s", peer.cpu_s(), storm.cgroups[1].cpu_s()?, 0.001)?;
+    close("wait_s", peer.wait_s(), schedstat[1] / 1e9, 0.001)?;
+    close("waits", peer.sum(|row| row.waits), schedstat[2], 0.001)?;
+    let status = format!("/proc/{}/status", storm.peer_pid);
+    for (kind, key) in [("voluntary", "voluntary"), ("involuntary", "nonvoluntary")] {
+        let expected = host::field(&status, &format!("{key}_ctxt_switches:"))?;
+        let ours = peer.sum(|row| row.switches[kind]);
+        println!("{kind} switches: {ours} against {expected}");
+        ensure!((ours - expected).abs() <= 1e-5 * schedstat[2], "they differ");
+    }
+    let coverage = wait_coverage(&peer);
+    println!("{:.1}% of the waits were measured", 100.0 * coverage);
+    ensure!(coverage < 0.25, "the storm did not reach the budget");
+    super::hosts::check_one_thread(&peer)
+}
+
+/// Two agents watch one storm, so that neither's cost counts against the other.
+pub fn samples_in_a_storm() -> Result<()> {
+    let storm = Storm::start()?;
+    let agents = [Agent::stat("-e cpu-clock")?, Agent::stat("-e cpu-clock --overhead-budget off")?];
+    storm.cgroups[1].wait_for_cpu(storm.cgroups[1].cpu_s()? + 1.5)?;
+    storm.freeze()?;
+    let [sampled, whole] = agents.map(|agent| agent.stop()?.rows());
+    let (sampled, whole) = (sampled?, whole?);
+    for (own, other) in [(0, 1), (1, 0)].map(|it| (&storm.cgroups[it.0], &storm.cgroups[it.1])) {
+        let [sampled, whole] = [&sampled, &whole].map(|rows| rows.of(&own.path));
+        ensure!(wait_coverage(&sampled) < 0.5, "the storm did not reach the budget");
+        close("coverage with no budget", wait_coverage(&whole), 1.0, 1.0)?;
+        let median_us = |rows: &Rows| 1e6 * rows.sum(|row| row.wait_p50_s.unwrap_or(0.0));
+        // A bucket is 19% wide.
+        close("the median wait, µs", median_us(&sampled), median_us(&whole), 19.5)?;
+        let share = |rows: &Rows| rows.blame_s(&other.path) / rows.wait_s();
+        close("the other's share of the blame", share(&sampled), share(&whole), 10.0)?;
+    }
+    Ok(())
+}
+
+/// A victim of many short waits has ten of 5 ms. They end on the storm's CPU, and begin there too
+/// or on another.
+pub fn long_waits_in_a_storm() -> Result<()> {
+    let cpu = host::last_cpu()?;
+    for (place, is_migrated) in
+        [(format!("--cpu {cpu}"), false), (format!("--cpu 0 --migrate-to {cpu}"), true)]
+    {
+        let (hog, victim, receiver) =
+            (Cgroup::fresh()?, Cgroup::fresh()?, Receiver::start(Protocol::Http)?);
+        let flags = format!("run -e cs --wait-buckets 4.9ms,6ms {TIGHT} {}", receiver.flags());
+        let (agent, _storm) = (Agent::start(&mut cgmeter(&flags))?, Storm::start()?);
+        let stat = Agent::stat(&format!("-e cs {TIGHT}"))?;
+        let args = format!("plant-waits {} 10 5000 --fifo 2 {place}", victim.dir.display());
+        Process::load(&hog, &args)?.finish()?;
+        agent.stop()?;
+        let rows = stat.stop()?.rows()?.of(&victim.path);
+
+        let state = receiver.state();
+        let exported = state.store.find(&victim.path).context("not exported")?;
+        let samples = exported.samples("cgmeter.sched.wait.duration");
+        let buckets = &samples.last().context("no histogram")?.buckets;
+        println!("{place}: waits up to 4.9 ms, up to 6 ms and beyond: {buckets:?}");
+        // A hypervisor can make any wait longer, and a short one long.
+        ensure!((10..=20).contains(&(buckets[1] + buckets[2])), "ten were planted");
+        ensure!(buckets[0] > 10_000, "the short waits are missing");
+        ensure!(exported.total("cgmeter.sched.wait.skipped") > 1000.0, "too few were skipped");
+        // What passed before a migration has no known cause.
+        let of_unknown = |row: &crate::agent::Row| {
+            row.blame.iter().filter(|it| it.cause == "unknown").map(|it| it.seconds).sum()
+        };
+        let blamed_s =
+            rows.blame_s(&hog.path) + if is_migrated { rows.sum(of_unknown) } else { 0.0 };
+        close("their blame", blamed_s, rows.wait_s(), 5.0)?;
+        ensure!(blamed_s >= 0.049, "that is less than the planted waits");
+    }
+    Ok(())
+}
+
+/// What was skipped belongs to the cgroup in which it happened, even one that is gone.
+pub fn moves_in_a_storm() -> Result<()> {
+    let agent = Agent::stat(&format!("-e cs {TIGHT}"))?;
+    let (storm, steal) = (Storm::start()?, host::Steal::start()?);
+    let (second, third) = (Cgroup::fresh()?, Cgroup::fresh()?);
+    second.write("cgroup.procs", storm.peer_pid)?;
+    second.wait_for_cpu(0.3)?;
+    storm.freeze()?;
+    third.write("cgroup.procs", storm.peer_pid)?;
+    let expected = [&storm.cgroups[1], &second].map(|it| it.cpu_s().map(|s| (it.path.clone(), s)));
+    drop(second);
+    // Long enough for the agent to retire its row.
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    let rows = agent.stop()?.rows()?;
+    drop(storm);
+    for expected in expected {
+        let (path, cpu_s) = expected?;
+        close_or_above(
+            &format!("{path} cpu_s"),
+            rows.of(&path).cpu_s(),
+            cpu_s,
+            1.0,
+            steal.reported_s()?,
+        )?;
+    }
+    let strays_s = [rows.of(&third.path).cpu_s(), rows.of_kind("unattributed").cpu_s()];
+    ensure!(strays_s == [0.0; 2], "{strays_s:?} s went to the third cgroup, and to none");
+    Ok(())
+}
+
+/// The kernel starts a task's clock at its wakeup, before the switch.
+pub fn brief_runs() -> Result<()> {
+    let cpu = host::last_cpu()?;
+    for (is_busy, budget) in [(false, "off"), (true, "off"), (false, "0.25%"), (true, "0.25%")] {
+        let (brief, busy) = (Cgroup::fresh()?, Cgroup::fresh()?);
+        let agent = Agent::stat(&format!("-e cpu-clock --overhead-budget {budget}"))?;
+        let spin = |cgroup, args| Process::load(cgroup, &format!("spin --cpu {cpu} {args}"));
+        let _busy = is_busy.then(|| spin(&busy, "--threads 1")).transpose()?;
+        let load = spin(&brief, "--threads 4 --burn-us 20 --sleep-us 200")?;
+        brief.wait_for_cpu(0.4)?;
+        load.freeze()?;
+        let rows = agent.stop()?.rows()?.of(&brief.path);
+        let counted = rows.0.first().and_then(|row| row.event("cpu-clock")).context("no count")?;
+        let case = format!("{}, budget {budget}", if is_busy { "busy" } else { "idle" });
+        close_or_off(&format!("{case}: cpu_s"), rows.cpu_s(), brief.cpu_s()?, 0.1, host::TICK_S)?;
+        let between_switches = counted.count / 1e9 / rows.cpu_s();
+        println!(
+            "{case}: cpu-clock is {between_switches:.3} of it, at coverage {:.3}",
+            counted.coverage
+        );
+        // A count with coverage 1 is the counter's own advance.
+        ensure!(budget != "off" || counted.coverage > 0.97, "the count was scaled");
+    }
+    Ok(())
+}
+
+fn wait_coverage(rows: &Rows) -> f64 {
+    rows.sum(|row| row.waits * row.wait_coverage.unwrap_or(0.0)) / rows.sum(|row| row.waits)
+}

@@ -1,0 +1,54 @@
+//! `cgmeter save`: cuts a period into one file.
+
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail, ensure};
+use log::info;
+
+use super::StopSignals;
+use super::past::{self, Past};
+use crate::cli::ExtractArgs;
+use crate::model::Period;
+use crate::store::{BlockEncoder, Continuity, FileWriter};
+use crate::view::{figures, times};
+
+/// How many intervals go in one commit.
+const BATCH: usize = 256;
+
+pub async fn save(args: &ExtractArgs) -> Result<ExitCode> {
+    let past = Past::open(past::location(&args.source, "`save`")?).await?;
+    let (period, output) = (past.period(&args.period, args.duration)?, &args.output);
+    past.check_output(output)?;
+    let cannot_write = || format!("cannot write to {}", output.display());
+    ensure!(!output.exists() || output.is_file(), "{}: it is not a regular file", cannot_write());
+    // An earlier file of that name stays until this one is whole.
+    let folder = std::path::absolute(output)?.with_file_name("");
+    let partial = tempfile::NamedTempFile::new_in(folder).with_context(cannot_write)?;
+    let mut signals = StopSignals::listen()?;
+    let read = tokio::select! {
+        read = copy(&past, period, partial.path()) => read?,
+        _ = signals.next() => bail!("interrupted; nothing was saved"),
+    };
+    let bytes = partial.persist(output).with_context(cannot_write)?.metadata()?.len();
+    past::warn_of_gaps(&read);
+    let period = times::period(read.read.unwrap_or_default());
+    info!("saved {period} in {}, which takes {}", output.display(), figures::bytes(bytes));
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn copy(past: &Past, period: Period, path: &Path) -> Result<Continuity> {
+    let (mut file, mut encoder, mut blocks) =
+        (FileWriter::open(path)?, BlockEncoder::default(), Vec::new());
+    let mut append = |blocks: Vec<_>| file.append(&blocks).context("cannot write the file");
+    let read = past.read_while(period, true, |interval| {
+        blocks.push(encoder.encode(&interval));
+        if blocks.len() == BATCH {
+            append(std::mem::take(&mut blocks))?;
+        }
+        Ok(ControlFlow::Continue(()))
+    });
+    let read = read.await?;
+    append(blocks).map(|()| read)
+}

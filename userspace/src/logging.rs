@@ -1,0 +1,91 @@
+//! The log, on standard error.
+
+use std::io::{self, Write};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{self, SyncSender};
+use std::thread;
+use std::time::Duration;
+
+use env_logger::Target;
+use log::{Level, LevelFilter};
+
+use crate::text::escape_controls;
+
+/// The most lines to keep for a reader who is behind.
+const BACKLOG: usize = 4096;
+
+/// How long such a reader gets at the end.
+const GRACE: Duration = Duration::from_secs(1);
+
+static QUEUE: OnceLock<SyncSender<Message>> = OnceLock::new();
+static DROPPED: AtomicU64 = AtomicU64::new(0);
+
+enum Message {
+    Text(Vec<u8>),
+    /// Dropped once all before it is written.
+    Flush(mpsc::Sender<()>),
+}
+
+/// Standard error, by way of the queue if there is one.
+pub struct Stderr;
+
+/// Only our own records are logged, since an HTTP library's could hold a header.
+pub fn start(level: LevelFilter) {
+    env_logger::Builder::new()
+        .filter_module("cgmeter", level)
+        .target(Target::Pipe(Box::new(Stderr)))
+        .format(|out, record| {
+            let label = match record.level() {
+                Level::Error => "error: ",
+                Level::Warn => "warning: ",
+                Level::Info => "",
+                Level::Debug | Level::Trace => "debug: ",
+            };
+            writeln!(out, "cgmeter: {label}{}", escape_controls(&record.args().to_string()))
+        })
+        .init();
+}
+
+/// From now on the log is written on a thread of its own, so that a full pipe holds nothing up.
+pub fn never_block() -> io::Result<()> {
+    let (queue, messages) = mpsc::sync_channel(BACKLOG);
+    let write = move || {
+        for message in messages {
+            match message {
+                // If standard error is gone, there is nobody to tell.
+                Message::Text(text) => drop(io::stderr().write_all(&text)),
+                Message::Flush(done) => drop(done),
+            }
+        }
+    };
+    thread::Builder::new().name("log".to_owned()).spawn(write)?;
+    QUEUE.get_or_init(|| queue);
+    Ok(())
+}
+
+pub fn dropped_lines() -> u64 {
+    DROPPED.load(Ordering::Relaxed)
+}
+
+/// Waits a moment for what is queued to be written.
+pub fn finish() {
+    let (done, is_done) = mpsc::channel();
+    if QUEUE.get().is_some_and(|queue| queue.try_send(Message::Flush(done)).is_ok()) {
+        let _ = is_done.recv_timeout(GRACE);
+    }
+}
+
+impl Write for Stderr {
+    fn write(&mut self, text: &[u8]) -> io::Result<usize> {
+        let Some(queue) = QUEUE.get() else { return io::stderr().write(text) };
+        if queue.try_send(Message::Text(text.to_vec())).is_err() {
+            DROPPED.fetch_add(1, Ordering::Relaxed);
+        }
+        Ok(text.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,153 @@
+//! The state of the agent and of its host, as of one interval.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, IntoStaticStr};
+
+/// The counts are totals since the agent started, unless they say otherwise.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Health {
+    pub cpus: usize,
+    /// What `/proc/stat` summed during the interval.
+    pub host: Option<HostTotals>,
+    pub workloads: usize,
+    pub cgroups: usize,
+    /// For each event, whether it counted during the interval.
+    pub counting: Vec<bool>,
+    /// False for an old agent, and for a kernel that does not show its run queues.
+    pub measures_stalls: bool,
+    /// How much of the interval a closer look covered.
+    pub looked_ns: u64,
+    /// Why progress is not being sampled, if it is not.
+    pub no_progress: Option<String>,
+    pub v1_controllers: V1Controllers,
+    /// The opt-in sources that are enabled.
+    pub sources: Vec<SourceStatus>,
+    /// What could not be recorded as it should, by the reasons of `cgmeter.agent.drops`.
+    pub drops: BTreeMap<String, u64>,
+    /// Steps of the collection that failed, and were tried again.
+    pub errors: u64,
+    pub cost: Cost,
+    /// Only with `--record`.
+    pub recording: Option<RecordingHealth>,
+    /// Each way in which the figures fall short, in words.
+    pub notes: Vec<String>,
+    /// How many of the interval's workloads an old agent left out of its history.
+    pub omitted_workloads: usize,
+}
+
+/// Which controllers are on cgroup v1, where their files have other names.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct V1Controllers {
+    pub cpu: bool,
+    pub memory: bool,
+    pub io: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RecordingHealth {
+    /// Intervals that wait for the disk now.
+    pub backlog: u64,
+    /// Writes that failed or hung.
+    pub errors: u64,
+    /// Intervals that will never be written.
+    pub dropped: u64,
+}
+
+/// Sums over all CPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HostTotals {
+    /// Time for which a hypervisor kept the CPUs from us.
+    pub steal_ns: u64,
+    pub interrupt_ns: u64,
+    /// An old agent does not send these.
+    pub switches: Option<u64>,
+}
+
+/// What measuring has cost all CPUs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cost {
+    /// Readings of a counter group, and their calibrated time.
+    pub reads: u64,
+    pub read_ns: u64,
+    /// What one reading takes now, on the median CPU that has counters.
+    pub each_read_ns: Option<u64>,
+    /// Runs of `sched_switch`, and all of their time that is known, readings included.
+    pub switches: u64,
+    pub switch_ns: u64,
+    /// Those that took the full path, and the time in it.
+    pub full_switches: u64,
+    pub full_ns: u64,
+    /// What the kernel's call and the short path add to each switch, if it was measured.
+    pub fixed_ns: Option<u64>,
+    /// The hook on wakeups, taken as one more such call for each switch while it is attached.
+    pub wakeup_ns: u64,
+    /// An estimate for timing stalls, and for the hooks of closer looks.
+    pub stall_ns: u64,
+    /// How long those hooks have been attached.
+    pub look_ns: u64,
+    /// An estimate for sampling progress, where that can be done.
+    pub progress_ns: Option<u64>,
+    /// Interrupts sent to other CPUs, by reason, and their calibrated time.
+    pub interrupts: BTreeMap<String, u64>,
+    pub interrupt_ns: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SourceStatus {
+    pub source: Source,
+    pub state: SourceState,
+    /// For a problem, the cause and the remedy.
+    pub detail: String,
+    /// What it could not record since the start.
+    pub dropped: u64,
+}
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    Display,
+    IntoStaticStr,
+    clap::ValueEnum,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Source {
+    Tasks,
+    Cgroup,
+    Block,
+    Network,
+    Libvirt,
+    Resctrl,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SourceState {
+    Up,
+    /// It gives some of its fields.
+    Limited,
+    Down,
+}
+
+impl Source {
+    /// What [`SourceStatus::dropped`] counts, for the sources that can drop anything.
+    pub fn drop_reason(self) -> Option<&'static str> {
+        match self {
+            Self::Tasks => Some("missed_exit"),
+            Self::Block => Some("untimed_request"),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Counts the interrupts that the agent sends to other CPUs, and their time, which comes out of the
+//! budget.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::time::Instant;
+
+use rustix::thread::sched_getcpu;
+
+/// How many of the latest interrupts their cost is taken from.
+const TIMED: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Reason {
+    /// To bring the totals up to date.
+    Read,
+    /// A task that was running there has changed cgroup.
+    Move,
+    /// To give the next counter group its turn.
+    Turn,
+    /// To try, open, check or close counters.
+    Setup,
+}
+
+#[derive(Default)]
+pub struct Interrupts {
+    pub sent: InterruptTotals,
+    latest_ns: VecDeque<u64>,
+    /// What has yet to be taken from each CPU's budget.
+    uncharged_ns: HashMap<u32, u64>,
+}
+
+/// To all CPUs, since the start.
+#[derive(Clone, Debug, Default)]
+pub struct InterruptTotals {
+    pub counts: BTreeMap<Reason, u64>,
+    pub ns: u64,
+}
+
+impl Reason {
+    pub const ALL: [Self; 4] = [Self::Read, Self::Move, Self::Turn, Self::Setup];
+}
+
+impl Interrupts {
+    /// Counts `calls` system calls that each act on `cpu`. Those made from that CPU interrupt
+    /// nothing.
+    pub fn count(&mut self, cpu: u32, reason: Reason, calls: u64) {
+        if sched_getcpu() != cpu as usize {
+            self.add(cpu, reason, calls);
+        }
+    }
+
+    /// Counts one such call, and times it.
+    pub fn timed<T>(&mut self, cpu: u32, reason: Reason, call: impl FnOnce() -> T) -> T {
+        let (from, began) = (sched_getcpu(), Instant::now());
+        let result = call();
+        if from != cpu as usize && from == sched_getcpu() {
+            self.latest_ns.truncate(TIMED - 1);
+            self.latest_ns.push_front(began.elapsed().as_nanos() as u64);
+        }
+        self.count(cpu, reason, 1);
+        result
+    }
+
+    /// What one takes from its CPU: at most the time until it is answered. This is the quickest of
+    /// the latest, as the others may have had to wake the CPU.
+    pub fn each_ns(&self) -> u64 {
+        self.latest_ns.iter().copied().min().unwrap_or(0)
+    }
+
+    pub fn take_uncharged_ns(&mut self, cpu: u32) -> u64 {
+        self.uncharged_ns.remove(&cpu).unwrap_or(0)
+    }
+
+    /// The budget starts when counting does.
+    pub fn reset_uncharged(&mut self) {
+        self.uncharged_ns.clear();
+    }
+
+    fn add(&mut self, cpu: u32, reason: Reason, count: u64) {
+        let ns = count * self.each_ns();
+        *self.sent.counts.entry(reason).or_default() += count;
+        *self.uncharged_ns.entry(cpu).or_default() += ns;
+        self.sent.ns += ns;
+    }
+}

@@ -1,0 +1,101 @@
+//! How large the kernel's maps are made, for this host's CPUs and this kernel.
+
+use std::time::Duration;
+
+use cgmeter_abi::KernelRow;
+
+/// The rows to make room for, unless the user says otherwise.
+const DEFAULT_MAX_CGROUPS: u32 = 60_000;
+
+/// Where all rows must be allocated at the start, the default is as many as fit in this, but no
+/// fewer than the least.
+const PREALLOCATED_BYTES: usize = 16 << 20;
+const LEAST_MAX_CGROUPS: u32 = 4_096;
+
+/// A hash map's element has a 48-byte head and our key, and up to two 16-byte buckets to itself.
+const ELEMENT_BYTES: usize = 48 + 8 + 2 * 16;
+
+/// The most samples of blame that one CPU takes in a second.
+const SAMPLES_PER_SECOND: u32 = 4_096;
+
+/// Pairs are preallocated, at 88 bytes each.
+const MOST_PAIRS: u32 = 65_536;
+
+/// Room for a second's stalls of two thousand cgroups or so, at 112 bytes each.
+pub const MOST_STALL_SUMS: u32 = 4_096;
+
+/// How CPUs map to shards: neighbours share one when there are more than 32.
+#[derive(Clone, Copy)]
+pub struct Sharding {
+    pub shift: u32,
+    /// A power of two. A CPU that comes later, with a higher number, shares one of them.
+    pub shards: u8,
+}
+
+impl Sharding {
+    /// It goes by the CPUs that are online, as a VM may declare hundreds that never will be.
+    pub fn for_cpus(online: &[u32]) -> Self {
+        let cpus = online.last().map_or(1, |last| last + 1).next_power_of_two();
+        let shards = cpus.min(32);
+        Self { shift: (cpus / shards).ilog2(), shards: shards as u8 }
+    }
+
+    /// The map's capacity: the cgroups, and every shard of idle and unattributed.
+    pub fn max_rows(self, max_cgroups: u32) -> u32 {
+        max_cgroups + 2 * u32::from(self.shards)
+    }
+}
+
+pub fn default_max_cgroups(events: usize, preallocated: bool) -> u32 {
+    let affordable = PREALLOCATED_BYTES / (KernelRow::size_with(events) + ELEMENT_BYTES);
+    match preallocated {
+        true => (affordable as u32).clamp(LEAST_MAX_CGROUPS, DEFAULT_MAX_CGROUPS),
+        false => DEFAULT_MAX_CGROUPS,
+    }
+}
+
+/// Room for a second's samples of blame, even if each is of a pair of its own, on up to 16 CPUs.
+pub fn max_pairs(cpus: usize) -> u32 {
+    (cpus as u32 * SAMPLES_PER_SECOND).min(MOST_PAIRS)
+}
+
+/// Room for a second's exits, long waits and findings of a closer look, at 112 bytes each.
+pub fn max_details(cpus: usize) -> u32 {
+    (cpus as u32 * 256).clamp(4_096, 32_768)
+}
+
+/// Room for the block requests in flight, at 96 bytes each. Each CPU also holds on to up to 128.
+pub fn max_requests(cpus: usize) -> u32 {
+    2_048 + cpus as u32 * 192
+}
+
+/// How often to take the samples so that `cpus` cannot fill the map.
+pub fn sample_period(max_pairs: u32, cpus: usize) -> Duration {
+    let second = Duration::from_secs(1);
+    second.min(second * max_pairs / (cpus.max(1) as u32 * SAMPLES_PER_SECOND))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_cpu_has_a_shard_and_there_are_at_most_32() {
+        for cpus in 1..=8192 {
+            let Sharding { shift, shards } = Sharding::for_cpus(&[0, cpus - 1]);
+            assert!((cpus - 1) >> shift < u32::from(shards), "{cpus} CPUs");
+            assert!(shards.is_power_of_two() && shards <= 32, "{cpus} CPUs");
+            assert_eq!(shift == 0, cpus <= 32, "{cpus} CPUs");
+        }
+    }
+
+    #[test]
+    fn no_number_of_cpus_can_fill_the_pairs_between_two_takings() {
+        for (at_start, now) in [(2, 2), (16, 16), (40, 40), (256, 256), (2, 64)] {
+            let capacity = max_pairs(at_start);
+            let samples = sample_period(capacity, now) * now as u32 * SAMPLES_PER_SECOND;
+            assert!(samples <= Duration::from_secs(capacity.into()), "{at_start} and {now} CPUs");
+        }
+        assert_eq!(sample_period(max_pairs(256), 256).as_millis(), 62);
+    }
+}

@@ -1,0 +1,227 @@
+//! Proves our figures on this host: runs workloads whose counts are known, while an ordinary
+//! collector measures them, and compares. [`checks`] judges; this module only runs things.
+
+mod cgroups;
+mod checks;
+mod interference;
+mod worker;
+
+use std::fs;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::thread::sched_getaffinity;
+use rustix::time::{ClockId, clock_gettime};
+use tokio::time::{Instant, timeout_at};
+
+use self::cgroups::{KernelAccount, OwnCgroups, Worker};
+pub use self::checks::{Check, Status};
+use self::worker::{Job, OwnCount, Work};
+pub use self::worker::{WORKER_COMMAND, work};
+use crate::collect::{Collector, Running, Schedule, Settings};
+use crate::events::Machine;
+use crate::probe::{execute_instructions, host};
+use crate::workload::{Filter, GroupBy, Hierarchy};
+
+/// What is counted. Kernel work on a loop's behalf is not of known length, hence `:u`.
+pub const EVENTS: &str = "cycles,instructions:u,llc-misses,page-faults";
+
+/// The workloads that have not finished so long after the programs were loaded are left unchecked.
+const DEADLINE: Duration = Duration::from_secs(15);
+
+/// The CPU time of the shorter loop. The other takes twice that.
+const SHORT_LOOP: Duration = Duration::from_millis(700);
+
+/// 32 MiB of small pages, or 128 MiB of 64 KiB ones.
+const FAULTED_BYTES: usize = 32 << 20;
+const LEAST_FAULTS: usize = 2048;
+const LOADS: u64 = 2_000_000;
+
+/// It fits the level 2 cache of any server's CPU.
+const SMALL_SET_BYTES: usize = 128 << 10;
+
+/// The large working set is four times the last-level cache, within these bounds. The least allows
+/// for a system-level cache that the firmware does not declare.
+const LARGE_SET_BYTES: [usize; 2] = [256 << 20, 2 << 30];
+
+/// A workload that has done its job.
+struct Finished {
+    path: String,
+    work: Work,
+    own: OwnCount,
+    kernel: KernelAccount,
+}
+
+/// For each trial, what came of it or why it was not run.
+struct Trials {
+    loops: Result<Loops, String>,
+    faults: Result<Finished, String>,
+    /// The small working set, then the large one.
+    loads: Result<[Finished; 2], String>,
+}
+
+/// Two loops that shared a CPU. The long one was runnable for all of the short one's time.
+struct Loops {
+    long: Finished,
+    short: Finished,
+    /// What interrupts and a hypervisor took from that CPU meanwhile.
+    taken_ns: u64,
+}
+
+struct Runner<'a> {
+    cgroups: &'a OwnCgroups,
+    cpu: u32,
+    cycles_config: u64,
+    /// Those that have finished, which must stay until the measurement has ended.
+    resting: Vec<Worker>,
+}
+
+/// It measures twice, so it takes two of the same settings. They must have the schema of [`EVENTS`].
+pub async fn run(mut both: [Settings; 2], machine: &Machine) -> Result<Vec<Check>> {
+    host::check_privileges()?;
+    let cgroups = OwnCgroups::make(&Hierarchy::find(both[0].cgroup_root.as_deref())?.mount)?;
+    let cpu = idlest_cpu(&both[0].quiet_cpus).await?;
+    for settings in &mut both {
+        settings.filter = Filter::new(&[Filter::parse_glob(&cgroups.path)?], &[])?;
+        (settings.group_by, settings.sources.enabled) = (GroupBy::Cgroup, Vec::new());
+        Arc::make_mut(&mut settings.selection).progress = None;
+    }
+    let [settings, mut for_interference] = both;
+    let bpf_scheduler = host::bpf_scheduler(&settings.sysfs_root);
+    let schema = settings.schema.clone();
+    let collector = Collector::start(settings)?;
+    let abilities = collector.probe.abilities.clone();
+    let mut running = Running::spawn(collector, Schedule { interval: None, duration: None })?;
+
+    let deadline = Instant::now() + DEADLINE;
+    let cycles_config = machine.cycles_config(cpu);
+    let mut runner = Runner { cgroups: &cgroups, cpu, cycles_config, resting: Vec::new() };
+    let trials = Trials {
+        loops: in_time(deadline, runner.loops()).await?,
+        faults: in_time(deadline, runner.faults()).await?,
+        loads: match checks::why_uncountable(&schema, &abilities, "llc-misses") {
+            Some(why) => Err(why),
+            None => in_time(deadline, runner.loads()).await?,
+        },
+    };
+    running.stop();
+    let interval = running.intervals.recv().await;
+    running.join()?;
+    let interval = interval.context("nothing was measured")?;
+    let measured = checks::Measured { abilities: &abilities, interval: &interval };
+    let mut checks = measured.judge(&trials, bpf_scheduler.as_deref());
+
+    let position = |name| schema.events.iter().position(|event| event.name == name);
+    let instructions = position("instructions:u").filter(|at| interval.health.counting[*at]);
+    Arc::make_mut(&mut for_interference.selection).progress =
+        instructions.or(position("page-faults"));
+    let slowdown =
+        in_time(deadline, interference::compare(for_interference, &cgroups, cpu)).await?;
+    checks.push(Check::of("slowdown", "1", slowdown));
+    Ok(checks)
+}
+
+/// What a trial gives: a fault of ours, or else its result or the reason that there is none.
+type Trial<T> = Result<Result<T, String>>;
+
+async fn in_time<T>(deadline: Instant, trial: impl Future<Output = Trial<T>>) -> Trial<T> {
+    let late = || Ok(Err("this host is too busy for the workload to finish in time".to_owned()));
+    timeout_at(deadline, trial).await.unwrap_or_else(|_| late())
+}
+
+impl Runner<'_> {
+    async fn loops(&mut self) -> Trial<Loops> {
+        let instructions = instructions_in(SHORT_LOOP);
+        let works =
+            [2 * instructions, instructions].map(|instructions| Work::Loop { instructions });
+        let mut long = self.prepare("long-loop", works[0]).await?;
+        let mut short = self.prepare("short-loop", works[1]).await?;
+        let taken_ns =
+            |cpu| host::cpu_times().get(&cpu).map_or(0, |it| it.steal_ns + it.interrupt_ns);
+        let before_ns = taken_ns(self.cpu);
+        long.start().await?;
+        short.start().await?;
+        let (short, long) =
+            (self.finish(short, works[1]).await?, self.finish(long, works[0]).await?);
+        let taken_ns = taken_ns(self.cpu).saturating_sub(before_ns);
+        Ok(Ok(Loops { long, short, taken_ns }))
+    }
+
+    async fn faults(&mut self) -> Trial<Finished> {
+        let pages = LEAST_FAULTS.max(FAULTED_BYTES / rustix::param::page_size());
+        self.alone("faults", Work::Faults { pages }).await.map(Ok)
+    }
+
+    async fn loads(&mut self) -> Trial<[Finished; 2]> {
+        let Some(bytes) = large_set_bytes(self.cpu) else {
+            return Ok(Err("too little memory is free to overflow the cache".to_owned()));
+        };
+        let small =
+            self.alone("small-set", Work::Loads { bytes: SMALL_SET_BYTES, loads: LOADS }).await?;
+        Ok(Ok([small, self.alone("large-set", Work::Loads { bytes, loads: LOADS }).await?]))
+    }
+
+    async fn alone(&mut self, name: &str, work: Work) -> Result<Finished> {
+        let mut worker = self.prepare(name, work).await?;
+        worker.start().await?;
+        self.finish(worker, work).await
+    }
+
+    async fn prepare(&self, name: &str, work: Work) -> Result<Worker> {
+        self.cgroups
+            .prepare(name, Job { cpu: self.cpu, cycles_config: self.cycles_config, work })
+            .await
+    }
+
+    async fn finish(&mut self, mut worker: Worker, work: Work) -> Result<Finished> {
+        let ((own, kernel), path) = (worker.finish().await?, worker.path.clone());
+        self.resting.push(worker);
+        Ok(Finished { path, work, own, kernel })
+    }
+}
+
+/// Of the CPUs that we may use and that are not set apart, the one with least to do.
+async fn idlest_cpu(quiet: &[u32]) -> Result<u32> {
+    let mut cpus = host::online_cpus()?;
+    cpus.retain(|cpu| may_use(*cpu, quiet));
+    let before = host::cpu_times();
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    let after = host::cpu_times();
+    let idle_ns = |cpu: &u32| after.get(cpu)?.idle_ns.checked_sub(before.get(cpu)?.idle_ns);
+    cpus.into_iter().max_by_key(idle_ns).context("every CPU that we may use is quiet or isolated")
+}
+
+fn may_use(cpu: u32, quiet: &[u32]) -> bool {
+    let is_allowed = (cpu as usize) < rustix::thread::CpuSet::MAX_CPU
+        && sched_getaffinity(None).is_ok_and(|it| it.is_set(cpu as usize));
+    is_allowed && !quiet.contains(&cpu) && !host::isolated_cpus().contains(&cpu)
+}
+
+/// How many instructions of the loop take about `time` here.
+fn instructions_in(time: Duration) -> u64 {
+    const SAMPLE: u64 = 10_000_000;
+    let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+    let began = used();
+    execute_instructions(SAMPLE);
+    let samples = time.as_nanos() / (used() - began).as_nanos().max(1);
+    SAMPLE * samples.max(1) as u64
+}
+
+/// A power of two that is at least twice the largest cache, and at most a quarter of free memory.
+fn large_set_bytes(cpu: u32) -> Option<usize> {
+    let kib = |text: &str| {
+        Some(text.trim().trim_end_matches(['K', 'k', 'B', ' ']).parse::<usize>().ok()? << 10)
+    };
+    let caches =
+        fs::read_dir(format!("/sys/devices/system/cpu/cpu{cpu}/cache")).into_iter().flatten();
+    let sizes =
+        caches.filter_map(|dir| kib(&fs::read_to_string(dir.ok()?.path().join("size")).ok()?));
+    let cache_bytes = sizes.max().unwrap_or(0);
+    let meminfo = fs::read_to_string("/proc/meminfo").ok()?;
+    let free_bytes = meminfo.lines().find_map(|line| kib(line.strip_prefix("MemAvailable:")?))?;
+    let [least, most] = LARGE_SET_BYTES;
+    let wanted = (4 * cache_bytes).next_power_of_two().clamp(least, most);
+    let bytes = wanted.min(1 << (free_bytes / 4).checked_ilog2()?);
+    (bytes >= (2 * cache_bytes).max(64 << 20)).then_some(bytes)
+}

@@ -1,0 +1,195 @@
+//! The known workloads. Each is a process of this same binary, which does one job when told to.
+//!
+//! It waits for a byte on standard input before each step, and prints a line after it: first it
+//! prepares, then it works. So the work alone falls in the cgroup that is checked. It then stays
+//! until it is killed, since its exit would count too.
+
+use std::hint::black_box;
+use std::io::{self, Read};
+
+use anyhow::Result;
+use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::thread::{CpuSet, sched_setaffinity};
+use serde::{Deserialize, Serialize};
+
+use super::FAULTED_BYTES;
+use crate::events::Encoding;
+use crate::model::rescale;
+use crate::probe::{PerfGroup, Times, execute_instructions, mono_ns};
+
+/// The first argument that makes this binary a workload. The second is a [`Job`], in JSON.
+pub const WORKER_COMMAND: &str = "--verify-workload";
+
+const CACHE_LINE_BYTES: usize = 64;
+
+/// The stream is on or off for this long at a time.
+const SLOT_NS: u64 = 5_000_000;
+const LOADS_A_STEP: u64 = 1000;
+const CHASE_PARTS: u64 = 8;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Job {
+    pub cpu: u32,
+    pub cycles_config: u64,
+    pub work: Work,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Work {
+    Loop {
+        instructions: u64,
+    },
+    Faults {
+        pages: usize,
+    },
+    /// Loads from all over a working set, each of which depends on the one before, so that no
+    /// prefetcher can help. `bytes` is a power of two.
+    Loads {
+        bytes: usize,
+        loads: u64,
+    },
+    /// Such loads for a while, which it times while a [`Stream`](Self::Stream) is on and while it is off. It takes a page fault
+    /// after every so many, so that its progress shows with no PMU.
+    Chase {
+        bytes: usize,
+        ns: u64,
+    },
+    /// Writes all over its memory, on and off by the clock.
+    Stream {
+        bytes: usize,
+        ns: u64,
+    },
+}
+
+/// What a workload says of its own work.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct OwnCount {
+    /// By a counter that follows the task, if it could have one.
+    pub cycles: Option<u64>,
+    /// The share of its speed that a chase lost while the stream was on, at least and at most.
+    pub slowdown: Option<[f64; 2]>,
+}
+
+pub fn work(job: &str) -> Result<()> {
+    let Job { cpu, cycles_config, work } = serde_json::from_str(job)?;
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    wait_for_input()?;
+    let mut cpus = CpuSet::new();
+    cpus.set(cpu as usize);
+    sched_setaffinity(None, &cpus)?;
+    let (mut memory, counter) = (work.prepare()?, work.cycle_counter(cycles_config));
+    println!("ready");
+
+    wait_for_input()?;
+    let counter = counter.filter(|counter| counter.enable(true).is_ok());
+    let slowdown = work.run(&mut memory);
+    let cycles = counter.and_then(|counter| counter.read()).filter(|(_, it)| it.running_ns != 0);
+    let scaled = |(count, Times { enabled_ns, running_ns })| rescale(count, enabled_ns, running_ns);
+    println!("{}", serde_json::to_string(&OwnCount { cycles: cycles.map(scaled), slowdown })?);
+    Ok(wait_for_input()?)
+}
+
+impl Work {
+    fn prepare(self) -> Result<Vec<u8>> {
+        Ok(match self {
+            Self::Loop { .. } => Vec::new(),
+            Self::Faults { pages } => {
+                rustix::thread::disable_transparent_huge_pages(true)?;
+                // Zeros of this size are mapped, and not touched.
+                vec![0; pages * rustix::param::page_size()]
+            }
+            Self::Chase { bytes, .. } => {
+                rustix::thread::disable_transparent_huge_pages(true)?;
+                vec![1; bytes]
+            }
+            Self::Loads { bytes, .. } | Self::Stream { bytes, .. } => vec![1; bytes],
+        })
+    }
+
+    fn cycle_counter(self, config: u64) -> Option<PerfGroup> {
+        let mut cycles = Encoding::CYCLES;
+        (cycles.config[0], cycles.exclude.guest) = (config, true);
+        matches!(self, Self::Loop { .. }).then(|| PerfGroup::of_this_thread(cycles).ok())?
+    }
+
+    fn run(self, memory: &mut [u8]) -> Option<[f64; 2]> {
+        match self {
+            Self::Loop { instructions } => execute_instructions(instructions),
+            Self::Faults { .. } => {
+                memory.iter_mut().step_by(rustix::param::page_size()).for_each(|byte| *byte = 1);
+                black_box(memory);
+            }
+            Self::Loads { loads, .. } => drop(load_at_random(memory, 0, loads)),
+            Self::Chase { ns, .. } => return chase(memory, ns),
+            Self::Stream { ns, .. } => stream(memory, mono_ns() + ns),
+        }
+        None
+    }
+}
+
+/// Goes on from `line`, and returns the last.
+fn load_at_random(memory: &[u8], mut line: usize, loads: u64) -> usize {
+    let memory = black_box(memory);
+    let lines = memory.len() / CACHE_LINE_BYTES;
+    // A linear congruential generator, which visits every line before it repeats.
+    for _ in 0..loads {
+        let one = usize::from(memory[line * CACHE_LINE_BYTES]);
+        line = line.wrapping_mul(1_664_525).wrapping_add(one) & (lines - 1);
+    }
+    black_box(line)
+}
+
+/// Returns the least and the greatest slowdown among the parts of its run. In a VM they can be far apart.
+fn chase(memory: &[u8], ns: u64) -> Option<[f64; 2]> {
+    let (began_ns, part_ns) = (mono_ns(), ns / CHASE_PARTS);
+    let slowdowns = (1..=CHASE_PARTS).filter_map(|it| chase_until(memory, began_ns + it * part_ns));
+    let mut slowdowns: Vec<_> = slowdowns.map(|it| it.max(0.0)).collect();
+    slowdowns.sort_by(f64::total_cmp);
+    Some([*slowdowns.first()?, *slowdowns.last()?])
+}
+
+/// Returns its slowdown, if it ran both with the stream and without.
+fn chase_until(memory: &[u8], end_mono_ns: u64) -> Option<f64> {
+    let (mut line, mut now_ns, mut steps, mut times_ns) = (0, mono_ns(), [0.0; 2], [0.0; 2]);
+    while now_ns < end_mono_ns {
+        // Reading a page of zeros takes a fault, and no memory.
+        for page in black_box(vec![0_u8; 2 * FAULTED_BYTES]).chunks(rustix::param::page_size()) {
+            line = load_at_random(memory, line + usize::from(page[0]), LOADS_A_STEP);
+            let (is_on, before_ns) =
+                (usize::from(is_streaming(now_ns)), std::mem::replace(&mut now_ns, mono_ns()));
+            // A longer step was preempted.
+            if now_ns - before_ns < SLOT_NS / 8 {
+                (steps[is_on], times_ns[is_on]) =
+                    (steps[is_on] + 1.0, times_ns[is_on] + (now_ns - before_ns) as f64);
+            }
+            if now_ns >= end_mono_ns {
+                break;
+            }
+        }
+    }
+    let speeds: [f64; 2] = [0, 1].map(|is_on| steps[is_on] / times_ns[is_on]);
+    (!steps.contains(&0.0)).then(|| 1.0 - speeds[1] / speeds[0])
+}
+
+fn stream(memory: &mut [u8], end_mono_ns: u64) {
+    for chunk in
+        (0..memory.len()).step_by(256 << 10).cycle().take_while(|_| mono_ns() < end_mono_ns)
+    {
+        while !is_streaming(mono_ns()) {
+            std::thread::sleep(std::time::Duration::from_nanos(SLOT_NS - mono_ns() % SLOT_NS));
+        }
+        black_box(&mut memory[chunk..][..256 << 10])
+            .iter_mut()
+            .step_by(CACHE_LINE_BYTES)
+            .for_each(|byte| *byte ^= 1);
+    }
+}
+
+/// Both workloads go by this, so neither need tell the other.
+fn is_streaming(mono_ns: u64) -> bool {
+    fastrand::Rng::with_seed(mono_ns / SLOT_NS).bool()
+}
+
+fn wait_for_input() -> io::Result<()> {
+    io::stdin().read_exact(&mut [0])
+}
