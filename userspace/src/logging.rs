@@ -7,10 +7,9 @@ use std::sync::mpsc::{self, SyncSender};
 use std::thread;
 use std::time::Duration;
 
+use cgmeter_model::text::escape_controls;
 use env_logger::Target;
 use log::{Level, LevelFilter};
-
-use crate::text::escape_controls;
 
 /// The most lines to keep for a reader who is behind.
 const BACKLOG: usize = 4096;

@@ -1,51 +1,47 @@
 //! cgmeter charges CPU time, PMU counters and scheduler delay to cgroups.
 //!
-//! Data moves one way, and each stage knows only those before it:
+//! Data moves one way, and each crate in `crates/` knows only some of those before it:
 //!
-//! | Stage | Job |
+//! | Crate | Job |
 //! |---|---|
-//! | [`model`] | the intervals that every output is made of, and the table of fields |
-//! | [`events`] | names to encodings, and those to a plan of groups |
-//! | [`probe`] | loads BPF, opens counters, reads totals |
-//! | [`workload`] | cgroup ids to paths and names |
-//! | [`sources`] | the opt-in fields: delays, memory, disks, network, libvirt, resctrl |
-//! | [`accounting`] | readings to rows: estimates and blame |
-//! | [`collect`] | drives all of those, on one thread |
-//! | [`store`] | intervals over time: live, in memory, on disk, or from another agent |
-//! | [`diagnose`] | intervals to verdicts with their evidence, to episodes and to changes |
-//! | [`export`], [`serve`], [`view`] | to OTLP; to `/metrics` and `/history`; to text, the terminal and HTML |
+//! | [`cgmeter_model`] | the intervals that every output is made of, and the table of fields |
+//! | [`cgmeter_events`] | names to encodings, and those to a plan of groups |
+//! | `cgmeter_interference` | estimates how much a neighbour slows a workload that is running |
+//! | [`cgmeter_collect`] | measures the host, and makes the intervals |
+//! | [`cgmeter_diagnose`] | intervals to verdicts with their evidence, to episodes and to changes |
+//! | [`cgmeter_store`] | intervals over time: in memory, on disk, or from another agent |
+//! | [`cgmeter_export`] | intervals to OTLP and to Prometheus's text |
+//!
+//! This crate puts them together:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`cli`] | flags, variables and the settings file |
+//! | [`commands`] | one module for each command |
+//! | [`serve`] | the routes of `--listen` |
+//! | [`view`] | text, JSON, CSV, the terminal and HTML |
 //! | [`verify`] | runs known workloads, and checks an interval against them |
 
-#![deny(unsafe_code)]
+#![forbid(unsafe_code)]
 
-mod accounting;
 mod cli;
-mod collect;
 mod commands;
-mod diagnose;
-mod events;
-mod export;
 mod logging;
-mod model;
-mod probe;
 #[cfg(test)]
 mod released_interface;
 mod serve;
-mod settings_file;
-mod sources;
-mod store;
 #[cfg(test)]
 mod testing;
-mod text;
 mod verify;
 mod view;
-mod workload;
 
 use std::env;
 use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use cgmeter_collect::probe;
+use cgmeter_model::text;
 use tokio::task::LocalSet;
 
 use crate::cli::Command;
@@ -69,6 +65,7 @@ fn main() -> ExitCode {
 
 fn try_main() -> Result<ExitCode> {
     probe::use_builtin_name_services();
+    cgmeter_export::install_cryptography();
     let args: Vec<_> = env::args_os().collect();
     if let [_, command, job] = &args[..]
         && command == verify::WORKER_COMMAND

@@ -4,16 +4,16 @@
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 
+use cgmeter_diagnose::Diagnoser;
+use cgmeter_export::metrics;
+use cgmeter_model::fields::{METRICS, Origin};
+use cgmeter_model::{EventCount, Field, Interval, Source, SourceState, SourceStatus};
+use cgmeter_store::History;
+use cgmeter_testing::sample;
 use clap::CommandFactory;
 use serde_json::Value;
 
 use crate::cli::{self, Cli};
-use crate::diagnose::Diagnoser;
-use crate::export::metrics;
-use crate::model::fields::{METRICS, Origin};
-use crate::model::{EventCount, Field, Interval, Source, SourceState, SourceStatus};
-use crate::store::History;
-use crate::testing::sample;
 use crate::view::why;
 use crate::view::{Format, Printer};
 
@@ -104,7 +104,7 @@ fn why_has_every_field() {
 #[test]
 fn the_history_has_every_field() {
     let mut history = History::default();
-    history.push(&crate::store::BlockEncoder::default().encode(&full_interval()));
+    history.push(&cgmeter_store::BlockEncoder::default().encode(&full_interval()));
     let gzip = Vec::from_iter(history.released_stream("".parse().unwrap())).concat();
     let text = std::io::read_to_string(flate2::read::MultiGzDecoder::new(&gzip[..])).unwrap();
     check("history", keys_of_lines(text.as_bytes()));

@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use cgmeter_collect::probe;
+use cgmeter_events::{Catalog, Machine, Preset, Request, Resolver, Selection};
 use clap::{Args, Subcommand};
 use log::warn;
 
 use super::ReportFormat;
-use crate::events::{self, Catalog, Machine, Preset, Request, Resolver, Selection};
-use crate::probe;
 
 #[derive(Subcommand)]
 pub enum EventsCommand {
@@ -120,9 +120,9 @@ impl EventArgs {
 }
 
 fn event_list(text: &str) -> Result<String> {
-    events::event_list(text).map(|_| text.to_owned())
+    cgmeter_events::event_list(text).map(|_| text.to_owned())
 }
 
 fn metric_list(text: &str) -> Result<String> {
-    events::metric_list(text).map(|_| text.to_owned())
+    cgmeter_events::metric_list(text).map(|_| text.to_owned())
 }

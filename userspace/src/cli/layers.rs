@@ -10,6 +10,8 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use cgmeter_export::Protocol;
+use cgmeter_export::settings_file;
 use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches};
@@ -17,8 +19,6 @@ use toml::{Spanned, Value};
 
 use super::Cli;
 use super::variables::Environment;
-use crate::export::Protocol;
-use crate::settings_file;
 
 /// Values by long flag.
 type Layer = BTreeMap<String, Setting>;

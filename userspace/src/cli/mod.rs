@@ -18,6 +18,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cgmeter_collect::accounting::Policy;
+use cgmeter_collect::workload::Filter;
+use cgmeter_model::{Buckets, MOST_CULPRITS};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use globset::{Glob, GlobSet};
 use log::LevelFilter;
@@ -28,11 +31,7 @@ pub use self::layers::parse;
 pub use self::otlp::{Exporter, OtlpArgs};
 pub use self::past::{DiffArgs, ExtractArgs, FromArgs, PeriodArgs};
 pub use self::times::{TimeArg, time as parse_time};
-use crate::accounting::Policy;
-use crate::collect;
-use crate::model::{Buckets, MOST_CULPRITS};
 use crate::view::Format;
-use crate::workload::Filter;
 
 /// Charges CPU time, PMU counters and scheduler delay to cgroups
 #[derive(Parser)]
@@ -246,14 +245,14 @@ impl MeasureArgs {
         &self,
         wait_buckets: &[Duration],
         min_lifetime: Duration,
-    ) -> Result<collect::Settings> {
+    ) -> Result<cgmeter_collect::Settings> {
         let bounds_ns: Vec<_> = wait_buckets.iter().map(|bound| bound.as_nanos() as u64).collect();
         let buckets = Buckets::new(&bounds_ns).context("--wait-buckets")?;
         let events = self.events.select()?;
         let mut filter =
             Filter::new(&self.include, &self.exclude).context("--include or --exclude")?;
         filter.split = GlobSet::new(&self.naming.split).context("--split")?;
-        Ok(collect::Settings {
+        Ok(cgmeter_collect::Settings {
             schema: events.schema(buckets).into(),
             selection: events.into(),
             filter,
@@ -268,8 +267,8 @@ impl MeasureArgs {
             budget: self.overhead_budget.0,
             // Attaching a hook interrupts every CPU.
             looks: match self.no_closer_look || !self.quiet_cpus.is_empty() {
-                true => collect::LookPolicy::Never,
-                false => collect::LookPolicy::WhenStalled,
+                true => cgmeter_collect::LookPolicy::Never,
+                false => cgmeter_collect::LookPolicy::WhenStalled,
             },
             reports_cost: false,
             quiet_cpus: self.quiet_cpus.iter().cloned().flatten().collect(),

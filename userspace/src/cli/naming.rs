@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use cgmeter_collect::workload::{GroupBy, HostRoot, NameSource, Naming};
 use clap::Args;
 
 use super::values;
-use crate::workload::{GroupBy, HostRoot, NameSource, Naming};
 
 #[derive(Args)]
 pub struct NamingArgs {

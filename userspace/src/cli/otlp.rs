@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use cgmeter_export::{Destination, Node, Pem, Protocol, RequestSize, Temporality, TlsFiles};
 use clap::{ArgAction, Args, ValueEnum};
 use http::HeaderMap;
 use opentelemetry::KeyValue;
 
 use super::values::{self, Attributes, Endpoint};
-use crate::export::{Destination, Node, Pem, Protocol, RequestSize, Temporality, TlsFiles};
 
 const METRICS_PATH: &str = "/v1/metrics";
 
@@ -194,6 +194,6 @@ impl OtlpArgs {
         let given = extra.iter().rfind(|pair| pair.key.as_str() == "host.name");
         let name = given.map(|pair| pair.value.to_string());
         let own = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-        Node::new(name.unwrap_or_else(own), crate::probe::host::cpu_model(), extra)
+        Node::new(name.unwrap_or_else(own), cgmeter_collect::probe::host::cpu_model(), extra)
     }
 }

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use cgmeter_store::{Location, RecordSettings};
 use clap::Args;
 
 use super::times::{self, TimeArg};
 use super::{ReportFormat, values};
-use crate::store::{Location, RecordSettings};
 
 #[derive(Args)]
 pub struct RecordArgs {

@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use cgmeter_collect::sources::SourceSettings;
+use cgmeter_events::Preset;
+use cgmeter_model::Source;
 use clap::{Args, ValueEnum};
 
 use super::naming::directory;
 use super::{MeasureArgs, StatArgs};
-use crate::events::Preset;
-use crate::model::Source;
-use crate::sources::SourceSettings;
 use crate::view::Format;
 use crate::view::profile::Extras;
 

@@ -7,14 +7,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use cgmeter_collect::workload::Filter;
+use cgmeter_export::metrics;
+use cgmeter_store::Location;
 use globset::Glob;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use opentelemetry::KeyValue;
 use percent_encoding::percent_decode_str;
-
-use crate::export::metrics;
-use crate::store::Location;
-use crate::workload::Filter;
 
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -91,9 +90,10 @@ pub fn split_glob(text: &str) -> Result<Glob> {
 pub fn metric_glob(text: &str) -> Result<Glob> {
     let glob = Glob::new(text)?;
     let matcher = glob.compile_matcher();
-    let hosts = metrics::of_workloads().map(|metric| metric.name_for(true));
-    let others =
-        metrics::of_workloads().chain(metrics::of_agent()).map(|metric| metric.name_for(false));
+    let hosts = metrics::of_workloads().map(|metric| metrics::name_of(metric, true));
+    let others = metrics::of_workloads()
+        .chain(metrics::of_agent())
+        .map(|metric| metrics::name_of(metric, false));
     let matches = others.chain(hosts).any(|name| matcher.is_match(&*name));
     ensure!(matches, "`{text}` matches no metric; names look like `cgmeter.sched.switches`");
     Ok(glob)

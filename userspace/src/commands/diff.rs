@@ -3,12 +3,12 @@
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use cgmeter_diagnose::{Comparison, Side};
+use cgmeter_model::Period;
+use cgmeter_store::Continuity;
 
 use super::past::{self, DEFAULT_LENGTH, Past};
 use crate::cli::{DiffArgs, ReportFormat};
-use crate::diagnose::{Comparison, Side};
-use crate::model::Period;
-use crate::store::Continuity;
 use crate::view::diff::DiffReport;
 use crate::view::times;
 

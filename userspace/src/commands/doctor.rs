@@ -6,17 +6,17 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use cgmeter_collect::probe::{Abilities, SleepInRunDelay, host};
+use cgmeter_collect::workload::{Hierarchy, Naming};
+use cgmeter_collect::{Collector, Limit, Settings, uncountable_events};
+use cgmeter_model::text::escape_controls;
+use cgmeter_model::{Schema, UsualEvent, seconds};
 use serde::Serialize;
 
 use super::overhead::Prediction;
 use super::{BadSettings, print_all};
 use crate::cli::{DoctorArgs, ReportFormat};
-use crate::collect::{Collector, Limit, Settings, uncountable_events};
-use crate::model::{Schema, UsualEvent, seconds};
-use crate::probe::{Abilities, SleepInRunDelay, host};
-use crate::text::escape_controls;
 use crate::view::profile::TrialMeasurement;
-use crate::workload::{Hierarchy, Naming};
 
 /// How long each counter group gets to show that it counts.
 const TRIAL: Duration = Duration::from_millis(30);
@@ -132,7 +132,7 @@ impl Findings {
             collector.probe.rotate();
         }
         // Short sleeps give the program switches to time, even on a quiet host.
-        (0..SHORT_SLEEPS).try_for_each(|_| crate::probe::sleep_briefly())?;
+        (0..SHORT_SLEEPS).try_for_each(|_| cgmeter_collect::probe::sleep_briefly())?;
         let interval = collector.end_interval(false)?;
         let switches_before = collector.probe.switches_by_cpu();
         std::thread::sleep(OBSERVATION);

@@ -7,15 +7,15 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use cgmeter_collect::probe;
+use cgmeter_events::{Counter, Encoding, Event, ListedName, Plan, Request, Resolver};
+use cgmeter_model::Scope;
+use cgmeter_model::text::escape_controls;
 use log::{error, info, warn};
 use serde_json::json;
 
 use super::BadSettings;
 use crate::cli::{EventsCommand, ListArgs, ReportFormat, ResolveArgs};
-use crate::events::{Counter, Encoding, Event, ListedName, Plan, Request, Resolver};
-use crate::model::Scope;
-use crate::probe;
-use crate::text::escape_controls;
 
 pub fn events(command: &EventsCommand) -> Result<ExitCode> {
     let mut text = String::new();

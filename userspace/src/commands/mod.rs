@@ -3,6 +3,7 @@
 pub mod diff;
 pub mod doctor;
 pub mod events;
+mod live;
 pub mod manual;
 mod output;
 mod overhead;

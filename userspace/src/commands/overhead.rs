@@ -1,8 +1,7 @@
 //! `doctor`'s prediction of what the agent would cost this host as it is now.
 
 use cgmeter_abi::Budget;
-
-use crate::model::{Cost, seconds};
+use cgmeter_model::{Cost, seconds};
 
 /// With fewer full switches than this to go by, those of the trial before are used too.
 const ENOUGH_SWITCHES: u64 = 100;

@@ -5,13 +5,13 @@ use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use cgmeter_model::{Interval, Period};
+use cgmeter_store::{Archive, Continuity, Location};
 use log::warn;
 
 use super::BadSettings;
 use super::progress::ProgressBar;
 use crate::cli::{FromArgs, PeriodArgs, TimeArg};
-use crate::model::{Interval, Period};
-use crate::store::{Archive, Continuity, Location};
 use crate::view::{continuity, times};
 
 /// Where the package's unit and the chart record.

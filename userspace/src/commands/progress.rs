@@ -23,7 +23,7 @@ impl ProgressBar {
     }
 
     pub fn show(&mut self, done: u64, all: u64) {
-        let filled = (crate::model::rescale(done, WIDTH as u64, all) as usize).min(WIDTH);
+        let filled = (cgmeter_model::rescale(done, WIDTH as u64, all) as usize).min(WIDTH);
         if self.is_visible && self.filled.replace(filled) != Some(filled) {
             // The work goes on without it.
             let _ = Stderr

@@ -4,13 +4,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cgmeter_diagnose::{EpisodeFinder, Timelines};
+use cgmeter_model::IntervalTotal;
 use log::info;
 
 use super::past::{self, Past};
 use super::why::FORGOTTEN;
 use crate::cli::ExtractArgs;
-use crate::diagnose::{EpisodeFinder, Timelines};
-use crate::model::IntervalTotal;
 use crate::view::report::HtmlReport;
 use crate::view::why::Reports;
 use crate::view::{continuity, times};

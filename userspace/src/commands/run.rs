@@ -7,6 +7,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use cgmeter_collect::{Collector, Running, Schedule};
+use cgmeter_export::{Encoder, Exposition, Pusher};
+use cgmeter_model::Interval;
+use cgmeter_store::{BlockEncoder, Recorder, Recording};
 use globset::GlobSet;
 use log::{info, warn};
 use tokio::signal::unix::{SignalKind, signal};
@@ -14,12 +18,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::output::{Output, Unread};
 use super::{BadSettings, StopSignals};
 use crate::cli::{Exporter, RunArgs};
-use crate::collect::{Collector, Running, Schedule};
-use crate::export::{Encoder, Pusher};
 use crate::logging;
-use crate::model::Interval;
-use crate::serve::{Exposition, Server};
-use crate::store::{BlockEncoder, Recorder, Recording};
+use crate::serve::Server;
 use crate::view::{Format, Printer};
 
 /// How many tables may wait for a reader who is behind. Any more are dropped.

@@ -5,13 +5,13 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
+use cgmeter_model::Period;
+use cgmeter_store::{BlockEncoder, Continuity, FileWriter};
 use log::info;
 
 use super::StopSignals;
 use super::past::{self, Past};
 use crate::cli::ExtractArgs;
-use crate::model::Period;
-use crate::store::{BlockEncoder, Continuity, FileWriter};
 use crate::view::{figures, times};
 
 /// How many intervals go in one commit.

@@ -8,6 +8,7 @@ use std::process::{ExitCode, ExitStatus};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cgmeter_collect::{Collector, Running, Schedule, mean_turn};
 use log::error;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
@@ -16,7 +17,6 @@ use tokio::signal::unix::SignalKind;
 use super::output::Output;
 use super::{BadSettings, StopSignals};
 use crate::cli::StatArgs;
-use crate::collect::{Collector, Running, Schedule, mean_turn};
 use crate::view::Printer;
 use crate::view::profile::{Profile, Setup};
 

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use cgmeter_model::{Interval, IntervalTotal, Schema};
 
 use super::past::{self, Past};
 use super::{BadSettings, was_read};
 use crate::cli::StatArgs;
-use crate::model::{Interval, IntervalTotal, Schema};
 use crate::view::{Printer, times};
 
 /// Sums intervals, and prints each sum.

@@ -9,17 +9,18 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use cgmeter_collect::{Collector, Running, Schedule};
+use cgmeter_store::{
+    Archive, BlockEncoder, HISTORY_LENGTH, History, Location, Recording, RemoteAgent, Store,
+};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
+use super::live::Live;
 use super::{BadSettings, StopSignals, past, travel};
 use crate::cli::{TimeArg, TopArgs};
-use crate::collect::{Collector, Running, Schedule};
-use crate::store::{
-    Archive, BlockEncoder, HISTORY_LENGTH, History, Location, Recording, RemoteAgent, Store,
-};
 use crate::view::top::{App, Arrival};
 
 /// How much history to start the sparklines with.
@@ -83,7 +84,7 @@ impl Feed {
                 let mut settings =
                     args.source.measure.settings(&[], Duration::ZERO).map_err(BadSettings)?;
                 settings.sources.interval = schedule.interval;
-                Box::new(Running::spawn(Collector::start(settings)?, schedule)?)
+                Box::new(Live(Running::spawn(Collector::start(settings)?, schedule)?))
             }
         };
         Ok(Self { store, location, history: Rc::default(), blocks: BlockEncoder::default() })

@@ -5,12 +5,12 @@ use std::ops::ControlFlow;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cgmeter_diagnose::{EpisodeFinder, Onset};
+use cgmeter_model::Period;
+use cgmeter_store::Archive;
 
 use super::past;
 use crate::cli::parse_time;
-use crate::diagnose::{EpisodeFinder, Onset};
-use crate::model::Period;
-use crate::store::Archive;
 use crate::view::times;
 use crate::view::top::{Arrival, Travel};
 
@@ -54,7 +54,7 @@ pub async fn to_time(archive: &Archive, time: &crate::cli::TimeArg) -> Result<Ar
     arrive(archive, past::resolve(archive, time, past::now_unix_ns())?).await
 }
 
-fn target(onset: Onset) -> (u64, Option<crate::model::Key>) {
+fn target(onset: Onset) -> (u64, Option<cgmeter_model::Key>) {
     (onset.period.end_unix_ns - 1, Some(onset.workload))
 }
 

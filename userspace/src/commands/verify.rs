@@ -5,16 +5,16 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use cgmeter_collect::Settings;
+use cgmeter_collect::probe::host;
+use cgmeter_events::{Machine, Request};
+use cgmeter_model::Buckets;
+use cgmeter_model::text::escape_controls;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{BadSettings, StopSignals};
 use crate::cli::{DoctorArgs, ReportFormat};
-use crate::collect::Settings;
-use crate::events::{Machine, Request};
-use crate::model::Buckets;
-use crate::probe::host;
-use crate::text::escape_controls;
 use crate::verify::{self, Check, Status};
 use crate::view::figures::{count, duration, percent};
 

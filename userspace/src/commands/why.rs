@@ -4,17 +4,18 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use cgmeter_collect::probe::mono_ns;
+use cgmeter_collect::{Collector, LookPolicy, Running, Schedule};
+use cgmeter_diagnose::{Coverage, Diagnoser, Diagnosis, EpisodeFinder, MatchQuality, Stretch};
+use cgmeter_model::{Interval, Period};
+use cgmeter_store::{Continuity, Store};
 use log::info;
 
+use super::live::Live;
 use super::past::{self, Past};
 use super::progress::ProgressBar;
 use super::{BadSettings, StopSignals};
 use crate::cli::{ReportFormat, WhyArgs};
-use crate::collect::{Collector, LookPolicy, Running, Schedule};
-use crate::diagnose::{Coverage, Diagnoser, Diagnosis, EpisodeFinder, MatchQuality, Stretch};
-use crate::model::{Interval, Period};
-use crate::probe::mono_ns;
-use crate::store::{Continuity, Store};
 use crate::view::why::{HostReport, Reports};
 use crate::view::{continuity, times};
 
@@ -160,7 +161,7 @@ async fn measure(
     diagnoser.check_unambiguous(MatchQuality::IdOrProcess)?;
     collector.progress.focus = diagnoser.subjects();
     let schedule = Schedule { interval: Some(interval), duration: Some(args.duration) };
-    let mut store: Box<dyn Store> = Box::new(Running::spawn(collector, schedule)?);
+    let mut store: Box<dyn Store> = Box::new(Live(Running::spawn(collector, schedule)?));
 
     let label = format!("measuring for {}", humantime::format_duration(args.duration));
     let (mut bar, mut elapsed_ns) = (ProgressBar::new(label.clone()), 0);

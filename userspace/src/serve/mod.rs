@@ -1,9 +1,9 @@
 //! What `--listen` serves. Each route reads what the last interval left, so no request
 //! causes any collection, and no client can hold more than its one connection.
 
-mod page;
-mod prometheus;
 mod recording;
+#[cfg(test)]
+mod tests;
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -16,6 +16,10 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use cgmeter_collect::probe::mono_ns;
+use cgmeter_export::{Exposition, GZIP_LEVEL, Pusher};
+use cgmeter_model::Interval;
+use cgmeter_store::{Block, History, HistoryQuery, Recording};
 use flate2::write::GzEncoder;
 use http::header::{ACCEPT_ENCODING, ALLOW, CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderValue, Method, Request, Response, StatusCode};
@@ -27,12 +31,7 @@ use log::debug;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::{JoinHandle, spawn_local};
 
-pub use self::prometheus::Exposition;
 use self::recording::ServedRecording;
-use crate::export::{GZIP_LEVEL, Pusher};
-use crate::model::Interval;
-use crate::probe::mono_ns;
-use crate::store::{self, Block, History, HistoryQuery, Recording};
 
 /// One more closes the oldest, so stalled clients cannot keep a scraper out.
 const MOST_CONNECTIONS: usize = 32;
@@ -128,9 +127,9 @@ impl Server {
                 plain(StatusCode::OK, "ok\n")
             }
             "/healthz" => plain(StatusCode::SERVICE_UNAVAILABLE, "collection has stalled\n"),
-            store::ROUTE | store::RELEASED_ROUTE => self.history(request),
-            store::EXTENT_ROUTE => self.extent().await,
-            store::RECORDING_ROUTE => self.page(request).await,
+            cgmeter_store::ROUTE | cgmeter_store::RELEASED_ROUTE => self.history(request),
+            cgmeter_store::EXTENT_ROUTE => self.extent().await,
+            cgmeter_store::RECORDING_ROUTE => self.page(request).await,
             "/" => plain(
                 StatusCode::OK,
                 "cgmeter serves /metrics, /healthz, /history and /history/v1\n",
@@ -145,7 +144,7 @@ impl Server {
         };
         let history = self.history.borrow();
         match request.uri().path() {
-            store::ROUTE => response("application/gzip", history.stream(query)),
+            cgmeter_store::ROUTE => response("application/gzip", history.stream(query)),
             _ => response("application/gzip", history.released_stream(query)),
         }
     }
@@ -207,15 +206,6 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(128)
-}
-
-#[cfg(test)]
-impl Server {
-    /// One that has nothing to serve but its past.
-    pub fn of_history(history: History, recording: Option<Recording>) -> Self {
-        let exposition = Exposition::new(crate::testing::sample::encoder().into(), 0);
-        Self { history: history.into(), ..Self::new(exposition, None, recording, Duration::ZERO) }
-    }
 }
 
 fn gzipped(pieces: impl Iterator<Item = String>) -> impl Iterator<Item = Bytes> {

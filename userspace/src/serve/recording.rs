@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
+use cgmeter_store::{Extent, PageQuery, Recording};
 use log::debug;
 use tokio::sync::Semaphore;
-
-use crate::store::{Extent, PageQuery, Recording};
 
 /// Every client asks for the extent, even one that wants only the last minute.
 const EXTENT_TIMEOUT: Duration = Duration::from_secs(3);

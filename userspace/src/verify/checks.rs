@@ -1,11 +1,11 @@
 //! Compares what was measured with what the workloads are known to have done. It does no I/O.
 
+use cgmeter_collect::probe::{Abilities, HAS_EXACT_LOOP};
+use cgmeter_model::{Interval, Row, Schema, seconds};
 use serde::Serialize;
 
 use super::worker::Work;
 use super::{Finished, Loops, Trials};
-use crate::model::{Interval, Row, Schema, seconds};
-use crate::probe::{Abilities, HAS_EXACT_LOOP};
 
 /// A count also has the workload's few system calls in it, and where the PMU cannot leave out the
 /// kernel, the timer's ticks.
@@ -263,9 +263,10 @@ impl Check {
 
 #[cfg(test)]
 mod tests {
+    use cgmeter_collect::probe::KernelFeatures;
+    use cgmeter_model::{Buckets, Culprit, EventCount, Field, Key, Span, Usage, Workload};
+
     use super::*;
-    use crate::model::{Buckets, Culprit, EventCount, Field, Key, Span, Usage, Workload};
-    use crate::probe::KernelFeatures;
     use crate::verify::cgroups::KernelAccount;
     use crate::verify::worker::OwnCount;
 
@@ -307,7 +308,7 @@ mod tests {
             faults: Ok(finished(2)),
             loads: Ok([finished(3), finished(4)]),
         };
-        let selection = crate::events::select(&[crate::verify::EVENTS.into()]).unwrap();
+        let selection = cgmeter_testing::select(&[crate::verify::EVENTS.into()]).unwrap();
         let abilities = Abilities {
             uncountable: vec![None; 4],
             guests_excluded: None,

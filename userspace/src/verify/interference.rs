@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use anyhow::Context;
+use cgmeter_collect::probe::host;
+use cgmeter_collect::sources::topology::cache_domains;
+use cgmeter_collect::{Collector, LookPolicy, Running, Schedule, Settings};
+use cgmeter_model::IntervalTotal;
 
 use super::cgroups::OwnCgroups;
 use super::checks::{Agreement, Outcome};
 use super::worker::{Job, Work};
 use super::{Trial, large_set_bytes};
-use crate::collect::{Collector, LookPolicy, Running, Schedule, Settings};
-use crate::model::IntervalTotal;
-use crate::probe::host;
-use crate::sources::topology::cache_domains;
 use crate::view::figures::percent;
 
 /// A turn begins after a second, and takes two.

@@ -11,6 +11,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cgmeter_collect::probe::{execute_instructions, host};
+use cgmeter_collect::workload::{Filter, GroupBy, Hierarchy};
+use cgmeter_collect::{Collector, Running, Schedule, Settings};
+use cgmeter_events::Machine;
 use rustix::thread::sched_getaffinity;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::time::{Instant, timeout_at};
@@ -19,10 +23,6 @@ use self::cgroups::{KernelAccount, OwnCgroups, Worker};
 pub use self::checks::{Check, Status};
 use self::worker::{Job, OwnCount, Work};
 pub use self::worker::{WORKER_COMMAND, work};
-use crate::collect::{Collector, Running, Schedule, Settings};
-use crate::events::Machine;
-use crate::probe::{execute_instructions, host};
-use crate::workload::{Filter, GroupBy, Hierarchy};
 
 /// What is counted. Kernel work on a loop's behalf is not of known length, hence `:u`.
 pub const EVENTS: &str = "cycles,instructions:u,llc-misses,page-faults";

@@ -8,14 +8,14 @@ use std::hint::black_box;
 use std::io::{self, Read};
 
 use anyhow::Result;
+use cgmeter_collect::probe::{PerfGroup, Times, execute_instructions, mono_ns};
+use cgmeter_events::Encoding;
+use cgmeter_model::rescale;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
 use super::FAULTED_BYTES;
-use crate::events::Encoding;
-use crate::model::rescale;
-use crate::probe::{PerfGroup, Times, execute_instructions, mono_ns};
 
 /// The first argument that makes this binary a workload. The second is a [`Job`], in JSON.
 pub const WORKER_COMMAND: &str = "--verify-workload";

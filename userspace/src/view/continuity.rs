@@ -1,9 +1,10 @@
 //! What a read of the past lacked, in words.
 
+use cgmeter_model::Period;
+use cgmeter_store::Continuity;
+
 use super::figures::duration;
 use super::times;
-use crate::model::Period;
-use crate::store::Continuity;
 
 /// The most periods or files to name in a note.
 const NAMED: usize = 3;

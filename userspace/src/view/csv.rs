@@ -2,9 +2,10 @@
 
 use std::io;
 
+use cgmeter_model::text::escape_cell;
+use cgmeter_model::{Field, Interval, Row, Schema, seconds};
+
 use super::{active, end_time, events};
-use crate::model::{Field, Interval, Row, Schema, seconds};
-use crate::text::escape_cell;
 
 /// The columns before the events and metrics. Scripts go by their positions, so any other field
 /// comes at the end.

@@ -2,16 +2,16 @@
 
 use std::fmt;
 
+use cgmeter_diagnose::{Change, Comparison, Figure, State, WorkloadChanges};
+use cgmeter_model::text::escape_controls;
+use cgmeter_model::{UsualEvent, seconds};
+use cgmeter_store::Continuity;
 use serde_json::{Value, json};
 
 use super::figures::{duration, period_json};
 use super::json::merge;
 use super::namesakes::Namesakes;
 use super::{continuity, times};
-use crate::diagnose::{Change, Comparison, Figure, State, WorkloadChanges};
-use crate::model::{UsualEvent, seconds};
-use crate::store::Continuity;
-use crate::text::escape_controls;
 use crate::view::why::mark_and_words;
 
 /// The most workloads in the table. JSON has all.

@@ -1,10 +1,10 @@
 //! An event's count in its own unit, as the table, JSON and CSV show it.
 
+use cgmeter_model::text::escape_controls;
+use cgmeter_model::{EventInfo, Row, Schema, Usage};
 use serde_json::{Value, json};
 
 use super::figures::count;
-use crate::model::{EventInfo, Row, Schema, Usage};
-use crate::text::escape_controls;
 
 /// The events that this row can have, by name.
 pub fn to_json(schema: &Schema, Row { workload, usage, .. }: &Row) -> Value {

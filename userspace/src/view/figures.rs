@@ -2,7 +2,7 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use crate::model::{Blamed, Field, Period, Usage};
+use cgmeter_model::{Blamed, Field, Period, Usage};
 
 /// In RFC 3339.
 pub fn time(unix_ns: u64) -> String {

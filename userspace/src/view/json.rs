@@ -2,14 +2,14 @@
 
 use std::io::{self, Write};
 
-use serde_json::{Map, Value, json};
-
-use super::{active, end_time, events};
-use crate::model::fields::Origin;
-use crate::model::{
+use cgmeter_model::fields::Origin;
+use cgmeter_model::{
     Blamed, Field, Interval, MOST_PROCESSES, Process, Resource, Row, Scope, Slowdown, Usage,
     Workload, seconds,
 };
+use serde_json::{Map, Value, json};
+
+use super::{active, end_time, events};
 
 pub fn write(out: &mut Vec<u8>, interval: &Interval, culprits: usize) -> io::Result<()> {
     let schema = &interval.schema;

@@ -16,7 +16,7 @@ pub mod why;
 
 use std::io;
 
-use crate::model::{Interval, Row, Schema, Span};
+use cgmeter_model::{Interval, Row, Schema, Span};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -72,8 +72,9 @@ fn end_time(interval: &Interval, span: Span) -> String {
 
 #[cfg(test)]
 mod tests {
+    use cgmeter_testing::{assert_golden, sample};
+
     use super::*;
-    use crate::testing::{assert_golden, sample};
 
     fn render(format: Format, interval: &Interval) -> String {
         String::from_utf8(Printer::new(format, 5).render(interval).unwrap()).unwrap()

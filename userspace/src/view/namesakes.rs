@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::model::Workload;
+use cgmeter_model::Workload;
 
 /// The titles that more than one workload has.
 #[derive(Default)]

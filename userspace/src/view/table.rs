@@ -3,10 +3,11 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
+use cgmeter_model::text::escape_controls;
+use cgmeter_model::{Field, Interval, Resource, Row, Schema, Scope, seconds};
+
 use super::figures::{bytes, count, duration, is_partial};
 use super::{active, end_time, events};
-use crate::model::{Field, Interval, Resource, Row, Schema, Scope, seconds};
-use crate::text::escape_controls;
 
 /// What the table shows of the opt-in sources. JSON has all of their fields.
 const RESOURCES: [(&str, Field); 6] = [

@@ -1,9 +1,8 @@
 //! Times for people: in the local zone, which is always named.
 
+use cgmeter_model::Period;
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ZonedDateTime};
-
-use crate::model::Period;
 
 /// That of `TZ` or `/etc/localtime`, or else UTC.
 pub fn local_zone() -> TimeZone {

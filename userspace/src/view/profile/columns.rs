@@ -1,11 +1,10 @@
 //! Declares each column of the profile once: its name, unit, source and formula. The CSV,
 //! the file beside it and `doctor` all derive from here.
 
+use cgmeter_events::{Preset, Selection};
+use cgmeter_model::Field::{self, *};
+use cgmeter_model::{Interval, Row, Schema, Usage, UsualEvent, seconds};
 use serde::Serialize;
-
-use crate::events::{Preset, Selection};
-use crate::model::Field::{self, *};
-use crate::model::{Interval, Row, Schema, Usage, UsualEvent, seconds};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;

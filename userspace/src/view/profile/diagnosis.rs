@@ -1,9 +1,10 @@
 //! For `doctor`: where each row of the profile comes from on this host, or why it is missing.
 
+use cgmeter_collect::probe::Uncountable;
+use cgmeter_model::Field::{self, *};
+use cgmeter_model::{Interval, Source, SourceState, SourceStatus, UsualEvent};
+
 use super::columns::{self, Calc, ProfileColumn};
-use crate::model::Field::{self, *};
-use crate::model::{Interval, Source, SourceState, SourceStatus, UsualEvent};
-use crate::probe::Uncountable;
 
 /// A trial measurement.
 pub struct TrialMeasurement<'a> {

@@ -9,15 +9,15 @@ use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
+use cgmeter_collect::probe::host;
+use cgmeter_events::Selection;
+use cgmeter_model::text::escape_cell;
+use cgmeter_model::{Interval, Row, Schema, Usage};
 use serde_json::json;
 
 use self::columns::ProfileColumn;
 pub use self::diagnosis::TrialMeasurement;
 use super::{active, end_time};
-use crate::events::Selection;
-use crate::model::{Interval, Row, Schema, Usage};
-use crate::probe::host;
-use crate::text::escape_cell;
 
 /// What to append to the 103 columns.
 #[derive(Clone, Copy, Default, clap::Args)]
@@ -173,16 +173,17 @@ fn all_but_each(interval: &Interval, rows: &[&Row]) -> Vec<Usage> {
 mod tests {
     use std::collections::HashMap;
 
+    use cgmeter_model::Field::{self, *};
+    use cgmeter_model::{Buckets, EventCount, UsualEvent};
+    use cgmeter_testing::sample;
+
     use super::*;
-    use crate::model::Field::{self, *};
-    use crate::model::{Buckets, EventCount, UsualEvent};
-    use crate::testing::{self, sample};
 
     const SECOND: u64 = 1_000_000_000;
     const ALL: Extras = Extras { with_others: true, with_coverage: true, with_pressure: true };
 
     fn selection(flags: &str) -> Selection {
-        testing::selection("skylakex", &format!("--preset vm-profile {flags}"))
+        crate::testing::selection("skylakex", &format!("--preset vm-profile {flags}"))
     }
 
     /// A workload that ran for a second, half of it counted, and had `each` of every event.
@@ -214,7 +215,7 @@ mod tests {
     #[test]
     #[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
     fn the_header_is_the_published_list_and_then_what_was_named() {
-        let list = testing::data("required/vm-profile-103.csv");
+        let list = cgmeter_testing::data("required/vm-profile-103.csv");
         let names = list.lines().skip(1).map(|line| line.split(',').nth(1).unwrap());
         let expected: Vec<_> = ["time", "cgroup", "name"].into_iter().chain(names).collect();
         let header = |flags| records(&selection(flags), Extras::default(), vec![]).concat();

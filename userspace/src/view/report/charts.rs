@@ -1,13 +1,13 @@
 //! The report's charts, as SVG. Their colours suit a light page and a dark one, and the style sheet sets that of their text.
 
 use anyhow::Result;
+use cgmeter_diagnose::{PARTS, State, TimelinePart, WAIT_BOUNDS_NS};
+use cgmeter_model::Period;
 use plotters::coord::Shift;
 use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use crate::diagnose::{PARTS, State, TimelinePart, WAIT_BOUNDS_NS};
-use crate::model::Period;
 use crate::view::figures::duration;
 use crate::view::times;
 

@@ -7,15 +7,15 @@ mod charts;
 use std::cmp::Reverse;
 
 use anyhow::Result;
+use cgmeter_diagnose::{Coverage, State, Timelines};
+use cgmeter_model::text::escape_controls;
+use cgmeter_model::{Interval, RelationKind, Resource, Row};
 use minijinja::{Environment, UndefinedBehavior, Value, context};
 
 use super::figures::{duration, percent};
 use super::namesakes::Namesakes;
 use super::times;
 use super::why::{Report, Reports, mark_and_words, of_progress, what_was_covered};
-use crate::diagnose::{Coverage, State, Timelines};
-use crate::model::{Interval, RelationKind, Resource, Row};
-use crate::text::escape_controls;
 
 /// How many workloads the summary has, and how many of them are open at first.
 const SUMMARISED: usize = 10;

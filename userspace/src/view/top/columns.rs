@@ -2,8 +2,9 @@
 
 use std::cmp::Ordering;
 
-use crate::model::{Field, Interval, Resource, Row, UsualEvent};
-use crate::text::escape_controls;
+use cgmeter_model::text::escape_controls;
+use cgmeter_model::{Field, Interval, Resource, Row, UsualEvent};
+
 use crate::view::figures::{blamed, count, duration};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

@@ -3,6 +3,8 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
+use cgmeter_model::text::escape_controls;
+use cgmeter_model::{Interval, Key, Process, RelationKind, Row, Usage, Workload};
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
 use ratatui::style::{Color, Stylize};
@@ -13,8 +15,6 @@ use super::App;
 use super::columns::losses;
 use super::list::shortened;
 use super::sparklines::Step;
-use crate::model::{Interval, Key, Process, RelationKind, Row, Usage, Workload};
-use crate::text::escape_controls;
 use crate::view::figures::{self, bar, count, duration, percent};
 
 pub const TOP_DOWN: [&str; 4] = ["retiring", "bad_speculation", "frontend_bound", "backend_bound"];

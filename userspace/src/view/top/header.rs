@@ -1,11 +1,11 @@
 //! What is above and below the table: the host's summary, the keys, and the help.
 
+use cgmeter_model::text::escape_controls;
+use cgmeter_model::{Health, Key};
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span, Text};
 
 use super::{App, Mode};
-use crate::model::{Health, Key};
-use crate::text::escape_controls;
 use crate::view::figures::{duration, percent};
 use crate::view::times::{clock, moment};
 

@@ -12,6 +12,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::Result;
+use cgmeter_model::{FoldedUsage, Interval, Key, Row, Scope, Workload};
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use ratatui::layout::{Constraint, Layout};
 use ratatui::style::Color;
@@ -21,7 +22,6 @@ use self::past::TravelState;
 pub use self::past::{Arrival, Travel};
 use self::sparklines::Sparklines;
 use super::namesakes::Namesakes;
-use crate::model::{FoldedUsage, Interval, Key, Row, Scope, Workload};
 
 #[derive(Default)]
 pub struct App {
@@ -281,12 +281,12 @@ fn rename_namesakes(rows: &mut [Row]) {
 
 #[cfg(test)]
 mod tests {
+    use cgmeter_model::{DerivedMetric, Field, Formula};
+    use cgmeter_testing::sample::{self, interval};
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
 
     use super::*;
-    use crate::model::{DerivedMetric, Field, Formula};
-    use crate::testing::sample::{self, interval};
 
     fn app(interval: Interval, keys: &str) -> App {
         let mut app = App::new(None, true);
@@ -315,7 +315,7 @@ mod tests {
         }
         let screens =
             [app(interval(), ""), app(topdown, "\n")].map(|mut app| screen(&mut app, 80, 24));
-        crate::testing::assert_golden("top.txt", &screens.concat());
+        cgmeter_testing::assert_golden("top.txt", &screens.concat());
     }
 
     #[test]

@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 
 use anyhow::Result;
+use cgmeter_model::{Interval, Key, Period};
 
 use super::{App, Mode};
-use crate::model::{Interval, Key, Period};
 
 /// A key that is held down must not go on for long after it is let go.
 const MOST_QUEUED: usize = 8;

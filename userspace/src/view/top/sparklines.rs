@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use crate::model::{Interval, Key};
+use cgmeter_model::{Interval, Key};
 
 /// How many intervals to remember.
 const LENGTH: usize = 120;

@@ -1,9 +1,10 @@
 //! The next step for each verdict, with the setting that it takes.
 
+use cgmeter_diagnose::{Cause, Diagnosis, State, Verdict};
+use cgmeter_model::{Field, Limit, LimitUnit, Process, Resource, Workload};
+
 use super::Report;
 use super::words::{is_own, on_cpus};
-use crate::diagnose::{Cause, Diagnosis, State, Verdict};
-use crate::model::{Field, Limit, LimitUnit, Process, Resource, Workload};
 use crate::view::figures::{listed, percent};
 
 /// Steal or interrupts above this share of the host are worth looking into.

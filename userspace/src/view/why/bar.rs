@@ -2,11 +2,12 @@
 
 use std::fmt;
 
+use cgmeter_diagnose::{Diagnosis, State, Verdict};
+use cgmeter_model::Resource;
+use cgmeter_model::text::escape_controls;
+
 use super::Report;
 use super::evidence::LEAST_SHARE;
-use crate::diagnose::{Diagnosis, State, Verdict};
-use crate::model::Resource;
-use crate::text::escape_controls;
 use crate::view::figures::{duration, percent};
 
 const WIDTH: usize = 60;

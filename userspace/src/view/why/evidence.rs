@@ -2,11 +2,12 @@
 
 use std::fmt;
 
+use cgmeter_diagnose::{Diagnosis, Evidence, State, Verdict};
+use cgmeter_model::text::escape_controls;
+use cgmeter_model::{Blamed, CacheLevel, Process, RelationKind, Resource};
+
 use super::Report;
 use super::words::{amount, cpus, on_cpus};
-use crate::diagnose::{Diagnosis, Evidence, State, Verdict};
-use crate::model::{Blamed, CacheLevel, Process, RelationKind, Resource};
-use crate::text::escape_controls;
 use crate::view::figures::{self, bar, bytes, count, duration, listed, percent};
 use crate::view::times::{self, clock, moment};
 

@@ -2,10 +2,11 @@
 
 use std::fmt;
 
+use cgmeter_diagnose::{Cause, Coverage, Verdict};
+use cgmeter_model::Workload;
+use cgmeter_model::text::escape_controls;
+
 use super::{Report, Reports, notes};
-use crate::diagnose::{Cause, Coverage, Verdict};
-use crate::model::Workload;
-use crate::text::escape_controls;
 use crate::view::figures::duration;
 use crate::view::times::moment;
 

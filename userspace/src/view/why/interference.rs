@@ -1,9 +1,10 @@
 //! What is said of a neighbour that slows a workload while it runs.
 
+use cgmeter_collect::probe::host::format_cpus;
+use cgmeter_diagnose::Cause;
+use cgmeter_model::{Doubt, SharedPart, Slowdown, SlowdownEstimate};
+
 use super::Report;
-use crate::diagnose::Cause;
-use crate::model::{Doubt, SharedPart, Slowdown, SlowdownEstimate};
-use crate::probe::host::format_cpus;
 use crate::view::figures::{count, duration, percent};
 
 impl Report<'_> {

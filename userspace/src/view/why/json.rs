@@ -1,10 +1,10 @@
 //! A verdict for scripts.
 
+use cgmeter_diagnose::{Cause, Diagnosis, Episode, Evidence, Verdict, Victim};
+use cgmeter_model::{Findings, Limit, Row, Workload, seconds};
 use serde_json::{Value, json};
 
 use super::Report;
-use crate::diagnose::{Cause, Diagnosis, Episode, Evidence, Verdict, Victim};
-use crate::model::{Findings, Limit, Row, Workload, seconds};
 use crate::view::figures::{period_json, time};
 use crate::view::json::{interference, merge, part, processes, resources, stalls};
 

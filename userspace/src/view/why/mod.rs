@@ -9,12 +9,13 @@ mod json;
 mod notes;
 mod words;
 
+use cgmeter_diagnose::{Cause, Diagnosis};
+use cgmeter_model::{Period, Workload};
+
 pub use self::bar::mark_and_words;
 pub use self::host::HostReport;
 pub use self::notes::{of_progress, what_was_covered};
 use super::namesakes::Namesakes;
-use crate::diagnose::{Cause, Diagnosis};
-use crate::model::{Period, Workload};
 
 pub struct Report<'a> {
     pub diagnosis: &'a Diagnosis,
@@ -85,17 +86,18 @@ fn mentioned(
 
 /// What `why --format json` would print for one workload.
 #[cfg(test)]
-pub fn json_of(diagnoser: &crate::diagnose::Diagnoser) -> serde_json::Value {
-    let diagnoses = diagnoser.conclude(crate::diagnose::Stretch::All).unwrap();
+pub fn json_of(diagnoser: &cgmeter_diagnose::Diagnoser) -> serde_json::Value {
+    let diagnoses = diagnoser.conclude(cgmeter_diagnose::Stretch::All).unwrap();
     Reports::new(diagnoses, 5).iter().next().unwrap().to_json()
 }
 
 #[cfg(test)]
 mod tests {
+    use cgmeter_diagnose::{Diagnoser, Stretch};
+    use cgmeter_model::{Field, Interval, RelationKind, Resource, V1Controllers};
+    use cgmeter_testing::{assert_golden, incidents, sample};
+
     use super::*;
-    use crate::diagnose::{Diagnoser, Stretch};
-    use crate::model::{Field, Interval, RelationKind, Resource, V1Controllers};
-    use crate::testing::{assert_golden, incidents, sample};
 
     fn diagnose(query: Option<&str>, interval: Interval) -> (Diagnoser, Reports) {
         let mut diagnoser = Diagnoser::new(query);

@@ -1,7 +1,8 @@
 //! What an answer covers, and what it does not.
 
+use cgmeter_diagnose::{Coverage, Diagnosis};
+
 use super::Report;
-use crate::diagnose::{Coverage, Diagnosis};
 use crate::view::figures::{duration, is_partial, percent};
 
 impl Report<'_> {

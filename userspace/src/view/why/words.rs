@@ -1,16 +1,11 @@
 //! The sentence for a verdict, and for the lack of one.
 
-use std::fmt;
+use cgmeter_collect::probe::host::format_cpus;
+use cgmeter_diagnose::{Cause, Diagnosis, Episode, Verdict, Victim};
+use cgmeter_model::{Field, Findings, Limit, LimitUnit, Resource, Workload};
 
 use super::Report;
-use crate::diagnose::{Cause, Diagnosis, Episode, NoDiagnosis, Searched, Verdict, Victim};
-use crate::model::{Field, Findings, Limit, LimitUnit, Resource, Workload};
-use crate::probe::host::format_cpus;
-use crate::text::escape_controls;
 use crate::view::figures::{bytes, count, duration, listed};
-
-/// The most candidates to list in an error.
-const LISTED: usize = 12;
 
 /// The most victims to name in a sentence.
 const NAMED_VICTIMS: usize = 3;
@@ -265,39 +260,5 @@ pub fn on_cpus(Findings { interrupted_cpus: cpus, .. }: &Findings) -> String {
     match cpus.len() {
         0 => String::new(),
         len => format!(" on CPU{} {}", if len == 1 { "" } else { "s" }, format_cpus(cpus)),
-    }
-}
-
-impl std::error::Error for NoDiagnosis {}
-
-impl fmt::Display for NoDiagnosis {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NoIntervals => write!(f, "the agent has not finished an interval yet"),
-            Self::Ambiguous { query, candidates } => {
-                writeln!(f, "`{query}` could be any of {} workloads:", candidates.len())?;
-                for candidate in candidates.iter().take(LISTED) {
-                    writeln!(
-                        f,
-                        "  {}  {}",
-                        escape_controls(&candidate.title),
-                        escape_controls(&candidate.id)
-                    )?;
-                }
-                write!(f, "name one by its path")
-            }
-            Self::NotFound { query, searched, busiest } => {
-                let among = match searched {
-                    Searched::All => "",
-                    Searched::Active => {
-                        ", among those that ran or waited in this time (--since looks further back)"
-                    }
-                    Searched::Busiest => ", among those that the history had room for",
-                };
-                write!(f, "no workload is called `{query}`, or has such a process{among}")?;
-                let busiest = Vec::from_iter(busiest.iter().map(|it| it.title())).join(", ");
-                if busiest.is_empty() { Ok(()) } else { write!(f, "; the busiest are {busiest}") }
-            }
-        }
     }
 }

@@ -1,0 +1,283 @@
+//! Charges each cgroup's usage to its workload, and turns the sums into rows once an interval.
+
+use std::mem::take;
+use std::sync::Arc;
+
+use cgmeter_abi::{BlamePair, CgroupId, OngoingWait, WAIT_SAMPLES};
+use cgmeter_model::fields::Origin;
+use cgmeter_model::{Field, Key, Row, Span, Usage, Workload, rescale};
+use foldhash::HashMap;
+
+use super::blame::{self, Holder, Samples};
+use super::unreported::{Delta, Unreported};
+use super::{Tasks, estimate};
+use crate::workload::{Cgroup, PendingWorkload, Tree};
+
+#[derive(Clone, Copy)]
+pub struct Policy {
+    pub max_workloads: usize,
+    /// A cgroup that ends younger than this folds into an ancestor.
+    pub min_lifetime_ns: u64,
+}
+
+pub struct Accounts {
+    policy: Policy,
+    /// Overflow, unattributed and idle are always open.
+    open: HashMap<Key, Account>,
+    /// The usage of cgroups that are too young to tell whether they will last.
+    held: HashMap<CgroupId, Unreported>,
+    /// Wait that was reported while in progress, and that the kernel has yet to charge.
+    reported_early_ns: HashMap<CgroupId, u64>,
+    /// Everything but idle in this interval, excluded cgroups too.
+    busy: Usage,
+    overflow_charges: u64,
+}
+
+#[derive(Default)]
+struct Account {
+    /// `None` for the accounts that are always open.
+    pending: Option<Arc<PendingWorkload>>,
+    unreported: Unreported,
+    /// Whether it has had a row. Any late usage after that is that of brief cgroups below it.
+    is_reported: bool,
+}
+
+const ALWAYS_OPEN: [Key; 3] = [Key::Overflow, Key::Unattributed, Key::Idle];
+
+impl Accounts {
+    pub fn new(policy: Policy) -> Self {
+        Self {
+            policy,
+            open: HashMap::from_iter(ALWAYS_OPEN.map(|key| (key, Account::default()))),
+            held: HashMap::default(),
+            reported_early_ns: HashMap::default(),
+            busy: Usage::default(),
+            overflow_charges: 0,
+        }
+    }
+
+    /// Takes in what the kernel has charged to a cgroup.
+    pub fn charge(&mut self, tree: &Tree, id: CgroupId, mut usage: Usage, now_ns: u64) {
+        if let Some(early_ns) = self.reported_early_ns.get_mut(&id) {
+            let repeated_ns = usage.wait_ns().min(*early_ns);
+            *early_ns -= repeated_ns;
+            shorten_wait(&mut usage, repeated_ns);
+        }
+        if id == CgroupId::IDLE {
+            return self.add_to(Key::Idle, Unreported::new(usage, Samples::default()));
+        }
+        self.busy.add(&usage);
+        self.assign(tree, id, Unreported::new(usage, Samples::default()), now_ns);
+    }
+
+    /// Takes in who held the CPU while a cgroup waited, each with a weight in nanoseconds.
+    pub fn sample(&mut self, tree: &Tree, id: CgroupId, holders: &[(CgroupId, u64)], now_ns: u64) {
+        let mut samples = Samples::default();
+        for &(holder, ns) in holders {
+            match CgroupId(holder.0 & !BlamePair::ALLOWED_CPU) {
+                it if it == holder => {
+                    samples.add_holder(self.holder(tree, id, it, now_ns), ns, it == id)
+                }
+                // The CPU is offline, or its timeline does not reach back that far.
+                CgroupId::UNATTRIBUTED => {}
+                it => samples.add_allowed_cpu(self.holder(tree, id, it, now_ns), ns),
+            }
+        }
+        self.assign(tree, id, Unreported::new(Usage::default(), samples), now_ns);
+    }
+
+    pub fn add_tasks(&mut self, tree: &Tree, id: CgroupId, tasks: Tasks, now_ns: u64) {
+        self.assign(tree, id, Unreported::of_tasks(tasks), now_ns);
+    }
+
+    /// Takes in the wait of a cgroup's tasks that are still waiting, which a starved workload
+    /// would otherwise never report. `charge` takes it off again later.
+    pub fn charge_waiting(
+        &mut self,
+        tree: &Tree,
+        id: CgroupId,
+        tasks: &[OngoingWait],
+        now_ns: u64,
+    ) {
+        if tree.get(id).is_none() {
+            return;
+        }
+        let waiting_ns: u64 = tasks.iter().map(|task| task.wait_ns).sum();
+        let early_ns = self.reported_early_ns.entry(id).or_default();
+        let wait_ns = waiting_ns.saturating_sub(*early_ns);
+        *early_ns += wait_ns;
+
+        let new_part = |ns| rescale(ns, wait_ns, waiting_ns);
+        let throttled_ns = new_part(tasks.iter().map(|task| task.throttled_ns).sum());
+        let samples = tasks.iter().flat_map(|task| {
+            let each_ns = new_part(task.wait_ns - task.throttled_ns) / WAIT_SAMPLES as u64;
+            task.holders.map(|holder| (self.holder(tree, id, holder, now_ns), each_ns))
+        });
+        let usage = [(Field::WaitNs, wait_ns), (Field::BlameThrottledNs, throttled_ns)];
+        self.assign(tree, id, Unreported::new(Usage::from_iter(usage), samples.collect()), now_ns);
+    }
+
+    /// Makes sure that a cgroup's workload has a row in this interval.
+    pub fn keep_row(&mut self, tree: &Tree, id: CgroupId, now_ns: u64) {
+        self.charge(tree, id, Usage::from_iter([(Field::KernelStallNs, 0)]), now_ns);
+    }
+
+    /// Starts from a wait in progress without reporting it.
+    pub fn discount_waiting(&mut self, id: CgroupId, tasks: &[OngoingWait]) {
+        self.reported_early_ns.insert(id, tasks.iter().map(|task| task.wait_ns).sum());
+    }
+
+    /// Must come before the tree forgets a removed cgroup.
+    pub fn retire(&mut self, tree: &Tree, id: CgroupId, now_ns: u64) {
+        self.reported_early_ns.remove(&id);
+        if let Some(held) = self.held.remove(&id) {
+            self.assign(tree, id, held, now_ns);
+        }
+    }
+
+    /// The raw sum of everything but idle since the last call.
+    pub fn take_busy(&mut self) -> Usage {
+        take(&mut self.busy)
+    }
+
+    /// Ends the interval `span`, and returns its rows and its late rows. For the last interval,
+    /// pass `u64::MAX` as the time, so that nothing stays held.
+    pub fn close(
+        &mut self,
+        tree: &Tree,
+        frozen: &[bool],
+        span: Span,
+        now_ns: u64,
+    ) -> [Vec<Row>; 2] {
+        for (id, held) in take(&mut self.held) {
+            self.assign(tree, id, held, now_ns);
+        }
+        self.held.values_mut().for_each(|held| held.defer(span));
+        let named = |(key, account): (&Key, &Account)| {
+            let workload = match &account.pending {
+                Some(pending) => pending.workload(now_ns)?,
+                None => Arc::new(Workload::new(key.clone())),
+            };
+            Some((key.clone(), workload))
+        };
+        let workloads: HashMap<_, _> = self.open.iter().filter_map(named).collect();
+        let (mut rows, mut late_rows) = (Vec::new(), Vec::new());
+        self.open.retain(|key, Account { unreported, is_reported, .. }| {
+            let Some(workload) = workloads.get(key) else {
+                // Its names are still on their way.
+                unreported.defer(span);
+                return true;
+            };
+            let row = |span, Delta { mut usage, samples, tasks }, ended, folded| {
+                estimate::scale(&mut usage, frozen);
+                (Row { ended, folded, ..Row::new(workload.clone(), span, usage) }, samples, tasks)
+            };
+            let folded = std::mem::replace(is_reported, true);
+            late_rows.extend(unreported.late.take().map(|late| row(late.0, late.1, false, folded)));
+            let ended = workload.path().is_some_and(|path| !tree.has_path(path));
+            if ended || unreported.is_active() {
+                rows.push(row(span, take(&mut unreported.current), ended, false));
+            }
+            !ended
+        });
+        [rows, late_rows].map(|rows| {
+            let mut rows = blame::assign(rows, &workloads);
+            rows.sort_unstable_by(|a, b| a.workload.key.cmp(&b.workload.key));
+            for Row { usage, .. } in &mut rows {
+                Field::from_origin(Origin::Scheduler).for_each(|field| usage.increase(field, 0));
+            }
+            rows
+        })
+    }
+
+    pub fn workloads(&self) -> usize {
+        self.open.len() - ALWAYS_OPEN.len()
+    }
+
+    pub fn overflow_charges(&self) -> u64 {
+        self.overflow_charges
+    }
+
+    /// Finds the account that a cgroup's usage belongs in, or holds it until that is known.
+    fn assign(&mut self, tree: &Tree, id: CgroupId, more: Unreported, now_ns: u64) {
+        match tree.get(id) {
+            None => return self.add_to(Key::Unattributed, more),
+            Some(cgroup) if !cgroup.included => return,
+            Some(_) => {}
+        }
+        let mut next = Some(id);
+        while let Some((id, cgroup)) = next.and_then(|id| tree.owner(id)) {
+            match (cgroup.included, self.lasts(cgroup, now_ns)) {
+                (true, Some(true)) => return self.add_to_cgroup(cgroup, more),
+                (true, None) => return self.held.entry(id).or_default().add(more),
+                _ => next = cgroup.parent,
+            }
+        }
+        self.add_to_overflow(more);
+    }
+
+    /// Whom `waiter` is to blame for a cgroup's time. One too young to name passes it to an ancestor.
+    fn holder(&self, tree: &Tree, waiter: CgroupId, id: CgroupId, now_ns: u64) -> Holder {
+        if [CgroupId::IDLE, CgroupId::UNATTRIBUTED].contains(&id) {
+            return Holder::Unknown;
+        }
+        if !tree.get(id).is_some_and(|cgroup| cgroup.included) {
+            return Holder::Unnamed;
+        }
+        let owner = |id| tree.get(id).map(|cgroup| cgroup.owner);
+        if owner(id) == owner(waiter) {
+            return Holder::Own;
+        }
+        let owners =
+            std::iter::successors(tree.owner(id), |(_, cgroup)| tree.owner(cgroup.parent?));
+        let mut lasting =
+            owners.filter(|(_, it)| it.included && self.lasts(it, now_ns) == Some(true));
+        lasting.next().map_or(Holder::Unnamed, |(_, cgroup)| Holder::Workload(cgroup.key()))
+    }
+
+    /// Whether a cgroup reaches the minimum lifetime, or `None` if it is too soon to say.
+    fn lasts(&self, cgroup: &Cgroup, now_ns: u64) -> Option<bool> {
+        let Some(made_ns) = cgroup.made_mono_ns else { return Some(true) };
+        let age_ns = cgroup.removed_mono_ns.unwrap_or(now_ns).saturating_sub(made_ns);
+        let lasts = age_ns >= self.policy.min_lifetime_ns;
+        (lasts || cgroup.removed_mono_ns.is_some()).then_some(lasts)
+    }
+
+    fn add_to(&mut self, key: Key, more: Unreported) {
+        self.open.entry(key).or_default().unreported.add(more);
+    }
+
+    fn add_to_cgroup(&mut self, cgroup: &Cgroup, more: Unreported) {
+        if let Some(account) = self.open.get_mut(&cgroup.key()) {
+            // A container that was started again may have been renamed meanwhile.
+            if cgroup.removed_mono_ns.is_none() {
+                account.pending = Some(cgroup.pending.clone());
+            }
+            account.unreported.add(more);
+        } else if !more.is_active()
+            && more.current.samples.is_empty()
+            && more.current.tasks.is_empty()
+        {
+            // A cgroup that never runs, like most slices, is not a workload.
+        } else if self.workloads() < self.policy.max_workloads {
+            let pending = Some(cgroup.pending.clone());
+            self.open
+                .insert(cgroup.key(), Account { pending, unreported: more, is_reported: false });
+        } else {
+            self.add_to_overflow(more);
+        }
+    }
+
+    fn add_to_overflow(&mut self, more: Unreported) {
+        self.overflow_charges += u64::from(more.is_active());
+        self.add_to(Key::Overflow, more);
+    }
+}
+
+/// Takes `less_ns` off the wait, and off its parts in proportion.
+fn shorten_wait(usage: &mut Usage, less_ns: u64) {
+    let wait_ns = usage.wait_ns();
+    for field in [Field::WaitNs, Field::BlameThrottledNs, Field::BlameUnknownNs] {
+        usage.set(field, usage.get(field).map(|ns| rescale(ns, wait_ns - less_ns, wait_ns)));
+    }
+}

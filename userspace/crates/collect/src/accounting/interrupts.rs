@@ -1,0 +1,142 @@
+//! Shares out each CPU's interrupts and steal, as `/proc/stat` has them, among those who ran there.
+//!
+//! A task counts as having run where it last did. One that has exited counts nowhere.
+
+use std::collections::HashMap;
+
+use cgmeter_abi::CgroupId;
+use cgmeter_abi::stalls::ActiveTask;
+use cgmeter_model::{Field, Usage, rescale};
+
+use crate::probe::KernelFeatures;
+use crate::probe::host::CpuTimes;
+
+/// Less than one part in this many of a CPU is on every host, and holds nobody back.
+const LEAST_PART: u64 = 20;
+
+/// `/proc/stat` counts in steps of 10 ms, so one step says nothing.
+const LEAST_NS: u64 = 20_000_000;
+
+/// What one cgroup lost, and the CPUs on which it lost time to interrupts.
+#[derive(Default)]
+pub struct Taken {
+    pub usage: Usage,
+    pub interrupted_cpus: Vec<u32>,
+}
+
+/// `times` are the deltas over `elapsed_ns`, in which `tasks` ran.
+pub fn share(
+    times: &HashMap<u32, CpuTimes>,
+    tasks: &[ActiveTask],
+    elapsed_ns: u64,
+    kernel: KernelFeatures,
+) -> HashMap<CgroupId, Taken> {
+    let notable = |ns: u64| if ns >= LEAST_NS.max(elapsed_ns / LEAST_PART) { ns } else { 0 };
+    let mut by_cpu = HashMap::<u32, Vec<&ActiveTask>>::new();
+    for task in tasks {
+        if times.get(&task.cpu).is_some_and(|it| notable(it.interrupt_ns.max(it.steal_ns)) != 0) {
+            by_cpu.entry(task.cpu).or_default().push(task);
+        }
+    }
+    let mut taken = HashMap::<CgroupId, Taken>::new();
+    for (cpu, tasks) in by_cpu {
+        let CpuTimes { idle_ns, steal_ns, interrupt_ns } = times[&cpu];
+        let (threads, tasks): (Vec<_>, Vec<_>) = tasks.into_iter().partition(|it| is_ksoftirqd(it));
+        let sum = |tasks: &[&ActiveTask]| tasks.iter().map(|task| task.cpu_ns).sum::<u64>();
+        // `/proc/stat` counts that thread's time as softirq, though tasks only wait behind it.
+        let threaded_ns = sum(&threads).min(notable(interrupt_ns));
+        let (direct_ns, busy_ns) = (notable(interrupt_ns) - threaded_ns, sum(&tasks));
+        let all_ns = (busy_ns + idle_ns).max(elapsed_ns.saturating_sub(interrupt_ns + steal_ns));
+        for task in tasks {
+            let own = |ns| rescale(ns, task.cpu_ns, all_ns);
+            let behind_ns = rescale(task.wait_ns, threaded_ns, threaded_ns + busy_ns - task.cpu_ns);
+            let behind_ns = behind_ns.min(threaded_ns);
+            let (direct_ns, steal_ns) = (own(direct_ns), own(notable(steal_ns)));
+            let in_cpu_time_ns = direct_ns * u64::from(kernel.cpu_time_has_interrupts)
+                + steal_ns * u64::from(kernel.cpu_time_has_steal);
+            let parts = [
+                (Field::InterruptsStallNs, direct_ns + behind_ns),
+                (Field::StealStallNs, steal_ns),
+                (Field::StalledCpuNs, in_cpu_time_ns),
+                (Field::StalledWaitNs, behind_ns),
+            ];
+            let Taken { usage, interrupted_cpus } = taken.entry(task.cgroup).or_default();
+            parts
+                .into_iter()
+                .filter(|(_, ns)| *ns != 0)
+                .for_each(|(it, ns)| usage.increase(it, ns));
+            if direct_ns + behind_ns != 0 && interrupted_cpus.last() != Some(&cpu) {
+                interrupted_cpus.push(cpu);
+            }
+        }
+    }
+    taken
+}
+
+/// A task's wait was taken to be all on a run queue. This takes off what was under a quota, and returns
+/// the time lost to interrupts that remains.
+pub fn without_throttling(usage: &mut Usage) -> Option<u64> {
+    let (all_ns, behind_ns) =
+        (usage.get(Field::InterruptsStallNs)?, usage.or_zero(Field::StalledWaitNs));
+    let excess_ns = behind_ns
+        - behind_ns.min(usage.wait_ns().saturating_sub(usage.or_zero(Field::BlameThrottledNs)));
+    for (field, ns) in [(Field::InterruptsStallNs, all_ns), (Field::StalledWaitNs, behind_ns)] {
+        usage.set(field, Some(ns.saturating_sub(excess_ns)).filter(|ns| *ns != 0));
+    }
+    usage.get(Field::InterruptsStallNs)
+}
+
+fn is_ksoftirqd(task: &ActiveTask) -> bool {
+    task.is_kernel_thread != 0 && bytemuck::bytes_of(&task.comm).starts_with(b"ksoftirqd/")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: u64 = 1_000_000;
+
+    /// A second on CPU 1, in milliseconds: its idle, interrupts and steal, and the CPU time and wait of
+    /// `ksoftirqd` and two cgroups. Expects the first one's interrupts, steal, and wait among those.
+    fn check(times: [u64; 3], tasks: [[u64; 2]; 3], expected: [u64; 3]) {
+        let [idle_ns, interrupt_ns, steal_ns] = times.map(|ms| ms * MS);
+        let task = |(id, [cpu, wait]): (u64, [u64; 2])| ActiveTask {
+            cgroup: CgroupId(id),
+            cpu_ns: cpu * MS,
+            wait_ns: wait * MS,
+            comm: bytemuck::cast(*b"ksoftirqd/1\0\0\0\0\0"),
+            cpu: 1,
+            is_kernel_thread: (id == 1).into(),
+            ..bytemuck::Zeroable::zeroed()
+        };
+        let (times, tasks) =
+            ([(1, CpuTimes { idle_ns, steal_ns, interrupt_ns })], (1..).zip(tasks));
+        let mut taken = share(
+            &times.into(),
+            &Vec::from_iter(tasks.map(task)),
+            1000 * MS,
+            KernelFeatures::default(),
+        );
+        let usage = taken.remove(&CgroupId(2)).unwrap_or_default().usage;
+        let fields = [Field::InterruptsStallNs, Field::StealStallNs, Field::StalledWaitNs];
+        assert_eq!(fields.map(|field| usage.or_zero(field) / MS), expected);
+    }
+
+    #[test]
+    fn each_loses_by_how_long_it_ran_there() {
+        check([0, 600, 0], [[0, 0], [400, 0], [0, 0]], [600, 0, 0]);
+        check([0, 200, 200], [[0, 0], [150, 0], [450, 0]], [50, 50, 0]);
+        check([600, 200, 0], [[0, 0], [200, 0], [0, 0]], [50, 0, 0]);
+    }
+
+    #[test]
+    fn a_wait_behind_ksoftirqd_is_lost_to_interrupts() {
+        check([0, 700, 0], [[500, 0], [500, 500], [0, 0]], [700, 0, 500]);
+        check([0, 300, 0], [[300, 0], [400, 600], [300, 700]], [300, 0, 300]);
+    }
+
+    #[test]
+    fn what_every_host_has_is_no_stall() {
+        check([0, 40, 10], [[0, 0], [950, 0], [0, 0]], [0, 0, 0]);
+    }
+}

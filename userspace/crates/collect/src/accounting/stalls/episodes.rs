@@ -1,0 +1,269 @@
+//! Follows each workload's stalls: when they begin or change, which calls for a closer look, and
+//! which look explains which of them.
+//!
+//! Looks are paid for from savings that grow at a tenth of the time, so whatever the workloads do, no
+//! hook is attached for longer than that. The last look that they hold is kept for a serious episode.
+
+use std::collections::HashMap;
+
+use cgmeter_model::{Key, Resource};
+
+use super::{Causes, MEASURED};
+
+const SECOND: u64 = 1_000_000_000;
+
+/// A little over the 2 s after which the kernel brings `memory.stat` up to date at the latest.
+pub const LOOK_NS: u64 = 2_200_000_000;
+const LOOK_PART: u64 = 10;
+const MOST_SAVED_NS: u64 = 3 * LOOK_NS;
+
+/// How long a workload that has had a look must leave the last one to others.
+const PAUSE_NS: u64 = 30 * SECOND;
+
+/// How long causes are good for, while the stalls go on unchanged.
+const REFRESH_NS: u64 = 60 * SECOND;
+
+/// An episode begins with a stall of one part in this many of the time.
+const LEAST_PART: u64 = 10;
+
+/// It ends after this long without. A stall that does not end is seen only at each reading.
+const QUIET_NS: u64 = 3 * SECOND;
+const QUIET_WHILE_HUNG_NS: u64 = 25 * SECOND;
+
+/// A look that ends within this time of an episode's start has seen too little to rule anything out.
+const PREMATURE_NS: u64 = SECOND;
+
+/// Another begins if the mean length of a stall changes by this factor.
+const CHANGE: u64 = 3;
+
+pub struct Episodes {
+    watched: HashMap<Key, Watched>,
+    checked_ns: u64,
+    saved_ns: u64,
+}
+
+#[derive(Default)]
+struct Watched {
+    /// Since the last check: the stalls by [`MEASURED`], how many ended, and whether it was killed.
+    recent_ns: [u64; 3],
+    ended: u64,
+    was_killed: bool,
+    /// The part of `recent_ns` that was in an interval which has ended.
+    closed_ns: [u64; 3],
+    /// What `recent_ns` was at the last check that found any.
+    checked_ns: [u64; 3],
+    /// The stalls that no look has explained yet.
+    unexplained_ns: [u64; 3],
+    episode: Option<Episode>,
+    explanation: Option<Explanation>,
+    /// The causes of the interval's stalls so far, and how much its findings stand for.
+    interval: Causes,
+    findings_weight: u64,
+    /// When a look was last taken for its sake.
+    served_ns: Option<u64>,
+}
+
+struct Episode {
+    began_ns: u64,
+    /// The longest among [`MEASURED`].
+    kind: Option<usize>,
+    /// `None` while none has ended.
+    mean_ns: Option<u64>,
+    last_stalled_ns: u64,
+    has_kill: bool,
+    /// Whether it has had a kill, or at its last check a stall of half of the time.
+    is_serious: bool,
+}
+
+struct Explanation {
+    causes: Causes,
+    at_ns: u64,
+    looked_ns: u64,
+}
+
+impl Episodes {
+    pub fn new(now_ns: u64) -> Self {
+        Self { watched: HashMap::new(), checked_ns: now_ns, saved_ns: MOST_SAVED_NS }
+    }
+
+    pub fn add_stalls(&mut self, key: Key, resource: Resource, ns: u64, ended: u64) {
+        let watched = self.watched.entry(key).or_default();
+        watched.ended += ended;
+        if let Some(at) = MEASURED.iter().position(|it| *it == resource) {
+            watched.recent_ns[at] += ns;
+        }
+    }
+
+    pub fn add_kill(&mut self, key: Key) {
+        self.watched.entry(key).or_default().was_killed = true;
+    }
+
+    /// To be called about once a second.
+    pub fn check(&mut self, now_ns: u64) {
+        let elapsed_ns = now_ns - std::mem::replace(&mut self.checked_ns, now_ns);
+        self.saved_ns = (self.saved_ns + elapsed_ns / LOOK_PART).min(MOST_SAVED_NS);
+        self.watched.values_mut().for_each(|watched| watched.check(now_ns, elapsed_ns));
+    }
+
+    /// Whether a look is to begin now, in which case it is paid for. `is_wanted` asks for one anyway.
+    pub fn take_look(&mut self, now_ns: u64, is_wanted: bool) -> bool {
+        let is_new = Watched::is_unexplained;
+        let has_paused = |it: &Watched| it.served_ns.is_none_or(|ns| now_ns - ns >= PAUSE_NS);
+        let is_stale = |it: &Watched| {
+            it.episode.is_some()
+                && it.explanation.as_ref().is_none_or(|it| now_ns - it.at_ns >= REFRESH_NS)
+        };
+        let is_serious = |it: &Watched| it.episode.as_ref().is_some_and(|it| it.is_serious);
+        let is_due = match self.saved_ns / LOOK_NS {
+            0 => false,
+            // Pods that start all stall a little, and some workloads change all the time.
+            1 => self.watched.values().any(|it| is_new(it) && is_serious(it) && has_paused(it)),
+            2 => self.watched.values().any(is_new),
+            _ => is_wanted || self.watched.values().any(is_stale),
+        };
+        if is_due {
+            self.saved_ns -= LOOK_NS;
+            self.watched
+                .values_mut()
+                .filter(|it| is_new(it))
+                .for_each(|it| it.served_ns = Some(now_ns));
+        }
+        is_due
+    }
+
+    /// Those that a look should explain, the worst first.
+    pub fn stalled(&self) -> Vec<Key> {
+        let rank = |it: &Watched| {
+            (
+                it.was_killed || it.episode.is_some(),
+                it.recent_ns.iter().chain(&it.unexplained_ns).sum::<u64>(),
+            )
+        };
+        let ranked = self.watched.iter().map(|(key, watched)| (rank(watched), key));
+        let mut ranked = Vec::from_iter(
+            ranked.filter(|((is_in_episode, ns), _)| *is_in_episode || *ns >= SECOND / 200),
+        );
+        ranked.sort_unstable_by(|a, b| b.cmp(a));
+        ranked.into_iter().map(|(_, key)| key.clone()).collect()
+    }
+
+    /// Whether the workload has been stalled on memory, and whether it has been killed for that.
+    pub fn memory_trouble(&self, key: &Key) -> [bool; 2] {
+        let Some(it) = self.watched.get(key) else { return [false; 2] };
+        let was_killed = it.was_killed || it.episode.as_ref().is_some_and(|it| it.has_kill);
+        let [_, memory_ns, _] = plus(plus(it.recent_ns, it.unexplained_ns), it.checked_ns);
+        [was_killed || memory_ns != 0, was_killed]
+    }
+
+    /// Whether a look that has lasted `looked_ns` knows enough to replace what is known of a workload.
+    pub fn is_improved_by(&self, key: &Key, looked_ns: u64) -> bool {
+        let known = self.watched.get(key).and_then(|it| it.explanation.as_ref());
+        known.is_none_or(|known| looked_ns >= known.looked_ns.min(LOOK_NS))
+    }
+
+    pub fn explain(&mut self, key: Key, causes: Causes, at_ns: u64, looked_ns: u64) {
+        self.watched.entry(key).or_default().explanation =
+            Some(Explanation { causes, at_ns, looked_ns });
+    }
+
+    /// The causes of the stalls of the interval that began at `start_ns` and ends now.
+    pub fn close(&mut self, start_ns: u64, now_ns: u64) -> HashMap<Key, Causes> {
+        let mut all = HashMap::new();
+        self.watched.retain(|key, watched| {
+            // What has come since the last check is this interval's, though the next check judges it.
+            watched.unexplained_ns = plus(watched.unexplained_ns, watched.unclosed_ns());
+            watched.closed_ns = watched.recent_ns;
+            watched.attribute();
+            let mut causes = std::mem::take(&mut watched.interval);
+            watched.findings_weight = 0;
+            let at_ns = watched.explanation.as_ref().map(|it| it.at_ns);
+            causes.findings.look_age_ns =
+                at_ns.and_then(|ns| start_ns.checked_sub(ns)).filter(|ns| *ns > LOOK_NS);
+            all.insert(key.clone(), causes);
+            let has_recent = watched.recent_ns != [0; 3] || watched.was_killed;
+            has_recent
+                || watched.episode.is_some()
+                || watched.served_ns.is_some_and(|ns| now_ns - ns < PAUSE_NS)
+        });
+        all
+    }
+}
+
+impl Watched {
+    fn check(&mut self, now_ns: u64, elapsed_ns: u64) {
+        self.unexplained_ns = plus(self.unexplained_ns, self.unclosed_ns());
+        let (recent_ns, ended) = (self.recent_ns, self.ended);
+        (self.recent_ns, self.closed_ns, self.ended) = Default::default();
+        let total_ns: u64 = recent_ns.iter().sum();
+        let has_kill = std::mem::take(&mut self.was_killed);
+        if has_kill || total_ns > elapsed_ns / LEAST_PART {
+            self.checked_ns = recent_ns;
+            let is_serious = has_kill || total_ns > elapsed_ns / 2;
+            let kind = (0..MEASURED.len()).find(|at| recent_ns[*at] > total_ns / 4 * 3);
+            let new = Episode {
+                began_ns: now_ns,
+                kind,
+                mean_ns: total_ns.checked_div(ended),
+                last_stalled_ns: now_ns,
+                has_kill,
+                is_serious,
+            };
+            match &mut self.episode {
+                Some(old) if old.is_like(&new) => {
+                    (old.last_stalled_ns, old.is_serious) = (now_ns, is_serious || old.has_kill)
+                }
+                _ => {
+                    // A look that is going on has seen the change itself, if too briefly for a guess.
+                    self.explanation
+                        .take_if(|it| now_ns - it.at_ns > elapsed_ns || it.causes.is_guess());
+                    self.episode = Some(new);
+                }
+            }
+        }
+        if self.explanation.is_some() {
+            self.attribute();
+        }
+        self.episode.take_if(|it| {
+            now_ns - it.last_stalled_ns > it.mean_ns.map_or(QUIET_WHILE_HUNG_NS, |_| QUIET_NS)
+        });
+        if self.episode.is_none() {
+            self.explanation.take_if(|it| now_ns - it.at_ns > QUIET_NS);
+        }
+    }
+
+    fn is_unexplained(&self) -> bool {
+        let Some(episode) = &self.episode else { return false };
+        self.explanation.as_ref().is_none_or(|Explanation { causes, at_ns, .. }| {
+            *at_ns < episode.began_ns + PREMATURE_NS && (causes.is_guess() || !causes.is_telling())
+        })
+    }
+
+    fn unclosed_ns(&self) -> [u64; 3] {
+        std::array::from_fn(|at| self.recent_ns[at] - self.closed_ns[at])
+    }
+
+    fn attribute(&mut self) {
+        let causes = self.explanation.as_ref().map(|it| &it.causes);
+        let stalls_ns = std::mem::take(&mut self.unexplained_ns);
+        self.interval.add(causes, stalls_ns);
+        // The findings of an incident outweigh those of the ordinary stalls before and after it.
+        let Some(causes) = causes else { return };
+        let weight = (1 + stalls_ns.iter().sum::<u64>()) * if causes.is_telling() { 8 } else { 1 };
+        if weight >= self.findings_weight {
+            (self.interval.findings, self.findings_weight) = (causes.findings.clone(), weight);
+        }
+    }
+}
+
+impl Episode {
+    fn is_like(&self, other: &Self) -> bool {
+        let means_ns = self.mean_ns.zip(other.mean_ns);
+        (self.has_kill || !other.has_kill)
+            && self.kind.zip(other.kind).is_none_or(|(a, b)| a == b)
+            && means_ns.is_none_or(|(a, b)| a.max(b) <= CHANGE * a.min(b))
+    }
+}
+
+fn plus(a: [u64; 3], b: [u64; 3]) -> [u64; 3] {
+    std::array::from_fn(|at| a[at] + b[at])
+}

@@ -1,0 +1,137 @@
+//! What a workload's tasks did, until it becomes the details of a row.
+
+use std::cmp::Reverse;
+
+use cgmeter_abi::stalls::ActiveTask;
+use cgmeter_model::round_estimate;
+use cgmeter_model::{Field, MOST_PROCESSES, Process, Row, Threads};
+
+/// Past twice this many, all but this many of the busiest are forgotten.
+const KEPT_PROCESSES: usize = 128;
+
+/// A process that ran and waited for less than one part in this many of the time is not listed.
+const LEAST_ACTIVITY: u64 = 1000;
+
+/// Threads are counted for a workload that waited for itself for one part in this many of the time.
+const LEAST_OWN_WAIT: u64 = 100;
+
+#[derive(Default)]
+pub struct Tasks {
+    /// A process can be here more than once.
+    processes: Vec<TaskTimes>,
+    threads: Option<Threads>,
+    longest_wait_ns: Option<u64>,
+}
+
+struct TaskTimes {
+    /// The process's id, or zero, and its `comm`.
+    process: (u32, [u64; 2]),
+    cpu_ns: u64,
+    wait_ns: u64,
+    real_time_ns: u64,
+}
+
+impl Tasks {
+    /// Those of one listing, on a host with so many CPUs.
+    pub fn living(tasks: &[ActiveTask], cpus: u32) -> Self {
+        let times = |it: &ActiveTask| TaskTimes {
+            process: (it.tgid, it.comm),
+            cpu_ns: it.cpu_ns,
+            wait_ns: it.wait_ns,
+            real_time_ns: if it.is_real_time != 0 && it.is_kernel_thread == 0 {
+                it.cpu_ns
+            } else {
+                0
+            },
+        };
+        let allowed_cpus = tasks.iter().map(|task| task.allowed_cpus.min(cpus)).max().unwrap_or(0);
+        let threads = Some(Threads { active: tasks.len() as u32, allowed_cpus });
+        Self { processes: tasks.iter().map(times).collect(), threads, longest_wait_ns: None }
+    }
+
+    pub fn exited(tgid: u32, comm: [u64; 2], [cpu_ns, wait_ns]: [u64; 2]) -> Self {
+        Self {
+            processes: vec![TaskTimes { process: (tgid, comm), cpu_ns, wait_ns, real_time_ns: 0 }],
+            ..Self::default()
+        }
+    }
+
+    pub fn waited(ns: u64) -> Self {
+        Self { longest_wait_ns: Some(ns), ..Self::default() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.processes.is_empty() && self.longest_wait_ns.is_none()
+    }
+
+    pub fn add(&mut self, mut other: Self) {
+        if self.processes.len() < other.processes.len() {
+            std::mem::swap(self, &mut other);
+        }
+        self.longest_wait_ns = self.longest_wait_ns.max(other.longest_wait_ns);
+        self.threads = self.threads.into_iter().chain(other.threads).max_by_key(|it| it.active);
+        self.processes.append(&mut other.processes);
+        if self.processes.len() > 2 * KEPT_PROCESSES {
+            self.keep_busiest(KEPT_PROCESSES);
+        }
+    }
+
+    /// The row must have its blame.
+    pub fn describe(mut self, row: &mut Row) {
+        self.keep_busiest(MOST_PROCESSES);
+        let Row { span, usage, details, .. } = row;
+        let is_notable = |it: &TaskTimes| it.cpu_ns + it.wait_ns >= span.ns() / LEAST_ACTIVITY;
+        let process = |TaskTimes { process: (tgid, comm), cpu_ns, wait_ns, real_time_ns }| {
+            let comm =
+                bytemuck::bytes_of(&comm).split(|byte| *byte == 0).next().unwrap_or_default();
+            Process {
+                pid: (tgid != 0).then_some(tgid),
+                comm: String::from_utf8_lossy(comm).into_owned(),
+                // A task that has been moved brings along what it did since the last listing.
+                cpu_ns: round_estimate(cpu_ns).min(usage.cpu_ns()),
+                wait_ns: round_estimate(wait_ns).min(usage.wait_ns()),
+                real_time_ns: round_estimate(real_time_ns).min(usage.cpu_ns()),
+            }
+        };
+        details.processes = self.processes.into_iter().filter(is_notable).map(process).collect();
+        details.longest_wait_ns = self.longest_wait_ns;
+        if usage.or_zero(Field::BlameSelfNs) > span.ns() / LEAST_OWN_WAIT {
+            details.findings_mut().threads = self.threads;
+        }
+    }
+
+    fn keep_busiest(&mut self, count: usize) {
+        self.processes.sort_unstable_by_key(|it| it.process);
+        self.processes.dedup_by(|more, sum| {
+            let is_same = more.process == sum.process;
+            if is_same {
+                (sum.cpu_ns, sum.wait_ns) = (sum.cpu_ns + more.cpu_ns, sum.wait_ns + more.wait_ns);
+                sum.real_time_ns += more.real_time_ns;
+            }
+            is_same
+        });
+        self.processes.sort_by_key(|it| Reverse((it.cpu_ns, it.wait_ns)));
+        self.processes.truncate(count);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cgmeter_testing::sample;
+
+    use super::*;
+
+    #[test]
+    fn the_busiest_processes_outlast_a_crowd_and_those_that_exited_count_by_name() {
+        const MS: u64 = 1 << 20;
+        let (comm, mut tasks) = (bytemuck::cast(*b"cc\0 old name    "), Tasks::default());
+        for tgid in 1..1000 {
+            tasks.add(Tasks::exited(0, comm, [MS / 8, 0]));
+            tasks.add(Tasks::exited(tgid, comm, [if tgid == 7 { 9 * MS } else { 1 }, 0]));
+        }
+        let mut row = sample::row(sample::cgroup("/build"), &[(Field::CpuNs, 200 * MS)]);
+        tasks.describe(&mut row);
+        let listed = row.details.processes.iter().map(|it| (it.pid, &*it.comm, it.cpu_ns / MS));
+        assert_eq!(Vec::from_iter(listed), [(None, "cc", 125), (Some(7), "cc", 9)]);
+    }
+}

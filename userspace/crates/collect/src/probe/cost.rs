@@ -1,0 +1,86 @@
+//! What the programs have cost: the full path by their own clock, and the rest by calibration.
+
+use anyhow::{Context, Result};
+use bytemuck::Zeroable;
+use cgmeter_abi::{CpuState, ProgramCost};
+use cgmeter_model::Cost;
+
+use super::interrupts::{InterruptTotals, Reason};
+use super::{Probe, fixed_cost};
+
+/// What a call into a short program is taken to cost where that has not been measured.
+const USUAL_FIXED_NS: u64 = 100;
+
+#[derive(Default)]
+pub struct CostMeter {
+    cost: Cost,
+    /// Each CPU's own sums at the last look. They restart when it goes offline.
+    last: Vec<ProgramCost>,
+}
+
+impl Probe {
+    /// Must come before [`begin`](Self::begin). It takes some tenths of a second, so the commands
+    /// that do not report the cost go without.
+    pub fn measure_fixed_cost(&mut self) -> Result<()> {
+        let (programs, cpus, mut link) = (&mut self.programs, &self.cpus, None);
+        let measured = fixed_cost::measure_ns(|attach| {
+            link.take();
+            if attach {
+                cpus.set_states(&CpuState::never_sampling())?;
+                link = Some(programs.link("sched_switch")?);
+            }
+            Ok(())
+        });
+        drop(link);
+        self.cpus.set_states(&CpuState::zeroed())?;
+        self.meter.cost.fixed_ns = Some(measured.context("timing the short path")?);
+        Ok(())
+    }
+
+    /// As of the last reading.
+    pub fn cost(&self) -> Cost {
+        let InterruptTotals { counts, ns } = self.cpus.interrupts.sent.clone();
+        let count = |reason: Reason| (reason.to_string(), *counts.get(&reason).unwrap_or(&0));
+        let interrupts = Reason::ALL.map(count).into();
+        let progress_ns = self.progress.as_ref().ok().map(|sampler| sampler.cost_ns);
+        Cost { interrupts, interrupt_ns: ns, progress_ns, ..self.meter.cost.clone() }
+    }
+
+    /// For each online CPU, as of the last reading.
+    pub fn switches_by_cpu(&self) -> Vec<u64> {
+        let spent = |number| self.meter.last.get(number as usize).copied().unwrap_or_default();
+        self.cpus.numbers().map(spent).map(|it| it.short_switches + it.full_switches).collect()
+    }
+
+    /// The hook on wakeups is another short program, and runs about once for each switch.
+    pub(super) fn wakeup_cost_ns(&self) -> u64 {
+        let each_ns = self.meter.cost.fixed_ns.unwrap_or(USUAL_FIXED_NS);
+        if self.sleep_correction.hooks_wakeups() { each_ns } else { 0 }
+    }
+}
+
+impl CostMeter {
+    pub fn update(&mut self, states: &[CpuState]) {
+        self.last.resize(states.len(), ProgramCost::default());
+        let (cost, mut reads_ns) = (&mut self.cost, Vec::new());
+        for (CpuState { budget, group, .. }, last) in states.iter().zip(&mut self.last) {
+            let new = |field: fn(&ProgramCost) -> u64| {
+                let now = field(&budget.spent);
+                now.checked_sub(field(last)).unwrap_or(now)
+            };
+            let switches = new(|spent| spent.short_switches) + new(|spent| spent.full_switches);
+            cost.reads += new(|spent| spent.reads);
+            cost.read_ns += new(|spent| spent.read_ns);
+            cost.switches += switches;
+            cost.full_switches += new(|spent| spent.full_switches);
+            cost.full_ns += new(|spent| spent.full_ns);
+            cost.switch_ns += new(|spent| spent.full_ns) + switches * cost.fixed_ns.unwrap_or(0);
+            cost.wakeup_ns += switches * budget.wakeup_ns;
+            cost.stall_ns += new(|spent| spent.untimed_ns);
+            *last = budget.spent;
+            reads_ns.extend((group.len != 0).then_some(budget.read_ns));
+        }
+        reads_ns.sort_unstable();
+        cost.each_read_ns = reads_ns.get(reads_ns.len() / 2).copied();
+    }
+}

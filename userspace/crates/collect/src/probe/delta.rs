@@ -1,0 +1,204 @@
+//! From two readings of a kernel row to the [`Usage`] between them.
+
+use cgmeter_abi::{EventSums, SHORT_WAIT_NS, SamplingTotals, SchedTotals, WAIT_BUCKETS};
+use cgmeter_model::{EventCount, Field, Usage, rescale};
+
+/// A cgroup's charges, with what the short path skipped still apart from the samples. The two can
+/// be in different shards.
+#[derive(Default)]
+pub struct RowDelta {
+    usage: Usage,
+    sampling: SamplingTotals,
+}
+
+impl RowDelta {
+    /// Every sum in the kernel wraps, so each difference does too.
+    pub fn add(&mut self, before: &[u64], after: &[u64]) {
+        let ((sched0, events0), (sched1, events1)) = (split(before), split(after));
+        let fields = fields(sched0).into_iter().zip(fields(sched1));
+        let mut usage: Usage = fields
+            .map(|((field, before), (_, after))| (field, after.wrapping_sub(before)))
+            .collect();
+        usage.charged_ns = sched1.held_ns.wrapping_sub(sched0.held_ns);
+        let last = (0..WAIT_BUCKETS).rfind(|&i| sched1.waits[i] != sched0.waits[i]);
+        let buckets = 0..last.map_or(0, |last| last + 1);
+        usage.waits =
+            buckets.map(|i| sched1.waits[i].wrapping_sub(sched0.waits[i]).into()).collect();
+        let event = |(before, after): (&EventSums, &EventSums)| EventCount {
+            count: after.totals.count.wrapping_sub(before.totals.count),
+            counted_ns: after.totals.counted_ns.wrapping_sub(before.totals.counted_ns),
+            imputed_ns: after.imputed_ns.wrapping_sub(before.imputed_ns),
+        };
+        usage.events = events0.iter().zip(events1).map(event).collect();
+        self.usage.absorb(usage);
+
+        let words = |totals: &SchedTotals| bytemuck::cast::<_, [u64; 6]>(totals.sampling);
+        let sums = bytemuck::cast_mut::<_, [u64; 6]>(&mut self.sampling);
+        for (sum, (before, after)) in
+            sums.iter_mut().zip(words(sched0).into_iter().zip(words(sched1)))
+        {
+            *sum += after.wrapping_sub(before);
+        }
+    }
+
+    /// Fits the samples to the exact totals. `bounds_ns` are those of the buckets.
+    pub fn into_usage(self, bounds_ns: &[u64]) -> Usage {
+        let Self { mut usage, sampling } = self;
+        let skipped_held_ns = match sampling.imputed_cpu_ns {
+            0 => sampling.skipped_cpu_ns,
+            imputed_ns => rescale(sampling.skipped_cpu_ns, sampling.imputed_held_ns, imputed_ns),
+        };
+        let held_ns = usage.charged_ns + skipped_held_ns;
+        convert_to_cpu_time(&mut usage, held_ns);
+        if sampling.skipped_waits != 0 || sampling.imputed_waits != 0 {
+            place_skipped_waits(&mut usage.waits, &sampling, bounds_ns);
+            usage.set(Field::SkippedWaits, Some(sampling.skipped_waits).filter(|it| *it != 0));
+        }
+        usage
+    }
+}
+
+/// Events are counted from switch to switch, for `held_ns` in all, but the kernel starts a task's
+/// clock sooner and stops it for steal. So that no count is scaled by that difference, the time for
+/// which each was counted becomes the same share of the CPU time.
+fn convert_to_cpu_time(usage: &mut Usage, held_ns: u64) {
+    // A reading can catch a slice in one field and not yet in the other.
+    usage.charged_ns = if usage.cpu_ns() == 0 { held_ns } else { usage.cpu_ns() };
+    for event in usage.events.iter_mut().filter(|_| held_ns != 0) {
+        event.counted_ns = rescale(event.counted_ns, usage.charged_ns, held_ns);
+        event.imputed_ns = rescale(event.imputed_ns, usage.charged_ns, held_ns);
+    }
+}
+
+/// Makes the buckets of the short waits add up to their exact number.
+fn place_skipped_waits(waits: &mut Vec<u64>, sampling: &SamplingTotals, bounds_ns: &[u64]) {
+    let bucket_of = |ns: u64| bounds_ns.partition_point(|bound_ns| *bound_ns < ns);
+    let short_buckets = bucket_of(SHORT_WAIT_NS) + 1;
+    waits.resize(waits.len().max(short_buckets), 0);
+    let short = &mut waits[..short_buckets];
+    let mut rest_weight: u64 = short.iter().sum();
+    if sampling.imputed_waits == 0 || rest_weight == 0 {
+        // With no sample, only their mean is known.
+        let mean_ns = sampling.skipped_wait_ns / sampling.skipped_waits.max(1);
+        short[bucket_of(mean_ns.min(SHORT_WAIT_NS))] += sampling.skipped_waits;
+    } else {
+        let mut rest =
+            (rest_weight + sampling.skipped_waits).saturating_sub(sampling.imputed_waits);
+        for count in short {
+            let weight = std::mem::replace(count, rescale(rest, *count, rest_weight));
+            (rest, rest_weight) = (rest - *count, rest_weight - weight);
+        }
+    }
+    waits.truncate(waits.iter().rposition(|count| *count != 0).map_or(0, |last| last + 1));
+}
+
+/// The field that each of the kernel's sums goes into.
+fn fields(totals: &SchedTotals) -> impl IntoIterator<Item = (Field, u64)> {
+    [
+        (Field::CpuNs, totals.cpu_ns),
+        (Field::FinishedWaitNs, totals.wait_ns),
+        (Field::WaitNs, totals.wait_ns),
+        (Field::VoluntarySwitches, totals.voluntary_switches),
+        (Field::InvoluntarySwitches, totals.involuntary_switches),
+        (Field::BlameThrottledNs, totals.throttled_ns),
+        (Field::BlameUnknownNs, totals.unplaced_ns),
+    ]
+}
+
+fn split(words: &[u64]) -> (&SchedTotals, &[EventSums]) {
+    let (sched, events) = bytemuck::cast_slice(words).split_at(size_of::<SchedTotals>());
+    (bytemuck::from_bytes(sched), bytemuck::cast_slice::<u8, _>(events))
+}
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::Zeroable;
+    use cgmeter_abi::KernelRow;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn words(row: &KernelRow) -> &[u64] {
+        bytemuck::cast_slice(&bytemuck::bytes_of(row)[..KernelRow::size_with(1)])
+    }
+
+    /// The first three buckets are short.
+    const BOUNDS_NS: [u64; 4] = [1_000, 10_000, SHORT_WAIT_NS, 10_000_000];
+
+    fn between(before: &KernelRow, after: &KernelRow) -> Usage {
+        let mut delta = RowDelta::default();
+        delta.add(words(before), words(after));
+        delta.into_usage(&BOUNDS_NS)
+    }
+
+    fn waits_after(buckets: [u32; 4], sampling: SamplingTotals) -> Vec<u64> {
+        let mut row = KernelRow::zeroed();
+        row.sched.waits[..4].copy_from_slice(&buckets);
+        row.sched.sampling = sampling;
+        let usage = between(&KernelRow::zeroed(), &row);
+        assert_eq!(usage.or_zero(Field::SkippedWaits), sampling.skipped_waits);
+        usage.waits
+    }
+
+    #[test]
+    fn skipped_waits_take_the_shape_of_the_samples_and_leave_the_long_ones_alone() {
+        // Four samples that each stand for ten.
+        let sampling =
+            SamplingTotals { skipped_waits: 96, imputed_waits: 36, ..Default::default() };
+        assert_eq!(waits_after([30, 0, 10, 7], sampling), [75, 0, 25, 7]);
+        let sampling = SamplingTotals { skipped_waits: 0, ..sampling };
+        assert_eq!(waits_after([30, 0, 10, 0], sampling), [3, 0, 1]);
+    }
+
+    #[test]
+    fn with_no_sample_they_share_the_bucket_of_their_mean() {
+        let sampling =
+            SamplingTotals { skipped_waits: 5, skipped_wait_ns: 25_000, ..Default::default() };
+        assert_eq!(waits_after([1, 0, 0, 2], sampling), [1, 5, 0, 2]);
+    }
+
+    #[test]
+    fn events_are_scaled_to_the_time_between_switches_and_not_to_the_cpu_time() {
+        let mut row = KernelRow::zeroed();
+        (row.sched.cpu_ns, row.sched.held_ns, row.events[0].totals.counted_ns) = (1_000, 50, 50);
+        let coverage = |row: &KernelRow| {
+            let usage = between(&KernelRow::zeroed(), row);
+            usage.coverage(usage.events[0])
+        };
+        assert_eq!(coverage(&row), 1.0);
+        row.sched.sampling.skipped_cpu_ns = 950;
+        assert_eq!(coverage(&row), 0.05);
+        // The samples were on the CPU for half of their CPU time.
+        (row.sched.sampling.imputed_cpu_ns, row.sched.sampling.imputed_held_ns) = (950, 450);
+        assert_eq!(coverage(&row), 0.1);
+    }
+
+    proptest! {
+        #![proptest_config(cgmeter_testing::seeded())]
+
+        /// The rows start within reach of their limits, so most cases wrap.
+        #[test]
+        fn readings_add_up_to_what_was_charged_even_across_a_wrap(
+            headroom in 0..1_u32 << 30,
+            charges in prop::collection::vec((0..1_u32 << 30, 0..WAIT_BUCKETS), 1..20),
+        ) {
+            let mut row = KernelRow::zeroed();
+            row.sched.waits.fill(u32::MAX - headroom);
+            row.sched.cpu_ns = u64::MAX - u64::from(headroom);
+            row.events[0].totals.count = u64::MAX - u64::from(headroom);
+            let (mut total, mut waits) = (Usage::default(), vec![0; WAIT_BUCKETS]);
+            for &(amount, bucket) in &charges {
+                let before = row;
+                row.sched.waits[bucket] = row.sched.waits[bucket].wrapping_add(amount);
+                row.sched.cpu_ns = row.sched.cpu_ns.wrapping_add(amount.into());
+                row.events[0].totals.count = row.events[0].totals.count.wrapping_add(amount.into());
+                waits[bucket] += u64::from(amount);
+                total.add(&between(&before, &row));
+            }
+            let charged: u64 = waits.iter().sum();
+            prop_assert_eq!((total.cpu_ns(), total.events[0].count), (charged, charged));
+            total.waits.resize(WAIT_BUCKETS, 0);
+            prop_assert_eq!(total.waits, waits);
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! The programs that sample progress. They are attached only for a turn, and have a share of the
+//! budget to themselves.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use aya::Btf;
+use aya::programs::perf_event::{
+    PerfEventConfig, PerfEventLink, PerfEventScope, SamplePolicy, SoftwareEvent,
+};
+use aya::programs::tp_btf::BtfTracePointLink;
+use aya::programs::{BtfTracePoint, PerfEvent};
+use bytemuck::Zeroable;
+use cgmeter_abi::progress::{
+    PROGRESS_EVENTS, ProgressControl, ProgressRing, ProgressSample, RING_SAMPLES,
+};
+use cgmeter_events::Plan;
+
+use super::interrupts::Reason;
+use super::programs::{Programs, explain};
+use super::sys::RawMap;
+use super::{Probe, Uncountable, mono_ns};
+
+const AT_SWITCH: &str = "progress_at_switch";
+const AT_TICK: &str = "progress_at_tick";
+
+/// The timer's period is the shortest that the budget allows, within these.
+const PERIODS_NS: [u64; 2] = [1_000_000, 8_000_000];
+
+/// How many switches may end a sample: at least this many in a period, and at most in a millisecond. With the tick,
+/// that fills a ring in 73 ms at the soonest.
+const SWITCHES: u64 = 6;
+pub const DRAIN_PERIOD: Duration = Duration::from_millis(40);
+
+/// So many of a ring's oldest samples may be overwritten while it is copied.
+const UNSAFE_SAMPLES: u64 = 16;
+
+/// A sample's work beyond its readings, and a switch that ends none: the kernel's call of one more program.
+const SAMPLE_NS: u64 = 150;
+const SKIPPED_SWITCH_NS: u64 = 40;
+
+#[derive(Clone, Copy)]
+pub struct ProgressOptions {
+    /// The columns of the progress event, cycles and `llc-misses`.
+    pub columns: [Option<usize>; PROGRESS_EVENTS],
+    /// The share of the time in which it samples, and of the budget that is set aside for it.
+    pub duty: f64,
+    pub budget_share: f64,
+}
+
+pub struct ProgressSampler {
+    options: ProgressOptions,
+    /// The share of a CPU that it may take during a turn.
+    allowance: f64,
+    controls: RawMap<u32>,
+    rings: RawMap<u32>,
+    turn: Option<Turn>,
+    /// Samples that were overwritten before they were read, and an estimate of what all have cost.
+    pub lost: u64,
+    pub cost_ns: u64,
+}
+
+struct Turn {
+    /// Each with how many samples its ring had had at the last look.
+    cpus: Vec<(u32, u64)>,
+    sample_ns: u64,
+    /// The share of one CPU that the timers and the skipped switches of all take.
+    standing_cost: f64,
+    drained_mono_ns: u64,
+    _links: (BtfTracePointLink, Vec<PerfEventLink>),
+}
+
+impl ProgressOptions {
+    /// The same with the columns that are really read, or why there can be no sampling.
+    pub(super) fn usable(
+        self,
+        plan: &Plan,
+        uncountable: &[Option<Uncountable>],
+        cpus: usize,
+    ) -> Result<Self, String> {
+        if let Some(progress) = self.columns[0].filter(|column| uncountable[*column].is_some()) {
+            return Err(format!(
+                "`{}` cannot be counted here; --progress-event can name another event",
+                plan.columns[progress].name
+            ));
+        }
+        let original = |column| {
+            plan.aliases.iter().find(|(alias, _)| *alias == column).map_or(column, |it| it.1)
+        };
+        let columns = self.columns.map(|column| column.map(original));
+        if cpus > 1 {
+            Ok(Self { columns, ..self })
+        } else {
+            Err("this host has one CPU".to_owned())
+        }
+    }
+}
+
+impl ProgressSampler {
+    pub fn load(
+        programs: &mut Programs,
+        btf: &Btf,
+        options: ProgressOptions,
+        budget: Option<f64>,
+    ) -> Result<Self> {
+        programs.get::<BtfTracePoint>(AT_SWITCH)?.load("sched_switch", btf).map_err(explain)?;
+        programs.get::<PerfEvent>(AT_TICK)?.load().map_err(explain)?;
+        Ok(Self {
+            options,
+            allowance: budget.map_or(1.0, |budget| budget * options.budget_share / options.duty),
+            controls: programs.take_raw_map("SAMPLING")?,
+            rings: programs.take_raw_map("PROGRESS")?,
+            turn: None,
+            lost: 0,
+            cost_ns: 0,
+        })
+    }
+}
+
+impl Probe {
+    /// Samples `cpus`, with a timer on those of them that are `busy`. `switch_rates` has every CPU's switches a
+    /// second. All together should make at most one sample in `spacing_ns`. The inner error says why the budget does
+    /// not allow it.
+    pub fn begin_progress(
+        &mut self,
+        cpus: &[u32],
+        busy: &[u32],
+        switch_rates: &[f64],
+        spacing_ns: u64,
+    ) -> Result<Result<(), &'static str>> {
+        let (read_ns, interrupt_ns) =
+            (self.cost().each_read_ns.unwrap_or(0), self.cpus.interrupts.each_ns());
+        let Ok(sampler) = &mut self.progress else { return Ok(Ok(())) };
+        let skipping = switch_rates.iter().map(|rate| rate * SKIPPED_SWITCH_NS as f64 / 1e9);
+        let allowance = sampler.allowance - skipping.clone().fold(0.0, f64::max);
+        // The leader is read twice. A tick is taken to cost as much as an interrupt that we send.
+        let sample_ns = SAMPLE_NS + 2 * read_ns;
+        let period_ns = PERIODS_NS[0]
+            .max(((interrupt_ns + (1 + SWITCHES) * sample_ns) as f64 / allowance.max(1e-9)) as u64);
+        if period_ns > PERIODS_NS[1] {
+            return Ok(Err(
+                "the overhead budget is too small for it, at this host's rate of switches and cost of interrupts",
+            ));
+        }
+        let spacing_ns = spacing_ns * cpus.len() as u64;
+        let period_ns = ((1 + SWITCHES) * spacing_ns).clamp(period_ns, PERIODS_NS[1]);
+        let affordable_ns = ((allowance * period_ns as f64) as u64).saturating_sub(interrupt_ns);
+        let samples = (affordable_ns / sample_ns).min(period_ns / spacing_ns);
+        let switches =
+            samples.saturating_sub(1).clamp(SWITCHES, SWITCHES * period_ns / PERIODS_NS[0]);
+        log::debug!(
+            "a sample of progress every {period_ns} ns, and at up to {switches} switches in between"
+        );
+        let columns = sampler.options.columns.map(|column| column.map_or(u64::MAX, |it| it as u64));
+        let control = ProgressControl { turn: mono_ns(), period_ns, switches, columns };
+
+        let mut timers = Vec::new();
+        for &cpu in busy {
+            let program = self.programs.get::<PerfEvent>(AT_TICK)?;
+            let (clock, scope) = (
+                PerfEventConfig::Software(SoftwareEvent::CpuClock),
+                PerfEventScope::AllProcessesOneCpu { cpu },
+            );
+            let link = program.attach(clock, scope, SamplePolicy::Period(period_ns), false);
+            timers.push(
+                program
+                    .take_link(link.with_context(|| format!("starting a timer on CPU {cpu}"))?)?,
+            );
+            // To open it, to start it and to close it.
+            self.cpus.interrupts.count(cpu, Reason::Setup, 3);
+        }
+        let written = |cpu: &u32| Ok((*cpu, sampler.rings.get::<ProgressRing>(*cpu)?.written));
+        sampler.turn = Some(Turn {
+            cpus: cpus.iter().map(written).collect::<Result<_>>()?,
+            sample_ns,
+            standing_cost: skipping.sum::<f64>()
+                + (busy.len() as u64 * interrupt_ns) as f64 / period_ns as f64,
+            drained_mono_ns: mono_ns(),
+            _links: (self.programs.link(AT_SWITCH)?, timers),
+        });
+        cpus.iter().try_for_each(|cpu| sampler.controls.set(*cpu, bytemuck::bytes_of(&control)))?;
+        Ok(Ok(()))
+    }
+
+    /// Hands `take` each new sample with its CPU.
+    pub fn drain_progress(&mut self, mut take: impl FnMut(u32, &ProgressSample)) -> Result<()> {
+        let Ok(ProgressSampler { turn: Some(turn), rings, lost, cost_ns, .. }) = &mut self.progress
+        else {
+            return Ok(());
+        };
+        let now_ns = mono_ns();
+        let elapsed_ns = now_ns - std::mem::replace(&mut turn.drained_mono_ns, now_ns);
+        *cost_ns += (turn.standing_cost * elapsed_ns as f64) as u64;
+        for (cpu, read) in &mut turn.cpus {
+            let ring =
+                rings.get::<ProgressRing>(*cpu).context("reading the samples of progress")?;
+            let first =
+                (*read).max((ring.written + UNSAFE_SAMPLES).saturating_sub(RING_SAMPLES as u64));
+            (first..ring.written)
+                .for_each(|at| take(*cpu, &ring.samples[at as usize % RING_SAMPLES]));
+            (*lost, *cost_ns) =
+                (*lost + first - *read, *cost_ns + (ring.written - *read) * turn.sample_ns);
+            *read = ring.written;
+        }
+        Ok(())
+    }
+
+    pub fn end_progress(&mut self) -> Result<()> {
+        let Ok(sampler) = &mut self.progress else { return Ok(()) };
+        let mut cpus = sampler.turn.take().into_iter().flat_map(|turn| turn.cpus);
+        Ok(cpus.try_for_each(|(cpu, _)| {
+            sampler.controls.set(cpu, bytemuck::bytes_of(&ProgressControl::zeroed()))
+        })?)
+    }
+}

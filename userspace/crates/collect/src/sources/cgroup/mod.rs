@@ -1,0 +1,324 @@
+//! The source `cgroup`: memory, paging, block requests and pressure, from cgroup files.
+//!
+//! A cgroup's files include its descendants. To count nothing twice, subtract each child workload's
+//! delta from its nearest ancestor that has the file. What a cgroup did between its last reading
+//! and its removal is never subtracted, and so counts for that ancestor.
+
+mod formats;
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use cgmeter_abi::CgroupId;
+use cgmeter_model::Field::{self, *};
+use cgmeter_model::Usage;
+
+use self::formats::{Disks, Formats};
+use super::subtrees::{Subtree, Subtrees};
+use crate::workload::{Hierarchy, ROOT, Tree};
+
+/// The block programs count these too. Their counts are used where no file has any. They are also
+/// used for a subtree with others inside it, since some of those may have no file to subtract.
+const REQUESTS: [Field; 4] = [Reads, ReadBytes, Writes, WriteBytes];
+
+pub struct CgroupFiles {
+    formats: Formats,
+    states: HashMap<CgroupId, SubtreeState>,
+    has_baseline: bool,
+}
+
+#[derive(Default)]
+struct SubtreeState {
+    /// The files' figures when each was last read.
+    last: Usage,
+    /// What subtrees below have reported, and this one's files have yet to show.
+    to_subtract: Usage,
+    /// Whether there has ever been another subtree inside it.
+    has_had_children: bool,
+    /// The block programs' last counts for parts of it that have gone since the last reading.
+    from_removed: Usage,
+}
+
+impl CgroupFiles {
+    pub fn new(hierarchy: &Hierarchy, sysfs_root: &Path) -> Self {
+        Self::with(Formats {
+            memory: hierarchy.controller("memory"),
+            io: hierarchy.controller("io"),
+            pressure: hierarchy.unified(),
+            disks: Disks::new(sysfs_root),
+        })
+    }
+
+    fn with(formats: Formats) -> Self {
+        Self { formats, states: HashMap::new(), has_baseline: false }
+    }
+
+    /// Returns what the host lacks. `has_counts` is whether the block programs run.
+    pub fn read(&mut self, subtrees: &mut Subtrees, has_counts: bool) -> Option<String> {
+        // Files move while we read. Taking a parent's baseline after its children's, and
+        // later its readings before theirs, never shows it work that was theirs.
+        let is_baseline = !std::mem::replace(&mut self.has_baseline, true);
+        let mut deltas = vec![Usage::default(); subtrees.list.len()];
+        let mut order: Vec<_> = (0..deltas.len()).collect();
+        if is_baseline {
+            order.reverse();
+        }
+        for (at, subtree) in order.into_iter().map(|at| (at, &subtrees.list[at])) {
+            // What is excluded is read only to be subtracted from what encloses it.
+            if !subtree.is_removed && (subtree.included || subtree.parent.is_some()) {
+                deltas[at] = self.deltas(subtree, has_counts);
+            }
+        }
+
+        let mut rss_below = vec![0_u64; deltas.len()];
+        for at in (0..deltas.len()).rev() {
+            for (field, amount) in deltas[at].iter() {
+                let mut above =
+                    std::iter::successors(subtrees.list[at].parent, |at| subtrees.list[*at].parent);
+                match above.find(|above| deltas[*above].get(field).is_some()) {
+                    Some(above) if field == RssBytes => rss_below[above] += amount,
+                    Some(above) => {
+                        self.state(&subtrees.list[above]).to_subtract.increase(field, amount)
+                    }
+                    None => {}
+                }
+            }
+            self.fill_usage(&mut subtrees.list[at], &deltas[at], rss_below[at]);
+        }
+        self.lacks()
+    }
+
+    /// `usage` are the block programs' last counts for a cgroup that has gone. If its
+    /// workload lives on, that one's files have them too, so they wait for its next reading.
+    pub fn retire(&mut self, tree: &Tree, id: CgroupId, usage: &mut Usage) {
+        if let Some(state) = self.states.remove(&id) {
+            usage.add(&state.from_removed);
+        }
+        let Some(cgroup) = tree.get(id) else { return };
+        let ancestor = if cgroup.owner == id { cgroup.parent } else { Some(cgroup.owner) };
+        let Some((ancestor, its_cgroup)) = ancestor.and_then(|ancestor| tree.owner(ancestor))
+        else {
+            return;
+        };
+        let state = self
+            .states
+            .entry(ancestor)
+            .or_insert_with(|| SubtreeState::new(its_cgroup.made_mono_ns.is_some()));
+        if cgroup.owner == id || !cgroup.included {
+            state.has_had_children = true;
+            return;
+        }
+        state
+            .from_removed
+            .add(&usage.iter().filter(|(field, _)| REQUESTS.contains(field)).collect());
+        REQUESTS.iter().for_each(|field| usage.set(*field, None));
+    }
+
+    /// The deltas of a subtree's files since the last reading, and their gauges.
+    fn deltas(&mut self, subtree: &Subtree, has_counts: bool) -> Usage {
+        let mut totals = Usage::default();
+        self.formats.memory(&subtree.path, &mut totals);
+        let has_had_children = subtree.has_children
+            || self.states.get(&subtree.id).is_some_and(|state| state.has_had_children);
+        // The root's `io.stat` is the disks' own account, in other units than the rest.
+        if subtree.id != ROOT && !(has_had_children && has_counts) {
+            self.formats.io(&subtree.path, &mut totals);
+        }
+        // Stalls overlap, so a parent's own cannot be told from its children's.
+        let may_stall = subtree.has_tasks || subtree.usage.has_advanced();
+        if !subtree.has_children && (may_stall || !self.states.contains_key(&subtree.id)) {
+            self.formats.pressure(&subtree.path, &mut totals);
+        }
+
+        let state = self.state(subtree);
+        state.has_had_children = has_had_children;
+        if subtree.has_children {
+            Field::PRESSURE.iter().for_each(|field| state.last.set(*field, None));
+        }
+        let mut deltas = Usage::default();
+        for (field, total) in totals.iter() {
+            let before = if field.is_gauge() { Some(0) } else { state.last.get(field) };
+            // A total falls when a disk goes away.
+            deltas.set(field, before.map(|before| total.saturating_sub(before)));
+            state.last.set(field, total);
+        }
+        deltas
+    }
+
+    fn fill_usage(&mut self, subtree: &mut Subtree, deltas: &Usage, rss_below: u64) {
+        let SubtreeState { to_subtract, from_removed, .. } = self.state(subtree);
+        subtree.usage.add(&std::mem::take(from_removed));
+        for (field, delta) in deltas.iter().filter(|(field, _)| !field.is_gauge()) {
+            let subtracted = to_subtract.get(field).unwrap_or(0);
+            to_subtract.set(field, subtracted.checked_sub(delta));
+            subtree.usage.set(field, delta.saturating_sub(subtracted));
+        }
+        if subtree.has_tasks && !subtree.is_removed {
+            subtree
+                .usage
+                .set(RssBytes, deltas.get(RssBytes).map(|rss| rss.saturating_sub(rss_below)));
+            // A limit on an emulator says nothing of its guest's memory.
+            if subtree.kind != "vm" {
+                self.formats.limit(&subtree.path, &mut subtree.usage);
+            }
+        }
+    }
+
+    fn state(&mut self, subtree: &Subtree) -> &mut SubtreeState {
+        self.states.entry(subtree.id).or_insert_with(|| SubtreeState::new(subtree.is_new))
+    }
+
+    fn lacks(&self) -> Option<String> {
+        let (root, mut totals) = (cgmeter_model::CgroupPath::root(), Usage::default());
+        let lacks = [
+            self.formats.memory(&root, &mut totals).is_none().then_some(
+                "there is no memory controller; mount it, and boot without `cgroup_disable=memory`",
+            ),
+            self.formats.pressure(&root, &mut totals).is_none().then_some(
+                "pressure stall times need cgroup2, CONFIG_PSI=y and, on some kernels, booting \
+                 with `psi=1`",
+            ),
+        ];
+        let lacks: Vec<_> = lacks.into_iter().flatten().collect();
+        (!lacks.is_empty()).then(|| lacks.join("; "))
+    }
+}
+
+impl SubtreeState {
+    /// The files of a cgroup that was made after we started are ours from zero.
+    fn new(is_new: bool) -> Self {
+        let zeros =
+            Field::ALL.iter().filter(|field| is_new && !field.is_gauge()).map(|field| (*field, 0));
+        Self { last: zeros.collect(), ..Self::default() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sources::{files, subtrees};
+    use crate::workload::Controller;
+
+    struct FakeCgroupfs {
+        dir: tempfile::TempDir,
+        tree: Tree,
+        source: CgroupFiles,
+    }
+
+    impl FakeCgroupfs {
+        fn new(is_v1: bool, paths: &[&str], made_mono_ns: Option<u64>) -> Self {
+            let dir = tempfile::tempdir().unwrap();
+            let controller = || Some(Controller { mount: dir.path().to_owned(), is_v1 });
+            let (memory, io, pressure) = (controller(), controller(), controller());
+            let formats = Formats { memory, io, pressure, disks: Disks::new(dir.path()) };
+            Self {
+                dir,
+                tree: subtrees::tree(paths, made_mono_ns),
+                source: CgroupFiles::with(formats),
+            }
+        }
+
+        /// Each subtree's usage, the root's first. `counted` is what the block programs saw.
+        fn read(&mut self, written: &[(&str, &str)], counted: &[(usize, u64)]) -> Vec<Usage> {
+            files::write(self.dir.path(), written);
+            let mut subtrees = Subtrees::of(&self.tree);
+            counted.iter().for_each(|&(at, reads)| subtrees.list[at].usage.set(Reads, reads));
+            self.source.read(&mut subtrees, !counted.is_empty());
+            subtrees.list.into_iter().map(|subtree| subtree.usage).collect()
+        }
+    }
+
+    fn column(usage: &[Usage], field: Field) -> Vec<Option<u64>> {
+        usage.iter().map(|usage| usage.get(field)).collect()
+    }
+
+    #[test]
+    fn version_2_is_read_and_stacked_disks_count_once() {
+        let stat =
+            "anon 700\nfile 9\nfile_mapped 50\npswpin 2\npswpout 3\npgfault 100\npgmajfault 8\n";
+        let io = "253:0 rbytes=4096 wbytes=512 rios=1 wios=2 dbytes=0 dios=0\n8:16 \n\
+                  8:0 rbytes=4096 wbytes=512 rios=1 wios=2 dbytes=7 dios=7 cost.usage=5\n";
+        let stalls = "some avg10=0.00 avg60=0.00 avg300=0.00 total=5\nfull avg10=0.00 total=4\n";
+        let written = [
+            ("a/memory.stat", stat),
+            ("a/memory.max", "1000\n"),
+            ("a/memory.current", "800\n"),
+            ("a/io.stat", io),
+            ("a/cpu.pressure", stalls),
+            ("dev/block/253:0/slaves/sda", ""),
+        ];
+        let page = rustix::param::page_size() as u64;
+        let expected = [
+            [(RssBytes, 750), (MajorFaults, 8), (MinorFaults, 92), (SwapInBytes, 2 * page)],
+            [(SwapOutBytes, 3 * page), (ActualBytes, 1000), (AvailableBytes, 1000), (Reads, 1)],
+            [(UnusedBytes, 200), (ReadBytes, 4096), (Writes, 2), (WriteBytes, 512)],
+        ];
+        let expected = expected.concat().into_iter().chain([(CpuSomeNs, 5000), (CpuFullNs, 4000)]);
+        assert_eq!(
+            FakeCgroupfs::new(false, &["/a"], Some(0)).read(&written, &[])[1],
+            expected.collect()
+        );
+    }
+
+    #[test]
+    fn version_1_is_read_and_what_it_lacks_is_absent() {
+        let stat =
+            "rss 1\ntotal_rss 700\ntotal_mapped_file 50\ntotal_pgfault 9\ntotal_pgmajfault 8\n";
+        let requests = "8:0 Read 3\n8:0 Write 4\n8:0 Sync 7\n8:0 Total 7\nTotal 7\n";
+        let written = [
+            ("a/memory.stat", stat),
+            ("a/memory.limit_in_bytes", "9223372036854771712\n"),
+            ("a/memory.usage_in_bytes", "800\n"),
+            ("a/blkio.throttle.io_serviced_recursive", requests),
+            (
+                "a/blkio.throttle.io_service_bytes_recursive",
+                "8:0 Read 30\n8:0 Write 40\nTotal 70\n",
+            ),
+            ("b/blkio.throttle.io_serviced_recursive", "8:0 Read 0\n8:0 Write 0\nTotal 0\n"),
+        ];
+        let usage = FakeCgroupfs::new(true, &["/a", "/b"], Some(0)).read(&written, &[]);
+        let memory = [(RssBytes, 750), (MajorFaults, 8), (MinorFaults, 1)].into_iter();
+        let io = [(Reads, 3), (Writes, 4), (ReadBytes, 30), (WriteBytes, 40)];
+        assert_eq!(usage[1..], [memory.chain(io).collect(), Usage::default()]);
+    }
+
+    #[test]
+    fn a_parent_never_counts_its_children_again_even_when_its_file_lags() {
+        let mut host = FakeCgroupfs::new(false, &["/a", "/a/no-files", "/a/no-files/b"], None);
+        let mut faults = |parent: u64, child: u64| {
+            let stat = |n| format!("anon {n}\nfile_mapped 0\npgfault {n}\npgmajfault 0\n");
+            let (parent, child) = (stat(parent), stat(child));
+            let written = [("a/memory.stat", &*parent), ("a/no-files/b/memory.stat", &*child)];
+            let usage = host.read(&written, &[]);
+            [1, 3].map(|at| (usage[at].get(MinorFaults), usage[at].get(RssBytes).unwrap()))
+        };
+        assert_eq!(faults(1000, 900), [(None, 100), (None, 900)]);
+        assert_eq!(faults(1050, 970), [(Some(0), 80), (Some(70), 970)]);
+        assert_eq!(faults(1075, 970), [(Some(5), 105), (Some(0), 970)]);
+    }
+
+    #[test]
+    fn requests_are_counted_once_by_the_files_or_else_by_the_block_programs() {
+        let paths = ["/a", "/a/no-io", "/b.service", "/b.service/part"];
+        let mut host = FakeCgroupfs::new(false, &paths, Some(0));
+        let mut part = [(Reads, 5), (ReadNs, 50)].into_iter().collect();
+        host.source.retire(&host.tree, CgroupId(5), &mut part);
+        assert_eq!(part, [(ReadNs, 50)].into_iter().collect());
+        let written = [("a/io.stat", "8:0 rios=10"), ("b.service/io.stat", "8:0 rios=8")];
+        let usage = host.read(&written, &[(1, 2), (2, 7), (3, 1)]);
+        assert_eq!(column(&usage, Reads), [None, Some(2), Some(7), Some(8)]);
+
+        // Its files went before they could be read again.
+        let mut last = Usage::default();
+        host.source.retire(&host.tree, CgroupId(5), &mut [(Reads, 4)].into_iter().collect());
+        host.source.retire(&host.tree, CgroupId(4), &mut last);
+        assert_eq!(last.get(Reads), Some(4));
+    }
+
+    #[test]
+    fn a_workload_with_others_inside_it_has_no_pressure() {
+        let written = [("a/cpu.pressure", "some total=5"), ("a/b/cpu.pressure", "some total=4")];
+        let usage = FakeCgroupfs::new(false, &["/a", "/a/b"], Some(0)).read(&written, &[]);
+        assert_eq!(column(&usage, CpuSomeNs), [None, None, Some(4000)]);
+    }
+}

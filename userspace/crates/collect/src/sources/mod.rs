@@ -1,0 +1,118 @@
+//! The opt-in sources: what a workload did besides using a CPU.
+//!
+//! Each may be absent, may fail and may recover, without touching the others. All of
+//! them work on [`Subtrees`], the hierarchy cut into disjoint parts, so nothing is counted twice.
+
+mod cgroup;
+mod files;
+mod kernel;
+mod libvirt;
+pub mod limits;
+mod network;
+pub mod procfs;
+mod resctrl;
+mod status;
+mod subtrees;
+pub mod topology;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use cgmeter_abi::{CgroupId, Config};
+use cgmeter_model::{Field, Usage};
+use cgmeter_model::{Source, SourceStatus};
+
+use self::cgroup::CgroupFiles;
+use self::kernel::Kernel;
+use self::libvirt::Libvirt;
+use self::network::Network;
+use self::resctrl::Resctrl;
+use self::status::Statuses;
+use self::subtrees::Subtrees;
+use crate::workload::{Hierarchy, Tree};
+
+#[derive(Clone, Default)]
+pub struct SourceSettings {
+    pub enabled: Vec<Source>,
+    pub proc_root: PathBuf,
+    pub sysfs_root: PathBuf,
+    /// Tried in order.
+    pub libvirt_sockets: Vec<PathBuf>,
+    pub resctrl_root: PathBuf,
+    pub resctrl_create: bool,
+    /// The time between intervals, if it is regular.
+    pub interval: Option<Duration>,
+}
+
+pub struct Sources {
+    kernel: Kernel,
+    cgroup: Option<CgroupFiles>,
+    network: Option<Network>,
+    libvirt: Option<Libvirt>,
+    resctrl: Option<Resctrl>,
+    statuses: Statuses,
+}
+
+impl Sources {
+    /// `None` if no source is enabled. The first [`read`](Self::read) is the baseline.
+    pub fn start(
+        settings: &SourceSettings,
+        hierarchy: &Hierarchy,
+        config: &Config,
+        max_cgroups: u32,
+    ) -> Option<Self> {
+        let on = |source| settings.enabled.contains(&source);
+        (!settings.enabled.is_empty()).then(|| Self {
+            kernel: Kernel::start(settings, config, max_cgroups),
+            cgroup: on(Source::Cgroup).then(|| CgroupFiles::new(hierarchy, &settings.sysfs_root)),
+            network: on(Source::Network).then(|| Network::new(&settings.proc_root)),
+            libvirt: on(Source::Libvirt).then(|| Libvirt::new(settings)),
+            resctrl: on(Source::Resctrl).then(|| Resctrl::new(settings)),
+            statuses: Statuses::default(),
+        })
+    }
+
+    /// What has happened since the last reading, by the top cgroup of each workload that
+    /// has tasks or did something.
+    pub fn read(&mut self, tree: &Tree, mono_ns: u64, last: bool) -> Vec<(CgroupId, Usage)> {
+        let mut subtrees = Subtrees::of(tree);
+        let list_tasks = self.kernel.read(&mut subtrees, &mut self.statuses);
+        if let Some(cgroup) = &mut self.cgroup {
+            self.statuses
+                .set(Source::Cgroup, Ok(cgroup.read(&mut subtrees, self.kernel.times_requests())));
+        }
+        if let Some(network) = &mut self.network {
+            let read = list_tasks.clone().and_then(|()| network.read(&mut subtrees, mono_ns));
+            self.statuses.set(Source::Network, read);
+        }
+        if let Some(resctrl) = &mut self.resctrl {
+            self.statuses
+                .set(Source::Resctrl, list_tasks.and_then(|()| resctrl.read(&mut subtrees)));
+        }
+        if let Some(libvirt) = &mut self.libvirt {
+            let is_counted =
+                |name: &str| self.network.as_ref().is_some_and(|net| net.has_tap(name));
+            self.statuses.set(Source::Libvirt, libvirt.read(&mut subtrees, last, is_counted));
+        }
+        subtrees.into_usages(mono_ns)
+    }
+
+    /// Stops measuring a cgroup that the tree is about to forget, and returns its usage since the
+    /// last reading.
+    pub fn retire(&mut self, tree: &Tree, id: CgroupId) -> Usage {
+        let mut usage = self.kernel.retire(id);
+        if let Some(cgroup) = &mut self.cgroup {
+            cgroup.retire(tree, id, &mut usage);
+        }
+        let domain = tree.get(id).and_then(|cgroup| libvirt::domain_of(&cgroup.path));
+        if self.libvirt.is_some() && domain.is_some() {
+            Field::DISK.iter().for_each(|field| usage.set(*field, None));
+        }
+        if usage.has_advanced() { usage } else { Usage::default() }
+    }
+
+    /// Each enabled source's state at the last reading.
+    pub fn statuses(&self) -> Vec<SourceStatus> {
+        self.statuses.to_vec()
+    }
+}

@@ -1,0 +1,416 @@
+//! From intervals to verdicts, with their evidence. Nothing here does I/O or has any wording:
+//! `view::why` has that.
+
+#![forbid(unsafe_code)]
+
+mod changes;
+mod episodes;
+mod error;
+mod evidence;
+mod parties;
+mod query;
+mod stable_name;
+mod suspects;
+#[cfg(test)]
+mod tests;
+#[cfg(test)]
+mod tests_of_the_past;
+mod timeline;
+mod verdict;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use cgmeter_model::{Field, Interval, Key, Period, Process, Row, V1Controllers, Workload};
+
+pub use self::changes::{Change, Comparison, Figure, Side, WorkloadChanges};
+pub use self::episodes::{Episode, EpisodeFinder, Onset};
+pub use self::error::{NoDiagnosis, Searched};
+pub use self::evidence::{Evidence, State};
+pub use self::parties::Victim;
+use self::query::WorkloadQuery;
+pub use self::query::{Candidate, MatchQuality};
+pub use self::suspects::Suspect;
+pub use self::timeline::{PARTS, TimelinePart, Timelines, WAIT_BOUNDS_NS};
+pub use self::verdict::{Cause, Verdict};
+
+/// The name of our own process.
+const METER: &str = "cgmeter";
+
+/// How many workloads to suggest if none matches.
+const SUGGESTED: usize = 6;
+
+/// With no query, a workload is judged once it has lost one part in this many of an interval.
+const LEAST_LOSS: u64 = 200;
+
+/// Keeps, of each interval, only what bears on the workloads that the query may mean.
+pub struct Diagnoser {
+    /// `None` asks about the whole host.
+    query: Option<WorkloadQuery>,
+    candidates: BTreeMap<String, Candidate>,
+    /// Those, their culprits and their victims.
+    kept: HashMap<Key, Arc<Workload>>,
+    /// The rows of each are in the order of their keys.
+    intervals: Vec<Interval>,
+    /// The busiest workloads of the last interval that had any.
+    busiest: Vec<Arc<Workload>>,
+    searched: Searched,
+}
+
+/// Which of the intervals to judge.
+#[derive(Clone, Copy)]
+pub enum Stretch {
+    All,
+    /// The one that has this time, and those next to it that are mostly within the period.
+    Around(u64, Period),
+    /// Of those that overlap the period, the run of about this length in which the subject was held back most.
+    Worst(Duration, Period),
+}
+
+#[derive(Debug)]
+pub struct Diagnosis {
+    pub subject: Candidate,
+    /// What held it back, the worst first. With none it is all clear.
+    pub causes: Vec<Cause>,
+    pub evidence: Evidence,
+    /// Those of each cause's culprit.
+    culprit_processes: HashMap<Key, Vec<Process>>,
+    pub victims: Vec<Victim>,
+    /// A workload that it mostly sleeps on, and that is not held back but has a CPU's worth to do.
+    pub busy_waker: Option<Arc<Workload>>,
+    /// A wait that would have been a cause, had it not been mostly behind cgmeter itself.
+    pub behind_the_meter_ns: Option<u64>,
+    pub suspects: Vec<Suspect>,
+    /// If a period was searched, each time in it that the subject was held back, the worst first.
+    pub episodes: Vec<Episode>,
+    /// How many intervals an old agent may have left the subject out of, and how many there are.
+    pub missing_intervals: (usize, usize),
+    pub coverage: Coverage,
+}
+
+/// What a conclusion rests on, whichever workload it is about.
+#[derive(Clone, Debug)]
+pub struct Coverage {
+    /// The intervals that were judged, or searched for the worst stretch.
+    pub length_ns: u64,
+    pub end_unix_ns: u64,
+    pub is_searched: bool,
+    /// In all of them.
+    pub measures_stalls: bool,
+    /// How much of that time a closer look covered.
+    pub looked_ns: u64,
+    /// Why progress was not being sampled at the end, if it was not.
+    pub no_progress: Option<String>,
+    pub v1_controllers: V1Controllers,
+    /// What the agent said of its last interval.
+    pub notes: Vec<String>,
+}
+
+impl Diagnoser {
+    pub fn new(query: Option<&str>) -> Self {
+        let (candidates, kept, intervals, busiest) = Default::default();
+        let query = query.map(WorkloadQuery::new);
+        Self { query, candidates, kept, intervals, busiest, searched: Searched::Active }
+    }
+
+    /// About a subject that a search has settled on.
+    pub fn of_subject(subject: &Candidate) -> Self {
+        let mut diagnoser = Self::new(Some(&subject.id));
+        diagnoser.set_process_workloads(subject.members.iter().cloned().collect());
+        diagnoser
+    }
+
+    /// Makes known the workloads that have a process with the query for its id or name. It must come
+    /// before any workload does.
+    pub fn set_process_workloads(&mut self, keys: Vec<Key>) {
+        self.query.iter_mut().for_each(|query| query.process_workloads.clone_from(&keys));
+    }
+
+    /// Makes all of the host's workloads known, as some may be in no interval.
+    pub fn add_workloads(&mut self, workloads: impl Iterator<Item = Arc<Workload>>) {
+        self.searched = Searched::All;
+        for workload in workloads {
+            self.consider(&workload, false, &[]);
+        }
+    }
+
+    pub fn add_interval(&mut self, mut interval: Interval) {
+        self.busiest = busiest(&interval).unwrap_or_else(|| std::mem::take(&mut self.busiest));
+        if interval.health.omitted_workloads != 0 {
+            self.searched = Searched::Busiest;
+        }
+
+        // Late usage goes back to the intervals in which it happened, as far as we have those.
+        for late in std::mem::take(&mut interval.late_rows) {
+            if self.consider_row(&late) {
+                spread(&late, &mut self.intervals, interval.span.start_mono_ns);
+            }
+        }
+        interval.rows.sort_by(|a, b| a.workload.key.cmp(&b.workload.key));
+        let subjects = Vec::from_iter(interval.rows.iter().filter(|row| self.consider_row(row)));
+        parties::keep_related(&mut self.kept, subjects, &interval);
+        let neighbours = suspects::most_misses(&interval);
+        let is_kept = |key| self.kept.contains_key(key) || neighbours.contains(key);
+        interval.rows =
+            Vec::from_iter(interval.rows.iter().filter(|row| is_kept(&row.workload.key)).cloned());
+        self.intervals.push(interval);
+    }
+
+    /// Fails if the query matches several workloads equally well, and at `least` so well.
+    pub fn check_unambiguous(&self, least: MatchQuality) -> Result<(), NoDiagnosis> {
+        let candidates: Vec<_> = self.best().cloned().collect();
+        match &self.query {
+            Some(query) if candidates.len() > 1 && candidates[0].quality >= least => {
+                Err(NoDiagnosis::Ambiguous { query: query.text.clone(), candidates })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The workloads that the query means so far.
+    pub fn subjects(&self) -> Vec<Key> {
+        self.best().flat_map(|candidate| candidate.members.iter().cloned()).collect()
+    }
+
+    /// Fails if the query matches nothing so far.
+    pub fn check_found(&self) -> Result<(), NoDiagnosis> {
+        let Some(query) = self.query.as_ref().filter(|_| self.candidates.is_empty()) else {
+            return Ok(());
+        };
+        let (query, busiest) = (query.text.clone(), self.busiest.clone());
+        Err(NoDiagnosis::NotFound { query, searched: self.searched, busiest })
+    }
+
+    /// The diagnosis of the query's workload, or around a moment of the past, of its worst replica. With no query, those of all that are held back, the worst
+    /// first.
+    pub fn conclude(&self, stretch: Stretch) -> Result<Vec<Diagnosis>, NoDiagnosis> {
+        let coverage = self.coverage(stretch)?;
+        let are_replicas = BTreeSet::from_iter(self.best().map(Candidate::stable_name)).len() == 1;
+        if !(are_replicas && matches!(stretch, Stretch::Around(..))) {
+            self.check_unambiguous(MatchQuality::Descendant)?;
+        }
+        self.check_found()?;
+        let mut all =
+            Vec::from_iter(self.best().filter_map(|it| self.diagnose(it, stretch, &coverage)));
+        all.sort_by(|a, b| b.severity().total_cmp(&a.severity()));
+        all.truncate(if self.query.is_some() { 1 } else { usize::MAX });
+        Ok(all)
+    }
+
+    pub fn coverage(&self, stretch: Stretch) -> Result<Coverage, NoDiagnosis> {
+        let mut coverage = None;
+        self.within(stretch).iter().for_each(|interval| Coverage::extend(&mut coverage, interval));
+        coverage.ok_or(NoDiagnosis::NoIntervals)
+    }
+
+    fn diagnose(
+        &self,
+        subject: &Candidate,
+        stretch: Stretch,
+        coverage: &Coverage,
+    ) -> Option<Diagnosis> {
+        let all = self.within(stretch);
+        let judged = if let Stretch::Worst(length, period) = stretch {
+            worst(all, subject, length, period)
+        } else {
+            all
+        };
+        let evidence = Evidence::gather(subject, judged);
+        let causes = parties::causes(subject, &evidence, judged);
+        if self.query.is_none() && (causes.is_empty() || evidence.is_of_the_meter()) {
+            return None;
+        }
+        let may_lack =
+            |it: &&Interval| it.health.omitted_workloads != 0 && subject.rows(it).next().is_none();
+        // On the whole host every victim has a diagnosis of its own.
+        let others = self.kept.values().filter(|_| self.query.is_some());
+        Some(Diagnosis {
+            victims: parties::victims(subject, others, judged),
+            suspects: suspects::find(subject, all),
+            missing_intervals: (all.iter().filter(may_lack).count(), all.len()),
+            ..Diagnosis::new(subject, evidence, causes, judged, coverage)
+        })
+    }
+
+    fn consider_row(&mut self, row @ Row { workload, details, .. }: &Row) -> bool {
+        if self.query.is_some() {
+            return is_present(row) && self.consider(workload, has_run(row), &details.processes);
+        }
+        let is_subject = is_troubled(row);
+        if is_subject {
+            self.kept.insert(workload.key.clone(), workload.clone());
+            self.candidates.insert(workload.id(), Candidate::of(workload));
+        }
+        is_subject
+    }
+
+    /// Returns whether the query may mean this workload.
+    fn consider(&mut self, workload: &Arc<Workload>, has_run: bool, processes: &[Process]) -> bool {
+        let found =
+            self.query.as_ref().and_then(|query| query.try_on(workload, has_run, processes));
+        let Some(found) = found else { return false };
+        let quality = found.quality;
+        let known = self.candidates.entry(found.id.clone()).or_insert(found);
+        known.quality = known.quality.max(quality);
+        known.members.insert(workload.key.clone());
+        self.kept.insert(workload.key.clone(), workload.clone());
+        true
+    }
+
+    fn best(&self) -> impl Iterator<Item = &Candidate> {
+        let best = self.candidates.values().map(|candidate| candidate.quality).max();
+        self.candidates.values().filter(move |candidate| Some(candidate.quality) == best)
+    }
+
+    /// Figures add up only within one schema, and times only while the clock runs forward.
+    fn within(&self, stretch: Stretch) -> &[Interval] {
+        let (unix_ns, wanted) = match stretch {
+            Stretch::All => return &self.intervals,
+            Stretch::Around(unix_ns, period) => (unix_ns, period),
+            Stretch::Worst(_, period) => (period.middle_unix_ns(), Period::ALL),
+        };
+        let distance_ns = |it: &Interval| {
+            Period::new(unix_ns, unix_ns).union(it.period()).ns() - it.period().ns()
+        };
+        let least_ns = self.intervals.iter().map(distance_ns).min();
+        let Some(nearest) = self.intervals.iter().rposition(|it| Some(distance_ns(it)) == least_ns)
+        else {
+            return &[];
+        };
+        let joins = |at: usize, other: usize| {
+            let (earlier, later) = (&self.intervals[at.min(other)], &self.intervals[at.max(other)]);
+            wanted.contains(self.intervals[at].period().middle_unix_ns())
+                && earlier.has_schema_of(later)
+                && (earlier.clock == later.clock
+                    || earlier.end_unix_ns() <= later.period().start_unix_ns)
+        };
+        let before = (0..nearest).rev().take_while(|at| joins(*at, at + 1)).count();
+        let after = (nearest + 1..self.intervals.len()).take_while(|at| joins(*at, at - 1)).count();
+        &self.intervals[nearest - before..=nearest + after]
+    }
+}
+
+impl Coverage {
+    fn extend(coverage: &mut Option<Self>, later: &Interval) {
+        let (length_ns, looked_ns, had_stalls) = coverage
+            .as_ref()
+            .map_or((0, 0, true), |it| (it.length_ns, it.looked_ns, it.measures_stalls));
+        *coverage = Some(Self {
+            length_ns: length_ns + later.span.ns(),
+            end_unix_ns: later.end_unix_ns(),
+            is_searched: false,
+            measures_stalls: had_stalls && later.health.measures_stalls,
+            looked_ns: looked_ns + later.health.looked_ns,
+            no_progress: later.health.no_progress.clone(),
+            v1_controllers: later.health.v1_controllers,
+            notes: later.health.notes.clone(),
+        });
+    }
+}
+
+impl Diagnosis {
+    /// With no more than the subject's own rows and its culprit's can tell.
+    fn new(
+        subject: &Candidate,
+        evidence: Evidence,
+        causes: Vec<Cause>,
+        judged: &[Interval],
+        coverage: &Coverage,
+    ) -> Self {
+        let culprits = causes.iter().filter_map(|cause| cause.culprit.as_ref());
+        let by_the_meter = Cause::all(&evidence)
+            .into_iter()
+            .find(|it| parties::is_by_the_meter(it, &evidence, judged));
+        Self {
+            subject: subject.clone(),
+            culprit_processes: culprits
+                .map(|it| (it.key.clone(), parties::processes(it, judged)))
+                .collect(),
+            victims: Vec::new(),
+            busy_waker: parties::busy_waker(&evidence, judged),
+            behind_the_meter_ns: by_the_meter.map(|it| it.lost_ns),
+            suspects: Vec::new(),
+            episodes: Vec::new(),
+            missing_intervals: (0, judged.len()),
+            coverage: coverage.clone(),
+            causes,
+            evidence,
+        }
+    }
+
+    /// The busiest first. There are none unless the workload is the culprit of one of the causes.
+    pub fn processes_of(&self, culprit: &Workload) -> &[Process] {
+        self.culprit_processes.get(&culprit.key).map_or(&[], Vec::as_slice)
+    }
+
+    /// From 0 to 1 by the share of its time that it lost, and less if that was little. A kill is worse.
+    pub fn severity(&self) -> f64 {
+        let (Evidence { total, .. }, lost_ns) =
+            (&self.evidence, self.causes.iter().map(|it| it.lost_ns).sum::<u64>());
+        let share =
+            lost_ns as f64 / (lost_ns + self.evidence.time_in(State::Running)).max(1) as f64;
+        share * (10.0 * total.share(lost_ns)).min(1.0) + f64::from(self.evidence.oom_kills() != 0)
+    }
+}
+
+fn worst<'a>(
+    all: &'a [Interval],
+    subject: &Candidate,
+    length: Duration,
+    period: Period,
+) -> &'a [Interval] {
+    let is_within = |interval: &Interval| interval.period().overlaps(period);
+    let all = all
+        .iter()
+        .position(is_within)
+        .zip(all.iter().rposition(is_within))
+        .map_or(all, |it| &all[it.0..=it.1]);
+    // As many as come nearest to the length.
+    let mean_ns = all.iter().map(|it| it.span.ns() as f64).sum::<f64>() / all.len() as f64;
+    let len = ((length.as_nanos() as f64 / mean_ns).round() as usize).min(all.len()).max(1);
+    let harm_ns =
+        Vec::from_iter(all.iter().map(|it| subject.rows(it).map(evidence::harm_ns).sum::<u64>()));
+    let runs = harm_ns.windows(len).zip(all.windows(len));
+    runs.max_by_key(|(harm_ns, _)| harm_ns.iter().sum::<u64>()).map_or(&[], |(_, run)| run)
+}
+
+/// Puts late usage back into the intervals in which it happened. It came with one that began at
+/// `next_mono_ns`, and those of an earlier boot have another clock.
+fn spread(late: &Row, intervals: &mut [Interval], mut next_mono_ns: u64) {
+    for Interval { rows, span, .. } in intervals.iter_mut().rev() {
+        if span.end_mono_ns > next_mono_ns || span.end_mono_ns <= late.span.start_mono_ns {
+            break;
+        }
+        let at = rows.partition_point(|row| row.workload.key <= late.workload.key);
+        rows.splice(at..at, late.within(*span));
+        next_mono_ns = span.start_mono_ns;
+    }
+}
+
+/// `None` if no workload did anything.
+fn busiest(interval: &Interval) -> Option<Vec<Arc<Workload>>> {
+    let is_busy = |row: &&Row| row.activity_ns() != 0 && row.workload.path().is_some();
+    let mut rows = Vec::from_iter(interval.all_rows().filter(is_busy));
+    rows.sort_by_cached_key(|row| Reverse(row.activity_ns()));
+    (!rows.is_empty()).then(|| rows.iter().take(SUGGESTED).map(|it| it.workload.clone()).collect())
+}
+
+fn is_present(row: &Row) -> bool {
+    row.usage.is_active() || row.activity_ns() != 0
+}
+
+fn has_run(Row { usage, .. }: &Row) -> bool {
+    usage.cpu_ns() != 0 || usage.wait_ns() != 0
+}
+
+/// Whether a question about the whole host should judge it.
+fn is_troubled(Row { workload, usage, details, span, .. }: &Row) -> bool {
+    workload.path().is_some()
+        && (usage.wait_ns() + usage.stall_ns() > span.ns() / LEAST_LOSS
+            || usage.get(Field::OomKills).is_some()
+            || details.findings.is_some()
+            || details.slowdowns().next().is_some()
+            || !details.relations.is_empty())
+}

@@ -1,0 +1,276 @@
+//! Verdicts on made-up intervals, in which `/web` shares a CPU with `/batch`.
+
+use cgmeter_model::Field::*;
+use cgmeter_model::{AttributeValue, Culprit, EventCount, Field, Health, Key, Span};
+use cgmeter_model::{RelationKind, Resource};
+use cgmeter_testing::incidents::{self, behind, related, row};
+use cgmeter_testing::sample::{self, cgroup};
+
+use super::*;
+
+const MS: u64 = 1_000_000;
+
+/// A second in which `/web` waits, in milliseconds, for each of [`Field::BLAME`] and for `/batch`.
+fn second(cpu: u64, waits: u64, causes: [u64; 4], batch: u64) -> Interval {
+    let times = [(CpuNs, cpu), (WaitNs, causes.iter().sum::<u64>() + batch)];
+    let fields = times.into_iter().chain(Field::BLAME.into_iter().zip(causes));
+    let mut web =
+        sample::row(cgroup("/web"), &Vec::from_iter(fields.map(|(it, ms)| (it, ms * MS))));
+    web.usage.waits = vec![waits];
+    web.culprits = vec![Culprit { workload: cgroup("/batch"), wait_ns: batch * MS }];
+    of(vec![web, sample::row(cgroup("/batch"), &[(CpuNs, MS)])])
+}
+
+fn of(rows: Vec<Row>) -> Interval {
+    Interval { rows, health: Health { cpus: 1, ..Health::default() }, ..sample::interval() }
+}
+
+/// Lays the intervals end to end from the clock's zero, a second each.
+fn conclude(
+    query: &str,
+    intervals: &[Interval],
+    stretch: Option<Duration>,
+) -> Result<Diagnosis, NoDiagnosis> {
+    let mut diagnoser = Diagnoser::new(Some(query));
+    for (at, mut interval) in (0..).zip(intervals.iter().cloned()) {
+        interval.span = seconds(at, at + 1);
+        interval.rows.iter_mut().for_each(|row| row.span = interval.span);
+        diagnoser.add_interval(interval);
+    }
+    Ok(diagnoser
+        .conclude(stretch.map_or(Stretch::All, |it| Stretch::Worst(it, Period::ALL)))?
+        .remove(0))
+}
+
+fn seconds(start: u64, end: u64) -> Span {
+    Span { start_mono_ns: start * 1000 * MS, end_mono_ns: end * 1000 * MS }
+}
+
+#[test]
+fn the_largest_cause_decides_if_it_matters() {
+    let verdict = |interval| {
+        conclude("web", &[interval], None)
+            .unwrap()
+            .causes
+            .first()
+            .map_or("none", |it| it.verdict.name())
+    };
+    assert_eq!(verdict(second(100, 10, [0, 800, 0, 0], 100)), "quota");
+    assert_eq!(verdict(second(1000, 300, [7000, 0, 0, 0], 10)), "own_threads");
+    assert_eq!(verdict(second(500, 100, [0, 0, 0, 0], 500)), "neighbour");
+    assert_eq!(verdict(second(0, 0, [0, 0, 0, 0], 1000)), "neighbour");
+    assert_eq!(verdict(second(1, 1, [0, 0, 0, 0], 4)), "neighbour", "rare, but long");
+    assert_eq!(verdict(second(990, 5, [0, 0, 0, 0], 10)), "none");
+    assert_eq!(verdict(second(300, 9000, [0, 0, 0, 300], 3)), "none", "waking an idle CPU");
+    assert_eq!(verdict(second(500, 100, [0, 0, 0, 500], 5)), "unknown");
+}
+
+#[test]
+fn the_worst_stretch_is_found() {
+    let intervals = [0, 300, 0, 400, 500, 0].map(|batch| second(500, 100, [0; 4], batch));
+    let total = conclude("web", &intervals, Some(Duration::from_secs(2))).unwrap().evidence.total;
+    assert_eq!((total.usage.wait_ns(), total.span.ns()), (900 * MS, 2000 * MS));
+}
+
+#[test]
+fn late_usage_counts_in_the_intervals_in_which_it_happened() {
+    // One thread ran for 12 s, of which the diagnoser has seen the last three.
+    let young = |span: Span| {
+        let mut row = sample::row(cgroup("/young"), &[(CpuNs, span.ns()), (RssBytes, 7)]);
+        (row.span, row.usage.gauges_mono_ns) = (span, span.end_mono_ns);
+        row
+    };
+    let mut diagnoser = Diagnoser::new(Some("young"));
+    for start in 9..12 {
+        diagnoser.add_interval(Interval { span: seconds(start, start + 1), ..of(vec![]) });
+    }
+    let (span, late_rows) = (seconds(12, 13), vec![young(seconds(0, 12))]);
+    diagnoser.add_interval(Interval { span, late_rows, ..of(vec![young(span)]) });
+    for (stretch, ms) in
+        [(Stretch::All, 4000), (Stretch::Worst(Duration::from_secs(1), Period::ALL), 1000)]
+    {
+        let total = diagnoser.conclude(stretch).unwrap().remove(0).evidence.total;
+        assert_eq!((total.usage.cpu_ns(), total.span.ns()), (ms * MS, ms * MS));
+    }
+    let parts = (0..12).filter_map(|at| young(seconds(0, 12)).within(seconds(at, at + 1)));
+    assert_eq!(Vec::from_iter(parts.filter_map(|part| part.usage.get(RssBytes))), [7]);
+}
+
+#[test]
+fn a_workload_goes_by_many_names() {
+    let container = |path: &str, id: Option<&str>| {
+        let pod = [("k8s.namespace.name", "shop"), ("k8s.pod.name", "web-0")];
+        let attributes = id.into_iter().flat_map(|id| [pod[0], pod[1], ("container.id", id)]);
+        let attributes = attributes.map(|(key, it)| (key.into(), AttributeValue::Text(it.into())));
+        let plain = Workload::new(Key::Cgroup(path.into()));
+        let name = path.rsplit('/').next().unwrap().to_owned();
+        let (kind, attributes) = ("container".into(), attributes.collect());
+        sample::row(Workload { kind, name, attributes, ..plain }.into(), &[(CpuNs, 1)])
+    };
+    let intervals = [of(vec![
+        container("/pod/app", Some("abc123")),
+        container("/pod/proxy", Some("abd456")),
+        container("/other/app", None),
+        container("/ab", None),
+    ])];
+    let find = |query| conclude(query, &intervals, None).map(|diagnosis| diagnosis.subject.id);
+    for query in ["proxy", "abd", "/pod/proxy/", "/sys/fs/cgroup/pod/proxy/child"] {
+        assert_eq!(find(query).unwrap(), "/pod/proxy", "{query}");
+    }
+    assert_eq!(find("shop/web-0").unwrap(), "shop/web-0");
+    assert_eq!(find("ab").unwrap(), "/ab", "a whole name beats the start of an id");
+    let error = |query| find(query).unwrap_err().to_string();
+    assert!(error("app").contains("/other/app\n") && error("app").contains("/pod/app\n"));
+    assert!(error("/pod").contains("any of 2"));
+    assert!(error("nobody").starts_with("no workload is called `nobody`"));
+}
+
+#[test]
+fn a_suspect_is_one_whose_misses_rise_as_the_ipc_falls() {
+    let suspects = |misses: fn(u64) -> u64| {
+        let interval = |step: u64| {
+            let (mut interval, counted) = (second(1000, 0, [0; 4], 0), |it| EventCount::new(it, 1));
+            interval.rows[0].usage.events = [1000, 2000 - 100 * step, 10].map(counted).into();
+            interval.rows[1].usage.events = vec![EventCount::default(); 2];
+            interval.rows[1].usage.events.push(counted(misses(step)));
+            interval
+        };
+        let intervals: Vec<_> = (0..10).map(|step| interval(step % 5)).collect();
+        conclude("web", &intervals, None).unwrap().suspects.len()
+    };
+    assert_eq!(suspects(|step| 100 * step), 1);
+    assert_eq!(suspects(|step| 400 - 100 * step), 0);
+    assert_eq!(suspects(|_| 500), 0);
+}
+
+/// Expects the verdict on the first row, and the name of its culprit.
+fn check(rows: Vec<Row>, expected: (&str, Option<&str>)) {
+    let causes = conclude(&rows[0].workload.id(), &[incidents::of(rows)], None).unwrap().causes;
+    let found =
+        causes.first().map(|it| (it.verdict.name(), it.culprit.as_ref().map(|it| &*it.name)));
+    assert_eq!(found.unwrap_or(("none", None)), expected);
+}
+
+#[test]
+fn a_waker_is_followed_only_if_it_is_held_back() {
+    let sleeps_on =
+        |path, waker, ms| related(row(path, &[(CpuNs, 10)]), RelationKind::Wakeup, waker, ms);
+    let throttled = |path, ms| row(path, &[(CpuNs, 100), (WaitNs, ms), (BlameThrottledNs, ms)]);
+    check(vec![sleeps_on("/a", "/b", 900), throttled("/b", 850)], ("dependency", Some("b")));
+    check(vec![sleeps_on("/a", "/b", 900), throttled("/b", 100)], ("none", None));
+    check(vec![sleeps_on("/a", "/b", 900), sleeps_on("/b", "/a", 900)], ("none", None));
+    check(vec![sleeps_on("/a", "/b", 900), row("/b", &[(CpuNs, 1000)])], ("none", None));
+    let chain = vec![sleeps_on("/a", "/b", 900), sleeps_on("/b", "/c", 900), throttled("/c", 850)];
+    check(chain, ("dependency", Some("b")));
+    check(
+        vec![sleeps_on("/a", "/b", 500), behind(row("/b", &[(CpuNs, 400)]), "/a", 500)],
+        ("none", None),
+    );
+}
+
+#[test]
+fn a_client_that_takes_turns_with_its_server_has_no_neighbour() {
+    let client = |wakeups| {
+        let mut client = behind(row("/client", &[(CpuNs, 500)]), "/server", 300);
+        client = related(client, RelationKind::Wakeup, "/server", 200);
+        (client.usage.waits, client.details.relations[0].count) = (vec![20_000], wakeups);
+        vec![client]
+    };
+    check(client(19_000), ("none", None));
+    check(client(10), ("neighbour", Some("server")));
+}
+
+#[test]
+fn cgmeter_is_a_culprit_only_if_it_is_a_hog() {
+    let beside = |cpu| {
+        let mut shell = row("/shell", &[(CpuNs, cpu)]);
+        shell.details.processes[0].comm = METER.to_owned();
+        vec![behind(row("/web", &[(CpuNs, 10)]), "/shell", 30), shell]
+    };
+    check(beside(50), ("none", None));
+    check(beside(900), ("neighbour", Some("shell")));
+}
+
+#[test]
+fn one_of_many_equal_neighbours_is_no_culprit() {
+    let among = |count| {
+        vec![
+            (0..count)
+                .fold(row("/web", &[(CpuNs, 100)]), |row, n| behind(row, &format!("/{n}"), 70)),
+        ]
+    };
+    check(among(2), ("neighbour", Some("0")));
+    check(among(12), ("neighbour", None));
+}
+
+#[test]
+fn a_stall_has_a_culprit_only_if_others_caused_most_of_what_is_known() {
+    let stalled = |own, unknown, backup| {
+        let fields = [
+            (CpuNs, 50),
+            (DiskStallNs, own + unknown + backup),
+            (DiskSelfNs, own),
+            (DiskUnknownNs, unknown),
+        ];
+        vec![related(row("/db", &fields), RelationKind::Stall(Resource::Disk), "/backup", backup)]
+    };
+    check(stalled(30, 600, 300), ("disk", Some("backup")));
+    check(stalled(600, 0, 300), ("disk", None));
+    check(stalled(0, 900, 20), ("disk", None));
+    check(stalled(0, 0, 20), ("none", None));
+    let busy = row("/db", &[(CpuNs, 8000), (DiskStallNs, 950)]);
+    check(
+        vec![related(busy, RelationKind::Stall(Resource::Disk), "/backup", 950)],
+        ("disk", Some("backup")),
+    );
+    let interrupted =
+        |cause| vec![row("/web", &[(CpuNs, 600), (InterruptsStallNs, 400), (cause, 400)])];
+    check(interrupted(InterruptsSelfNs), ("none", None));
+    check(interrupted(InterruptsUnknownNs), ("interrupts", None));
+}
+
+#[test]
+fn an_incident_outweighs_the_ordinary_stalls_around_it() {
+    let ordinary = || incidents::of(vec![row("/db", &[(DiskStallNs, 990), (DiskSelfNs, 990)])]);
+    let intervals = [ordinary(), ordinary(), incidents::interval(), ordinary(), ordinary()];
+    let diagnosis = conclude("db", &intervals, Some(Duration::from_secs(1))).unwrap();
+    assert_eq!(diagnosis.causes[0].culprit.as_ref().unwrap().name, "backup");
+}
+
+#[test]
+fn bursts_are_told_from_a_steady_wait() {
+    let bursts = |waits: [u64; 9]| {
+        let intervals = waits.map(|batch| second(500, 100, [0; 4], batch));
+        conclude("web", &intervals, None).unwrap().evidence.bursts_unix_ns.len()
+    };
+    assert_eq!(bursts([1, 200, 0, 0, 2, 0, 120, 90, 0]), 2);
+    assert_eq!(bursts([150, 200, 100, 170, 0, 200, 120, 90, 160]), 0);
+}
+
+#[test]
+fn a_workload_is_found_by_a_process_or_the_end_of_its_path() {
+    let intervals = [incidents::of(vec![
+        row("/p.slice/search.service", &[(CpuNs, 1)]),
+        row("/db", &[(CpuNs, 1)]),
+    ])];
+    let find = |query| conclude(query, &intervals, None).ok().map(|diagnosis| diagnosis.subject.id);
+    assert_eq!([find("103"), find("dbd")], [Some("/db".to_owned()), Some("/db".to_owned())]);
+    assert_eq!(find("p.slice/search").unwrap(), "/p.slice/search.service");
+    assert_eq!([find("slice/search"), find("10")], [None, None]);
+}
+
+#[test]
+fn an_interval_that_is_a_little_short_stands_for_its_whole_length() {
+    let mut diagnoser = Diagnoser::new(Some("web"));
+    let mut last = Period::default();
+    for start in [0, 999] {
+        let span = Span { start_mono_ns: start * MS, end_mono_ns: (start + 999) * MS };
+        let interval = Interval { span, ..second(1, 0, [0; 4], 0) };
+        last = Period::before(interval.end_unix_ns(), 1000 * MS);
+        diagnoser.add_interval(interval);
+    }
+    assert_eq!(
+        diagnoser.coverage(Stretch::Around(last.end_unix_ns, last)).unwrap().length_ns,
+        999 * MS
+    );
+}

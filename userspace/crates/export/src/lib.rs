@@ -1,0 +1,48 @@
+//! From intervals to a metrics back end.
+//!
+//! The workloads' figures are built directly as OTLP messages, because the SDK has no
+//! way to take a histogram that is already counted, a resource per workload or a
+//! stale marker. The agent's own metrics are collected by the SDK.
+
+#![forbid(unsafe_code)]
+
+mod batch;
+mod certificates;
+mod culprits;
+mod destination;
+mod encode;
+mod grpc;
+mod health;
+mod http;
+mod ledger;
+pub mod metrics;
+mod nesting;
+mod outcome;
+mod prometheus;
+mod proxy;
+mod push;
+mod request;
+mod resource;
+mod sdk;
+pub mod settings_file;
+mod transport;
+
+pub use self::certificates::{Pem, TlsFiles};
+pub use self::destination::{Destination, Protocol};
+pub use self::encode::Encoder;
+pub use self::health::AgentHealth;
+pub use self::ledger::Temporality;
+pub use self::prometheus::Exposition;
+pub use self::push::Pusher;
+pub use self::request::RequestSize;
+pub use self::resource::Node;
+
+/// The fastest level that fits its codes to the data. Level 1 has fixed ones, and gives far more bytes.
+pub const GZIP_LEVEL: flate2::Compression = flate2::Compression::new(2);
+
+/// Must come before any HTTP or gRPC client is made.
+#[expect(deprecated, reason = "ring has no post-quantum ciphers, but needs only a C compiler")]
+pub fn install_cryptography() {
+    // It fails only if it is installed already.
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}

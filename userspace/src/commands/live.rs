@@ -1,0 +1,24 @@
+//! The intervals of a collector of our own, as it measures them.
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use cgmeter_collect::Running;
+use cgmeter_model::Interval;
+use cgmeter_store::Store;
+
+pub struct Live(pub Running);
+
+#[async_trait(?Send)]
+impl Store for Live {
+    async fn next(&mut self) -> Option<Result<Interval>> {
+        self.0.intervals.recv().await.map(Ok)
+    }
+
+    fn stop(&mut self) {
+        self.0.stop();
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        self.0.join().context("measuring")
+    }
+}
