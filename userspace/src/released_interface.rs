@@ -8,12 +8,12 @@ use cgmeter_diagnose::Diagnoser;
 use cgmeter_export::metrics;
 use cgmeter_model::fields::{METRICS, Origin};
 use cgmeter_model::{EventCount, Field, Interval, Source, SourceState, SourceStatus};
-use cgmeter_store::History;
 use cgmeter_testing::sample;
 use clap::CommandFactory;
 use serde_json::Value;
 
 use crate::cli::{self, Cli};
+use crate::serve::json_history;
 use crate::view::why;
 use crate::view::{Format, Printer};
 
@@ -103,10 +103,8 @@ fn why_has_every_field() {
 
 #[test]
 fn the_history_has_every_field() {
-    let mut history = History::default();
-    history.push(&cgmeter_store::BlockEncoder::default().encode(&full_interval()));
-    let gzip = Vec::from_iter(history.released_stream("".parse().unwrap())).concat();
-    let text = std::io::read_to_string(flate2::read::MultiGzDecoder::new(&gzip[..])).unwrap();
+    let intervals = Box::new([Ok(full_interval())].into_iter());
+    let text = String::from_iter(json_history::pieces(intervals));
     check("history", keys_of_lines(text.as_bytes()));
 }
 

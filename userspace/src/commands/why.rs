@@ -19,7 +19,7 @@ use crate::cli::{ReportFormat, WhyArgs};
 use crate::view::why::{HostReport, Reports};
 use crate::view::{continuity, times};
 
-/// The measurement is cut into this many intervals, to see what varies with what.
+/// The measurement is cut into this many intervals, to tell bursts from a steady delay.
 const INTERVALS: u32 = 20;
 
 /// What a search has to say if it had to forget.
@@ -109,7 +109,7 @@ async fn search(args: &WhyArgs, past: &Past) -> Result<Answer> {
         coverage.notes.extend(forgotten);
         return Ok(Answer { diagnoses: finder.into_diagnoses()?, coverage, read: Some(read) });
     }
-    // The worst stretch may straddle two windows, and suspects need some intervals on either side.
+    // The worst stretch may straddle two windows, and late rows can follow it by some intervals.
     let found = finder.into_found()?;
     let widened =
         |by_ns: u64| Period::around(found.worst.middle_unix_ns(), found.worst.ns() + 2 * by_ns);

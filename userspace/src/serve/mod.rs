@@ -1,6 +1,7 @@
 //! What `--listen` serves. Each route reads what the last interval left, so no request
 //! causes any collection, and no client can hold more than its one connection.
 
+pub mod json_history;
 mod recording;
 #[cfg(test)]
 mod tests;
@@ -127,7 +128,7 @@ impl Server {
                 plain(StatusCode::OK, "ok\n")
             }
             "/healthz" => plain(StatusCode::SERVICE_UNAVAILABLE, "collection has stalled\n"),
-            cgmeter_store::ROUTE | cgmeter_store::RELEASED_ROUTE => self.history(request),
+            cgmeter_store::ROUTE | cgmeter_store::JSON_ROUTE => self.history(request),
             cgmeter_store::EXTENT_ROUTE => self.extent().await,
             cgmeter_store::RECORDING_ROUTE => self.page(request).await,
             "/" => plain(
@@ -145,7 +146,7 @@ impl Server {
         let history = self.history.borrow();
         match request.uri().path() {
             cgmeter_store::ROUTE => response("application/gzip", history.stream(query)),
-            _ => response("application/gzip", history.released_stream(query)),
+            _ => response("application/gzip", gzipped(json_history::pieces(history.replay(query)))),
         }
     }
 

@@ -5,16 +5,24 @@ use std::path::Path;
 
 use anyhow::Result;
 use cgmeter_export::{Encoder, Node, Temporality};
-use cgmeter_model::Period;
+use cgmeter_model::{Culprit, Field, HostTotals, MOST_CULPRITS, Period, Row};
 use cgmeter_store::{Archive, BlockEncoder, FolderWriter, Location, RecordSettings, RemoteAgent};
 use cgmeter_testing::arbitrary::any_intervals;
 use cgmeter_testing::history::{SECOND, nth};
-use cgmeter_testing::sample;
+use cgmeter_testing::{incidents, sample};
 use proptest::prelude::*;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::task::LocalSet;
 
 use super::*;
+use crate::view::{Format, Printer};
+
+/// Runs `test` as the agent runs its server: on one thread, in a `LocalSet`.
+fn block_on<T>(test: impl Future<Output = T>) -> T {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    LocalSet::new().block_on(&runtime, test)
+}
 
 fn history_of(intervals: &[Interval]) -> History {
     let mut history = History::default();
@@ -66,8 +74,7 @@ async fn serve(in_memory: &[Interval], recording: Option<Recording>) -> reqwest:
 
 /// What a client reads from an agent's server that has these intervals: at once, and as they come.
 fn served(intervals: &[Interval]) -> [Vec<Interval>; 2] {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    LocalSet::new().block_on(&runtime, async {
+    block_on(async {
         let url = serve(intervals, None).await;
         let (agent, hour) = (RemoteAgent::new(&url).unwrap(), Duration::from_secs(3600));
         let at_once = agent.since(hour).await.unwrap().collect::<Result<_>>().unwrap();
@@ -99,8 +106,7 @@ proptest! {
 
 /// What is read from a recording: directly, and through an agent that also has `in_memory`.
 fn through_an_archive(folder: &Path, in_memory: &[Interval]) -> [Vec<Interval>; 2] {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    LocalSet::new().block_on(&runtime, async {
+    block_on(async {
         let url = serve(in_memory, Some(Recording::at(folder))).await;
         [read_all(Location::Path(folder.to_owned())).await, read_all(Location::Agent(url)).await]
     })
@@ -112,4 +118,131 @@ fn an_agent_adds_what_its_disk_has_dropped_or_has_yet_to_take() {
     let [_, served] =
         through_an_archive(recorded(&[&all[..3], &all[4..5]].concat()).path(), &all[2..]);
     assert_eq!(served, all);
+}
+
+async fn get(agent: &reqwest::Url, route: &str) -> reqwest::Response {
+    let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
+    client.get(agent.join(route).unwrap()).send().await.unwrap().error_for_status().unwrap()
+}
+
+fn parse_lines(text: &[u8]) -> Vec<Value> {
+    let lines = str::from_utf8(text).unwrap().lines();
+    lines.map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// The lines that an agent with these intervals gives for `route`.
+fn json_lines(intervals: &[Interval], route: &str) -> Vec<Value> {
+    let gzip = block_on(async {
+        let url = serve(intervals, None).await;
+        get(&url, route).await.bytes().await.unwrap()
+    });
+    let text = io::read_to_string(flate2::read::GzDecoder::new(&gzip[..])).unwrap();
+    parse_lines(text.as_bytes())
+}
+
+fn jobs(count: usize, cpu_ns: u64) -> Vec<Row> {
+    let job = |job| sample::row(sample::cgroup(&format!("/job-{job}")), &[(Field::CpuNs, cpu_ns)]);
+    (0..count).map(job).collect()
+}
+
+#[test]
+fn the_records_of_the_json_history_are_the_rows_of_stat() {
+    // It takes many pieces, some of which have only rows that `stat` leaves out.
+    let rows = [jobs(40, 0), jobs(1000, 1)].concat();
+    let mut crowded = Interval { rows, late_rows: jobs(20, 2), ..sample::interval() };
+    let as_culprit = |row: Row| Culprit { workload: row.workload, wait_ns: 1 };
+    crowded.late_rows[0].culprits = jobs(MOST_CULPRITS, 1).into_iter().map(as_culprit).collect();
+    let empty = Interval { rows: Vec::new(), ..sample::interval() };
+    let mut intervals =
+        [sample::with_late_row(), incidents::interval(), incidents::slowed(), crowded, empty];
+    for (interval, number) in intervals.iter_mut().zip(1..) {
+        interval.number = number;
+    }
+
+    let lines = json_lines(&intervals, "/history");
+    assert_eq!(lines.len(), intervals.len());
+    for (line, interval) in lines.iter().zip(&intervals) {
+        let stat = Printer::new(Format::Json, MOST_CULPRITS).render(interval).unwrap();
+        assert_eq!(line["records"], Value::from(parse_lines(&stat)));
+    }
+    let late = &lines[0]["records"][0];
+    assert_eq!([&late["cgroup"], &late["interval_s"]], [&json!("/young"), &json!(12.0)]);
+    assert_eq!(lines[3]["records"].as_array().unwrap().len(), 1020);
+    assert_eq!(lines[3]["records"][0]["blame"].as_array().unwrap().len(), MOST_CULPRITS);
+}
+
+#[test]
+fn the_json_history_describes_each_interval_that_its_query_asks_for() {
+    let mut intervals = Vec::from_iter((1..=3).map(|number| nth(number, SECOND, vec![])));
+    intervals[2].health.host = Some(HostTotals { steal_ns: 5, interrupt_ns: 7, switches: None });
+    intervals[2].health.notes.push("a note".to_owned());
+    let last = json!({
+        "number": 3,
+        "end_unix_ns": intervals[2].end_unix_ns(),
+        "interval_ns": SECOND,
+        "cpus": 2,
+        "steal_ns": 5,
+        "interrupt_ns": 7,
+        "cache_level": null,
+        "notes": ["a note"],
+        "records": [],
+    });
+    assert_eq!(json_lines(&intervals, "/history?after=2"), [last]);
+    assert_eq!(json_lines(&intervals, "/history?since=2").len(), 2);
+    assert!(json_lines(&intervals, "/history?after=3").is_empty());
+}
+
+#[test]
+fn the_json_history_takes_one_interval_at_a_time() {
+    let only_the_first = (1..).map(|number| {
+        assert_eq!(number, 1, "the second interval was taken before the first was sent");
+        Ok(sample::interval())
+    });
+    let mut pieces = json_history::pieces(Box::new(only_the_first));
+    assert!(pieces.any(|piece| piece.ends_with('\n')));
+}
+
+#[test]
+fn a_scrape_does_not_wait_for_a_long_json_history() {
+    let rows = jobs(64, 1);
+    let intervals = Vec::from_iter((1..=400).map(|number| nth(number, SECOND, rows.clone())));
+    block_on(async {
+        let url = serve(&intervals, None).await;
+        let history = spawn_local(get(&url, "/history").await.bytes());
+        get(&url, "/metrics").await.bytes().await.unwrap();
+        assert!(!history.is_finished());
+    });
+}
+
+/// The error in asking a server that answers only `route`, and has nothing to say there.
+fn refusal_by_a_server_of(route: &'static str) -> [String; 2] {
+    cgmeter_export::install_cryptography();
+    let respond = move |request: Request<Incoming>| async move {
+        let is_known = request.uri().path() == route;
+        let status = if is_known { StatusCode::OK } else { StatusCode::NOT_FOUND };
+        Ok::<_, Infallible>(plain(status, ""))
+    };
+    block_on(async {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap()).parse().unwrap();
+        spawn_local(async move {
+            while let Ok((socket, _)) = listener.accept().await {
+                let socket = TokioIo::new(socket);
+                spawn_local(http1::Builder::new().serve_connection(socket, service_fn(respond)));
+            }
+        });
+        let in_following = RemoteAgent::new(&url).unwrap().follow(Duration::ZERO).await.err();
+        let in_opening = Archive::open(&Location::Agent(url)).await.err();
+        [in_following, in_opening].map(|error| error.unwrap().to_string())
+    })
+}
+
+#[test]
+fn an_agent_of_the_first_release_is_refused_with_the_remedy() {
+    for error in refusal_by_a_server_of("/history") {
+        assert!(error.contains("first release") && error.contains("upgrade it"), "{error}");
+    }
+    for error in refusal_by_a_server_of("/metrics") {
+        assert!(error.contains("is not a cgmeter agent"), "{error}");
+    }
 }

@@ -24,8 +24,6 @@ pub enum Searched {
     All,
     /// Those that ran or waited.
     Active,
-    /// Those that an old agent had room for.
-    Busiest,
 }
 
 impl std::error::Error for NoDiagnosis {}
@@ -52,7 +50,6 @@ impl fmt::Display for NoDiagnosis {
                     Searched::Active => {
                         ", among those that ran or waited in this time (--since looks further back)"
                     }
-                    Searched::Busiest => ", among those that the history had room for",
                 };
                 write!(f, "no workload is called `{query}`, or has such a process{among}")?;
                 let busiest = Vec::from_iter(busiest.iter().map(|it| it.title())).join(", ");

@@ -10,7 +10,6 @@ mod evidence;
 mod parties;
 mod query;
 mod stable_name;
-mod suspects;
 #[cfg(test)]
 mod tests;
 #[cfg(test)]
@@ -32,7 +31,6 @@ pub use self::evidence::{Evidence, State};
 pub use self::parties::Victim;
 use self::query::WorkloadQuery;
 pub use self::query::{Candidate, MatchQuality};
-pub use self::suspects::Suspect;
 pub use self::timeline::{PARTS, TimelinePart, Timelines, WAIT_BOUNDS_NS};
 pub use self::verdict::{Cause, Verdict};
 
@@ -82,11 +80,8 @@ pub struct Diagnosis {
     pub busy_waker: Option<Arc<Workload>>,
     /// A wait that would have been a cause, had it not been mostly behind cgmeter itself.
     pub behind_the_meter_ns: Option<u64>,
-    pub suspects: Vec<Suspect>,
     /// If a period was searched, each time in it that the subject was held back, the worst first.
     pub episodes: Vec<Episode>,
-    /// How many intervals an old agent may have left the subject out of, and how many there are.
-    pub missing_intervals: (usize, usize),
     pub coverage: Coverage,
 }
 
@@ -138,9 +133,6 @@ impl Diagnoser {
 
     pub fn add_interval(&mut self, mut interval: Interval) {
         self.busiest = busiest(&interval).unwrap_or_else(|| std::mem::take(&mut self.busiest));
-        if interval.health.omitted_workloads != 0 {
-            self.searched = Searched::Busiest;
-        }
 
         // Late usage goes back to the intervals in which it happened, as far as we have those.
         for late in std::mem::take(&mut interval.late_rows) {
@@ -151,8 +143,7 @@ impl Diagnoser {
         interval.rows.sort_by(|a, b| a.workload.key.cmp(&b.workload.key));
         let subjects = Vec::from_iter(interval.rows.iter().filter(|row| self.consider_row(row)));
         parties::keep_related(&mut self.kept, subjects, &interval);
-        let neighbours = suspects::most_misses(&interval);
-        let is_kept = |key| self.kept.contains_key(key) || neighbours.contains(key);
+        let is_kept = |key| self.kept.contains_key(key);
         interval.rows =
             Vec::from_iter(interval.rows.iter().filter(|row| is_kept(&row.workload.key)).cloned());
         self.intervals.push(interval);
@@ -222,14 +213,10 @@ impl Diagnoser {
         if self.query.is_none() && (causes.is_empty() || evidence.is_of_the_meter()) {
             return None;
         }
-        let may_lack =
-            |it: &&Interval| it.health.omitted_workloads != 0 && subject.rows(it).next().is_none();
         // On the whole host every victim has a diagnosis of its own.
         let others = self.kept.values().filter(|_| self.query.is_some());
         Some(Diagnosis {
             victims: parties::victims(subject, others, judged),
-            suspects: suspects::find(subject, all),
-            missing_intervals: (all.iter().filter(may_lack).count(), all.len()),
             ..Diagnosis::new(subject, evidence, causes, judged, coverage)
         })
     }
@@ -331,9 +318,7 @@ impl Diagnosis {
             victims: Vec::new(),
             busy_waker: parties::busy_waker(&evidence, judged),
             behind_the_meter_ns: by_the_meter.map(|it| it.lost_ns),
-            suspects: Vec::new(),
             episodes: Vec::new(),
-            missing_intervals: (0, judged.len()),
             coverage: coverage.clone(),
             causes,
             evidence,

@@ -1,7 +1,7 @@
 //! Verdicts on made-up intervals, in which `/web` shares a CPU with `/batch`.
 
 use cgmeter_model::Field::*;
-use cgmeter_model::{AttributeValue, Culprit, EventCount, Field, Health, Key, Span};
+use cgmeter_model::{AttributeValue, Culprit, Field, Health, Key, Span};
 use cgmeter_model::{RelationKind, Resource};
 use cgmeter_testing::incidents::{self, behind, related, row};
 use cgmeter_testing::sample::{self, cgroup};
@@ -123,24 +123,6 @@ fn a_workload_goes_by_many_names() {
     assert!(error("app").contains("/other/app\n") && error("app").contains("/pod/app\n"));
     assert!(error("/pod").contains("any of 2"));
     assert!(error("nobody").starts_with("no workload is called `nobody`"));
-}
-
-#[test]
-fn a_suspect_is_one_whose_misses_rise_as_the_ipc_falls() {
-    let suspects = |misses: fn(u64) -> u64| {
-        let interval = |step: u64| {
-            let (mut interval, counted) = (second(1000, 0, [0; 4], 0), |it| EventCount::new(it, 1));
-            interval.rows[0].usage.events = [1000, 2000 - 100 * step, 10].map(counted).into();
-            interval.rows[1].usage.events = vec![EventCount::default(); 2];
-            interval.rows[1].usage.events.push(counted(misses(step)));
-            interval
-        };
-        let intervals: Vec<_> = (0..10).map(|step| interval(step % 5)).collect();
-        conclude("web", &intervals, None).unwrap().suspects.len()
-    };
-    assert_eq!(suspects(|step| 100 * step), 1);
-    assert_eq!(suspects(|step| 400 - 100 * step), 0);
-    assert_eq!(suspects(|_| 500), 0);
 }
 
 /// Expects the verdict on the first row, and the name of its culprit.

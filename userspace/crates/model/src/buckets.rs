@@ -45,11 +45,6 @@ impl Buckets {
         Ok(Self { bounds_ns, powers_ns, explicit_ns })
     }
 
-    /// Those of an old agent, which sends only the bounds. They serve for quantiles alone.
-    pub fn with_bounds(bounds_ns: Vec<u64>) -> Self {
-        Self { bounds_ns, ..Self::default() }
-    }
-
     pub fn for_kernel(&self) -> [u64; WAIT_BUCKETS] {
         let mut bounds_ns = [i64::MAX.cast_unsigned(); WAIT_BUCKETS];
         bounds_ns[..self.bounds_ns.len()].copy_from_slice(&self.bounds_ns);

@@ -50,13 +50,6 @@ pub enum Op {
 }
 
 impl DerivedMetric {
-    /// One of an old agent's, whose rows come with its values.
-    pub fn without_formula(name: String) -> Self {
-        let (unit, description, formula, unavailable) = Default::default();
-        let (scope, value) = (Scope::Cpu, Formula::UNDEFINED);
-        Self { name, unit, description, formula, scope, unavailable, value }
-    }
-
     /// The value for estimates that span `span_ns`. `None` if an event that it needs was not
     /// counted, or the value is undefined.
     pub fn of(&self, usage: &Usage, span_ns: u64) -> Option<f64> {

@@ -16,7 +16,7 @@ pub struct Health {
     pub cgroups: usize,
     /// For each event, whether it counted during the interval.
     pub counting: Vec<bool>,
-    /// False for an old agent, and for a kernel that does not show its run queues.
+    /// False for a kernel that does not show its run queues.
     pub measures_stalls: bool,
     /// How much of the interval a closer look covered.
     pub looked_ns: u64,
@@ -34,8 +34,6 @@ pub struct Health {
     pub recording: Option<RecordingHealth>,
     /// Each way in which the figures fall short, in words.
     pub notes: Vec<String>,
-    /// How many of the interval's workloads an old agent left out of its history.
-    pub omitted_workloads: usize,
 }
 
 /// Which controllers are on cgroup v1, where their files have other names.
@@ -63,7 +61,7 @@ pub struct HostTotals {
     /// Time for which a hypervisor kept the CPUs from us.
     pub steal_ns: u64,
     pub interrupt_ns: u64,
-    /// An old agent does not send these.
+    /// Context switches. The recording format allows this to be absent.
     pub switches: Option<u64>,
 }
 

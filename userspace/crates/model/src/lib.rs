@@ -89,8 +89,6 @@ pub struct Row {
     pub ended: bool,
     /// Whether this is a late row with the usage of brief cgroups below the workload.
     pub folded: bool,
-    /// The values of the derived metrics, from an old agent that sends those and no formulas.
-    pub precomputed_metrics: Vec<Option<f32>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -147,8 +145,15 @@ impl Interval {
 
 impl Row {
     pub fn new(workload: Arc<Workload>, span: Span, usage: Usage) -> Self {
-        let (culprits, details, ended, folded, precomputed_metrics) = Default::default();
-        Self { workload, span, usage, culprits, details, ended, folded, precomputed_metrics }
+        Self {
+            workload,
+            span,
+            usage,
+            culprits: Vec::new(),
+            details: Details::default(),
+            ended: false,
+            folded: false,
+        }
     }
 
     /// `ns` as a number of CPUs' worth of the row's span.
@@ -158,10 +163,7 @@ impl Row {
 
     /// The value of the schema's derived metric at `index`, if it has one here.
     pub fn metric(&self, schema: &Schema, index: usize) -> Option<f64> {
-        match self.precomputed_metrics.get(index) {
-            Some(given) => given.map(f64::from),
-            None => schema.metrics.get(index)?.of(&self.usage, self.span.ns()),
-        }
+        schema.metrics.get(index)?.of(&self.usage, self.span.ns())
     }
 
     pub fn metric_named(&self, schema: &Schema, name: &str) -> Option<f64> {

@@ -83,10 +83,6 @@ impl IntervalTotal {
         {
             row.usage.replace_gauges(0);
         }
-        // An old agent's derived metrics hold for one interval, and cannot be summed.
-        let is_first = row.usage == Usage::default();
-        row.precomputed_metrics =
-            if is_first { std::mem::take(&mut later.precomputed_metrics) } else { Vec::new() };
         row.add(&later);
         row.details.processes.truncate(PROCESSES_KEPT);
         (row.workload, row.ended) = (later.workload, later.ended);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use cgmeter_model::Period;
 
-/// An agent restarts in less, and the first release's times are no more exact.
+/// A shorter gap or overlap is not reported: an agent restarts in less.
 const LEAST_GAP_NS: u64 = 1_000_000_000;
 
 #[derive(Clone, Debug, Default)]

@@ -9,7 +9,6 @@ mod continuity;
 mod format;
 mod memory;
 mod recording;
-mod released;
 mod remote;
 #[cfg(test)]
 mod tests;
@@ -28,9 +27,11 @@ pub use self::recording::{
 };
 pub use self::remote::RemoteAgent;
 
-/// Where an agent serves its history: in [`format`], and in the form of the [`released`] agents.
+/// Where an agent serves its history to another cgmeter, in the stored [`format`].
 pub const ROUTE: &str = "/history/v1";
-pub const RELEASED_ROUTE: &str = "/history";
+
+/// Where it serves the same history to scripts, as JSON.
+pub const JSON_ROUTE: &str = "/history";
 
 /// Where it says how far back it can go, and where it serves the pages of its recording.
 pub const EXTENT_ROUTE: &str = "/history/v1/extent";

@@ -12,7 +12,6 @@ use cgmeter_model::{Period, Schema, VERSION, Workload};
 use foldhash::HashMap;
 
 use super::format::{Block, Decoder, Record, decompress};
-use super::released::FrameEncoder;
 use super::{Extent, Replay};
 
 pub const LONGEST: Duration = Duration::from_secs(15 * 60);
@@ -90,14 +89,6 @@ impl History {
         let (mut decoder, records) = self.records(query);
         let decode = move |record| decoder.next(&mut decompress(record)).transpose();
         Box::new(records.into_iter().filter_map(decode))
-    }
-
-    /// A stream in the released form, which has a limit of its own.
-    pub fn released_stream(&self, query: HistoryQuery) -> impl Iterator<Item = Bytes> + use<> {
-        let last = |count| self.replay(HistoryQuery::After(self.newest_number() - count as u64));
-        let wanted = self.select(query).len();
-        let (count, mut encoder) = FrameEncoder::for_answer(wanted, || last(1).flatten().next());
-        last(count).map_while(move |interval| Some(encoder.encode(interval.ok()?)))
     }
 
     /// The records that are wanted, and a decoder that knows all that they refer to.

@@ -1,5 +1,4 @@
-//! The history of an agent that is running, of this release or an earlier one. Reading it needs no
-//! privileges.
+//! The history of an agent that is running. Reading it needs no privileges.
 
 use std::time::Duration;
 
@@ -10,11 +9,11 @@ use reqwest::{StatusCode, Url};
 use tokio::sync::mpsc;
 
 use super::format::{Decoder, decompress};
-use super::memory::{LONGEST, MOST_BYTES};
+use super::memory::MOST_BYTES;
 use super::recording::Page;
 use super::{
-    EXTENT_ROUTE, Extent, Followed, POLL_PERIOD, PageQuery, RECORDING_ROUTE, RELEASED_ROUTE, ROUTE,
-    Replay, Store, released,
+    EXTENT_ROUTE, Extent, Followed, JSON_ROUTE, POLL_PERIOD, PageQuery, RECORDING_ROUTE, ROUTE,
+    Replay, Store,
 };
 
 const NOT_A_HISTORY: &str = "the answer is not a cgmeter agent's history";
@@ -39,12 +38,8 @@ impl RemoteAgent {
 
     /// `None` if it has yet to finish an interval.
     pub async fn extent(&self) -> Result<Option<Extent>> {
-        if let Some(json) = self.get(EXTENT_ROUTE, "").await? {
-            return serde_json::from_slice(&json).context(NOT_A_HISTORY);
-        }
-        // The first release can only be asked for all that it has.
-        let periods = self.since(2 * LONGEST).await?.map(|interval| Ok(interval?.period()));
-        Ok(Extent::of_memory(periods.collect::<Result<Vec<_>>>()?.into_iter()))
+        let json = self.get_required(EXTENT_ROUTE, "").await?;
+        serde_json::from_slice(&json).context(NOT_A_HISTORY)
     }
 
     pub(super) async fn page(&self, query: PageQuery) -> Result<Page> {
@@ -77,15 +72,25 @@ impl RemoteAgent {
     }
 
     async fn fetch(&self, query: &str) -> Result<Replay> {
-        if let Some(gzip) = self.get(ROUTE, query).await? {
-            let (mut decoder, mut input) = (Decoder::default(), decompress(gzip));
-            return Ok(until_an_error(move || decoder.next(&mut input)));
+        let mut input = decompress(self.get_required(ROUTE, query).await?);
+        let mut decoder = Decoder::default();
+        Ok(until_an_error(move || decoder.next(&mut input)))
+    }
+
+    /// Gets a route that every agent has had since the second release.
+    async fn get_required(&self, route: &str, query: &str) -> Result<Bytes> {
+        if let Some(body) = self.get(route, query).await? {
+            return Ok(body);
         }
-        let gzip = self.get(RELEASED_ROUTE, query).await?;
-        let gzip = gzip.with_context(|| self.not_an_agent(StatusCode::NOT_FOUND))?;
-        // With no frames to send, it sends nothing, which is not gzip.
-        let mut input = (!gzip.is_empty()).then(|| decompress(gzip));
-        Ok(until_an_error(move || input.as_mut().map_or(Ok(None), released::decode_next)))
+        let is_first_release = self.get(JSON_ROUTE, "since=0").await?.is_some();
+        if is_first_release {
+            bail!(
+                "the agent at {} is too old: it is of the first release, which does not serve \
+                 {ROUTE}; upgrade it, or ask it with its own cgmeter",
+                self.address()
+            );
+        }
+        bail!(self.not_an_agent(route, StatusCode::NOT_FOUND))
     }
 
     /// `None` if it has no such route.
@@ -104,7 +109,7 @@ impl RemoteAgent {
             StatusCode::SERVICE_UNAVAILABLE if route == RECORDING_ROUTE => {
                 bail!("{address} cannot read its recording now")
             }
-            status => ensure!(status.is_success(), self.not_an_agent(status)),
+            status => ensure!(status.is_success(), self.not_an_agent(route, status)),
         }
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
@@ -114,8 +119,8 @@ impl RemoteAgent {
         Ok(Some(body.into()))
     }
 
-    fn not_an_agent(&self, status: StatusCode) -> String {
-        format!("{} is not a cgmeter agent: {RELEASED_ROUTE} gave {status}", self.address())
+    fn not_an_agent(&self, route: &str, status: StatusCode) -> String {
+        format!("{} is not a cgmeter agent: {route} gave {status}", self.address())
     }
 }
 

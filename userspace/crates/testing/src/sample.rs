@@ -7,8 +7,8 @@ use cgmeter_model::Field::*;
 use cgmeter_model::WAIT_BUCKETS;
 use cgmeter_model::fields::Origin;
 use cgmeter_model::{
-    AttributeValue, Buckets, Culprit, EventCount, Field, Health, Interval, Key, Row, Schema, Span,
-    Usage, WallClock, Workload,
+    AttributeValue, Buckets, Culprit, DerivedMetric, EventCount, Field, Formula, Health, Interval,
+    Key, Row, Schema, Scope, Span, Usage, WallClock, Workload,
 };
 
 const SECOND: u64 = 1_000_000_000;
@@ -16,6 +16,19 @@ const SPAN: Span = Span { start_mono_ns: 100 * SECOND, end_mono_ns: 101 * SECOND
 
 pub fn schema() -> Schema {
     crate::select(&[]).unwrap().schema(Buckets::new(&[]).unwrap())
+}
+
+/// A derived metric that has the same value in every row.
+pub fn constant_metric(name: &str, value: f64) -> DerivedMetric {
+    DerivedMetric {
+        name: name.to_owned(),
+        unit: String::new(),
+        description: String::new(),
+        formula: String::new(),
+        scope: Scope::Cpu,
+        unavailable: None,
+        value: Formula::Number(value),
+    }
 }
 
 pub fn cgroup(path: &str) -> Arc<Workload> {

@@ -61,7 +61,7 @@ pub fn summary(app: &App, width: u16) -> Vec<Line<'static>> {
         app.source.as_ref().map(|source| format!("  at {}", escape_controls(source)).into()),
     );
 
-    let Health { cpus, host, omitted_workloads: omitted, .. } = interval.health;
+    let Health { cpus, host, .. } = interval.health;
     let capacity_ns = (cpus as u64).saturating_mul(interval.span.ns());
     let of_host = |ns: u64| percent(ns as f64 / capacity_ns.max(1) as f64);
     let workloads = interval.rows.iter().filter(|row| row.workload.path().is_some()).count();
@@ -73,7 +73,6 @@ pub fn summary(app: &App, width: u16) -> Vec<Line<'static>> {
         host.map(|host| format!("{} steal", of_host(host.steal_ns))),
         host.map(|host| format!("{} interrupts", of_host(host.interrupt_ns))),
         Some(format!("{workloads} workloads")),
-        (omitted != 0).then(|| format!("{omitted} more that the agent did not keep")),
         (old_notes != 0).then(|| format!("notes: {old_notes} (F1)")),
     ];
     let totals: Vec<_> = totals.into_iter().flatten().filter(|_| interval.span.ns() != 0).collect();

@@ -281,7 +281,7 @@ fn rename_namesakes(rows: &mut [Row]) {
 
 #[cfg(test)]
 mod tests {
-    use cgmeter_model::{DerivedMetric, Field, Formula};
+    use cgmeter_model::Field;
     use cgmeter_testing::sample::{self, interval};
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
@@ -309,9 +309,9 @@ mod tests {
     fn each_screen_matches_its_golden_file() {
         let mut topdown = interval();
         for (name, share) in detail::TOP_DOWN.into_iter().zip([0.4, 0.1, 0.2, 0.3]) {
-            let metric = DerivedMetric::without_formula(name.to_owned());
+            let metric = sample::constant_metric(name, share);
             let metrics = &mut Arc::make_mut(&mut topdown.schema).metrics;
-            metrics.push(DerivedMetric { value: Formula::Number(share), ..metric });
+            metrics.push(metric);
         }
         let screens =
             [app(interval(), ""), app(topdown, "\n")].map(|mut app| screen(&mut app, 80, 24));

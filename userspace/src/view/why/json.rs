@@ -10,8 +10,7 @@ use crate::view::json::{interference, merge, part, processes, resources, stalls}
 
 impl Report<'_> {
     pub fn to_json(&self) -> Value {
-        let Diagnosis { subject, causes, evidence, suspects, victims, coverage, .. } =
-            self.diagnosis;
+        let Diagnosis { subject, causes, evidence, victims, coverage, .. } = self.diagnosis;
         let total @ Row { usage, details, .. } = &evidence.total;
         let blame = total.blame(usize::MAX).into_iter().map(|it| part(it, Workload::title));
         let measured = |value: Value| {
@@ -21,8 +20,6 @@ impl Report<'_> {
         let culprit = culprit.map(|it| {
             named(it, json!({ "processes": measured(processes(self.diagnosis.processes_of(it))) }))
         });
-        let suspects =
-            suspects.iter().map(|it| named(&it.workload, json!({ "correlation": it.correlation })));
         let victims = victims.iter().map(|Victim { workload, verdict, lost_ns }| {
             named(workload, json!({ "verdict": verdict.name(), "seconds": seconds(*lost_ns) }))
         });
@@ -65,7 +62,6 @@ impl Report<'_> {
             "cache_misses": evidence.misses,
             "cache_level": evidence.cache_level,
             "llc_misses": evidence.llc_misses,
-            "suspects": Value::from_iter(suspects),
             "notes": self.notes(),
         });
         if evidence.has_sources {

@@ -7,11 +7,7 @@ use crate::view::figures::{duration, is_partial, percent};
 
 impl Report<'_> {
     pub(super) fn notes(&self) -> Vec<String> {
-        let Diagnosis { missing_intervals: (missing, all), evidence, coverage, .. } =
-            self.diagnosis;
-        let gaps = (*missing != 0).then(|| {
-            format!("History is missing for {missing} of {all} intervals, because it was full.")
-        });
+        let Diagnosis { evidence, coverage, .. } = self.diagnosis;
         let sampled = evidence.total.usage.wait_coverage().filter(|it| is_partial(*it)).map(|share| {
             format!(
                 "Past the overhead budget, the lengths and causes of waits under 1 ms come from a sample: \
@@ -27,7 +23,7 @@ impl Report<'_> {
         let meter = self.diagnosis.behind_the_meter_ns.map(|ns| {
             format!("It waited {} behind others, mostly behind cgmeter itself.", duration(ns))
         });
-        let own = [covered, gaps, sampled, earlier, meter].into_iter().flatten();
+        let own = [covered, sampled, earlier, meter].into_iter().flatten();
         own.chain(self.interference_notes()).chain(coverage.notes.clone()).collect()
     }
 }

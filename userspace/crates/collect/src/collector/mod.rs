@@ -415,7 +415,6 @@ impl Collector {
             v1_controllers: self.limits.v1_controllers(),
             drops: self.drops().map(|(reason, count, _)| (reason.to_owned(), count)).into(),
             errors: self.errors,
-            omitted_workloads: 0,
             workloads: self.accounts.workloads(),
             cgroups: self.tree.len(),
             counting: frozen.iter().enumerate().map(counts).collect(),
