@@ -1,5 +1,5 @@
-//! What the first release offered must keep working. `userspace/released` holds what that release
-//! printed and shipped, and is never updated.
+//! What a release has offered must keep working. `released/interface.txt` lists those flags, fields
+//! and metrics. A line leaves that list only with an upgrade step in `CHANGELOG.md`.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -8,7 +8,7 @@ use cgmeter_diagnose::Diagnoser;
 use cgmeter_export::metrics;
 use cgmeter_model::fields::{METRICS, Origin};
 use cgmeter_model::{EventCount, Field, Interval, Source, SourceState, SourceStatus};
-use cgmeter_testing::sample;
+use cgmeter_testing::{incidents, sample};
 use clap::CommandFactory;
 use serde_json::Value;
 
@@ -22,34 +22,41 @@ fn check(kind: &str, offered: impl IntoIterator<Item = String>) {
     let offered = BTreeSet::from_iter(offered);
     let lines = include_str!("../released/interface.txt").lines();
     let released: Vec<_> =
-        lines.filter_map(|it| it.strip_prefix(kind)?.strip_prefix(' ')).collect();
-    let gone: Vec<_> = released.iter().filter(|it| !offered.contains(**it)).collect();
+        lines.filter_map(|line| line.strip_prefix(kind)?.strip_prefix(' ')).collect();
+    let gone: Vec<_> = released.iter().filter(|name| !offered.contains(**name)).collect();
     assert!(!released.is_empty() && gone.is_empty(), "these are gone: {gone:#?}");
 }
 
-/// `stat --format`, `stat --format=csv`, `stat -o` and so on, for a command and those below it.
-fn flags(command: &clap::Command, name: &str) -> Vec<String> {
+/// `stat --format`, `stat --format=csv`, `stat -o` and so on, for a command and its subcommands.
+fn flags_of(command: &clap::Command, name: &str) -> Vec<String> {
     let mut flags = vec![name.to_owned()];
     for arg in command.get_arguments() {
         let long = arg.get_long().unwrap_or_default();
         flags.push(format!("{name} --{long}"));
-        flags.extend(arg.get_short().map(|short| format!("{name} -{short}")));
-        let values = arg.get_possible_values();
-        flags.extend(values.iter().map(|value| format!("{name} --{long}={}", value.get_name())));
+        if let Some(short) = arg.get_short() {
+            flags.push(format!("{name} -{short}"));
+        }
+        for value in arg.get_possible_values() {
+            flags.push(format!("{name} --{long}={}", value.get_name()));
+        }
     }
-    let below = |it: &clap::Command| self::flags(it, &format!("{name} {}", it.get_name()));
-    flags.extend(command.get_subcommands().flat_map(below));
+    for subcommand in command.get_subcommands() {
+        flags.extend(flags_of(subcommand, &format!("{name} {}", subcommand.get_name())));
+    }
     flags
 }
 
 /// Every path to a key, such as `blame.cause`.
 fn keys(json: &Value) -> Vec<String> {
-    let within = |(key, value): (&String, &Value)| {
-        let inner = keys(value).into_iter().map(|inner| format!("{key}.{inner}"));
-        Vec::from_iter(inner.chain([key.clone()]))
-    };
     match json {
-        Value::Object(object) => object.iter().flat_map(within).collect(),
+        Value::Object(object) => {
+            let mut paths = Vec::new();
+            for (key, value) in object {
+                paths.push(key.clone());
+                paths.extend(keys(value).into_iter().map(|inner| format!("{key}.{inner}")));
+            }
+            paths
+        }
         Value::Array(items) => items.iter().flat_map(keys).collect(),
         _ => Vec::new(),
     }
@@ -60,23 +67,33 @@ fn keys_of_lines(text: &[u8]) -> Vec<String> {
     objects.flat_map(|object| keys(&object.unwrap())).collect()
 }
 
-/// One in which the first row has every field and every default event.
+/// An interval whose first row has every field of the opt-in sources, and every default event.
 fn full_interval() -> Interval {
     let mut interval = sample::interval();
     let usage = &mut interval.rows[0].usage;
-    Field::from_origin(Origin::OptInSource).for_each(|field| usage.set(field, 1));
+    for field in Field::from_origin(Origin::OptInSource) {
+        usage.set(field, 1);
+    }
     usage.events.fill(EventCount::new(1, 1));
-    let (source, state) = (Source::Cgroup, SourceState::Up);
-    interval.health.sources =
-        vec![SourceStatus { source, state, detail: String::new(), dropped: 0 }];
+    interval.health.sources = vec![SourceStatus {
+        source: Source::Cgroup,
+        state: SourceState::Up,
+        detail: String::new(),
+        dropped: 0,
+    }];
     interval
+}
+
+/// Between them, these intervals fill in the objects and lists that are otherwise null or empty.
+fn varied_intervals() -> [Interval; 3] {
+    [full_interval(), incidents::interval(), incidents::slowed()]
 }
 
 #[test]
 fn every_command_flag_and_choice_is_still_there() {
     let mut command = Cli::command();
     command.build();
-    check("flag", flags(&command, "cgmeter"));
+    check("flag", flags_of(&command, "cgmeter"));
 }
 
 #[test]
@@ -87,18 +104,28 @@ fn the_sample_settings_file_still_loads() {
 
 #[test]
 fn stat_has_every_field_and_its_csv_columns_keep_their_places() {
-    let render = |format| Printer::new(format, 5).render(&full_interval()).unwrap();
-    check("stat", keys_of_lines(&render(Format::Json)));
-    let csv = String::from_utf8(render(Format::Csv)).unwrap();
+    let render = |format, interval| Printer::new(format, 5).render(&interval).unwrap();
+    let json = varied_intervals().map(|interval| render(Format::Json, interval)).concat();
+    check("stat", keys_of_lines(&json));
+    let csv = String::from_utf8(render(Format::Csv, full_interval())).unwrap();
     let header = csv.lines().next().unwrap().split(',').zip(1..);
     check("csv", header.map(|(heading, place)| format!("{place} {heading}")));
 }
 
 #[test]
 fn why_has_every_field() {
-    let mut diagnoser = Diagnoser::new(Some("starved"));
-    diagnoser.add_interval(full_interval());
-    check("why", keys(&why::json_of(&diagnoser)));
+    let mut offered = Vec::new();
+    for interval in varied_intervals() {
+        for row in &interval.rows {
+            if row.workload.is_host() || !row.usage.is_active() {
+                continue;
+            }
+            let mut diagnoser = Diagnoser::new(Some(&row.workload.id()));
+            diagnoser.add_interval(interval.clone());
+            offered.extend(keys(&why::json_of(&diagnoser)));
+        }
+    }
+    check("why", offered);
 }
 
 #[test]
@@ -110,14 +137,14 @@ fn the_history_has_every_field() {
 
 #[test]
 fn every_metric_keeps_its_type_unit_and_series() {
-    let described = metrics::of_workloads().chain(metrics::of_agent()).map(|it| {
-        let (kind, attribute) = (format!("{:?}", it.kind).to_lowercase(), it.attribute);
-        format!("{} {kind} [{}] [{}]", it.name, it.unit, attribute.unwrap_or_default())
+    let described = metrics::of_workloads().chain(metrics::of_agent()).map(|metric| {
+        let kind = format!("{:?}", metric.kind).to_lowercase();
+        let attribute = metric.attribute.unwrap_or_default();
+        format!("{} {kind} [{}] [{attribute}]", metric.name, metric.unit)
     });
     check("metric", described);
     let fields = METRICS.iter().flat_map(|metric| metric.fields);
-    check(
-        "series",
-        fields.filter_map(|it| Some(format!("{} {}", it.instrument().name, it.label()?))),
-    );
+    let series =
+        fields.filter_map(|field| Some(format!("{} {}", field.instrument().name, field.label()?)));
+    check("series", series);
 }
