@@ -1,6 +1,7 @@
 //! What `--listen` serves. Each route reads what the last interval left, so no request
 //! causes any collection, and no client can hold more than its one connection.
 
+mod body;
 pub mod json_history;
 mod recording;
 #[cfg(test)]
@@ -9,22 +10,19 @@ mod tests;
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::io::{self, Write};
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use cgmeter_collect::probe::mono_ns;
-use cgmeter_export::{Exposition, GZIP_LEVEL, Pusher};
+use cgmeter_export::{Exposition, Pusher};
 use cgmeter_model::Interval;
 use cgmeter_store::{Block, History, HistoryQuery, Recording};
-use flate2::write::GzEncoder;
-use http::header::{ACCEPT_ENCODING, ALLOW, CONTENT_ENCODING, CONTENT_TYPE};
+use http::header::{ACCEPT_ENCODING, ALLOW, CONTENT_ENCODING};
 use http::{HeaderValue, Method, Request, Response, StatusCode};
-use hyper::body::{Frame, Incoming};
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -32,25 +30,36 @@ use log::debug;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::{JoinHandle, spawn_local};
 
+use self::body::{Body, gzipped, plain, response};
 use self::recording::ServedRecording;
 
-/// One more closes the oldest, so stalled clients cannot keep a scraper out.
+/// A connection beyond this many closes the oldest, so stalled clients cannot keep a scraper out.
 const MOST_CONNECTIONS: usize = 32;
 
 const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Prometheus sends it, and so do vmagent and the Collector.
+/// This header marks a scraper. Prometheus sends it, and so do vmagent and the Collector.
 const SCRAPER_HEADER: &str = "x-prometheus-scrape-timeout-seconds";
 
-const TEXT: &str = "text/plain; charset=utf-8";
+/// The most that is buffered of a request, or of an answer that the client has yet to read.
+const MOST_BUFFERED_BYTES: usize = 64 << 10;
+
+const LISTEN_BACKLOG: u32 = 128;
+
+/// `accept` fails for as long as the process is out of descriptors, so it is not tried again at once.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+
+/// `/healthz` fails once this many intervals and this much more time have passed without one ending.
+const STALLED_INTERVALS: u32 = 3;
+const STALLED_MARGIN: Duration = Duration::from_secs(5);
 
 pub struct Server {
     exposition: RefCell<Exposition>,
     history: RefCell<History>,
     recording: Option<ServedRecording>,
     pusher: Option<Rc<Pusher>>,
-    /// The agent is healthy until this passes with no interval.
+    /// The agent is unhealthy once this much time has passed without an interval ending.
     stalled_after: Duration,
     last_interval_at: RefCell<Instant>,
 }
@@ -67,7 +76,7 @@ impl Server {
             history: RefCell::default(),
             recording: recording.map(ServedRecording::new),
             pusher,
-            stalled_after: 3 * interval + Duration::from_secs(5),
+            stalled_after: STALLED_INTERVALS * interval + STALLED_MARGIN,
             last_interval_at: Instant::now().into(),
         }
     }
@@ -83,11 +92,13 @@ impl Server {
         let mut connections = VecDeque::<JoinHandle<()>>::new();
         loop {
             match listener.accept().await {
-                Ok((socket, peer)) => connections
-                    .push_back(spawn_local(self.clone().serve_connection(socket, peer.ip()))),
+                Ok((socket, peer)) => {
+                    let connection = self.clone().serve_connection(socket, peer.ip());
+                    connections.push_back(spawn_local(connection));
+                }
                 Err(err) => {
                     debug!("cannot accept a connection: {err}");
-                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
                 }
             }
             connections.retain(|connection| !connection.is_finished());
@@ -109,7 +120,7 @@ impl Server {
             .timer(TokioTimer::new())
             .header_read_timeout(HEADER_TIMEOUT)
             .keep_alive(false)
-            .max_buf_size(64 << 10)
+            .max_buf_size(MOST_BUFFERED_BYTES)
             .serve_connection(TokioIo::new(socket), service_fn(respond));
         // A client that fails or is too slow is not worth a line in the log.
         let _ = tokio::time::timeout(CONNECTION_TIMEOUT, connection).await;
@@ -124,11 +135,11 @@ impl Server {
         }
         match request.uri().path() {
             "/metrics" => self.metrics(request, peer),
-            "/healthz" if self.last_interval_at.borrow().elapsed() < self.stalled_after => {
-                plain(StatusCode::OK, "ok\n")
-            }
-            "/healthz" => plain(StatusCode::SERVICE_UNAVAILABLE, "collection has stalled\n"),
-            cgmeter_store::ROUTE | cgmeter_store::JSON_ROUTE => self.history(request),
+            "/healthz" => self.health(),
+            cgmeter_store::ROUTE => self.history(request, History::stream),
+            cgmeter_store::JSON_ROUTE => self.history(request, |history, query| {
+                gzipped(json_history::pieces(history.replay(query)))
+            }),
             cgmeter_store::EXTENT_ROUTE => self.extent().await,
             cgmeter_store::RECORDING_ROUTE => self.page(request).await,
             "/" => plain(
@@ -139,15 +150,24 @@ impl Server {
         }
     }
 
-    fn history(&self, request: &Request<Incoming>) -> Response<Body> {
+    fn health(&self) -> Response<Body> {
+        if self.last_interval_at.borrow().elapsed() < self.stalled_after {
+            plain(StatusCode::OK, "ok\n")
+        } else {
+            plain(StatusCode::SERVICE_UNAVAILABLE, "collection has stalled\n")
+        }
+    }
+
+    /// `encode` gives the part of the history that was asked for, as gzip.
+    fn history<Pieces: Iterator<Item = Bytes> + 'static>(
+        &self,
+        request: &Request<Incoming>,
+        encode: impl FnOnce(&History, HistoryQuery) -> Pieces,
+    ) -> Response<Body> {
         let Ok(query) = request.uri().query().unwrap_or_default().parse::<HistoryQuery>() else {
             return plain(StatusCode::BAD_REQUEST, "expected ?since=SECONDS or ?after=NUMBER\n");
         };
-        let history = self.history.borrow();
-        match request.uri().path() {
-            cgmeter_store::ROUTE => response("application/gzip", history.stream(query)),
-            _ => response("application/gzip", gzipped(json_history::pieces(history.replay(query)))),
-        }
+        response("application/gzip", encode(&self.history.borrow(), query))
     }
 
     async fn extent(&self) -> Response<Body> {
@@ -179,8 +199,7 @@ impl Server {
         let pushed = self.pusher.as_ref().map(|pusher| pusher.health());
         let scraper = request.headers().contains_key(SCRAPER_HEADER).then_some(peer);
         let page = self.exposition.borrow_mut().page(pushed.as_deref(), scraper, mono_ns());
-        let accepted = request.headers().get(ACCEPT_ENCODING).and_then(|value| value.to_str().ok());
-        if !accepted.is_some_and(|list| list.split(',').any(|coding| coding.trim() == "gzip")) {
+        if !accepts_gzip(request) {
             return response(FORMAT, page.map(Bytes::from));
         }
         let mut response = response(FORMAT, gzipped(page));
@@ -189,7 +208,7 @@ impl Server {
     }
 }
 
-/// `[::]` is every address of both families, or of IPv4 on a kernel without IPv6.
+/// Listens on `address`. `[::]` is every address of both families, or of IPv4 on a kernel without IPv6.
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = match address {
         SocketAddr::V4(_) => TcpSocket::new_v4()?,
@@ -206,54 +225,10 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     }
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
-    socket.listen(128)
+    socket.listen(LISTEN_BACKLOG)
 }
 
-fn gzipped(pieces: impl Iterator<Item = String>) -> impl Iterator<Item = Bytes> {
-    let mut encoder = Some(GzEncoder::new(Vec::new(), GZIP_LEVEL));
-    pieces.map(Some).chain([None]).map_while(move |piece| {
-        let Some(piece) = piece else { return encoder.take()?.finish().ok().map(Bytes::from) };
-        let encoder = encoder.as_mut()?;
-        encoder.write_all(piece.as_bytes()).ok()?;
-        Some(std::mem::take(encoder.get_mut()).into())
-    })
-}
-
-fn plain(status: StatusCode, text: &'static str) -> Response<Body> {
-    let mut response = response(TEXT, std::iter::once(text.into()));
-    *response.status_mut() = status;
-    response
-}
-
-fn response(
-    content_type: &'static str,
-    pieces: impl Iterator<Item = Bytes> + 'static,
-) -> Response<Body> {
-    let mut response = Response::new(Body { pieces: Box::new(pieces), has_yielded: true });
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    response
-}
-
-/// Made piece by piece, no faster than the client reads.
-struct Body {
-    pieces: Box<dyn Iterator<Item = Bytes>>,
-    has_yielded: bool,
-}
-
-impl hyper::body::Body for Body {
-    type Data = Bytes;
-    type Error = Infallible;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        // Yielding between pieces lets intervals and exports through, however fast the client.
-        self.has_yielded = !self.has_yielded;
-        if self.has_yielded {
-            context.waker().wake_by_ref();
-            return Poll::Pending;
-        }
-        Poll::Ready(self.pieces.next().map(|piece| Ok(Frame::data(piece))))
-    }
+fn accepts_gzip(request: &Request<Incoming>) -> bool {
+    let codings = request.headers().get(ACCEPT_ENCODING).and_then(|value| value.to_str().ok());
+    codings.is_some_and(|codings| codings.split(',').any(|coding| coding.trim() == "gzip"))
 }

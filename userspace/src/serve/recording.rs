@@ -4,13 +4,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use bytes::Bytes;
 use cgmeter_store::{Extent, PageQuery, Recording};
 use log::debug;
 use tokio::sync::Semaphore;
 
-/// Every client asks for the extent, even one that wants only the last minute.
+const MOST_READERS: usize = 2;
+
+/// This is short because every client asks for the extent, even one that wants only the last minute.
 const EXTENT_TIMEOUT: Duration = Duration::from_secs(3);
 const PAGE_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -21,10 +23,10 @@ pub struct ServedRecording {
 
 impl ServedRecording {
     pub fn new(recording: Recording) -> Self {
-        Self { recording, readers: Semaphore::new(2).into() }
+        Self { recording, readers: Semaphore::new(MOST_READERS).into() }
     }
 
-    /// That of the recording, and of what the agent has in `memory`.
+    /// The extent of the recording together with that of the history in `memory`.
     pub async fn extent(&self, memory: Option<Extent>) -> Option<Extent> {
         match self.read(EXTENT_TIMEOUT, |recording| recording.extent()).await {
             Ok(recorded) => recorded.into_iter().chain(memory).reduce(Extent::followed_by),
@@ -32,7 +34,7 @@ impl ServedRecording {
         }
     }
 
-    /// In CBOR.
+    /// A page in CBOR, or `None` if the recording cannot be read now.
     pub async fn page(&self, query: PageQuery) -> Option<Bytes> {
         let encoded = move |recording: Recording| {
             let mut cbor = Vec::new();
@@ -50,15 +52,19 @@ impl ServedRecording {
         timeout: Duration,
         read: impl FnOnce(Recording) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let in_turn = async {
-            let (turn, recording) =
-                (self.readers.clone().acquire_owned().await?, self.recording.clone());
-            // The thread keeps its turn for as long as it hangs.
-            tokio::task::spawn_blocking(move || (read(recording), turn).0).await?
+        let read_on_a_thread = async {
+            let permit = self.readers.clone().acquire_owned().await?;
+            let recording = self.recording.clone();
+            let thread = tokio::task::spawn_blocking(move || {
+                // The thread keeps its permit for as long as it hangs, even past the timeout.
+                let _permit = permit;
+                read(recording)
+            });
+            thread.await?
         };
-        tokio::time::timeout(timeout, in_turn)
-            .await
-            .ok()
-            .context("the agent's disk does not answer")?
+        match tokio::time::timeout(timeout, read_on_a_thread).await {
+            Ok(result) => result,
+            Err(_) => bail!("the agent's disk does not answer"),
+        }
     }
 }

@@ -76,9 +76,11 @@ async fn serve(in_memory: &[Interval], recording: Option<Recording>) -> reqwest:
 fn served(intervals: &[Interval]) -> [Vec<Interval>; 2] {
     block_on(async {
         let url = serve(intervals, None).await;
-        let (agent, hour) = (RemoteAgent::new(&url).unwrap(), Duration::from_secs(3600));
+        let agent = RemoteAgent::new(&url).unwrap();
+        let hour = Duration::from_secs(3600);
         let at_once = agent.since(hour).await.unwrap().collect::<Result<_>>().unwrap();
-        let (mut store, mut followed) = (agent.follow(hour).await.unwrap(), Vec::new());
+        let mut store = agent.follow(hour).await.unwrap();
+        let mut followed = Vec::new();
         while followed.len() < intervals.len() {
             followed.push(store.next().await.unwrap().unwrap());
         }
@@ -214,7 +216,7 @@ fn a_scrape_does_not_wait_for_a_long_json_history() {
     });
 }
 
-/// The error in asking a server that answers only `route`, and has nothing to say there.
+/// The errors from following, and from opening, a server that has only `route` and sends nothing there.
 fn refusal_by_a_server_of(route: &'static str) -> [String; 2] {
     cgmeter_export::install_cryptography();
     let respond = move |request: Request<Incoming>| async move {

@@ -12,14 +12,16 @@ use serde::{Deserialize, Serialize};
 /// The most buckets that a histogram of waits has. The kernel programs have room for as many.
 pub const WAIT_BUCKETS: usize = 128;
 
-/// The exponents of the bounds, in quarters: from 0.95 µs to 32 s.
+/// Each `n` here gives a bound of 2^(n/4) seconds. They run from 0.95 µs to 32 s.
 const POWERS: RangeInclusive<i32> = -80..=20;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Buckets {
     /// Inclusive upper bounds. One more bucket holds what is above the last.
     bounds_ns: Vec<u64>,
+    /// The bounds of the exponential histogram.
     powers_ns: Vec<u64>,
+    /// The bounds that the user chose.
     explicit_ns: Vec<u64>,
 }
 
@@ -45,6 +47,7 @@ impl Buckets {
         Ok(Self { bounds_ns, powers_ns, explicit_ns })
     }
 
+    /// The bounds, padded to the kernel programs' fixed length with one that no wait exceeds.
     pub fn for_kernel(&self) -> [u64; WAIT_BUCKETS] {
         let mut bounds_ns = [i64::MAX.cast_unsigned(); WAIT_BUCKETS];
         bounds_ns[..self.bounds_ns.len()].copy_from_slice(&self.bounds_ns);
@@ -68,13 +71,15 @@ impl Buckets {
     pub fn exponential(&self, waits: &[u64]) -> Exponential {
         let mut counts = self.regroup(waits, &self.powers_ns);
         let zero_count = counts.remove(0);
-        counts.truncate(counts.iter().rposition(|count| *count != 0).map_or(0, |last| last + 1));
-        let empty = counts.iter().take_while(|count| **count == 0).count();
+        while counts.last() == Some(&0) {
+            counts.pop();
+        }
+        let leading_zeros = counts.iter().take_while(|count| **count == 0).count();
         Exponential {
             zero_threshold_s: power_s(*POWERS.start()),
             zero_count,
-            first_index: POWERS.start() + empty as i32,
-            counts: counts.split_off(empty),
+            first_index: POWERS.start() + leading_zeros as i32,
+            counts: counts.split_off(leading_zeros),
         }
     }
 
@@ -82,7 +87,8 @@ impl Buckets {
     /// wait in it. `None` if there were no waits.
     pub fn quantile_ns(&self, waits: &[u64], quantile: f64) -> Option<u64> {
         let all: f64 = waits.iter().map(|count| *count as f64).sum();
-        let (rank, mut seen) = ((all * quantile).ceil().max(1.0), 0.0);
+        let rank = (all * quantile).ceil().max(1.0);
+        let mut seen = 0.0;
         let bucket = waits.iter().position(|count| {
             seen += *count as f64;
             seen >= rank
@@ -95,7 +101,8 @@ impl Buckets {
         }
     }
 
-    /// One count for each of `coarse_ns`, and one for what is above the last.
+    /// The same waits in coarser buckets: one count for each bound in `coarse_ns`,
+    /// and one for what is above the last.
     pub fn regroup(&self, waits: &[u64], coarse_ns: &[u64]) -> Vec<u64> {
         let mut counts = vec![0; coarse_ns.len() + 1];
         for (bucket, count) in waits.iter().enumerate().filter(|(_, count)| **count != 0) {

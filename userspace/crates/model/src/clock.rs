@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The two clocks are slewed alike, so a gap this wide is a step or a suspend.
+/// NTP slews both clocks alike, so if their offset changes by more than this, the wall clock has been
+/// set or the host was suspended.
 const STEP_NS: u64 = 1_000_000_000;
 
 /// Turns monotonic time into Unix time. It changes only when the wall clock steps,

@@ -1,4 +1,5 @@
-//! What a row knows beyond its figures: its processes, its ties to other workloads, and the evidence.
+//! What a row holds besides its fields: its processes, the other workloads that it lost time to, and
+//! what was found out about the causes.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -10,13 +11,16 @@ use super::{CgroupPath, Interference, Resource, Slowdown, Workload};
 /// The most processes that a row names.
 pub const MOST_PROCESSES: usize = 5;
 
+/// The kernel keeps this much of a task's name: `TASK_COMM_LEN`, less the final NUL.
+const COMM_BYTES: usize = 15;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Details {
-    /// Known only for a long one. The histogram has to do for the others.
+    /// The longest wait is known only if it was long. A short one must be read from the histogram.
     pub longest_wait_ns: Option<u64>,
-    /// The busiest first.
+    /// The process with the most CPU time comes first.
     pub processes: Vec<Process>,
-    /// The longest first.
+    /// The relation that cost the most time comes first.
     pub relations: Vec<Relation>,
     /// Only a workload that was held back has any.
     pub findings: Option<Box<Findings>>,
@@ -26,7 +30,7 @@ pub struct Details {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Process {
-    /// In the host's PID namespace. Those that have exited have none, and count together by name.
+    /// In the host's PID namespace. Processes that have exited have none, and are summed by name.
     pub pid: Option<u32>,
     pub comm: String,
     pub cpu_ns: u64,
@@ -49,20 +53,21 @@ pub struct Relation<W = Arc<Workload>> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RelationKind {
-    /// With the resource's [causes](Resource::causes), these add up to its total.
+    /// With the resource's [causes](Resource::causes), these add up to the whole stall on it.
     Stall(Resource),
-    /// The other used up a CPU quota that the two share.
+    /// The other workload used up a CPU quota that the two share.
     Quota,
-    /// It slept until the other woke it. This and the next cover only the time of a closer look.
+    /// The workload slept until the other woke it. This is measured only during a closer look.
     Wakeup,
-    /// It waited for a file lock that the other held.
+    /// The workload waited for a file lock that the other held. This too needs a closer look.
     Lock,
 }
 
+/// What was found out about a workload that was held back.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Findings {
-    /// The limits that it ran into.
+    /// The limits that the workload ran into.
     pub cpu_limit: Option<Limit>,
     pub memory_limit: Option<Limit>,
     pub disk_limit: Option<Limit>,
@@ -75,11 +80,11 @@ pub struct Findings {
     /// The CPUs on which it lost time to interrupts, and the busiest softirq there.
     pub interrupted_cpus: Vec<u32>,
     pub softirq: Option<String>,
-    /// Where it was most often found blocked, from the innermost function.
+    /// The kernel stack in which it was most often found blocked, with the innermost function first.
     pub stack: Vec<String>,
-    /// Interruptible sleep on a file lock or the like, during a closer look. It is in no stall.
+    /// Interruptible sleep on a file lock or the like, during a closer look. No stall includes it.
     pub blocked_ns: u64,
-    /// The resources whose culprit is only the likeliest.
+    /// The resources for which the culprit is a guess.
     pub guessed: Vec<Resource>,
     /// If the causes of its stalls were seen before the interval began, how long before.
     pub look_age_ns: Option<u64>,
@@ -87,7 +92,7 @@ pub struct Findings {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Limit {
-    /// The workload's own, or one above it.
+    /// The cgroup that has the limit: the workload's own, or one above it.
     pub cgroup: CgroupPath,
     /// Such as `memory.high`.
     pub file: String,
@@ -108,7 +113,7 @@ pub enum LimitUnit {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Threads {
-    /// How many ran or waited.
+    /// How many threads ran or waited.
     pub active: u32,
     /// The most CPUs that any of them may use.
     pub allowed_cpus: u32,
@@ -119,7 +124,7 @@ pub struct Threads {
 pub struct DiskLoad {
     pub name: String,
     /// The mean number of requests in flight: its own, those of all other workloads, and those that the
-    /// kernel made for no cgroup, as a journal's are and some writeback is.
+    /// kernel made for no cgroup, such as a journal's and some of writeback's.
     pub own_in_flight: f64,
     pub others_in_flight: f64,
     pub unowned_in_flight: f64,
@@ -128,7 +133,7 @@ pub struct DiskLoad {
 }
 
 impl Process {
-    /// Whether `word` is its id or its name.
+    /// Whether `word` is this process's id or its name.
     pub fn is_called(&self, word: &str) -> bool {
         self.comm.as_bytes() == Self::comm_of(word)
             || self.pid.is_some_and(|pid| word.parse() == Ok(pid))
@@ -136,7 +141,7 @@ impl Process {
 
     /// What the kernel keeps of a program's name.
     pub fn comm_of(name: &str) -> &[u8] {
-        &name.as_bytes()[..name.len().min(15)]
+        &name.as_bytes()[..name.len().min(COMM_BYTES)]
     }
 }
 
@@ -146,13 +151,13 @@ impl Details {
     }
 
     pub fn slowdowns(&self) -> impl Iterator<Item = &Slowdown> {
-        self.interference.iter().flat_map(|it| &it.slowdowns)
+        self.interference.iter().flat_map(|interference| &interference.slowdowns)
     }
 
     pub fn add_interference(&mut self, later: &Interference) {
         match &mut self.interference {
             Some(earlier) => earlier.add(later),
-            none => *none = Some(later.clone().into()),
+            None => self.interference = Some(Box::new(later.clone())),
         }
     }
 
@@ -160,73 +165,85 @@ impl Details {
         self.findings.get_or_insert_default()
     }
 
+    /// Adds a relation, or adds its sums to the one of the same kind with the same workload.
     pub fn relate(&mut self, more: Relation) {
-        let is_same =
-            |it: &&mut Relation| (it.kind, &it.workload.key) == (more.kind, &more.workload.key);
+        let is_same = |known: &&mut Relation| {
+            known.kind == more.kind && known.workload.key == more.workload.key
+        };
         match self.relations.iter_mut().find(is_same) {
-            Some(it) => (it.ns, it.count) = (it.ns + more.ns, it.count + more.count),
+            Some(known) => {
+                known.ns += more.ns;
+                known.count += more.count;
+            }
             None => self.relations.push(more),
         }
         self.relations.sort_by_key(|relation| Reverse(relation.ns));
     }
 
-    /// Of two findings, the later one stands. No process is dropped.
+    /// Adds the details of a later row. Every process is kept, even beyond [`MOST_PROCESSES`].
     pub fn add(&mut self, later: &Self) {
         self.longest_wait_ns = self.longest_wait_ns.max(later.longest_wait_ns);
         for more in &later.processes {
-            match self.processes.iter_mut().find(|it| (it.pid, &it.comm) == (more.pid, &more.comm))
-            {
-                Some(it) => {
-                    (it.cpu_ns, it.wait_ns) = (it.cpu_ns + more.cpu_ns, it.wait_ns + more.wait_ns);
-                    it.real_time_ns += more.real_time_ns;
+            let is_same = |known: &&mut Process| known.pid == more.pid && known.comm == more.comm;
+            match self.processes.iter_mut().find(is_same) {
+                Some(known) => {
+                    known.cpu_ns += more.cpu_ns;
+                    known.wait_ns += more.wait_ns;
+                    known.real_time_ns += more.real_time_ns;
                 }
                 None => self.processes.push(more.clone()),
             }
         }
-        self.processes.sort_by_key(|it| Reverse((it.cpu_ns, it.wait_ns)));
-        later.relations.iter().for_each(|more| self.relate(more.clone()));
-        if let Some(later) = &later.findings {
-            self.findings_mut().add(later);
+        self.processes.sort_by_key(|process| Reverse((process.cpu_ns, process.wait_ns)));
+        for relation in &later.relations {
+            self.relate(relation.clone());
         }
-        later.interference.iter().for_each(|later| self.add_interference(later));
+        if let Some(findings) = &later.findings {
+            self.findings_mut().add(findings);
+        }
+        if let Some(interference) = &later.interference {
+            self.add_interference(interference);
+        }
     }
 
     /// A copy with `change` applied to every sum.
     pub fn map_sums(&self, change: impl Fn(u64) -> u64) -> Self {
         let mut details = self.clone();
-        let times = details
-            .processes
-            .iter_mut()
-            .flat_map(|it| [&mut it.cpu_ns, &mut it.wait_ns, &mut it.real_time_ns]);
-        let related = details.relations.iter_mut().flat_map(|it| [&mut it.ns, &mut it.count]);
-        let blocked = details.findings.iter_mut().map(|it| &mut it.blocked_ns);
-        let slowed = details.interference.iter_mut().flat_map(|it| {
-            it.slowdowns.iter_mut().map(|it| &mut it.ns).chain([&mut it.examined_ns])
-        });
-        times.chain(related).chain(blocked).chain(slowed).for_each(|sum| *sum = change(*sum));
+        for process in &mut details.processes {
+            process.cpu_ns = change(process.cpu_ns);
+            process.wait_ns = change(process.wait_ns);
+            process.real_time_ns = change(process.real_time_ns);
+        }
+        for relation in &mut details.relations {
+            relation.ns = change(relation.ns);
+            relation.count = change(relation.count);
+        }
+        if let Some(findings) = &mut details.findings {
+            findings.blocked_ns = change(findings.blocked_ns);
+        }
+        if let Some(interference) = &mut details.interference {
+            for slowdown in &mut interference.slowdowns {
+                slowdown.ns = change(slowdown.ns);
+            }
+            interference.examined_ns = change(interference.examined_ns);
+        }
         details
     }
 }
 
 impl Findings {
+    /// Adds later findings. Where both have a single value for something, the later one is kept.
     pub fn add(&mut self, later: &Self) {
-        let (earlier, later) = (std::mem::take(self), later.clone());
+        let earlier = std::mem::take(self);
+        let later = later.clone();
         let mut interrupted_cpus =
             [&earlier.interrupted_cpus[..], &later.interrupted_cpus].concat();
         interrupted_cpus.sort_unstable();
         interrupted_cpus.dedup();
-        // It is a guess only if nothing that bears on it is sure.
+        // A culprit stays a guess only if neither of the two is sure of it.
         let is_guessed = |resource: &Resource| {
-            let bears_on = |it: &&Self| match resource {
-                Resource::Disk => it.disk.is_some(),
-                _ => it.culprit_memory_bytes.is_some(),
-            };
-            let mut guesses = [&earlier, &later]
-                .into_iter()
-                .filter(bears_on)
-                .map(|it| it.guessed.contains(resource))
-                .peekable();
-            guesses.peek().is_some() && guesses.all(|is_guess| is_guess)
+            let guesses = [earlier.is_guess(*resource), later.is_guess(*resource)];
+            guesses.contains(&Some(true)) && !guesses.contains(&Some(false))
         };
         let guessed = [Resource::Disk, Resource::Memory].into_iter().filter(is_guessed).collect();
         *self = Self {
@@ -245,10 +262,19 @@ impl Findings {
             look_age_ns: earlier.look_age_ns.or(later.look_age_ns),
         };
     }
+
+    /// Whether the culprit for the disk or for memory is a guess. `None` if nothing was found about that resource.
+    fn is_guess(&self, resource: Resource) -> Option<bool> {
+        let has_evidence = match resource {
+            Resource::Disk => self.disk.is_some(),
+            _ => self.culprit_memory_bytes.is_some(),
+        };
+        has_evidence.then(|| self.guessed.contains(&resource))
+    }
 }
 
 impl<W> Relation<W> {
-    /// The same, with the workload known in another way.
+    /// The same relation with its workload in another form, such as its number in a recording.
     pub fn with<T>(&self, workload: T) -> Relation<T> {
         Relation { kind: self.kind, workload, ns: self.ns, count: self.count }
     }

@@ -1,4 +1,5 @@
-//! A map from fields to their values. Every figure is looked up in one, so that takes no search.
+//! A map from fields to their values. Every figure is read from such a map, so a lookup counts
+//! bits and does not search.
 
 use std::fmt;
 
@@ -8,9 +9,9 @@ const WORD_BITS: usize = u64::BITS as usize;
 
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct FieldValues {
-    /// A bit for each of [`Field::ALL`], which is set if that has a value.
+    /// A bit for each of [`Field::ALL`], which is set if that field has a value.
     present: [u64; Field::ALL.len().div_ceil(WORD_BITS)],
-    /// One for each bit that is set, in their order.
+    /// A value for each bit that is set, in the order of the bits.
     values: Vec<u64>,
 }
 
@@ -19,7 +20,7 @@ impl FieldValues {
         self.values.len()
     }
 
-    /// Makes room for this many in all, and no more.
+    /// Makes room for this many fields in all, and no more.
     pub fn reserve_for(&mut self, fields: usize) {
         self.values.reserve_exact(fields.saturating_sub(self.len()));
     }
@@ -30,8 +31,9 @@ impl FieldValues {
 
     /// Makes the field present, as zero if it was absent.
     pub fn entry(&mut self, field: Field) -> &mut u64 {
-        let (at, (word, bit)) = (self.position(field), word_and_bit(field));
+        let at = self.position(field);
         if !self.contains(field) {
+            let (word, bit) = word_and_bit(field);
             self.present[word] |= bit;
             self.values.insert(at, 0);
         }
@@ -51,8 +53,9 @@ impl FieldValues {
         if self.values.is_empty() {
             self.clone_from(other);
         } else if self.present == other.present {
-            let pairs = self.values.iter_mut().zip(&other.values);
-            pairs.for_each(|(sum, more)| *sum = sum.saturating_add(*more));
+            for (sum, more) in self.values.iter_mut().zip(&other.values) {
+                *sum = sum.saturating_add(*more);
+            }
         } else {
             self.reserve_for(other.len());
             for (field, more) in other.iter() {
@@ -62,7 +65,8 @@ impl FieldValues {
         }
     }
 
-    /// In order. It borrows nothing, so the map can be changed meanwhile.
+    /// The fields that are present, in order. The iterator borrows nothing,
+    /// so the map can be changed meanwhile.
     pub fn fields(&self) -> impl Iterator<Item = Field> + use<> {
         let mut left = self.present;
         std::iter::from_fn(move || {
@@ -89,7 +93,7 @@ impl FieldValues {
     /// How many of the fields before this one have a value.
     fn position(&self, field: Field) -> usize {
         let (word, bit) = word_and_bit(field);
-        let in_earlier_words: u32 = self.present[..word].iter().map(|it| it.count_ones()).sum();
+        let in_earlier_words: u32 = self.present[..word].iter().map(|bits| bits.count_ones()).sum();
         (in_earlier_words + (self.present[word] & (bit - 1)).count_ones()) as usize
     }
 }
@@ -118,7 +122,8 @@ mod tests {
         fn it_behaves_as_an_ordered_map(
             changes in collection::vec((sample::select(Field::ALL), option::of(any::<u64>())), 0..400)
         ) {
-            let (mut ours, mut expected) = (FieldValues::default(), BTreeMap::new());
+            let mut ours = FieldValues::default();
+            let mut expected = BTreeMap::new();
             for (field, value) in changes {
                 if let Some(value) = value {
                     *ours.entry(field) ^= value;

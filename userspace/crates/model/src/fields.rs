@@ -54,6 +54,7 @@ macro_rules! fields {
     };
 }
 
+/// An [`Instrument`], from the part of a table's entry that comes before the colon.
 #[macro_export]
 macro_rules! instrument {
     ($kind:ident $name:literal $unit:literal $([$attribute:literal])? $description:literal) => {
@@ -198,13 +199,13 @@ fields! {
 pub enum Origin {
     /// The programs on the scheduler's tracepoints. Every workload has these, if only as zero.
     Scheduler,
-    /// The same, once the overhead budget has had them skip something.
+    /// The same programs. A workload has these only once the overhead budget has made them skip a wait.
     Budget,
-    /// The same again. A workload has each of these only once it has occurred.
+    /// The same programs. A workload has each of these only once that kind of stall has occurred.
     Stalls,
     /// `cpu.stat`, for a workload that has a quota.
     CpuQuota,
-    /// One of `--source`.
+    /// One of the sources that `--source` enables.
     OptInSource,
 }
 

@@ -1,14 +1,14 @@
-//! Folded usage, for the outputs that show the present: `top` and the derived gauges.
+//! The usage of brief cgroups, for the outputs that show the present: `top` and the derived gauges.
 //!
-//! Under `--min-lifetime`, what a brief cgroup used reaches its ancestor only when it ends. Added to
-//! that one interval it would be a spike, and left out, a steady stream of jobs would not show. So it
-//! is shown from then on, at the rate and for the time at which it happened.
+//! Under `--min-lifetime`, what a brief cgroup used is added to its ancestor ("folded") only when the
+//! cgroup ends. Shown in that one interval, it would be a spike. Left out, it would hide a steady stream
+//! of jobs. So it is shown from then on, at the rate at which it happened and for as long as it took.
 
 use super::{Interval, Row, Span};
 
 #[derive(Default)]
 pub struct FoldedUsage {
-    /// Each has the span in which it is shown.
+    /// Each row's span is the time in which it is shown.
     rows: Vec<Row>,
 }
 

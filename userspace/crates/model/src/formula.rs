@@ -10,10 +10,10 @@ pub struct DerivedMetric {
     pub name: String,
     pub unit: String,
     pub description: String,
-    /// As its author wrote it.
+    /// The text of the formula, as its author wrote it.
     pub formula: String,
     pub scope: Scope,
-    /// Why it never has a value on this machine, if it cannot.
+    /// If this machine can never give it a value, the reason.
     pub unavailable: Option<String>,
     pub value: Formula,
 }
@@ -21,13 +21,15 @@ pub struct DerivedMetric {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Formula {
     Number(f64),
+    /// The count of the event at this position.
     Count(usize),
     IntervalSeconds,
     CpuSeconds,
+    /// A first value, and operations that are applied to it from left to right.
     Chain(Box<Formula>, Vec<(Op, Formula)>),
-    /// The condition, then the two values.
+    /// The condition, the value if it holds, and the value if it does not.
     If(Box<[Formula; 3]>),
-    /// A value for each kind of core, weighted by the counted time of that kind's clock.
+    /// A mean over the kinds of core. Each has the position of an event, whose counted time is its weight.
     Blend(Vec<(usize, Formula)>),
 }
 
@@ -72,6 +74,7 @@ impl Formula {
         if scale == 1.0 { self } else { self.then(Op::Multiply, Self::Number(scale)) }
     }
 
+    /// The nodes directly below this one.
     pub fn parts(&mut self) -> Vec<&mut Self> {
         match self {
             Self::Chain(first, rest) => {
@@ -86,23 +89,27 @@ impl Formula {
     /// Visits every node, this one first.
     pub fn visit(&mut self, visit: &mut dyn FnMut(&mut Self)) {
         visit(self);
-        self.parts().into_iter().for_each(|part| part.visit(visit));
+        for part in self.parts() {
+            part.visit(visit);
+        }
     }
 
-    pub fn renumber(&mut self, new: &mut dyn FnMut(usize) -> usize) {
+    /// Changes the position in each [`Count`](Self::Count).
+    pub fn renumber(&mut self, new_position: &mut dyn FnMut(usize) -> usize) {
         self.visit(&mut |node| {
-            if let Self::Count(column) = node {
-                *column = new(*column);
+            if let Self::Count(position) = node {
+                *position = new_position(*position);
             }
         });
     }
 
     fn evaluate(&self, usage: &Usage, span_ns: u64) -> f64 {
-        let (counted, evaluate) =
-            (|at| usage.event(at), |part: &Self| part.evaluate(usage, span_ns));
+        let evaluate = |part: &Self| part.evaluate(usage, span_ns);
         match self {
             Self::Number(number) => *number,
-            Self::Count(column) => counted(*column).map_or(f64::NAN, |totals| totals.count as f64),
+            Self::Count(position) => {
+                usage.event(*position).map_or(f64::NAN, |event| event.count as f64)
+            }
             Self::IntervalSeconds => seconds(span_ns),
             Self::CpuSeconds => seconds(usage.charged_ns),
             Self::Chain(first, rest) => {
@@ -115,10 +122,13 @@ impl Formula {
                 _ => evaluate(&parts[1]),
             },
             Self::Blend(parts) => {
-                let (mut sum, mut weights) = (0.0, 0.0);
+                let mut sum = 0.0;
+                let mut weights = 0.0;
                 for (clock, part) in parts {
                     let value = evaluate(part);
-                    if let Some(clock) = counted(*clock).filter(|_| !value.is_nan()) {
+                    if let Some(clock) = usage.event(*clock)
+                        && !value.is_nan()
+                    {
                         sum += value * clock.counted_ns as f64;
                         weights += clock.counted_ns as f64;
                     }
@@ -130,18 +140,19 @@ impl Formula {
 }
 
 fn apply(left: f64, op: Op, right: f64) -> f64 {
-    let (a, b) = (left != 0.0, right != 0.0);
+    let left_is_true = left != 0.0;
+    let right_is_true = right != 0.0;
     match op {
         _ if left.is_nan() || right.is_nan() => f64::NAN,
-        Op::Or => (a || b).into(),
-        Op::Xor => (a != b).into(),
-        Op::And => (a && b).into(),
+        Op::Or => (left_is_true || right_is_true).into(),
+        Op::Xor => (left_is_true != right_is_true).into(),
+        Op::And => (left_is_true && right_is_true).into(),
         Op::Less => (left < right).into(),
         Op::Greater => (left > right).into(),
         Op::Add => left + right,
         Op::Subtract => left - right,
         Op::Multiply => left * right,
-        Op::Divide | Op::Ratio if b => left / right,
+        Op::Divide | Op::Ratio if right != 0.0 => left / right,
         Op::Divide => f64::NAN,
         Op::Ratio => 0.0,
         Op::Remainder => left.trunc() % right.trunc(),

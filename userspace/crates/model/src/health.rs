@@ -16,23 +16,23 @@ pub struct Health {
     pub cgroups: usize,
     /// For each event, whether it counted during the interval.
     pub counting: Vec<bool>,
-    /// False for a kernel that does not show its run queues.
+    /// Whether stalls were measured. They are not on a kernel that does not show its run queues.
     pub measures_stalls: bool,
     /// How much of the interval a closer look covered.
     pub looked_ns: u64,
     /// Why progress is not being sampled, if it is not.
     pub no_progress: Option<String>,
     pub v1_controllers: V1Controllers,
-    /// The opt-in sources that are enabled.
+    /// The state of each opt-in source that is enabled.
     pub sources: Vec<SourceStatus>,
-    /// What could not be recorded as it should, by the reasons of `cgmeter.agent.drops`.
+    /// How much was dropped, by the reasons of `cgmeter.agent.drops`.
     pub drops: BTreeMap<String, u64>,
     /// Steps of the collection that failed, and were tried again.
     pub errors: u64,
     pub cost: Cost,
-    /// Only with `--record`.
+    /// It is present only with `--record`.
     pub recording: Option<RecordingHealth>,
-    /// Each way in which the figures fall short, in words.
+    /// A sentence for each way in which the figures are incomplete or inexact.
     pub notes: Vec<String>,
 }
 
@@ -77,16 +77,16 @@ pub struct Cost {
     /// Runs of `sched_switch`, and all of their time that is known, readings included.
     pub switches: u64,
     pub switch_ns: u64,
-    /// Those that took the full path, and the time in it.
+    /// The runs that took the full path, and the time in that path.
     pub full_switches: u64,
     pub full_ns: u64,
     /// What the kernel's call and the short path add to each switch, if it was measured.
     pub fixed_ns: Option<u64>,
-    /// The hook on wakeups, taken as one more such call for each switch while it is attached.
+    /// An estimate for the hook on wakeups: one more such call for each switch while it is attached.
     pub wakeup_ns: u64,
     /// An estimate for timing stalls, and for the hooks of closer looks.
     pub stall_ns: u64,
-    /// How long those hooks have been attached.
+    /// How long the hooks of closer looks have been attached.
     pub look_ns: u64,
     /// An estimate for sampling progress, where that can be done.
     pub progress_ns: Option<u64>,
@@ -101,7 +101,7 @@ pub struct SourceStatus {
     pub state: SourceState,
     /// For a problem, the cause and the remedy.
     pub detail: String,
-    /// What it could not record since the start.
+    /// How many items the source has dropped since the start.
     pub dropped: u64,
 }
 
@@ -134,7 +134,7 @@ pub enum Source {
 #[serde(rename_all = "lowercase")]
 pub enum SourceState {
     Up,
-    /// It gives some of its fields.
+    /// The source gives only some of its fields.
     Limited,
     Down,
 }

@@ -16,7 +16,7 @@ use serde_bytes::ByteBuf;
 #[serde(from = "ByteBuf", into = "ByteBuf")]
 pub struct CgroupPath {
     bytes: Arc<[u8]>,
-    /// Paths are long, and each is looked up a dozen times in an interval.
+    /// The hash is computed once, as paths are long and each is looked up a dozen times in an interval.
     hash: u64,
 }
 
@@ -51,7 +51,7 @@ impl CgroupPath {
         mount.join(OsStr::from_bytes(&self.bytes[1..]))
     }
 
-    /// Itself and each cgroup above it, but for the root.
+    /// This cgroup and each one above it, except the root.
     pub fn ancestors(&self) -> impl Iterator<Item = Self> {
         let below_root = self.as_path().ancestors().filter(|path| path.parent().is_some());
         below_root.map(|path| Self::new(path.as_os_str().as_bytes()))
@@ -128,7 +128,8 @@ fn is_ambiguous(name: &[u8]) -> bool {
     str::from_utf8(name).is_err() || str::from_utf8(&unescaped).is_err()
 }
 
-/// Of what follows a backslash, the byte that one of our own escapes would stand for, and the rest.
+/// `text` is what follows a backslash. If it starts like one of our own escapes, this gives the byte
+/// that the escape would stand for, and the rest of the text.
 fn escaped(text: &[u8]) -> Option<(u8, &[u8])> {
     let (digits, rest) = text.strip_prefix(b"x")?.split_at_checked(2)?;
     let byte = u8::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?;
@@ -176,9 +177,11 @@ mod tests {
     #[test]
     fn no_two_names_have_the_same_text() {
         let pieces: [&[u8]; 8] = [b"\\", b"x5c", b"xff", b"xc3", b"xa9", b"\xff", b"\xc3", b"\xa9"];
-        let (mut names, mut texts) = (vec![Vec::new()], std::collections::HashMap::new());
+        let mut names = vec![Vec::new()];
+        let mut texts = std::collections::HashMap::new();
         for _ in 0..6 {
-            names = names.iter().flat_map(|name| pieces.map(|it| [name, it].concat())).collect();
+            names =
+                names.iter().flat_map(|name| pieces.map(|piece| [name, piece].concat())).collect();
             for name in &names {
                 assert_eq!(texts.insert(text(name).to_string(), name.clone()), None, "{name:x?}");
             }

@@ -9,7 +9,7 @@ pub struct Period {
 }
 
 impl Period {
-    /// Its end is the most that SQLite's integers hold.
+    /// All of time, up to the largest that SQLite's integers hold.
     pub const ALL: Self = Self::new(0, i64::MAX.cast_unsigned());
 
     pub const fn new(start_unix_ns: u64, end_unix_ns: u64) -> Self {
@@ -52,7 +52,7 @@ impl Period {
         )
     }
 
-    /// It has no length if the two do not overlap.
+    /// The time that is in both. Its length is zero if they do not overlap.
     pub fn intersection(self, other: Self) -> Self {
         Self::new(
             self.start_unix_ns.max(other.start_unix_ns),
@@ -60,7 +60,8 @@ impl Period {
         )
     }
 
-    /// Which of `parts` equal parts has this time. One that is outside is in the nearest.
+    /// Cuts the period into `parts` equal parts, and gives the index of the one that holds `unix_ns`. A
+    /// time outside the period gets the nearest part.
     pub fn part_with(self, unix_ns: u64, parts: usize) -> usize {
         let offset_ns = unix_ns.saturating_sub(self.start_unix_ns);
         (super::rescale(offset_ns, parts as u64, self.ns()) as usize).min(parts - 1)

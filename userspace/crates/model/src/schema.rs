@@ -5,7 +5,7 @@ use strum::{Display, EnumString, IntoStaticStr};
 
 use super::{Buckets, DerivedMetric};
 
-/// It is fixed for the life of an agent.
+/// The events, derived metrics and wait buckets that an agent measures. They are fixed for its life.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Schema {
     pub events: Vec<EventInfo>,
@@ -19,13 +19,13 @@ pub struct Schema {
 /// What an output needs to know of an event.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EventInfo {
-    /// As the user spelt it.
+    /// The event's name, as the user spelt it.
     pub name: String,
     /// What one count is worth, in `unit`. A plain count has no unit.
     pub scale: f64,
     pub unit: String,
     pub scope: Scope,
-    /// Only the first event that is a usual one is marked as that.
+    /// Which usual event this is. If several events are the same usual one, only the first is marked.
     pub usual: Option<UsualEvent>,
     /// For `cache-misses` in any form, the cache that it is about on this CPU.
     pub cache_level: Option<CacheLevel>,
@@ -58,7 +58,7 @@ pub enum UsualEvent {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Scope {
-    /// Counted on each CPU, and charged to whoever holds it.
+    /// Counted on each CPU, and charged to the workload that is running there.
     Cpu,
     /// Counted for a whole package, and charged to nobody.
     Package,
@@ -102,7 +102,7 @@ impl EventInfo {
 }
 
 impl CacheLevel {
-    /// As it stands in a sentence.
+    /// The cache's name, for use in a sentence.
     pub fn in_words(self) -> &'static str {
         match self {
             Self::L1d => "the level 1 data cache",

@@ -27,6 +27,7 @@ impl Resource {
         self.into()
     }
 
+    /// The field for the whole stall on this resource.
     pub fn total(self) -> Field {
         match self {
             Self::Disk => DiskStallNs,
@@ -39,8 +40,9 @@ impl Resource {
 
     /// The parts of the total that are no named workload's doing.
     pub fn causes(self) -> impl Iterator<Item = Field> {
-        let is_own = move |it: &Field| it.cause().is_some() && it.label() == Some(self.name());
-        Field::ALL.iter().copied().filter(is_own)
+        let is_part =
+            move |field: &Field| field.cause().is_some() && field.label() == Some(self.name());
+        Field::ALL.iter().copied().filter(is_part)
     }
 
     /// The part that is the workload's own doing, where that can be told.

@@ -1,22 +1,24 @@
-//! Keeps other people's text from acting on whatever displays it.
+//! Escapes text that others chose, such as a cgroup's name, so that it cannot control a terminal or
+//! a spreadsheet.
 
 use std::borrow::Cow;
 
 /// Escapes what would move a cursor, break a line or reverse the reading order.
 pub fn escape_controls(text: &str) -> Cow<'_, str> {
-    let acts =
+    let is_control =
         |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if !text.contains(acts) {
+    if !text.contains(is_control) {
         return text.into();
     }
-    let escape = |c: char| if acts(c) { c.escape_default().to_string() } else { c.to_string() };
+    let escape =
+        |c: char| if is_control(c) { c.escape_default().to_string() } else { c.to_string() };
     text.chars().map(escape).collect()
 }
 
-/// Also keeps a spreadsheet from taking the text for a formula.
+/// Escapes controls, and also keeps a spreadsheet from taking the text for a formula.
 pub fn escape_cell(text: &str) -> String {
-    let formula = text.trim_start().starts_with(['=', '+', '-', '@']);
-    format!("{}{}", if formula { "'" } else { "" }, escape_controls(text))
+    let looks_like_formula = text.trim_start().starts_with(['=', '+', '-', '@']);
+    format!("{}{}", if looks_like_formula { "'" } else { "" }, escape_controls(text))
 }
 
 #[cfg(test)]

@@ -1,18 +1,23 @@
-//! Many intervals as one, as if the agent had measured them in one piece.
+//! Sums many intervals into one, as if the agent had measured them in one piece.
 
 use std::cmp::Reverse;
 
 use foldhash::HashMap;
 
-use super::{Culprit, Field, Health, Interval, Key, MOST_CULPRITS, MOST_PROCESSES, Row, Usage};
+use super::{
+    Culprit, Field, Health, HostTotals, Interval, Key, MOST_CULPRITS, MOST_PROCESSES, Row, Usage,
+    WallClock,
+};
 
-/// A sum keeps this many processes, so that one can still come from behind.
+/// A running sum keeps more processes than a row names, so that one that starts slowly can still end
+/// among the busiest.
 const PROCESSES_KEPT: usize = 32;
 
-/// Events and buckets go by position, so their sums mean something only if all have one schema.
+/// A running sum of intervals. Events and buckets are matched by position, so their sums mean something
+/// only if all the intervals have the same schema.
 #[derive(Default)]
 pub struct IntervalTotal {
-    /// The last interval, with no rows, and with the sums of all in its health.
+    /// The last interval, without its rows. Its health holds the sums over all the intervals.
     last: Option<Interval>,
     length_ns: u64,
     rows: HashMap<Key, RowTotal>,
@@ -37,14 +42,16 @@ impl IntervalTotal {
     pub fn add(&mut self, mut interval: Interval) {
         let start_mono_ns = interval.span.start_mono_ns.saturating_sub(self.length_ns);
         for late in std::mem::take(&mut interval.late_rows) {
-            // It stays late if it began before these intervals did.
+            // A row stays late if it began before these intervals did.
             if late.span.start_mono_ns < start_mono_ns {
                 self.late_rows.push(late);
             } else {
                 self.add_row(late);
             }
         }
-        std::mem::take(&mut interval.rows).into_iter().for_each(|row| self.add_row(row));
+        for row in std::mem::take(&mut interval.rows) {
+            self.add_row(row);
+        }
         if let Some(earlier) = &self.last {
             add_health(&mut interval.health, &earlier.health);
         }
@@ -52,17 +59,16 @@ impl IntervalTotal {
         self.last = Some(interval);
     }
 
-    /// It ends with the last interval, and is as long as all together.
+    /// The sum ends when the last interval does, and is as long as all the intervals together.
     pub fn finish(self) -> Option<Interval> {
         let mut total = self.last?;
-        // After a boot, the monotonic clock may not go back that far.
-        let (end_unix_ns, end_mono_ns) = (total.end_unix_ns(), total.span.end_mono_ns);
-        let shift_ns = self.length_ns.saturating_sub(end_mono_ns);
-        total.span.end_mono_ns += shift_ns;
+        let end_unix_ns = total.end_unix_ns();
+        // After a reboot, the monotonic clock may read less than the sum is long.
+        total.span.end_mono_ns = total.span.end_mono_ns.max(self.length_ns);
         total.span.start_mono_ns = total.span.end_mono_ns - self.length_ns;
-        total.clock = super::WallClock::new(total.span.end_mono_ns, end_unix_ns);
+        total.clock = WallClock::new(total.span.end_mono_ns, end_unix_ns);
         total.rows =
-            self.rows.into_values().map(|it| Row { span: total.span, ..it.finish() }).collect();
+            self.rows.into_values().map(|sum| Row { span: total.span, ..sum.finish() }).collect();
         total.rows.sort_by(|a, b| a.workload.key.cmp(&b.workload.key));
         total.late_rows = self.late_rows;
         Some(total)
@@ -75,24 +81,27 @@ impl IntervalTotal {
                 RowTotal { row, culprits: HashMap::default() }
             });
         for more in std::mem::take(&mut later.culprits) {
-            let known = culprits.entry(more.workload.key.clone());
-            known.and_modify(|it| it.wait_ns += more.wait_ns).or_insert(more);
+            let entry = culprits.entry(more.workload.key.clone());
+            entry.and_modify(|known| known.wait_ns += more.wait_ns).or_insert(more);
         }
-        // The later gauges stand, even if the monotonic clock has started again.
-        if later.usage.gauges_mono_ns != 0 && later.usage.gauges_mono_ns < row.usage.gauges_mono_ns
-        {
+        // The later row's gauges must replace the earlier ones, even if a reboot has reset the monotonic clock.
+        let has_gauges = later.usage.gauges_mono_ns != 0;
+        if has_gauges && later.usage.gauges_mono_ns < row.usage.gauges_mono_ns {
             row.usage.replace_gauges(0);
         }
         row.add(&later);
         row.details.processes.truncate(PROCESSES_KEPT);
-        (row.workload, row.ended) = (later.workload, later.ended);
+        row.workload = later.workload;
+        row.ended = later.ended;
     }
 }
 
 impl RowTotal {
     fn finish(self) -> Row {
-        let (mut row, mut culprits) = (self.row, Vec::from_iter(self.culprits.into_values()));
-        culprits.sort_by_cached_key(|it| (Reverse(it.wait_ns), it.workload.key.clone()));
+        let mut row = self.row;
+        let mut culprits = Vec::from_iter(self.culprits.into_values());
+        culprits
+            .sort_by_cached_key(|culprit| (Reverse(culprit.wait_ns), culprit.workload.key.clone()));
         for unnamed in culprits.drain(MOST_CULPRITS.min(culprits.len())..) {
             row.usage.increase(Field::BlameOthersNs, unnamed.wait_ns);
         }
@@ -104,8 +113,10 @@ impl RowTotal {
 fn add_health(health: &mut Health, earlier: &Health) {
     health.looked_ns += earlier.looked_ns;
     health.measures_stalls &= earlier.measures_stalls;
-    health.counting.iter_mut().zip(&earlier.counting).for_each(|(now, then)| *now |= then);
-    health.host = health.host.zip(earlier.host).map(|(now, then)| super::HostTotals {
+    for (has_counted, counted_earlier) in health.counting.iter_mut().zip(&earlier.counting) {
+        *has_counted |= counted_earlier;
+    }
+    health.host = health.host.zip(earlier.host).map(|(now, then)| HostTotals {
         steal_ns: now.steal_ns + then.steal_ns,
         interrupt_ns: now.interrupt_ns + then.interrupt_ns,
         switches: now.switches.zip(then.switches).map(|(now, then)| now + then),

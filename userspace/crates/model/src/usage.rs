@@ -30,6 +30,12 @@ pub struct EventCount {
 }
 
 impl Usage {
+    /// The usage of a workload that only ran and waited.
+    pub fn of(cpu_ns: u64, wait_ns: u64) -> Self {
+        let fields = [(Field::CpuNs, cpu_ns), (Field::WaitNs, wait_ns)];
+        Self { charged_ns: cpu_ns, ..Self::from_iter(fields) }
+    }
+
     pub fn with_room_for(fields: usize) -> Self {
         let mut usage = Self::default();
         usage.values.reserve_for(fields);
@@ -60,7 +66,8 @@ impl Usage {
 
     /// The share of the waits that were measured one by one. `None` if there were none.
     pub fn wait_coverage(&self) -> Option<f64> {
-        let (all, skipped) = (self.wait_count(), self.or_zero(Field::SkippedWaits));
+        let all = self.wait_count();
+        let skipped = self.or_zero(Field::SkippedWaits);
         (all != 0).then(|| all.saturating_sub(skipped) as f64 / all as f64)
     }
 
@@ -96,18 +103,21 @@ impl Usage {
         self.iter().any(|(field, value)| !field.is_gauge() && value != 0)
     }
 
-    /// The sum over all resources.
+    /// The time stalled, summed over all resources.
     pub fn stall_ns(&self) -> u64 {
-        Resource::ALL.map(|it| self.or_zero(it.total())).into_iter().fold(0, u64::saturating_add)
+        let stalls_ns = Resource::ALL.map(|resource| self.or_zero(resource.total()));
+        stalls_ns.into_iter().fold(0, u64::saturating_add)
     }
 
-    /// Whether anything ran, waited or stalled, or an opt-in source had something to say.
+    /// Whether anything ran, waited or stalled, or an opt-in source gave a value.
     pub fn is_active(&self) -> bool {
-        [self.cpu_ns(), self.charged_ns, self.wait_ns()] != [0; 3]
+        self.cpu_ns() != 0
+            || self.charged_ns != 0
+            || self.wait_ns() != 0
             || self.wait_count() != 0
             || self
                 .iter()
-                .any(|(it, _)| matches!(it.origin(), Origin::Stalls | Origin::OptInSource))
+                .any(|(field, _)| matches!(field.origin(), Origin::Stalls | Origin::OptInSource))
     }
 
     /// An event's count, or `None` if it was never counted.
@@ -120,8 +130,8 @@ impl Usage {
         event.counted_ns as f64 / self.charged_ns.max(event.counted_ns) as f64
     }
 
-    /// Sums add up. So do the gauges of one reading, which belong to different cgroups; of two
-    /// readings, the later one's stand. The order of additions does not matter.
+    /// Sums add up. Gauges that were read at the same time belong to different cgroups, and add up too.
+    /// Otherwise the later gauges replace the earlier. The order of additions does not matter.
     pub fn add(&mut self, other: &Self) {
         if other.gauges_mono_ns > self.gauges_mono_ns {
             self.replace_gauges(other.gauges_mono_ns);
@@ -129,11 +139,16 @@ impl Usage {
         if other.gauges_mono_ns == self.gauges_mono_ns {
             self.values.add(&other.values);
         } else {
-            let sums = other.iter().filter(|(field, _)| !field.is_gauge());
-            sums.for_each(|(field, amount)| self.increase(field, amount));
+            for (field, amount) in other.iter() {
+                if !field.is_gauge() {
+                    self.increase(field, amount);
+                }
+            }
         }
         add_to(&mut self.charged_ns, other.charged_ns);
-        paired(&mut self.waits, &other.waits).for_each(|(sum, more)| add_to(sum, *more));
+        for (sum, more) in paired(&mut self.waits, &other.waits) {
+            add_to(sum, *more);
+        }
         for (sum, more) in paired(&mut self.events, &other.events) {
             add_to(&mut sum.count, more.count);
             add_to(&mut sum.counted_ns, more.counted_ns);
@@ -144,8 +159,11 @@ impl Usage {
     /// Removes the gauges, to make way for those of the reading at `mono_ns`.
     pub fn replace_gauges(&mut self, mono_ns: u64) {
         self.gauges_mono_ns = mono_ns;
-        let gauges = self.values.fields().filter(|field| field.is_gauge());
-        gauges.for_each(|gauge| self.values.remove(gauge));
+        for field in self.values.fields() {
+            if field.is_gauge() {
+                self.values.remove(field);
+            }
+        }
     }
 
     /// Like [`add`](Self::add), with nothing to copy if this is still empty.
@@ -156,10 +174,19 @@ impl Usage {
     /// A copy with `change` applied to every sum. Gauges stay as they are.
     pub fn map_sums(&self, change: impl Fn(u64) -> u64) -> Self {
         let mut usage = self.clone();
-        let fields = usage.values.iter_mut().filter(|(field, _)| !field.is_gauge());
-        let events = usage.events.iter_mut().flat_map(|it| [&mut it.count, &mut it.counted_ns]);
-        let sums = fields.map(|(_, sum)| sum).chain(&mut usage.waits).chain(events);
-        sums.chain([&mut usage.charged_ns]).for_each(|sum| *sum = change(*sum));
+        for (field, value) in usage.values.iter_mut() {
+            if !field.is_gauge() {
+                *value = change(*value);
+            }
+        }
+        for count in &mut usage.waits {
+            *count = change(*count);
+        }
+        for event in &mut usage.events {
+            event.count = change(event.count);
+            event.counted_ns = change(event.counted_ns);
+        }
+        usage.charged_ns = change(usage.charged_ns);
         usage
     }
 }
@@ -168,7 +195,9 @@ impl FromIterator<(Field, u64)> for Usage {
     fn from_iter<I: IntoIterator<Item = (Field, u64)>>(pairs: I) -> Self {
         let pairs = pairs.into_iter();
         let mut usage = Self::with_room_for(pairs.size_hint().0);
-        pairs.for_each(|(field, value)| usage.increase(field, value));
+        for (field, value) in pairs {
+            usage.increase(field, value);
+        }
         usage
     }
 }
@@ -179,9 +208,9 @@ impl EventCount {
     }
 }
 
-/// `value * above / below`, without overflow on the way. It is zero if `below` is.
-pub fn rescale(value: u64, above: u64, below: u64) -> u64 {
-    let scaled = (u128::from(value) * u128::from(above)).checked_div(below.into());
+/// `value * numerator / denominator`, without overflow on the way. It is zero if `denominator` is.
+pub fn rescale(value: u64, numerator: u64, denominator: u64) -> u64 {
+    let scaled = (u128::from(value) * u128::from(numerator)).checked_div(denominator.into());
     scaled.unwrap_or(0).try_into().unwrap_or(u64::MAX)
 }
 
@@ -201,19 +230,12 @@ fn paired<'a, T: Clone + Default>(
     sums.iter_mut().zip(more)
 }
 
-impl Usage {
-    /// A workload that only ran and waited.
-    pub fn of(cpu_ns: u64, wait_ns: u64) -> Self {
-        let fields = [(Field::CpuNs, cpu_ns), (Field::WaitNs, wait_ns)];
-        Self { charged_ns: cpu_ns, ..Self::from_iter(fields) }
-    }
-}
-
 /// Rounds a sampled time to within 0.4%, which is far finer than the samples are.
-/// The digits that go would be a sixth of a busy host's history.
+/// The low bits are noise, and would take a sixth of a busy host's compressed history.
 pub fn round_estimate(ns: u64) -> u64 {
     const SIGNIFICANT_BITS: u32 = 8;
-    let step = 1 << (ns.checked_ilog2().unwrap_or(0) + 1).saturating_sub(SIGNIFICANT_BITS);
+    let bits = ns.checked_ilog2().unwrap_or(0) + 1;
+    let step = 1 << bits.saturating_sub(SIGNIFICANT_BITS);
     ns.saturating_add(step / 2) / step * step
 }
 
@@ -235,7 +257,9 @@ mod tests {
         ];
         for order in [[0, 1, 2], [1, 0, 2], [2, 1, 0]] {
             let mut total = Usage::default();
-            order.into_iter().for_each(|index| total.add(&parts[index]));
+            for index in order {
+                total.add(&parts[index]);
+            }
             assert_eq!(total, at(2, &[(Reads, 3), (Writes, 0), (RssBytes, 23)]));
         }
     }

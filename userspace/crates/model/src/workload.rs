@@ -18,7 +18,7 @@ pub struct Workload {
     pub renames: u32,
 }
 
-/// What tells workloads apart. It goes by path, so a restarted service is the same workload.
+/// What tells workloads apart. A cgroup is known by its path, so a restarted service is the same workload.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Key {
@@ -66,7 +66,7 @@ impl Workload {
         self.path().map_or_else(|| format!("[{}]", self.name), ToString::to_string)
     }
 
-    /// What to call it: its name, after its namespace if it has one.
+    /// The name to show to people. It starts with the Kubernetes namespace, if there is one.
     pub fn title(&self) -> String {
         match self.attribute("k8s.namespace.name") {
             Some(namespace) => format!("{namespace}/{}", self.name),
@@ -76,7 +76,8 @@ impl Workload {
     }
 
     pub fn attribute(&self, key: &str) -> Option<Cow<'_, str>> {
-        Some(self.attributes.iter().find(|(own, _)| own == key)?.1.text())
+        let (_, value) = self.attributes.iter().find(|(name, _)| name == key)?;
+        Some(value.text())
     }
 
     /// Whether it is in a pod whose name was not found.
@@ -89,14 +90,14 @@ impl Workload {
         matches!(self.key, Key::Idle | Key::Unattributed | Key::Package(_))
     }
 
-    /// Which events it can have.
+    /// The scope of the events that this workload can have.
     pub fn scope(&self) -> Scope {
         if let Key::Package(_) = self.key { Scope::Package } else { Scope::Cpu }
     }
 }
 
 impl AttributeValue {
-    /// A list reads as it does in JSON.
+    /// The value as text. A list is written as JSON.
     pub fn text(&self) -> Cow<'_, str> {
         match self {
             Self::Text(text) => text.into(),

@@ -1,4 +1,4 @@
-//! The past, by the wall clock, wherever it is kept.
+//! Reads a period of the past from a recording, from an agent, or from this process's own history.
 
 use std::cell::RefCell;
 use std::fmt;
@@ -26,7 +26,7 @@ pub enum Location {
 pub struct Archive {
     backend: Backend,
     pub extent: Extent,
-    opened: Instant,
+    opened_at: Instant,
 }
 
 enum Backend {
@@ -51,15 +51,23 @@ pub struct Extent {
 struct Reader<F> {
     take: F,
     continuity: Continuity,
-    /// The positions of the last interval, and of the first that is to come from memory.
+    /// The position of the last interval that was taken.
     last: Option<Position>,
+    /// The position of the first interval that is to come from memory.
     memory_start: Option<Position>,
+    /// Whether the recording has been read up to `memory_start`.
     has_reached_memory: bool,
+    /// Whether `take` has asked for no more.
     is_done: bool,
 }
 
-/// An interval's clock, which tells its agent from any other, and its end.
-type Position = (WallClock, u64);
+/// Where an interval is in the sequence that one agent measured.
+#[derive(Clone, Copy)]
+struct Position {
+    /// Each run of an agent has a clock of its own, so this tells the runs apart.
+    clock: WallClock,
+    end_mono_ns: u64,
+}
 
 impl Archive {
     pub async fn open(location: &Location) -> Result<Self> {
@@ -67,10 +75,8 @@ impl Archive {
             Location::Agent(url) => {
                 let agent = RemoteAgent::new(url)?;
                 let extent = agent.extent().await?;
-                (
-                    extent.context("the agent has not finished an interval yet")?,
-                    Backend::Agent(agent),
-                )
+                let extent = extent.context("the agent has not finished an interval yet")?;
+                (extent, Backend::Agent(agent))
             }
             Location::Path(path) => {
                 let recording = Recording::at(path);
@@ -79,15 +85,15 @@ impl Archive {
                 (extent.with_context(empty)?, Backend::Recording(recording))
             }
         };
-        Ok(Self { backend, extent, opened: Instant::now() })
+        Ok(Self { backend, extent, opened_at: Instant::now() })
     }
 
     pub fn in_memory(history: Rc<RefCell<History>>) -> Result<Self> {
         let extent = history.borrow().extent().context("no interval has finished yet")?;
-        Ok(Self { backend: Backend::Memory(history), extent, opened: Instant::now() })
+        Ok(Self { backend: Backend::Memory(history), extent, opened_at: Instant::now() })
     }
 
-    /// Whether it is a single file, which will never grow.
+    /// Whether the archive is a single file, which will never grow.
     pub fn is_saved_file(&self) -> bool {
         matches!(&self.backend, Backend::Recording(recording) if recording.path().is_file())
     }
@@ -118,15 +124,23 @@ impl Archive {
         } else {
             Box::new(std::iter::empty())
         };
-        let is_wanted =
-            |it: &Result<Interval>| !it.as_ref().is_ok_and(|it| !it.period().overlaps(period));
+        let is_wanted = |interval: &Result<Interval>| match interval {
+            Ok(interval) => interval.period().overlaps(period),
+            Err(_) => true,
+        };
         let mut memory = memory.filter(is_wanted).peekable();
-        reader.memory_start = memory.peek().and_then(|first| first.as_ref().ok()).map(position);
-        let mut query = (start_unix_ns < memory_start_unix_ns).then(|| PageQuery::first(period));
-        while let Some(this) = query.filter(|_| !reader.is_done && !reader.has_reached_memory) {
-            let page = self.page(this).await?;
-            query = page.next_query(this);
-            reader.take_page(page)?;
+        if let Some(Ok(first)) = memory.peek() {
+            reader.memory_start = Some(Position::of(first));
+        }
+        if start_unix_ns < memory_start_unix_ns {
+            let mut query = PageQuery::first(period);
+            while !reader.is_done && !reader.has_reached_memory {
+                let page = self.page(query).await?;
+                let next_query = page.next_query(query);
+                reader.take_page(page)?;
+                let Some(next_query) = next_query else { break };
+                query = next_query;
+            }
         }
         while !reader.is_done
             && let Some(interval) = memory.next()
@@ -143,17 +157,18 @@ impl Archive {
                 let recording = recording.clone();
                 tokio::task::spawn_blocking(move || recording.page(query)).await?
             }
-            // What it has in memory is still worth having.
+            // If the agent's recording cannot be read, its memory is still worth reading.
             Backend::Agent(agent) => Ok(agent.page(query).await.unwrap_or_else(Page::unreadable)),
             Backend::Memory(_) => Ok(Page::default()),
         }
     }
 
-    /// It may start a little earlier.
+    /// The intervals in memory from `unix_ns` on. They may start a little earlier.
     async fn memory_after(&self, unix_ns: u64) -> Result<Replay> {
-        let Extent { last, .. } = self.extent;
+        let last = self.extent.last;
         let behind = Duration::from_nanos(Period::new(unix_ns, last.end_unix_ns).ns());
-        let since = behind + Duration::from_nanos(last.ns()) + self.opened.elapsed();
+        // A history is asked for a time back from its newest interval, which has moved on since it was opened.
+        let since = behind + Duration::from_nanos(last.ns()) + self.opened_at.elapsed();
         match &self.backend {
             Backend::Recording(_) => Ok(Box::new(std::iter::empty())),
             Backend::Agent(agent) => agent.since(since).await,
@@ -165,24 +180,31 @@ impl Archive {
 impl<F: FnMut(Interval) -> Result<ControlFlow<()>>> Reader<F> {
     fn take_page(&mut self, mut page: Page) -> Result<()> {
         self.continuity.unreadable.extend(std::mem::take(&mut page.unreadable));
-        page.unpack(|unpacked| match unpacked {
-            _ if self.has_reached_memory => Ok(()),
-            Unpacked::Interval(interval) => {
-                self.has_reached_memory =
-                    is_at_or_after(Some(position(&interval)), self.memory_start);
-                if self.has_reached_memory { Ok(()) } else { self.take_interval(*interval) }
+        page.unpack(|unpacked| {
+            if self.has_reached_memory {
+                return Ok(());
             }
-            Unpacked::Damaged(period) => {
-                self.continuity.add_damage(period);
-                Ok(())
+            match unpacked {
+                Unpacked::Interval(interval) => {
+                    let position = Position::of(&interval);
+                    if self.memory_start.is_some_and(|start| position.is_at_or_after(start)) {
+                        self.has_reached_memory = true;
+                    } else {
+                        self.take_interval(*interval)?;
+                    }
+                }
+                Unpacked::Damaged(period) => self.continuity.add_damage(period),
             }
+            Ok(())
         })
     }
 
-    /// An interval comes twice if a write that seemed to fail did not.
     fn take_interval(&mut self, interval: Interval) -> Result<()> {
-        if !is_at_or_after(self.last, Some(position(&interval))) && !self.is_done {
-            self.last = Some(position(&interval));
+        let position = Position::of(&interval);
+        // A recording has an interval twice if a write that seemed to fail did not.
+        let is_repeat = self.last.is_some_and(|last| last.is_at_or_after(position));
+        if !is_repeat && !self.is_done {
+            self.last = Some(position);
             self.continuity.add_interval(interval.period());
             self.is_done = (self.take)(interval)?.is_break();
         }
@@ -190,25 +212,29 @@ impl<F: FnMut(Interval) -> Result<ControlFlow<()>>> Reader<F> {
     }
 }
 
-fn position(interval: &Interval) -> Position {
-    (interval.clock, interval.span.end_mono_ns)
-}
+impl Position {
+    fn of(interval: &Interval) -> Self {
+        Self { clock: interval.clock, end_mono_ns: interval.span.end_mono_ns }
+    }
 
-fn is_at_or_after(one: Option<Position>, other: Option<Position>) -> bool {
-    one.zip(other).is_some_and(|(one, other)| one.0 == other.0 && one.1 >= other.1)
+    /// It is false for positions on different clocks, which have no order.
+    fn is_at_or_after(self, other: Self) -> bool {
+        self.clock == other.clock && self.end_mono_ns >= other.end_mono_ns
+    }
 }
 
 impl Extent {
-    /// Of intervals in the order in which they were measured.
+    /// The extent of intervals with these periods, given in the order in which they were measured.
     pub(super) fn of(periods: impl Iterator<Item = Period>) -> Option<Self> {
         let of_one =
-            |it| Self { period: it, last: it, memory_start_unix_ns: None, unreadable: None };
+            |period| Self { period, last: period, memory_start_unix_ns: None, unreadable: None };
         periods.map(of_one).reduce(Self::followed_by)
     }
 
+    /// Like [`of`](Self::of), for intervals that are all in an agent's memory.
     pub(super) fn of_memory(periods: impl Iterator<Item = Period>) -> Option<Self> {
-        Self::of(periods)
-            .map(|it| Self { memory_start_unix_ns: Some(it.period.start_unix_ns), ..it })
+        let extent = Self::of(periods)?;
+        Some(Self { memory_start_unix_ns: Some(extent.period.start_unix_ns), ..extent })
     }
 
     pub fn followed_by(self, later: Self) -> Self {

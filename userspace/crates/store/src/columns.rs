@@ -1,21 +1,19 @@
-//! An interval's rows, turned into columns so that like values lie together. That, and splitting each
-//! number into its bytes, is what lets a general compressor get near their entropy.
+//! An interval's rows, turned into columns so that like values lie together and compress well.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
 use std::sync::Arc;
 
 use cgmeter_model::{
-    Culprit, Details, EventCount, Field, Findings, Interference, Process, Relation, Row, Span,
-    Usage, Workload,
+    Culprit, EventCount, Field, Findings, Interference, Process, Relation, Row, Span, Usage,
+    Workload,
 };
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
 
-/// A byte of a column can become many in memory, so the size of a record is not limit enough.
-pub const MOST_ROWS: usize = 1 << 18;
-const MOST_ITEMS: usize = 1 << 23;
+use super::numbers::{Lists, Numbers};
+
+/// The kernel keeps 15 bytes of a name. Each may have become a replacement character, which takes three.
+const MOST_COMM_BYTES: usize = 15 * 3;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -56,54 +54,34 @@ struct DetailColumns {
     interference: Vec<(usize, Interference<u64>)>,
 }
 
-/// The lowest byte of every number, then the next byte of each, and so on up to the highest that is
-/// in use. Parquet calls this a byte stream split.
-#[derive(Default, Serialize, Deserialize)]
-struct Numbers(Vec<ByteBuf>);
-
-/// A list for each row.
-#[derive(Default, Serialize, Deserialize)]
-struct Lists {
-    lengths: Numbers,
-    /// The first item of every list that has one, then the second, and so on.
-    items: Numbers,
-}
-
-/// The same, with each row's items together.
-struct SplitLists {
-    ranges: Vec<Range<usize>>,
-    items: Vec<u64>,
-}
-
 impl Columns {
     pub fn len(&self) -> usize {
         self.workloads.len()
     }
 
-    /// `number` gives the number by which the stream knows a workload.
-    pub fn of(rows: &[Row], number: &mut impl FnMut(&Arc<Workload>) -> u64) -> Self {
+    /// `number_of` gives the number by which the stream knows a workload.
+    pub fn of(rows: &[Row], number_of: &mut impl FnMut(&Arc<Workload>) -> u64) -> Self {
         let column = |cell: fn(&Row) -> u64| rows.iter().map(cell).collect();
         let present: BTreeSet<_> =
-            rows.iter().flat_map(|row| row.usage.iter()).map(|it| it.0).collect();
-        let field = |field: Field| {
-            let values = Lists::of(rows, |row, at| row.usage.get(field).filter(|_| at == 0));
-            (field.name().to_owned(), values)
+            rows.iter().flat_map(|row| row.usage.iter()).map(|(field, _)| field).collect();
+        let field_column = |field: Field| {
+            (field.name().to_owned(), Lists::of_options(rows, |row| row.usage.get(field)))
         };
         Self {
-            workloads: rows.iter().map(|row| number(&row.workload)).collect(),
+            workloads: rows.iter().map(|row| number_of(&row.workload)).collect(),
             start_mono_ns: column(|row| row.span.start_mono_ns),
             end_mono_ns: column(|row| row.span.end_mono_ns),
             ended: column(|row| row.ended.into()),
             folded: column(|row| row.folded.into()),
-            fields: present.into_iter().map(field).collect(),
+            fields: present.into_iter().map(field_column).collect(),
             gauges_mono_ns: column(|row| row.usage.gauges_mono_ns),
             charged_ns: column(|row| row.usage.charged_ns),
             event_counts: Lists::of(rows, |row, at| Some(row.usage.events.get(at)?.count)),
             event_counted_ns: Lists::of(rows, |row, at| Some(row.usage.events.get(at)?.counted_ns)),
             waits: Lists::of(rows, |row, at| row.usage.waits.get(at).copied()),
-            culprits: Lists::of(rows, |row, at| Some(number(&row.culprits.get(at)?.workload))),
+            culprits: Lists::of(rows, |row, at| Some(number_of(&row.culprits.get(at)?.workload))),
             culprit_waits_ns: Lists::of(rows, |row, at| Some(row.culprits.get(at)?.wait_ns)),
-            details: DetailColumns::of(rows, number),
+            details: DetailColumns::of(rows, number_of),
         }
     }
 
@@ -113,14 +91,18 @@ impl Columns {
         for (name, values) in &self.fields {
             // A field of a later release is skipped.
             if let Ok(field) = name.parse::<Field>() {
-                fields.push((field, values.split()?));
+                fields.push((field, values.by_row()?));
             }
         }
         fields.sort_by_key(|(field, _)| *field);
-        let (counts, counted_ns) = (self.event_counts.split()?, self.event_counted_ns.split()?);
-        let (culprits, waits_ns) = (self.culprits.split()?, self.culprit_waits_ns.split()?);
-        let waits = self.waits.split()?;
-        let row = |at: usize| {
+        let counts = self.event_counts.by_row()?;
+        let counted_ns = self.event_counted_ns.by_row()?;
+        let waits = self.waits.by_row()?;
+        let culprit_numbers = self.culprits.by_row()?;
+        let culprit_waits_ns = self.culprit_waits_ns.by_row()?;
+
+        let mut rows = Vec::new();
+        for at in 0..self.len() {
             let mut usage = Usage::with_room_for(fields.len());
             for (field, values) in &fields {
                 usage.set(*field, values.get(at)?.first().copied());
@@ -134,169 +116,101 @@ impl Columns {
                 start_mono_ns: self.start_mono_ns.get(at)?,
                 end_mono_ns: self.end_mono_ns.get(at)?,
             };
-            let mut named = Vec::with_capacity(culprits.get(at)?.len());
-            for (number, &wait_ns) in culprits.get(at)?.iter().zip(waits_ns.get(at)?) {
-                named.push(Culprit { workload: workloads.get(number)?.clone(), wait_ns });
+            let numbers = culprit_numbers.get(at)?;
+            let mut culprits = Vec::with_capacity(numbers.len());
+            for (number, &wait_ns) in numbers.iter().zip(culprit_waits_ns.get(at)?) {
+                culprits.push(Culprit { workload: workloads.get(number)?.clone(), wait_ns });
             }
-            Some(Row {
-                culprits: named,
+            let workload = workloads.get(&self.workloads.get(at)?)?.clone();
+            rows.push(Row {
+                culprits,
                 ended: self.ended.get(at)? != 0,
                 folded: self.folded.get(at)? != 0,
-                ..Row::new(workloads.get(&self.workloads.get(at)?)?.clone(), span, usage)
-            })
-        };
-        let mut rows: Vec<_> = (0..self.len()).map(row).collect::<Option<_>>()?;
+                ..Row::new(workload, span, usage)
+            });
+        }
         self.details.fill(&mut rows, workloads)?;
         Some(rows)
     }
 }
 
 impl DetailColumns {
-    fn of(rows: &[Row], number: &mut impl FnMut(&Arc<Workload>) -> u64) -> Self {
+    fn of(rows: &[Row], number_of: &mut impl FnMut(&Arc<Workload>) -> u64) -> Self {
         let processes = rows.iter().flat_map(|row| &row.details.processes);
-        let comms =
-            Vec::from_iter(BTreeSet::from_iter(processes.map(|it| &it.comm)).into_iter().cloned());
+        let distinct_comms = BTreeSet::from_iter(processes.map(|process| &process.comm));
+        let comms = Vec::from_iter(distinct_comms.into_iter().cloned());
         let of_processes = |cell: &dyn Fn(&Process) -> u64| {
             Lists::of(rows, |row, at| row.details.processes.get(at).map(cell))
         };
-        let details = || rows.iter().map(|row| &row.details).enumerate();
-        let relations = details().flat_map(|(at, it)| it.relations.iter().map(move |it| (at, it)));
+        let comm_position =
+            |process: &Process| comms.partition_point(|comm| *comm < process.comm) as u64;
+
+        let mut relations = Vec::new();
+        let mut interference = Vec::new();
+        let mut findings = Vec::new();
+        for (at, Row { details, .. }) in rows.iter().enumerate() {
+            for relation in &details.relations {
+                relations.push((at, relation.with(number_of(&relation.workload))));
+            }
+            if let Some(own) = &details.interference
+                && let Some(numbered) = own.with(|workload| Some(number_of(workload)))
+            {
+                interference.push((at, numbered));
+            }
+            if let Some(own) = &details.findings {
+                findings.push((at, own.clone()));
+            }
+        }
         Self {
-            longest_waits_ns: Lists::of(rows, |row, at| {
-                row.details.longest_wait_ns.filter(|_| at == 0)
-            }),
-            pids: of_processes(&|it| it.pid.unwrap_or(0).into()),
-            process_names: of_processes(&|it| comms.partition_point(|comm| *comm < it.comm) as u64),
-            process_cpu_ns: of_processes(&|it| it.cpu_ns),
-            process_waits_ns: of_processes(&|it| it.wait_ns),
-            process_real_time_ns: of_processes(&|it| it.real_time_ns),
+            longest_waits_ns: Lists::of_options(rows, |row| row.details.longest_wait_ns),
+            pids: of_processes(&|process| process.pid.unwrap_or(0).into()),
+            process_names: of_processes(&comm_position),
+            process_cpu_ns: of_processes(&|process| process.cpu_ns),
+            process_waits_ns: of_processes(&|process| process.wait_ns),
+            process_real_time_ns: of_processes(&|process| process.real_time_ns),
             comms,
-            relations: relations.map(|(at, it)| (at, it.with(number(&it.workload)))).collect(),
-            interference: details()
-                .filter_map(|(at, it)| {
-                    Some((at, it.interference.as_ref()?.with(|it| Some(number(it)))?))
-                })
-                .collect(),
-            findings: details().filter_map(|(at, it)| Some((at, it.findings.clone()?))).collect(),
+            relations,
+            findings,
+            interference,
         }
     }
 
+    /// Gives each row its details. `None` if a column is short, or a workload is unknown.
     fn fill(&self, rows: &mut [Row], workloads: &HashMap<u64, Arc<Workload>>) -> Option<()> {
-        let (names, cpu_ns) = (self.process_names.split()?, self.process_cpu_ns.split()?);
-        let (waits_ns, longest_ns) =
-            (self.process_waits_ns.split()?, self.longest_waits_ns.split()?);
-        let (pids, real_time_ns) = (self.pids.split()?, self.process_real_time_ns.split()?);
-        for (at, pids) in (0..).map_while(|at| pids.get(at)).enumerate() {
-            let cell = |lists: &SplitLists, index: usize| lists.get(at)?.get(index).copied();
-            let process = |(index, pid): (usize, u64)| {
-                Some(Process {
+        let longest_waits_ns = self.longest_waits_ns.by_row()?;
+        let pids = self.pids.by_row()?;
+        let comm_positions = self.process_names.by_row()?;
+        let cpu_ns = self.process_cpu_ns.by_row()?;
+        let waits_ns = self.process_waits_ns.by_row()?;
+        let real_time_ns = self.process_real_time_ns.by_row()?;
+        for (at, row_pids) in pids.iter().enumerate() {
+            let details = &mut rows.get_mut(at)?.details;
+            details.longest_wait_ns = longest_waits_ns.item(at, 0);
+            for (index, &pid) in row_pids.iter().enumerate() {
+                let comm = self.comms.get(comm_positions.item(at, index)? as usize)?;
+                if comm.len() > MOST_COMM_BYTES {
+                    return None;
+                }
+                details.processes.push(Process {
                     pid: u32::try_from(pid).ok().filter(|pid| *pid != 0),
-                    // The kernel's has 15 bytes, each of which may have become a replacement character.
-                    comm: self
-                        .comms
-                        .get(cell(&names, index)? as usize)
-                        .filter(|it| it.len() <= 45)?
-                        .clone(),
-                    cpu_ns: cell(&cpu_ns, index)?,
-                    wait_ns: cell(&waits_ns, index)?,
-                    real_time_ns: cell(&real_time_ns, index).unwrap_or(0),
-                })
-            };
-            rows.get_mut(at)?.details = Details {
-                longest_wait_ns: cell(&longest_ns, 0),
-                processes: pids.iter().copied().enumerate().map(process).collect::<Option<_>>()?,
-                ..Details::default()
-            };
+                    comm: comm.clone(),
+                    cpu_ns: cpu_ns.item(at, index)?,
+                    wait_ns: waits_ns.item(at, index)?,
+                    real_time_ns: real_time_ns.item(at, index).unwrap_or(0),
+                });
+            }
         }
         for (at, relation) in &self.relations {
             let workload = workloads.get(&relation.workload)?.clone();
             rows.get_mut(*at)?.details.relations.push(relation.with(workload));
         }
-        for (at, interference) in &self.interference {
-            rows.get_mut(*at)?.details.interference =
-                Some(interference.with(|it| workloads.get(it).cloned())?.into());
+        for (at, numbered) in &self.interference {
+            let interference = numbered.with(|number| workloads.get(number).cloned())?;
+            rows.get_mut(*at)?.details.interference = Some(Box::new(interference));
         }
         for (at, findings) in &self.findings {
             rows.get_mut(*at)?.details.findings = Some(findings.clone());
         }
         Some(())
-    }
-}
-
-impl Numbers {
-    fn get(&self, at: usize) -> Option<u64> {
-        let mut bytes = self.0.iter().rev().map(|stream| stream.get(at).copied().map(u64::from));
-        let highest = bytes.next()??;
-        bytes.try_fold(highest, |number, byte| Some(number << 8 | byte?))
-    }
-
-    fn len(&self) -> usize {
-        self.0.iter().map(|stream| stream.len()).min().unwrap_or(0)
-    }
-
-    fn to_vec(&self) -> Vec<u64> {
-        let mut numbers = vec![0; self.len()];
-        for (stream, shift) in self.0.iter().zip((0..u64::BITS).step_by(8)) {
-            let pairs = numbers.iter_mut().zip(stream.iter());
-            pairs.for_each(|(number, byte)| *number |= u64::from(*byte) << shift);
-        }
-        numbers
-    }
-}
-
-impl FromIterator<u64> for Numbers {
-    fn from_iter<I: IntoIterator<Item = u64>>(numbers: I) -> Self {
-        let numbers = Vec::from_iter(numbers);
-        let highest_bit = numbers.iter().fold(1, |bits, number| bits | number).ilog2();
-        let stream =
-            |shift| Vec::from_iter(numbers.iter().map(|number| (number >> shift) as u8)).into();
-        Self((0..=highest_bit).step_by(8).map(stream).collect())
-    }
-}
-
-impl Lists {
-    /// `item` gives what a row's list has at a position, until that list ends.
-    fn of(rows: &[Row], mut item: impl FnMut(&Row, usize) -> Option<u64>) -> Self {
-        let (mut lengths, mut items) = (vec![0; rows.len()], Vec::new());
-        let mut unfinished = Vec::from_iter(rows.iter().zip(&mut lengths));
-        while !unfinished.is_empty() {
-            unfinished.retain_mut(|(row, length)| {
-                let Some(next) = item(row, **length) else { return false };
-                items.push(next);
-                **length += 1;
-                true
-            });
-        }
-        let lengths = lengths.into_iter().map(|length| length as u64).collect();
-        Self { lengths, items: items.into_iter().collect() }
-    }
-
-    /// `None` if there are too few items, or more than any agent has.
-    fn split(&self) -> Option<SplitLists> {
-        if self.lengths.len() > MOST_ROWS || self.items.len() > MOST_ITEMS {
-            return None;
-        }
-        let (stored, mut ranges, mut end) = (self.items.to_vec(), Vec::new(), 0_usize);
-        for length in self.lengths.to_vec() {
-            let start = end;
-            end = start.checked_add(length.try_into().ok()?).filter(|end| *end <= stored.len())?;
-            ranges.push(start..end);
-        }
-        let (mut items, mut stored, mut unfinished) =
-            (vec![0; end], stored.into_iter(), ranges.clone());
-        while !unfinished.is_empty() {
-            unfinished.retain_mut(|range| {
-                let Some(at) = range.next() else { return false };
-                items[at] = stored.next().unwrap_or_default();
-                true
-            });
-        }
-        Some(SplitLists { ranges, items })
-    }
-}
-
-impl SplitLists {
-    fn get(&self, row: usize) -> Option<&[u64]> {
-        self.items.get(self.ranges.get(row)?.clone())
     }
 }

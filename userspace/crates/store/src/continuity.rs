@@ -10,17 +10,19 @@ const LEAST_GAP_NS: u64 = 1_000_000_000;
 #[derive(Clone, Debug, Default)]
 pub struct Continuity {
     pub asked: Period,
-    /// From the earliest interval that was read to the latest, and the sum of their lengths.
+    /// From the earliest interval that was read to the latest.
     pub read: Option<Period>,
+    /// The sum of the lengths of those intervals.
     pub covered_ns: u64,
-    /// Stretches of which there is nothing, and those that were skipped for damage.
+    /// The stretches for which nothing was stored.
     pub gaps: Vec<Period>,
+    /// The stretches that were skipped because their records are damaged.
     pub damaged: Vec<Period>,
     /// Times that occur twice, because the clock was set back.
     pub repeated: Vec<Period>,
     /// Why a file could not be read, in whole or in part.
     pub unreadable: BTreeSet<String>,
-    /// The last interval, or damaged record.
+    /// The period of the last interval or damaged record that was met.
     pub last: Option<Period>,
 }
 
@@ -37,33 +39,45 @@ impl Continuity {
 
     pub(super) fn add_damage(&mut self, period: Period) {
         self.advance(period);
-        match self.damaged.last_mut().filter(|last| last.end_unix_ns == period.start_unix_ns) {
-            Some(last) => *last = last.union(period),
-            None => self.damaged.push(period),
+        match self.damaged.last_mut() {
+            Some(last) if last.end_unix_ns == period.start_unix_ns => *last = last.union(period),
+            _ => self.damaged.push(period),
         }
     }
 
+    /// Notes the gap between the last interval and the end that was asked for, if there is one.
     pub(super) fn finish(&mut self) {
-        let Some(last) = self.last.filter(|_| self.asked.end_unix_ns < Period::ALL.end_unix_ns)
-        else {
+        let Some(last) = self.last else { return };
+        let is_open_ended = self.asked.end_unix_ns >= Period::ALL.end_unix_ns;
+        if is_open_ended {
             return;
-        };
+        }
         let end_unix_ns = self.read.map_or(0, |read| read.end_unix_ns).max(last.end_unix_ns);
         let rest = Period::new(end_unix_ns, self.asked.end_unix_ns);
-        // The interval in progress is no gap.
-        self.gaps.extend((rest.ns() > LEAST_GAP_NS + last.ns() * 3 / 2).then_some(rest));
+        // The interval in progress is no gap, even if it runs half as long again as the last.
+        let in_progress_ns = last.ns() * 3 / 2;
+        if rest.ns() > LEAST_GAP_NS + in_progress_ns {
+            self.gaps.push(rest);
+        }
     }
 
+    /// Notes any gap or overlap between the last period and `next`.
     fn advance(&mut self, next: Period) {
-        let asked_start = Some(self.asked.start_unix_ns).filter(|start| *start != 0);
-        let last_end = self.last.replace(next).map(|last| last.end_unix_ns);
-        if let Some(end) = last_end.or(asked_start) {
-            let gap = Period::new(end, next.start_unix_ns);
-            self.gaps.extend((gap.ns() > LEAST_GAP_NS).then_some(gap));
-        }
-        if let Some(end) = last_end {
-            let repeated = Period::new(next.start_unix_ns, end);
-            self.repeated.extend((repeated.ns() > LEAST_GAP_NS).then_some(repeated));
+        let expected_start_unix_ns = match self.last.replace(next) {
+            Some(last) => {
+                let overlap = Period::new(next.start_unix_ns, last.end_unix_ns);
+                if overlap.ns() > LEAST_GAP_NS {
+                    self.repeated.push(overlap);
+                }
+                last.end_unix_ns
+            }
+            // No start was asked for, so nothing is missing before the first interval.
+            None if self.asked.start_unix_ns == 0 => return,
+            None => self.asked.start_unix_ns,
+        };
+        let gap = Period::new(expected_start_unix_ns, next.start_unix_ns);
+        if gap.ns() > LEAST_GAP_NS {
+            self.gaps.push(gap);
         }
     }
 }

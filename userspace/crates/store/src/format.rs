@@ -4,7 +4,7 @@
 //! A stream has the version, the schema, the workloads and then the intervals. A row refers to its
 //! workload by number, so that each identity is stored once.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -16,15 +16,20 @@ use flate2::write::GzEncoder;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::columns::{Columns, MOST_ROWS};
+use super::columns::Columns;
+use super::numbers::MOST_ROWS;
 
-/// Far more than any record of an agent's takes, once it is decompressed.
+/// The limit on a decompressed record. It is far above what any agent writes.
 pub const MOST_RECORD_BYTES: u64 = 64 << 20;
 
-/// How many workloads to encode at a time, so that other work gets its turn between.
-const BATCH: usize = 256;
+/// How many workloads to encode at a time, so that other work gets its turn in between.
+const WORKLOADS_PER_RECORD: usize = 256;
 
+/// Deflate has one set of Huffman codes for each block. With blocks this small, each column gets codes
+/// that suit it.
 const DEFLATE_BLOCK_BYTES: usize = 4096;
+
+const COMPRESSION: Compression = Compression::new(4);
 
 /// A formula can nest 200 deep, and takes four levels of CBOR for each.
 const MOST_NESTING: usize = 1024;
@@ -38,24 +43,31 @@ pub enum Record {
     Interval(Box<Interval<Columns>>),
 }
 
-/// One interval's record, and what a stream must have before it. Every store of an agent keeps the same one.
+/// One interval's record, with the schema and the workloads that a stream must define before it. An
+/// agent encodes each interval once, for both its history and its recording.
 pub struct Block {
     pub number: u64,
     pub end_mono_ns: u64,
     pub period: Period,
     pub schema: Arc<Schema>,
-    /// Those that it refers to, each with its number.
+    /// The workloads that the record refers to, each with its number.
     pub workloads: Vec<(u64, Arc<Workload>)>,
     pub record: Bytes,
 }
 
-/// Gives each workload a number, and never gives that to another.
+/// Turns intervals into blocks. It gives each workload a number, and never reuses one.
 #[derive(Default)]
 pub struct BlockEncoder {
-    /// Each one's number, and the last block that refers to it.
-    numbers: HashMap<Arc<Workload>, (u64, u64)>,
-    numbered: u64,
+    numbers: HashMap<Arc<Workload>, Numbered>,
+    last_number: u64,
+    /// How many blocks have been made, including the one in progress.
     blocks: u64,
+}
+
+struct Numbered {
+    number: u64,
+    /// The last block that refers to the workload.
+    last_block: u64,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -67,7 +79,8 @@ pub struct TooLarge;
 pub struct Decoder {
     pub schema: Arc<Schema>,
     pub workloads: HashMap<u64, Arc<Workload>>,
-    /// What the checked records that define those have unpacked to.
+    /// The decompressed size of the definitions that [`checked`](Self::checked) has read. It counts
+    /// against the limit on a record.
     pub defined_bytes: u64,
 }
 
@@ -76,22 +89,23 @@ impl BlockEncoder {
         self.blocks += 1;
         let mut workloads = Vec::with_capacity(interval.rows.len());
         let record = Record::of(interval, |workload| {
-            if let Some(&(number, last)) = self.numbers.get(workload)
-                && last == self.blocks
+            if let Some(known) = self.numbers.get(workload)
+                && known.last_block == self.blocks
             {
-                return number;
+                return known.number;
             }
             let entry = self.numbers.entry(workload.clone());
+            // The block must hold the map's own `Arc`, whose count decides when the number is forgotten.
             let shared = entry.key().clone();
-            let (number, last) = entry.or_insert_with(|| {
-                self.numbered += 1;
-                (self.numbered, 0)
+            let numbered = entry.or_insert_with(|| {
+                self.last_number += 1;
+                Numbered { number: self.last_number, last_block: 0 }
             });
-            *last = self.blocks;
-            workloads.push((*number, shared));
-            *number
+            numbered.last_block = self.blocks;
+            workloads.push((numbered.number, shared));
+            numbered.number
         });
-        // One that nobody else holds has ended, and is in no history.
+        // A workload that nobody else holds has ended, and is in no history.
         self.numbers.retain(|workload, _| Arc::strong_count(workload) > 1);
         Block {
             number: interval.number,
@@ -106,14 +120,14 @@ impl BlockEncoder {
 
 impl Record {
     pub fn of_workloads(workloads: &[(u64, Arc<Workload>)]) -> impl Iterator<Item = Self> {
-        workloads.chunks(BATCH).map(|batch| Self::Workloads(batch.to_vec()))
+        workloads.chunks(WORKLOADS_PER_RECORD).map(|batch| Self::Workloads(batch.to_vec()))
     }
 
-    /// `number` gives the number by which the stream knows a workload.
-    fn of(interval: &Interval, mut number: impl FnMut(&Arc<Workload>) -> u64) -> Self {
+    /// `number_of` gives the number by which the stream knows a workload.
+    fn of(interval: &Interval, mut number_of: impl FnMut(&Arc<Workload>) -> u64) -> Self {
         Self::Interval(Box::new(Interval {
-            rows: Columns::of(&interval.rows, &mut number),
-            late_rows: Columns::of(&interval.late_rows, &mut number),
+            rows: Columns::of(&interval.rows, &mut number_of),
+            late_rows: Columns::of(&interval.late_rows, &mut number_of),
             number: interval.number,
             span: interval.span,
             clock: interval.clock,
@@ -131,14 +145,17 @@ impl Record {
 }
 
 impl Decoder {
-    /// Reads records whose checksums are right, so that damage cannot pass for a figure.
+    /// Like [`next`](Self::next), but it decompresses all of `gzip` first. That verifies gzip's
+    /// checksums, so that damage cannot pass for a figure.
     pub fn checked(&mut self, gzip: &[u8]) -> Result<Option<Interval>> {
         let mut cbor = Vec::with_capacity(4 * gzip.len());
         let room = MOST_RECORD_BYTES - self.defined_bytes;
         MultiGzDecoder::new(gzip).take(room + 1).read_to_end(&mut cbor)?;
         ensure!(cbor.len() as u64 <= room, TooLarge);
         let interval = self.next(&mut &cbor[..]);
-        self.defined_bytes += if let Ok(Some(_)) = interval { 0 } else { cbor.len() as u64 };
+        if !matches!(interval, Ok(Some(_))) {
+            self.defined_bytes += cbor.len() as u64;
+        }
         interval
     }
 
@@ -175,13 +192,18 @@ impl Decoder {
 }
 
 pub fn compress(bytes: &[u8]) -> Bytes {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::new(4));
-    // A flush ends a block, so that each column gets Huffman codes that suit it.
-    let write = |block| encoder.write_all(block).and_then(|()| encoder.flush());
     // Writing to memory cannot fail.
-    let gzip =
-        bytes.chunks(DEFLATE_BLOCK_BYTES).try_for_each(write).and_then(|()| encoder.finish());
-    gzip.unwrap_or_default().into_boxed_slice().into()
+    gzip_in_blocks(bytes).unwrap_or_default().into_boxed_slice().into()
+}
+
+fn gzip_in_blocks(bytes: &[u8]) -> io::Result<Vec<u8>> {
+    let mut encoder = GzEncoder::new(Vec::new(), COMPRESSION);
+    for block in bytes.chunks(DEFLATE_BLOCK_BYTES) {
+        encoder.write_all(block)?;
+        // A flush ends the block.
+        encoder.flush()?;
+    }
+    encoder.finish()
 }
 
 pub fn decompress(gzip: Bytes) -> impl BufRead + Send {

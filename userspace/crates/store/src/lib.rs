@@ -1,5 +1,6 @@
 //! Intervals over time: as they are measured, in an agent's memory, on disk, or from another agent.
-//! A command follows them through a [`Store`], or reads a period of them from an [`Archive`], and cannot tell which it has.
+//! A command follows new intervals through a [`Store`], or reads a period of the past from an
+//! [`Archive`]. Neither shows it where the intervals are kept.
 
 #![forbid(unsafe_code)]
 
@@ -8,6 +9,7 @@ mod columns;
 mod continuity;
 mod format;
 mod memory;
+mod numbers;
 mod recording;
 mod remote;
 #[cfg(test)]
@@ -33,33 +35,36 @@ pub const ROUTE: &str = "/history/v1";
 /// Where it serves the same history to scripts, as JSON.
 pub const JSON_ROUTE: &str = "/history";
 
-/// Where it says how far back it can go, and where it serves the pages of its recording.
+/// Where it says how far back its history and its recording go.
 pub const EXTENT_ROUTE: &str = "/history/v1/extent";
+
+/// Where it serves the pages of its recording.
 pub const RECORDING_ROUTE: &str = "/history/v1/recording";
 
-/// How often to look for new intervals, in following an agent or its recording.
+/// How often to look for new intervals when following an agent or its recording.
 const POLL_PERIOD: std::time::Duration = std::time::Duration::from_millis(500);
 
+/// A source of intervals, which gives each as soon as it has it.
 #[async_trait(?Send)]
 pub trait Store {
     /// The next interval, oldest first, or `None` after the last. More may follow an error, as when
     /// an agent is out of reach for a while. Dropping the future loses nothing.
     async fn next(&mut self) -> Option<Result<Interval>>;
 
-    /// Asks a store that would go on for ever to come to its last interval.
+    /// Asks a store that would otherwise go on for ever to end soon.
     fn stop(&mut self) {}
 
-    /// Fails if the store ended for a bad reason.
+    /// Fails if the store ended because of an error.
     fn finish(self: Box<Self>) -> Result<()> {
         Ok(())
     }
 }
 
-/// Intervals that have all passed. They stay compressed until they are asked for, since a quarter
+/// Intervals of the past. They stay compressed until they are asked for, since a quarter
 /// of an hour of a large host would otherwise take gigabytes.
 pub type Replay = Box<dyn Iterator<Item = Result<Interval>> + Send>;
 
-/// Intervals that another task or thread looks out for.
+/// The intervals that another task or thread sends, as it polls an agent or a recording.
 struct Followed(mpsc::Receiver<Result<Interval>>);
 
 #[async_trait(?Send)]

@@ -21,8 +21,9 @@ pub const MOST_BYTES: usize = 32 << 20;
 pub struct History {
     schema: Arc<Schema>,
     intervals: VecDeque<Stored>,
-    /// By their numbers in the stored rows.
-    identities: HashMap<u64, Referenced>,
+    /// The workloads that the stored rows refer to, by their numbers.
+    workloads: HashMap<u64, Referenced>,
+    /// The memory that the intervals and the workloads take.
     bytes: usize,
 }
 
@@ -44,31 +45,41 @@ struct Referenced {
 pub enum HistoryQuery {
     /// The intervals that ended within this time of the newest.
     Since(Duration),
-    /// Those after this number. A number that is yet to come was an earlier agent's, and gets all.
+    /// The intervals after this number. A number that this agent has not reached comes from before a
+    /// restart, and asks for all of them.
     After(u64),
 }
 
 impl History {
     pub fn push(&mut self, block: &Block) {
-        let Block { number, end_mono_ns, period, .. } = *block;
-        for (its_number, workload) in &block.workloads {
-            let referenced = self.identities.entry(*its_number).or_insert_with(|| {
-                self.bytes += size(workload);
+        for (number, workload) in &block.workloads {
+            let referenced = self.workloads.entry(*number).or_insert_with(|| {
+                self.bytes += workload_bytes(workload);
                 Referenced { workload: workload.clone(), last_interval: 0 }
             });
-            referenced.last_interval = number;
+            referenced.last_interval = block.number;
         }
+        let Block { number, end_mono_ns, period, .. } = *block;
         let stored = Stored { number, end_mono_ns, period, record: block.record.clone() };
-        self.bytes += stored.size();
+        self.bytes += stored.bytes();
         self.intervals.push_back(stored);
         self.schema = block.schema.clone();
+        self.drop_oldest(block);
+    }
 
-        let expired_ns = end_mono_ns.saturating_sub(LONGEST.as_nanos() as u64);
+    /// Drops the intervals that are too old or do not fit, but never the newest.
+    fn drop_oldest(&mut self, newest: &Block) {
+        let expiry_mono_ns = newest.end_mono_ns.saturating_sub(LONGEST.as_nanos() as u64);
         while let Some(oldest) = self.intervals.pop_front_if(|oldest| {
-            oldest.number != number && (self.bytes > MOST_BYTES || oldest.end_mono_ns < expired_ns)
+            let must_go = self.bytes > MOST_BYTES || oldest.end_mono_ns < expiry_mono_ns;
+            must_go && oldest.number != newest.number
         }) {
-            let unused = self.identities.extract_if(|_, it| it.last_interval <= oldest.number);
-            self.bytes -= oldest.size() + unused.map(|(_, it)| size(&it.workload)).sum::<usize>();
+            self.bytes -= oldest.bytes();
+            for (_, unused) in
+                self.workloads.extract_if(|_, referenced| referenced.last_interval <= oldest.number)
+            {
+                self.bytes -= workload_bytes(&unused.workload);
+            }
         }
     }
 
@@ -76,11 +87,13 @@ impl History {
         Extent::of_memory(self.intervals.iter().map(|stored| stored.period))
     }
 
-    /// A stream in the current format, in pieces that are made as they are asked for.
+    /// A stream in the stored format, in pieces that are made as they are asked for.
     pub fn stream(&self, query: HistoryQuery) -> impl Iterator<Item = Bytes> + Send + use<> {
         let (Decoder { schema, workloads, .. }, records) = self.records(query);
         let mut head = vec![Record::Version(VERSION)];
-        head.extend((!records.is_empty()).then_some(Record::Schema(schema)));
+        if !records.is_empty() {
+            head.push(Record::Schema(schema));
+        }
         head.extend(Record::of_workloads(&Vec::from_iter(workloads)));
         head.into_iter().map(|record| record.encode()).chain(records)
     }
@@ -95,16 +108,20 @@ impl History {
     fn records(&self, query: HistoryQuery) -> (Decoder, Vec<Bytes>) {
         let wanted = self.select(query);
         let first = wanted.first().map_or(u64::MAX, |first| first.number);
-        let used = self.identities.iter().filter(|(_, it)| it.last_interval >= first);
-        let workloads = used.map(|(number, it)| (*number, it.workload.clone())).collect();
+        let used =
+            self.workloads.iter().filter(|(_, referenced)| referenced.last_interval >= first);
+        let workloads =
+            used.map(|(number, referenced)| (*number, referenced.workload.clone())).collect();
         let records = wanted.into_iter().map(|stored| stored.record.clone()).collect();
         (Decoder { schema: self.schema.clone(), workloads, defined_bytes: 0 }, records)
     }
 
     fn select(&self, query: HistoryQuery) -> Vec<&Stored> {
-        let now_ns = self.intervals.back().map_or(0, |newest| newest.end_mono_ns);
+        let now_mono_ns = self.intervals.back().map_or(0, |newest| newest.end_mono_ns);
         let is_wanted = |stored: &&Stored| match query {
-            HistoryQuery::Since(since) => Duration::from_nanos(now_ns - stored.end_mono_ns) < since,
+            HistoryQuery::Since(since) => {
+                Duration::from_nanos(now_mono_ns - stored.end_mono_ns) < since
+            }
             HistoryQuery::After(number) => stored.number > number || number > self.newest_number(),
         };
         self.intervals.iter().filter(is_wanted).collect()
@@ -121,25 +138,28 @@ impl History {
 }
 
 impl Stored {
-    fn size(&self) -> usize {
+    fn bytes(&self) -> usize {
         size_of::<Self>() + self.record.len()
     }
 }
 
-/// The memory that an identity takes. Each string also costs its place in a list, and what the
-/// allocator adds to it.
-fn size(workload: &Workload) -> usize {
-    const EACH_STRING: usize = 48;
-    let attributes = workload.attributes.iter().map(|(key, it)| key.len() + it.text().len());
-    let own = workload.path().map_or(0, |path| path.as_bytes().len()) + workload.name.len();
-    let strings = attributes.chain([own]).map(|bytes| bytes + 2 * EACH_STRING);
-    size_of::<(Workload, Referenced)>() + strings.sum::<usize>()
+/// An estimate of the memory that a workload's names take.
+fn workload_bytes(workload: &Workload) -> usize {
+    /// Besides its text, a string costs its place in a list, and what the allocator adds to it.
+    const STRING_OVERHEAD_BYTES: usize = 48;
+    let path_bytes = workload.path().map_or(0, |path| path.as_bytes().len());
+    let mut bytes = size_of::<(Workload, Referenced)>();
+    bytes += path_bytes + workload.name.len() + 2 * STRING_OVERHEAD_BYTES;
+    for (key, value) in &workload.attributes {
+        bytes += key.len() + value.text().len() + 2 * STRING_OVERHEAD_BYTES;
+    }
+    bytes
 }
 
 impl FromStr for HistoryQuery {
     type Err = anyhow::Error;
 
-    /// From a URL's query.
+    /// Parses a URL's query.
     fn from_str(query: &str) -> Result<Self> {
         Ok(match query.split_once('=') {
             None if query.is_empty() => Self::After(0),

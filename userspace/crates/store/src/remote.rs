@@ -18,6 +18,11 @@ use super::{
 
 const NOT_A_HISTORY: &str = "the answer is not a cgmeter agent's history";
 
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A longer answer is refused. It is twice what an agent keeps in memory.
+const MOST_ANSWER_BYTES: usize = 2 * MOST_BYTES;
+
 pub struct RemoteAgent {
     client: reqwest::Client,
     url: Url,
@@ -25,8 +30,9 @@ pub struct RemoteAgent {
 
 impl RemoteAgent {
     pub fn new(url: &Url) -> Result<Self> {
-        let mut builder = reqwest::Client::builder().no_proxy().timeout(Duration::from_secs(30));
+        let mut builder = reqwest::Client::builder().no_proxy().timeout(REQUEST_TIMEOUT);
         if url.scheme() == "http" {
+            // Plain HTTP needs no certificates, so the system's are not loaded.
             builder = builder.tls_certs_only([]);
         }
         Ok(Self { client: builder.build()?, url: url.clone() })
@@ -36,7 +42,7 @@ impl RemoteAgent {
         self.url.origin().ascii_serialization()
     }
 
-    /// `None` if it has yet to finish an interval.
+    /// `None` if the agent has yet to finish an interval.
     pub async fn extent(&self) -> Result<Option<Extent>> {
         let json = self.get_required(EXTENT_ROUTE, "").await?;
         serde_json::from_slice(&json).context(NOT_A_HISTORY)
@@ -44,8 +50,8 @@ impl RemoteAgent {
 
     pub(super) async fn page(&self, query: PageQuery) -> Result<Page> {
         let cbor = self.get(RECORDING_ROUTE, &query.to_string()).await?;
-        ciborium::from_reader(&*cbor.context("the agent keeps no recording")?)
-            .context(NOT_A_HISTORY)
+        let cbor = cbor.context("the agent keeps no recording")?;
+        ciborium::from_reader(&*cbor).context(NOT_A_HISTORY)
     }
 
     /// The intervals of the last `since`.
@@ -58,14 +64,18 @@ impl RemoteAgent {
         let mut fetched = Ok(self.since(since).await?);
         let (sender, intervals) = mpsc::channel(1);
         tokio::spawn(async move {
-            let mut number = 0;
+            let mut last_number = 0;
             while !sender.is_closed() {
-                for interval in fetched.unwrap_or_else(|err| Box::new([Err(err)].into_iter())) {
-                    number = interval.as_ref().map_or(number, |interval| interval.number);
+                let replay = fetched.unwrap_or_else(|err| Box::new(std::iter::once(Err(err))));
+                for interval in replay {
+                    if let Ok(interval) = &interval {
+                        last_number = interval.number;
+                    }
+                    // It fails only if nobody follows any more, which ends the outer loop.
                     let _ = sender.send(interval).await;
                 }
                 tokio::time::sleep(POLL_PERIOD).await;
-                fetched = self.fetch(&format!("after={number}")).await;
+                fetched = self.fetch(&format!("after={last_number}")).await;
             }
         });
         Ok(Box::new(Followed(intervals)))
@@ -93,9 +103,11 @@ impl RemoteAgent {
         bail!(self.not_an_agent(route, StatusCode::NOT_FOUND))
     }
 
-    /// `None` if it has no such route.
+    /// `None` if the server has no such route.
     async fn get(&self, route: &str, query: &str) -> Result<Option<Bytes>> {
-        let (mut url, address) = (self.url.clone(), self.address());
+        let address = self.address();
+        let mut url = self.url.clone();
+        // The user may have given the URL that Prometheus scrapes.
         let prefix = self.url.path().trim_end_matches('/').trim_end_matches("/metrics");
         url.set_path(&format!("{prefix}{route}"));
         url.set_query(Some(query));
@@ -114,7 +126,7 @@ impl RemoteAgent {
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
             body.extend_from_slice(&chunk);
-            ensure!(body.len() <= 2 * MOST_BYTES, "{address} sent more than any agent keeps");
+            ensure!(body.len() <= MOST_ANSWER_BYTES, "{address} sent more than any agent keeps");
         }
         Ok(Some(body.into()))
     }
@@ -124,10 +136,14 @@ impl RemoteAgent {
     }
 }
 
+/// Calls `next` until it gives no more, or has failed once.
 fn until_an_error(mut next: impl FnMut() -> Result<Option<Interval>> + Send + 'static) -> Replay {
     let mut has_failed = false;
     Box::new(std::iter::from_fn(move || {
-        let interval = if has_failed { None } else { next().transpose() }?;
+        if has_failed {
+            return None;
+        }
+        let interval = next().transpose()?;
         has_failed = interval.is_err();
         Some(interval.context(NOT_A_HISTORY))
     }))

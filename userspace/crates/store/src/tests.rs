@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use cgmeter_model::Field::*;
-use cgmeter_model::round_estimate;
 use cgmeter_model::*;
 use cgmeter_testing::history::{SECOND, nth};
 use cgmeter_testing::sample;
@@ -15,8 +14,11 @@ use super::*;
 const ALL: HistoryQuery = HistoryQuery::After(0);
 
 fn history_of(intervals: impl IntoIterator<Item = Interval>) -> History {
-    let (mut history, mut blocks) = (History::default(), BlockEncoder::default());
-    intervals.into_iter().for_each(|interval| history.push(&blocks.encode(&interval)));
+    let mut history = History::default();
+    let mut blocks = BlockEncoder::default();
+    for interval in intervals {
+        history.push(&blocks.encode(&interval));
+    }
     history
 }
 
@@ -28,14 +30,17 @@ fn replayed(history: &History, query: HistoryQuery) -> Vec<Interval> {
 fn fifteen_minutes_are_kept_and_can_be_asked_for_in_part() {
     let history = history_of((1..=20).map(|number| nth(number, 60 * SECOND, vec![])));
     let numbers = |query: &str| {
-        Vec::from_iter(replayed(&history, query.parse().unwrap()).iter().map(|it| it.number))
+        let intervals = replayed(&history, query.parse().unwrap());
+        Vec::from_iter(intervals.iter().map(|interval| interval.number))
     };
     assert_eq!(numbers(""), Vec::from_iter(5..=20));
     assert_eq!(numbers("since=120"), [19, 20]);
     assert_eq!(numbers("after=19"), [20]);
     assert!(numbers("after=20").is_empty());
     assert_eq!(numbers("after=21"), numbers(""));
-    assert!(["since=-1", "after=x", "all"].iter().all(|it| it.parse::<HistoryQuery>().is_err()));
+    for query in ["since=-1", "after=x", "all"] {
+        assert!(query.parse::<HistoryQuery>().is_err(), "{query}");
+    }
 }
 
 /// The containers of a Kubernetes node, all busy. Every figure is drawn afresh for each interval,
@@ -50,7 +55,9 @@ impl BusyNode {
         let mut rng = fastrand::Rng::with_seed(1);
         let mut hex = |len| String::from_iter((0..len).map(|_| rng.digit(16)));
         let container = |_| {
-            let (uid, id, pod) = (hex(32), hex(64), format!("checkout-{}", hex(15)));
+            let uid = hex(32);
+            let id = hex(64);
+            let pod = format!("checkout-{}", hex(15));
             let path = format!(
                 "/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod{uid}.slice/cri-containerd-{id}.scope"
             );
@@ -64,12 +71,11 @@ impl BusyNode {
                 ("k8s.pod.uid", &uid),
             ];
             let attributes =
-                attributes.map(|(key, it)| (key.into(), AttributeValue::Text(it.into())));
-            let (key, name) = (Key::Cgroup(path.as_str().into()), format!("{pod}/app"));
+                attributes.map(|(key, text)| (key.into(), AttributeValue::Text(text.into())));
             Arc::new(Workload {
-                key,
+                key: Key::Cgroup(path.as_str().into()),
                 kind: "container".into(),
-                name,
+                name: format!("{pod}/app"),
                 attributes: attributes.into(),
                 renames: 0,
             })
@@ -83,9 +89,10 @@ impl BusyNode {
         let Self { rng, workloads } = self;
         let mut interval = nth(number, length_ns, vec![]);
         for workload in workloads.iter() {
-            let (cpu_ns, waits) =
-                (rng.u64(1..length_ns / 2), rng.u64(100..2000) * length_ns / SECOND);
+            let cpu_ns = rng.u64(1..length_ns / 2);
+            let waits = rng.u64(100..2000) * length_ns / SECOND;
             let wait_ns = rng.u64(1..=cpu_ns / 4 + 1);
+            // A random amount whose mean is `whole / parts`.
             let mut part = |whole: u64, parts: u64| rng.u64(..=2 * whole / parts);
             let fields = [
                 (CpuNs, cpu_ns),
@@ -118,20 +125,22 @@ impl BusyNode {
     }
 }
 
-/// The first interval pays for the identities. Each takes as much as the next, so half a minute shows
-/// what the rest will take.
+/// The first interval also stores the workloads' names. Every later one takes about the same room, so
+/// half a minute of them, times 30, shows what a quarter of an hour takes.
 fn check_fifteen_minutes_fit(workloads: usize, length_s: u64) {
     let mut node = BusyNode::new(workloads);
     let first = node.interval(1, length_s * SECOND);
-    let (mut history, mut blocks) = (History::default(), BlockEncoder::default());
+    let mut history = History::default();
+    let mut blocks = BlockEncoder::default();
     history.push(&blocks.encode(&first));
     let first_bytes = history.bytes();
-    (2..=1 + 30 / length_s)
-        .for_each(|number| history.push(&blocks.encode(&node.interval(number, length_s * SECOND))));
+    for number in 2..=1 + 30 / length_s {
+        history.push(&blocks.encode(&node.interval(number, length_s * SECOND)));
+    }
     let bytes = first_bytes + 30 * (history.bytes() - first_bytes);
     println!("{workloads} workloads at {length_s} s take {:.1} MiB", bytes as f64 / 1048576.0);
     assert!(bytes <= MOST_BYTES);
-    assert!(Iterator::next(&mut history.replay(ALL)).unwrap().unwrap() == first);
+    assert!(history.replay(ALL).next().unwrap().unwrap() == first);
 }
 
 #[test]
@@ -149,9 +158,7 @@ fn a_week_of_100_busy_workloads_at_10_s_fits_in_a_gibibyte() {
     let mut node = BusyNode::new(100);
     let ten_minutes = Vec::from_iter((1..=60).map(|number| node.interval(number, 10 * SECOND)));
     let folder = recording::tests::recorded(&ten_minutes);
-    let sizes =
-        std::fs::read_dir(folder.path()).unwrap().map(|it| it.unwrap().metadata().unwrap().len());
-    let week = sizes.sum::<u64>() * 6 * 24 * 7;
+    let week = recording::tests::folder_bytes(folder.path()) * 6 * 24 * 7;
     println!("a week takes {} MiB", week >> 20);
     assert!(week <= 1 << 30);
 }
@@ -168,7 +175,8 @@ fn a_full_history_gets_shorter_and_loses_no_workload() {
     };
     let history = history_of((1..=6).map(|number| nth(number, SECOND, rows(number))));
     assert!((30 << 20..=MOST_BYTES).contains(&history.bytes()));
-    let kept = replayed(&history, ALL).into_iter().map(|it| (it.number, it.rows.len()));
+    let kept =
+        replayed(&history, ALL).into_iter().map(|interval| (interval.number, interval.rows.len()));
     assert_eq!(Vec::from_iter(kept), [(4, 10), (5, 10), (6, 10)]);
 }
 

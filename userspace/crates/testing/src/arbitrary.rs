@@ -20,6 +20,7 @@ fn any_workload() -> impl Strategy<Value = Arc<Workload>> {
     })
 }
 
+/// Zero, small numbers and the largest are where an encoding is most likely to go wrong.
 fn any_number() -> impl Strategy<Value = u64> {
     prop_oneof![Just(0), 0..300_u64, any::<u64>(), Just(u64::MAX)]
 }
@@ -30,8 +31,10 @@ fn any_usage() -> impl Strategy<Value = Usage> {
     (fields, vec(any_number(), 0..6), vec(event, 0..4), any_number(), any_number()).prop_map(
         |(fields, waits, events, charged_ns, gauges_mono_ns)| {
             let mut usage = Usage::from_iter(fields);
-            (usage.waits, usage.events) = (waits, events);
-            (usage.charged_ns, usage.gauges_mono_ns) = (charged_ns, gauges_mono_ns);
+            usage.waits = waits;
+            usage.events = events;
+            usage.charged_ns = charged_ns;
+            usage.gauges_mono_ns = gauges_mono_ns;
             usage
         },
     )
@@ -68,6 +71,7 @@ fn any_rows() -> impl Strategy<Value = Vec<Row>> {
     vec(row, 0..4)
 }
 
+/// Up to three intervals of a second each, numbered from 1.
 pub fn any_intervals() -> impl Strategy<Value = Vec<Interval>> {
     let health =
         (vec(".{0,5}", 0..2), any::<Option<u64>>(), any::<u64>(), vec(any::<bool>(), 0..3));

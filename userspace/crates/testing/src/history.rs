@@ -10,30 +10,35 @@ use super::sample;
 pub const SECOND: u64 = 1_000_000_000;
 const START_UNIX_NS: u64 = 1_798_192_800 * SECOND;
 
-/// In seconds from the start.
+/// The period between two times, which are in seconds from the start.
 pub fn period(start_s: u64, end_s: u64) -> Period {
     Period::new(START_UNIX_NS + start_s * SECOND, START_UNIX_NS + end_s * SECOND)
 }
 
-/// The first has the position 0.
+/// The interval at position `at`, counting from 0. Its rows get its span.
 pub fn interval(at: u64, mut rows: Vec<Row>) -> Interval {
     thread_local!(static SAMPLE: Interval = Interval { rows: Vec::new(), ..sample::interval() });
     let span = Span { start_mono_ns: 10 * SECOND * at, end_mono_ns: 10 * SECOND * (at + 1) };
-    rows.iter_mut().for_each(|row| row.span = span);
-    let (clock, health) = (
-        WallClock::new(0, START_UNIX_NS),
-        Health { cpus: 2, measures_stalls: true, ..Health::default() },
-    );
+    for row in &mut rows {
+        row.span = span;
+    }
+    let clock = WallClock::new(0, START_UNIX_NS);
+    let health = Health { cpus: 2, measures_stalls: true, ..Health::default() };
     Interval { number: at + 1, span, clock, rows, health, ..SAMPLE.with(Interval::clone) }
 }
 
-/// It runs on so many CPUs, and so many of its threads wait behind the culprit, 4 ms at a time.
+/// Ten seconds of a workload that keeps `cpus` CPUs busy. `behind` gives a culprit, and how many of the
+/// workload's threads wait behind it on average. Each wait takes 4 ms.
 pub fn busy(workload: &Arc<Workload>, cpus: f64, behind: Option<(&Arc<Workload>, f64)>) -> Row {
+    const EACH_WAIT_NS: u64 = 4_000_000;
+    const WAIT_BUCKET: usize = 48;
     let ns = |share: f64| (share * 10e9) as u64;
     let wait_ns = behind.map_or(0, |(_, threads)| ns(threads));
     let mut row = sample::row(workload.clone(), &[(CpuNs, ns(cpus)), (WaitNs, wait_ns)]);
-    row.culprits.extend(behind.map(|(culprit, _)| Culprit { workload: culprit.clone(), wait_ns }));
-    row.usage.waits = [vec![0; 48], vec![wait_ns / 4_000_000]].concat();
+    if let Some((culprit, _)) = behind {
+        row.culprits.push(Culprit { workload: culprit.clone(), wait_ns });
+    }
+    row.usage.waits = [vec![0; WAIT_BUCKET], vec![wait_ns / EACH_WAIT_NS]].concat();
     row
 }
 

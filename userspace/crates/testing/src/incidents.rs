@@ -10,16 +10,15 @@ use super::sample::{self, cgroup};
 
 const MS: u64 = 1_000_000;
 
-/// Times are in milliseconds.
+/// A row with one process, which is named after the cgroup. The times in `fields` are in milliseconds.
 pub fn row(path: &str, fields: &[(Field, u64)]) -> Row {
     let scaled = |&(field, value): &(Field, u64)| {
         (field, if field.unit() == "s" { value * MS } else { value })
     };
     let mut row = sample::row(cgroup(path), &Vec::from_iter(fields.iter().map(scaled)));
-    let (pid, comm) = (Some(100 + path.len() as u32), format!("{}d", row.workload.name));
     row.details.processes.push(Process {
-        pid,
-        comm,
+        pid: Some(100 + path.len() as u32),
+        comm: format!("{}d", row.workload.name),
         cpu_ns: row.usage.cpu_ns(),
         wait_ns: 0,
         real_time_ns: 0,
@@ -27,18 +26,20 @@ pub fn row(path: &str, fields: &[(Field, u64)]) -> Row {
     row
 }
 
+/// Adds `ms` that the row lost to the workload at `path`, in the way that `kind` says.
 pub fn related(mut row: Row, kind: RelationKind, path: &str, ms: u64) -> Row {
     row.details.relate(Relation { kind, workload: cgroup(path), ns: ms * MS, count: 10 });
     row
 }
 
+/// Adds `ms` of waiting for a CPU behind the workload at `path`.
 pub fn behind(mut row: Row, path: &str, ms: u64) -> Row {
     row.usage.increase(WaitNs, ms * MS);
     row.culprits.push(Culprit { workload: cgroup(path), wait_ns: ms * MS });
     row
 }
 
-/// With a closer look throughout.
+/// An interval of these rows, all of which a closer look covered.
 pub fn of(rows: Vec<Row>) -> Interval {
     let health =
         Health { cpus: 4, measures_stalls: true, looked_ns: 1000 * MS, ..Health::default() };
@@ -51,32 +52,36 @@ pub fn interval() -> Interval {
     };
     let db = row("/db", &[(CpuNs, 20), (DiskStallNs, 950), (DiskSelfNs, 30)]);
     let mut db = related(db, RelationKind::Stall(Resource::Disk), "/backup", 920);
-    let (own_in_flight, others_in_flight, request_ns) = (1.0, 31.0, Some(80 * MS));
     db.details.findings_mut().disk = Some(DiskLoad {
         name: "vda".into(),
-        own_in_flight,
-        others_in_flight,
+        own_in_flight: 1.0,
+        others_in_flight: 31.0,
         unowned_in_flight: 0.2,
-        request_ns,
+        request_ns: Some(80 * MS),
     });
     let client = related(row("/client", &[(CpuNs, 5)]), RelationKind::Wakeup, "/db", 980);
 
     let app = row("/pod/app", &[(CpuNs, 50), (WaitNs, 700), (BlameThrottledNs, 700)]);
     let mut app = related(app, RelationKind::Quota, "/pod/sidecar", 630);
     app.details.findings_mut().cpu_limit = limit("/pod", "cpu.max", 0.5, LimitUnit::Cpus);
+
     let mut killed = row("/killed", &[(CpuNs, 300), (OomKills, 5)]);
     killed.details.findings_mut().memory_limit =
         limit("/killed", "memory.max", 67_108_864.0, LimitUnit::Bytes);
+
     let mut locked =
         related(row("/locked", &[(KernelStallNs, 0)]), RelationKind::Lock, "/backup", 1000);
     let findings = locked.details.findings_mut();
-    (findings.blocked_ns, findings.stack) =
-        (1000 * MS, ["locks_lock_inode_wait", "__do_sys_flock"].map(String::from).into());
+    findings.blocked_ns = 1000 * MS;
+    findings.stack = ["locks_lock_inode_wait", "__do_sys_flock"].map(String::from).into();
+
     let stalls =
         [(CpuNs, 300), (InterruptsStallNs, 700), (InterruptsUnknownNs, 700), (StalledWaitNs, 500)];
     let mut flooded = behind(row("/flooded", &stalls), "/", 500);
     let findings = flooded.details.findings_mut();
-    (findings.softirq, findings.interrupted_cpus) = (Some("NET_RX".into()), vec![1]);
+    findings.softirq = Some("NET_RX".into());
+    findings.interrupted_cpus = vec![1];
+
     let worker = behind(row("/a.slice/worker", &[(CpuNs, 300)]), "/b.slice/worker", 600);
 
     let others = [row("/backup", &[(CpuNs, 100)]), row("/idle", &[(CpuNs, 1)])];
@@ -85,14 +90,12 @@ pub fn interval() -> Interval {
 
 /// `/web` runs for the whole second, and slower beside `/etl`. `/batch` always runs.
 pub fn slowed() -> Interval {
-    let (share, low, high, shared, other_cpus) =
-        (0.29, 0.25, 0.33, SharedPart::Cache, vec![8, 9, 10, 11]);
     let estimate = SlowdownEstimate {
-        share,
-        low,
-        high,
-        shared,
-        other_cpus,
+        share: 0.29,
+        low: 0.25,
+        high: 0.33,
+        shared: SharedPart::Cache,
+        other_cpus: vec![8, 9, 10, 11],
         misses_per_second: Some(41e6),
         misses_factor: Some(2.4),
     };

@@ -4,11 +4,10 @@
 use std::sync::Arc;
 
 use cgmeter_model::Field::*;
-use cgmeter_model::WAIT_BUCKETS;
 use cgmeter_model::fields::Origin;
 use cgmeter_model::{
     AttributeValue, Buckets, Culprit, DerivedMetric, EventCount, Field, Formula, Health, Interval,
-    Key, Row, Schema, Scope, Span, Usage, WallClock, Workload,
+    Key, Row, Schema, Scope, Span, Usage, WAIT_BUCKETS, WallClock, Workload,
 };
 
 const SECOND: u64 = 1_000_000_000;
@@ -37,7 +36,7 @@ pub fn cgroup(path: &str) -> Arc<Workload> {
 
 pub fn with_attributes(path: &str, attributes: &[(&'static str, &str)]) -> Arc<Workload> {
     let attributes =
-        attributes.iter().map(|(key, it)| ((*key).into(), AttributeValue::Text((*it).into())));
+        attributes.iter().map(|&(key, text)| (key.into(), AttributeValue::Text(text.into())));
     Workload { attributes: attributes.collect(), ..(*cgroup(path)).clone() }.into()
 }
 
@@ -49,7 +48,7 @@ pub fn container(pod: &str) -> Arc<Workload> {
     Workload { name: format!("{pod}/app"), kind: "container".into(), ..(*unnamed).clone() }.into()
 }
 
-/// As the accounts make it: each of the scheduler's fields is there, if only as zero.
+/// A row like the collector's, in which each of the scheduler's fields is present, if only as zero.
 pub fn row(workload: Arc<Workload>, fields: &[(Field, u64)]) -> Row {
     let zeros = Field::from_origin(Origin::Scheduler).map(|field| (field, 0));
     let mut usage: Usage = zeros.chain(fields.iter().copied()).collect();
@@ -72,7 +71,9 @@ pub fn interval() -> Interval {
     ];
     let mut busy = row(cgroup("/=a,\"b\"\x1b[2J"), &fields);
     busy.usage.waits = vec![0; WAIT_BUCKETS];
-    (busy.usage.waits[46], busy.usage.waits[52]) = (130, 10);
+    // These buckets hold waits of about 2.5 ms and 7 ms.
+    busy.usage.waits[46] = 130;
+    busy.usage.waits[52] = 10;
     let event = |count| EventCount::new(count, 255_000_000);
     busy.usage.events = vec![event(1_500_000_000), event(1_800_000_000), EventCount::default()];
     let mut starved = row(cgroup("/starved"), &[(WaitNs, SECOND)]);
@@ -89,7 +90,7 @@ pub fn interval() -> Interval {
     }
 }
 
-/// That interval, with a thread that ran for all of the 12 s before it and was deferred.
+/// The sample [`interval`], with a late row for a thread that ran throughout the 12 s before it.
 pub fn with_late_row() -> Interval {
     let span = Span { start_mono_ns: 88 * SECOND, end_mono_ns: SPAN.start_mono_ns };
     let late = Row { span, ..row(cgroup("/young"), &[(CpuNs, span.ns())]) };

@@ -1,4 +1,4 @@
-//! A piece of a recording that needs no other to be read. An agent serves it as it is on disk.
+//! A piece of a recording that can be read by itself. An agent serves it as it is on disk.
 
 use std::fmt;
 use std::str::FromStr;
@@ -12,18 +12,21 @@ use serde_bytes::ByteBuf;
 
 use crate::format::{Decoder, TooLarge};
 
-/// Decoding takes longer than whatever is done with the intervals.
+/// How many threads decode a page. Decoding takes longer than whatever is done with the intervals.
 const DECODERS: usize = 2;
+
+/// How many decoded intervals each of those threads may have waiting.
+const QUEUED_INTERVALS: usize = 4;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Page {
-    /// The number of the file that it is from.
+    /// The number of the file that the page is from.
     pub file: u64,
     /// The version and the schema, and then the workloads.
     pub definitions: Vec<ByteBuf>,
-    /// With none, there are no more pages.
+    /// If this is empty, there are no more pages.
     pub intervals: Vec<PackedInterval>,
-    /// Why files before it could not be read.
+    /// Why any files before this one could not be read.
     pub unreadable: Vec<String>,
 }
 
@@ -31,7 +34,7 @@ pub struct Page {
 pub struct PackedInterval {
     pub id: i64,
     pub period: Period,
-    /// Empty if it could not be read.
+    /// It is empty if the record could not be read.
     pub record: ByteBuf,
 }
 
@@ -53,42 +56,66 @@ impl Page {
         Self { unreadable: vec![format!("{err:#}")], ..Self::default() }
     }
 
-    /// `None` if this is the end. A page that would lead backwards is taken for that too.
+    /// The query for the page after this one, which `query` gave. `None` at the end, and also if the
+    /// next query would not be further on, so that a faulty page cannot cause an endless loop.
     pub fn next_query(&self, query: PageQuery) -> Option<PageQuery> {
-        let (file, after) = (self.file, self.intervals.last()?.id);
-        ((file, after) > (query.file, query.after)).then_some(PageQuery { file, after, ..query })
+        let next = PageQuery { file: self.file, after: self.intervals.last()?.id, ..query };
+        let is_further_on = (next.file, next.after) > (query.file, query.after);
+        is_further_on.then_some(next)
     }
 
-    /// Other threads decode the intervals by turns while `take` works.
+    /// Hands `take` each interval in order. Other threads take turns to decode them meanwhile.
     pub fn unpack(&self, mut take: impl FnMut(Unpacked) -> Result<()>) -> Result<()> {
-        let (mut decoder, mut has_schema) = (Decoder::default(), false);
-        for (at, definitions) in self.definitions.iter().enumerate() {
-            // If later ones are damaged, only the intervals that refer to them fail.
-            has_schema |= decode(&mut decoder, definitions)?.is_some() && at == 0;
-        }
+        let decoder = self.decoder()?;
         thread::scope(|scope| {
-            let queues: [_; DECODERS] = std::array::from_fn(|first| {
-                let ((sender, queue), mut decoder) = (mpsc::sync_channel(4), decoder.clone());
-                let own = self.intervals.iter().skip(first).step_by(DECODERS);
-                let mut decoded = own.map(move |it| {
-                    Ok(if has_schema { decode(&mut decoder, &it.record)?.flatten() } else { None })
+            let queues: [_; DECODERS] = std::array::from_fn(|turn| {
+                let (sender, queue) = mpsc::sync_channel(QUEUED_INTERVALS);
+                let mut decoder = decoder.clone();
+                scope.spawn(move || {
+                    for packed in self.intervals.iter().skip(turn).step_by(DECODERS) {
+                        if sender.send(packed.unpack(decoder.as_mut())).is_err() {
+                            break;
+                        }
+                    }
                 });
-                scope.spawn(move || decoded.all(|it: Result<_>| sender.send(it).is_ok()));
                 queue
             });
-            self.intervals.iter().zip(queues.iter().cycle()).try_for_each(|(packed, queue)| {
-                let interval = queue.recv().context("the decoder panicked")??;
-                take(
-                    interval.map_or(Unpacked::Damaged(packed.period), |it| {
-                        Unpacked::Interval(it.into())
-                    }),
-                )
-            })
+            for queue in queues.iter().cycle().take(self.intervals.len()) {
+                take(queue.recv().context("the decoder panicked")??)?;
+            }
+            Ok(())
         })
+    }
+
+    /// A decoder that has read the definitions. `None` if the first, which has the schema, is missing or
+    /// damaged. If a later one is damaged, only the intervals that refer to its workloads are lost.
+    fn decoder(&self) -> Result<Option<Decoder>> {
+        let mut decoder = Decoder::default();
+        let mut has_schema = false;
+        for (index, definitions) in self.definitions.iter().enumerate() {
+            let is_intact = decode(&mut decoder, definitions)?.is_some();
+            if index == 0 {
+                has_schema = is_intact;
+            }
+        }
+        Ok(has_schema.then_some(decoder))
     }
 }
 
-/// `None` if the record is damaged.
+impl PackedInterval {
+    /// Without a decoder, every interval counts as damaged.
+    fn unpack(&self, decoder: Option<&mut Decoder>) -> Result<Unpacked> {
+        if let Some(decoder) = decoder
+            && let Some(Some(interval)) = decode(decoder, &self.record)?
+        {
+            return Ok(Unpacked::Interval(Box::new(interval)));
+        }
+        Ok(Unpacked::Damaged(self.period))
+    }
+}
+
+/// `None` if the records are damaged, and `Some(None)` if they are intact but hold no interval. Only
+/// records that are too large are an error.
 fn decode(decoder: &mut Decoder, gzip: &[u8]) -> Result<Option<Option<Interval>>> {
     match decoder.checked(gzip) {
         Err(err) if err.is::<TooLarge>() => Err(err.context("the recording is refused")),
@@ -102,7 +129,7 @@ impl PageQuery {
     }
 }
 
-/// As a URL's query.
+/// Writes it as a URL's query.
 impl fmt::Display for PageQuery {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { period: Period { start_unix_ns, end_unix_ns }, file, after } = self;

@@ -16,7 +16,7 @@ use super::RecordSettings;
 use super::folder::{FolderWriter, InUse};
 use crate::Block;
 
-/// What may wait for the disk. Later intervals are dropped: the start of an incident says most, and
+/// How much may wait for the disk. Later intervals are dropped: the start of an incident says most, and
 /// the agent's history has the latest.
 const MOST_BACKLOG_BYTES: u64 = 8 << 20;
 
@@ -32,36 +32,42 @@ pub struct Recorder {
     settings: RecordSettings,
     blocks: mpsc::Sender<Block>,
     progress: Arc<WriterProgress>,
-    /// It closes when the writer ends.
+    /// The writer sends the result of claiming the folder, and closes this when it ends.
     claimed: mpsc::Receiver<Result<()>>,
     queued: u64,
     dropped: u64,
-    /// The writer's count of tries, and since when it has stood still with work to do.
-    tries: (u64, Instant),
+    /// The writer's count of tries when it was last checked for a hang.
+    tries_seen: u64,
+    /// When the writer was last found idle or making progress.
+    responsive_at: Instant,
     is_dropping: bool,
 }
 
+/// What the recorder and its writer share.
 #[derive(Default)]
 struct WriterProgress {
+    /// Commits that have returned, with or without success.
     tries: AtomicU64,
     written: AtomicU64,
     errors: AtomicU64,
     backlog_bytes: AtomicU64,
-    /// Whether trouble has been logged, and its end not yet.
+    /// Whether a failure has been logged, and the recovery from it has not.
     is_failing: AtomicBool,
     is_closing: AtomicBool,
 }
 
 impl Recorder {
-    /// It fails only for what the user must mend. A disk that is full, read-only or hung may recover.
+    /// This fails only for a mistake that the user must mend. A disk that is full, read-only or hung may recover.
     pub fn start(settings: RecordSettings) -> Result<Self> {
-        let ((blocks, queue), (claim, claimed)) = (mpsc::channel(), mpsc::channel());
+        let (blocks, queue) = mpsc::channel();
+        let (claim, claimed) = mpsc::channel();
         let progress = Arc::<WriterProgress>::default();
-        let (shared, own) = (progress.clone(), settings.clone());
+        let writer_progress = progress.clone();
+        let writer_settings = settings.clone();
         thread::Builder::new().name("record".to_owned()).spawn(move || {
-            let mut folder = FolderWriter::new(own.clone());
+            let mut folder = FolderWriter::new(writer_settings.clone());
             let _ = claim.send(folder.claim());
-            write(&mut folder, &queue, &own, &shared);
+            write(&mut folder, &queue, &writer_settings, &writer_progress);
         })?;
         if let Ok(Err(err)) = claimed.recv_timeout(GRACE)
             && is_mistake(&err)
@@ -70,7 +76,6 @@ impl Recorder {
                 format!("--record: cannot record in {}", settings.folder.display())
             });
         }
-        let tries = (0, Instant::now());
         Ok(Self {
             settings,
             blocks,
@@ -78,14 +83,16 @@ impl Recorder {
             claimed,
             queued: 0,
             dropped: 0,
-            tries,
+            tries_seen: 0,
+            responsive_at: Instant::now(),
             is_dropping: false,
         })
     }
 
     pub fn push(&mut self, block: Block) {
         self.watch_for_a_hang();
-        let (bytes, backlog_bytes) = (size(&block), self.progress.backlog_bytes.load(Relaxed));
+        let bytes = block_bytes(&block);
+        let backlog_bytes = self.progress.backlog_bytes.load(Relaxed);
         let refusal = if !self.settings.has_room_for(&block) {
             Some("one takes over a quarter of --record-size")
         } else if backlog_bytes != 0 && backlog_bytes + bytes > MOST_BACKLOG_BYTES {
@@ -103,7 +110,7 @@ impl Recorder {
         }
         self.progress.backlog_bytes.fetch_add(bytes, Relaxed);
         self.queued += 1;
-        // The writer ends only once we have.
+        // This cannot fail, as the writer ends only after the recorder does.
         let _ = self.blocks.send(block);
     }
 
@@ -116,27 +123,30 @@ impl Recorder {
         }
     }
 
-    /// Gives the writer a moment for the rest.
+    /// Gives the writer a moment to write what is still queued.
     pub fn finish(self) {
         let Self { blocks, progress, claimed, queued, .. } = self;
         progress.is_closing.store(true, Relaxed);
         drop(blocks);
         while claimed.recv_timeout(GRACE).is_ok() {}
-        match queued - progress.written.load(Relaxed) {
-            0 => {}
-            unwritten => warn!(
-                "the disk did not take the last {unwritten} intervals, which are not recorded"
-            ),
+        let unwritten = queued - progress.written.load(Relaxed);
+        if unwritten != 0 {
+            warn!("the disk did not take the last {unwritten} intervals, which are not recorded");
         }
     }
 
     fn watch_for_a_hang(&mut self) {
         let tries = self.progress.tries.load(Relaxed);
-        if tries != self.tries.0 || self.health().backlog == 0 {
-            self.tries = (tries, Instant::now());
-        } else if self.tries.1.elapsed() > HUNG_AFTER
-            && !self.progress.is_failing.swap(true, Relaxed)
-        {
+        if tries != self.tries_seen || self.health().backlog == 0 {
+            self.tries_seen = tries;
+            self.responsive_at = Instant::now();
+            return;
+        }
+        if self.responsive_at.elapsed() <= HUNG_AFTER {
+            return;
+        }
+        let was_failing = self.progress.is_failing.swap(true, Relaxed);
+        if !was_failing {
             self.progress.errors.fetch_add(1, Relaxed);
             warn!(
                 "a write to {} has hung; intervals wait in memory until it ends",
@@ -146,15 +156,16 @@ impl Recorder {
     }
 }
 
-/// Whatever has queued up goes in one commit, so that a slow disk can catch up.
+/// The writer's loop. Whatever has queued up goes in one commit, so that a slow disk can catch up.
 fn write(
     folder: &mut FolderWriter,
     queue: &mpsc::Receiver<Block>,
     settings: &RecordSettings,
     progress: &WriterProgress,
 ) {
-    let (path, mut batch) = (settings.folder.display(), Vec::new());
-    let batch_bytes = |batch: &[Block]| batch.iter().map(size).sum::<u64>();
+    let path = settings.folder.display();
+    let mut batch = Vec::new();
+    let batch_bytes = |batch: &[Block]| batch.iter().map(block_bytes).sum::<u64>();
     loop {
         if batch.is_empty() {
             let Ok(first) = queue.recv() else { return };
@@ -188,10 +199,11 @@ fn write(
     }
 }
 
-fn size(block: &Block) -> u64 {
+fn block_bytes(block: &Block) -> u64 {
     (size_of::<Block>() + block.record.len() + size_of_val(&*block.workloads)) as u64
 }
 
+/// Whether the error comes from the agent's settings, so that trying again cannot help.
 fn is_mistake(err: &anyhow::Error) -> bool {
     use io::ErrorKind::{AlreadyExists, NotADirectory, PermissionDenied};
     let kind = err.downcast_ref::<io::Error>().map(io::Error::kind);

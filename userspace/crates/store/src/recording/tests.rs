@@ -18,26 +18,31 @@ fn settings(folder: &Path) -> RecordSettings {
     RecordSettings { folder: folder.to_owned(), most_bytes: 1 << 30, mode: 0o600 }
 }
 
-/// Each has a workload of its own too, so that each has definitions.
+/// Intervals that each have a workload of their own too, so that each is stored with definitions.
 fn intervals(positions: Range<u64>) -> Vec<Interval> {
     let web = sample::cgroup("/web");
     let job = |at| busy(&sample::cgroup(&format!("/job-{at}")), 0.1, None);
     positions.map(|at| history::interval(at, vec![busy(&web, 0.5, None), job(at)])).collect()
 }
 
-/// As large as those of a small host, beside which a file's own structure is little.
+/// Intervals as large as a small host's, so that records make up most of the file.
 fn bulky_intervals(count: u64) -> Vec<Interval> {
-    let (mut all, mut rng) = (intervals(0..count), fastrand::Rng::with_seed(1));
-    all.iter_mut()
-        .for_each(|it| it.health.notes.push((0..4000).map(|_| rng.alphanumeric()).collect()));
+    let mut all = intervals(0..count);
+    let mut rng = fastrand::Rng::with_seed(1);
+    for interval in &mut all {
+        interval.health.notes.push((0..4000).map(|_| rng.alphanumeric()).collect());
+    }
     all
 }
 
-/// As one agent would, from its start to its end.
+/// Records the intervals as one run of an agent would.
 pub fn record(settings: RecordSettings, intervals: &[Interval]) {
-    let (mut folder, mut encoder) = (FolderWriter::new(settings), BlockEncoder::default());
+    let mut folder = FolderWriter::new(settings);
+    let mut encoder = BlockEncoder::default();
     for batch in intervals.chunks(10) {
-        folder.append(&Vec::from_iter(batch.iter().map(|it| encoder.encode(it)))).unwrap();
+        folder
+            .append(&Vec::from_iter(batch.iter().map(|interval| encoder.encode(interval))))
+            .unwrap();
     }
 }
 
@@ -47,8 +52,13 @@ pub fn recorded(intervals: &[Interval]) -> TempDir {
     folder
 }
 
-pub async fn read_from(location: &Location, period: Period) -> Result<(Vec<Interval>, Continuity)> {
-    let (archive, mut intervals) = (Archive::open(location).await?, Vec::new());
+pub fn folder_bytes(folder: &Path) -> u64 {
+    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().metadata().unwrap().len()).sum()
+}
+
+async fn read_from(location: &Location, period: Period) -> Result<(Vec<Interval>, Continuity)> {
+    let archive = Archive::open(location).await?;
+    let mut intervals = Vec::new();
     let keep = |interval| {
         intervals.push(interval);
         Ok(ControlFlow::Continue(()))
@@ -91,10 +101,13 @@ fn a_slowdown_is_recorded_whole() {
 
 #[test]
 fn a_restart_leaves_a_gap_and_may_change_the_schema() {
-    let (before, mut after) = (intervals(0..5), intervals(20..25));
+    let before = intervals(0..5);
+    let mut after = intervals(20..25);
     let schema = cgmeter_testing::select(&["page-faults".to_owned()]).unwrap();
     let schema = Arc::new(schema.schema(Buckets::new(&[12_345]).unwrap()));
-    after.iter_mut().for_each(|interval| interval.schema = schema.clone());
+    for interval in &mut after {
+        interval.schema = schema.clone();
+    }
     let folder = recorded(&before);
     record(settings(folder.path()), &after);
     let (read, continuity) = read(folder.path(), period(0, 400)).unwrap();
@@ -106,7 +119,9 @@ fn a_restart_leaves_a_gap_and_may_change_the_schema() {
 fn a_clock_that_is_set_back_loses_nothing() {
     let mut all = intervals(0..10);
     let set_back = WallClock::new(30 * history::SECOND, period(0, 0).start_unix_ns);
-    all[6..].iter_mut().for_each(|interval| interval.clock = set_back);
+    for interval in &mut all[6..] {
+        interval.clock = set_back;
+    }
     let (read, continuity) = read(recorded(&all).path(), Period::ALL).unwrap();
     assert!(read == all);
     assert_eq!((continuity.repeated, continuity.gaps), (vec![period(30, 60)], vec![]));
@@ -114,7 +129,8 @@ fn a_clock_that_is_set_back_loses_nothing() {
 
 #[test]
 fn a_batch_that_was_written_twice_is_read_once() {
-    let (all, folder) = (intervals(0..8), recorded(&intervals(0..5)));
+    let all = intervals(0..8);
+    let folder = recorded(&intervals(0..5));
     record(settings(folder.path()), &all[3..]);
     assert!(read(folder.path(), Period::ALL).unwrap().0 == all);
 }
@@ -122,19 +138,22 @@ fn a_batch_that_was_written_twice_is_read_once() {
 #[test]
 fn the_folder_never_outgrows_its_size_and_keeps_the_newest() {
     let folder = tempfile::tempdir().unwrap();
-    let (others, most_bytes) = (folder.path().join("20261225.cgmeter"), 1_000_000);
-    fs::write(&others, "").unwrap();
+    let most_bytes = 1_000_000;
+    let saved_file = folder.path().join("20261225.cgmeter");
+    fs::write(&saved_file, "").unwrap();
     let mut writer = FolderWriter::new(RecordSettings { most_bytes, ..settings(folder.path()) });
-    let (all, mut encoder, mut fullest) = (intervals(0..1500), BlockEncoder::default(), 0);
+    let all = intervals(0..1500);
+    let mut encoder = BlockEncoder::default();
+    let mut fullest = 0;
     for batch in all.chunks(10) {
-        writer.append(&Vec::from_iter(batch.iter().map(|it| encoder.encode(it)))).unwrap();
-        let sizes =
-            fs::read_dir(folder.path()).unwrap().map(|it| it.unwrap().metadata().unwrap().len());
-        fullest = fullest.max(sizes.sum());
+        writer
+            .append(&Vec::from_iter(batch.iter().map(|interval| encoder.encode(interval))))
+            .unwrap();
+        fullest = fullest.max(folder_bytes(folder.path()));
     }
     assert!((most_bytes * 8 / 10..=most_bytes).contains(&fullest), "{fullest}");
     let kept = read(folder.path(), Period::ALL).unwrap().0;
-    assert!(kept.len() < all.len() && all.ends_with(&kept) && others.exists());
+    assert!(kept.len() < all.len() && all.ends_with(&kept) && saved_file.exists());
 }
 
 #[test]
@@ -163,9 +182,11 @@ fn a_second_agent_is_refused() {
 
 #[test]
 fn a_folder_that_is_removed_is_made_again() {
-    let (parent, all) = (tempfile::tempdir().unwrap(), intervals(0..2));
+    let all = intervals(0..2);
+    let parent = tempfile::tempdir().unwrap();
     let path = parent.path().join("recording");
-    let (mut writer, mut encoder) = (FolderWriter::new(settings(&path)), BlockEncoder::default());
+    let mut writer = FolderWriter::new(settings(&path));
+    let mut encoder = BlockEncoder::default();
     writer.append(&[encoder.encode(&all[0])]).unwrap();
     fs::remove_dir_all(&path).unwrap();
     writer.append(&[encoder.encode(&all[1])]).unwrap();
@@ -190,15 +211,22 @@ fn a_damaged_record_is_skipped_and_reported() {
 fn no_damage_passes_for_a_figure_or_goes_unreported() {
     let all = bulky_intervals(65);
     let folder = recorded(&all);
-    let (path, mut rng) = (part(&folder, 1), fastrand::Rng::with_seed(1));
-    let (whole, mut survivors) = (fs::read(&path).unwrap(), 0);
-    for at in (0..whole.len()).step_by(4096) {
+    const SQLITE_PAGE: usize = 4096;
+    const HALF_PAGE: usize = SQLITE_PAGE / 2;
+    let path = part(&folder, 1);
+    let whole = fs::read(&path).unwrap();
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut survivors = 0;
+    // Half of each page in turn is overwritten with noise.
+    for at in (0..whole.len()).step_by(SQLITE_PAGE) {
         let mut damaged = whole.clone();
-        rng.fill(&mut damaged[at + rng.clone().usize(..2) * 2048..][..2048]);
+        let start = at + rng.clone().usize(..2) * HALF_PAGE;
+        rng.fill(&mut damaged[start..][..HALF_PAGE]);
         fs::write(&path, damaged).unwrap();
-        let Ok((read, it)) = read(&path, Period::ALL) else { continue };
-        let is_reported =
-            !(it.damaged.is_empty() && it.unreadable.is_empty() && it.gaps.is_empty());
+        let Ok((read, continuity)) = read(&path, Period::ALL) else { continue };
+        let is_reported = !continuity.damaged.is_empty()
+            || !continuity.unreadable.is_empty()
+            || !continuity.gaps.is_empty();
         assert!(
             read.iter().all(|interval| *interval == all[interval.number as usize - 1]),
             "at {at}"
@@ -206,7 +234,7 @@ fn no_damage_passes_for_a_figure_or_goes_unreported() {
         assert_eq!(read.len() < all.len(), is_reported, "at {at}");
         survivors += read.len();
     }
-    assert!(survivors > all.len() * (whole.len() / 4096) * 8 / 10, "{survivors}");
+    assert!(survivors > all.len() * (whole.len() / SQLITE_PAGE) * 8 / 10, "{survivors}");
 }
 
 #[test]
@@ -223,7 +251,8 @@ fn a_file_without_its_end_gives_the_rest() {
 #[test]
 fn foreign_newer_and_oversized_files_are_refused() {
     let folder = recorded(&intervals(0..1));
-    let (ours, other) = (part(&folder, 1), folder.path().join("other"));
+    let ours = part(&folder, 1);
+    let other = folder.path().join("other");
     fs::write(&other, "time,cgroup\n".repeat(100)).unwrap();
     assert!(refusal(&other).ends_with("it is not a cgmeter recording"));
     fs::remove_file(&other).unwrap();
@@ -231,8 +260,8 @@ fn foreign_newer_and_oversized_files_are_refused() {
     assert!(refusal(&other).ends_with("it is not a cgmeter recording"));
     assert!(refusal("/dev/zero".as_ref()).ends_with("it is not a cgmeter recording"));
 
-    let (database, bomb) =
-        (Connection::open(&ours).unwrap(), format::compress(&[0; 1 << 20]).repeat(200));
+    let database = Connection::open(&ours).unwrap();
+    let bomb = format::compress(&[0; 1 << 20]).repeat(200);
     database.execute("UPDATE records SET data = ?", [bomb]).unwrap();
     assert!(refusal(&ours).contains("unpacks to over 64 MiB"));
     database.pragma_update(None, "user_version", 2).unwrap();
@@ -243,12 +272,15 @@ fn foreign_newer_and_oversized_files_are_refused() {
     // After a downgrade, the rest of the folder is still good.
     record(settings(folder.path()), &intervals(1..2));
     let (read, continuity) = read(folder.path(), Period::ALL).unwrap();
-    assert!(read.len() == 1 && continuity.unreadable.iter().any(|it| it.contains("version 2")));
+    assert!(
+        read.len() == 1 && continuity.unreadable.iter().any(|reason| reason.contains("version 2"))
+    );
 }
 
 #[test]
 fn a_commit_that_was_cut_short_is_undone() {
-    let (all, copy) = (intervals(0..5), tempfile::tempdir().unwrap());
+    let all = intervals(0..5);
+    let copy = tempfile::tempdir().unwrap();
     let folder = recorded(&all);
     let database = Connection::open(part(&folder, 1)).unwrap();
     database.execute_batch("BEGIN; UPDATE records SET data = zeroblob(100000)").unwrap();
@@ -262,13 +294,11 @@ fn a_commit_that_was_cut_short_is_undone() {
 /// The file must never be written again. If made-up intervals change, keep the old ones for this test.
 #[test]
 fn a_recording_of_version_1_opens_whole() {
-    let (path, expected) = (
-        Path::new("../../released/version-1.cgmeter"),
-        [sample::with_late_row(), incidents::interval()],
-    );
-    let expected = Vec::from_iter((0..).zip(expected).map(|(at, it)| Interval {
-        clock: WallClock::new(it.span.start_mono_ns, period(at, at).start_unix_ns),
-        ..it
-    }));
+    let path = Path::new("../../released/version-1.cgmeter");
+    let mut expected = [sample::with_late_row(), incidents::interval()];
+    for (interval, start_s) in expected.iter_mut().zip(0..) {
+        let start_unix_ns = period(start_s, start_s).start_unix_ns;
+        interval.clock = WallClock::new(interval.span.start_mono_ns, start_unix_ns);
+    }
     assert_eq!(read(path, Period::ALL).unwrap().0, expected);
 }

@@ -1,0 +1,139 @@
+//! Columns of integers, laid out so that a general compressor gets near their entropy. Nothing here
+//! knows what the integers mean.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+/// A byte of a column can become many in memory, so a limit on a record's size is not enough. A reader
+/// also refuses a column with more rows or items than these, which no agent writes.
+pub const MOST_ROWS: usize = 1 << 18;
+const MOST_ITEMS: usize = 1 << 23;
+
+/// A number for each row. It is stored as the lowest byte of every number, then the next byte of each,
+/// and so on up to the highest that is in use. Parquet calls this a byte stream split.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Numbers(Vec<ByteBuf>);
+
+/// A list of numbers for each row.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Lists {
+    lengths: Numbers,
+    /// The first item of every list that has one, then the second, and so on.
+    items: Numbers,
+}
+
+/// [`Lists`] in the order for reading, with each row's items together.
+pub struct ListsByRow {
+    /// For each row, where its list is in `items`.
+    ranges: Vec<Range<usize>>,
+    items: Vec<u64>,
+}
+
+impl Numbers {
+    pub fn get(&self, row: usize) -> Option<u64> {
+        if self.0.is_empty() {
+            return None;
+        }
+        let mut number = 0;
+        for stream in self.0.iter().rev() {
+            number = number << 8 | u64::from(*stream.get(row)?);
+        }
+        Some(number)
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.iter().map(|stream| stream.len()).min().unwrap_or(0)
+    }
+
+    fn to_vec(&self) -> Vec<u64> {
+        let mut numbers = vec![0; self.len()];
+        for (stream, shift) in self.0.iter().zip((0..u64::BITS).step_by(8)) {
+            for (number, byte) in numbers.iter_mut().zip(stream.iter()) {
+                *number |= u64::from(*byte) << shift;
+            }
+        }
+        numbers
+    }
+}
+
+impl FromIterator<u64> for Numbers {
+    fn from_iter<I: IntoIterator<Item = u64>>(numbers: I) -> Self {
+        let numbers = Vec::from_iter(numbers);
+        // There is a stream even if every number is zero, as its length says how many there are.
+        let highest_bit = numbers.iter().fold(1, |bits, number| bits | number).ilog2();
+        let stream =
+            |shift| Vec::from_iter(numbers.iter().map(|number| (number >> shift) as u8)).into();
+        Self((0..=highest_bit).step_by(8).map(stream).collect())
+    }
+}
+
+impl Lists {
+    /// `item` gives what a row's list has at an index, or `None` at the end of that list.
+    pub fn of<R>(rows: &[R], mut item: impl FnMut(&R, usize) -> Option<u64>) -> Self {
+        let mut lengths = vec![0; rows.len()];
+        let mut items = Vec::new();
+        let mut unfinished = Vec::from_iter(rows.iter().zip(&mut lengths));
+        // Each pass takes one more item from every list that has not ended.
+        while !unfinished.is_empty() {
+            unfinished.retain_mut(|(row, length)| {
+                let Some(next) = item(row, **length) else { return false };
+                items.push(next);
+                **length += 1;
+                true
+            });
+        }
+        let lengths = lengths.into_iter().map(|length| length as u64).collect();
+        Self { lengths, items: items.into_iter().collect() }
+    }
+
+    /// Stores a value that may be absent as a list of one item or of none.
+    pub fn of_options<R>(rows: &[R], value: impl Fn(&R) -> Option<u64>) -> Self {
+        Self::of(rows, |row, index| if index == 0 { value(row) } else { None })
+    }
+
+    /// `None` if there are too few items, or more than any agent has.
+    pub fn by_row(&self) -> Option<ListsByRow> {
+        if self.lengths.len() > MOST_ROWS || self.items.len() > MOST_ITEMS {
+            return None;
+        }
+        let stored = self.items.to_vec();
+        let mut ranges = Vec::new();
+        let mut end = 0_usize;
+        for length in self.lengths.to_vec() {
+            let start = end;
+            end = start.checked_add(length.try_into().ok()?)?;
+            if end > stored.len() {
+                return None;
+            }
+            ranges.push(start..end);
+        }
+        let mut items = vec![0; end];
+        let mut stored = stored.into_iter();
+        let mut unfinished = ranges.clone();
+        // Each pass gives one more item to every list that is not yet full.
+        while !unfinished.is_empty() {
+            unfinished.retain_mut(|range| {
+                let Some(at) = range.next() else { return false };
+                items[at] = stored.next().unwrap_or_default();
+                true
+            });
+        }
+        Some(ListsByRow { ranges, items })
+    }
+}
+
+impl ListsByRow {
+    pub fn get(&self, row: usize) -> Option<&[u64]> {
+        self.items.get(self.ranges.get(row)?.clone())
+    }
+
+    pub fn item(&self, row: usize, index: usize) -> Option<u64> {
+        self.get(row)?.get(index).copied()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &[u64]> {
+        self.ranges.iter().map(|range| &self.items[range.clone()])
+    }
+}
