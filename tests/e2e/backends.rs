@@ -97,14 +97,12 @@ pub fn serve(
     Ok(process)
 }
 
-#[test]
-fn victoria_metrics_has_the_figures_over_http() -> Result<()> {
+pub fn victoria_metrics_has_the_figures_over_http() -> Result<()> {
     let victoria = Victoria::start()?;
     check(&victoria, &format!("--otlp-endpoint {}", victoria.endpoint()))
 }
 
-#[test]
-fn victoria_metrics_has_the_figures_over_grpc_through_rotel() -> Result<()> {
+pub fn victoria_metrics_has_the_figures_over_grpc_through_rotel() -> Result<()> {
     let (victoria, grpc) = (Victoria::start()?, free_address()?);
     let flags = format!(
         "start --otlp-grpc-endpoint {grpc} --otlp-http-endpoint 127.0.0.1:0 --exporter otlp \

@@ -42,8 +42,7 @@ pub fn check_cpu(measured_s: f64, cgroup: &Cgroup, steal: &Steal, processes: usi
     close_or_above("cpu_s", measured_s, expected_s, percent, steal.seconds()?)
 }
 
-#[test]
-fn ten_thousand_brief_cgroups_are_all_named_and_leave_nothing_behind() -> Result<()> {
+pub fn ten_thousand_brief_cgroups_are_all_named_and_leave_nothing_behind() -> Result<()> {
     let ((receiver, agent), top, steal) = (export("")?, Cgroup::fresh()?, Steal::start()?);
     let settle = |parent: &Cgroup, count| {
         receiver.wait_until("every stale marker", |store| {
@@ -79,8 +78,7 @@ fn ten_thousand_brief_cgroups_are_all_named_and_leave_nothing_behind() -> Result
     store.check()
 }
 
-#[test]
-fn a_minimum_lifetime_folds_brief_cgroups_into_their_parent() -> Result<()> {
+pub fn a_minimum_lifetime_folds_brief_cgroups_into_their_parent() -> Result<()> {
     let (top, steal) = (Cgroup::fresh()?, Steal::start()?);
     let (receiver, agent) = export("--min-lifetime 1h")?;
     churn(&top, 500, 1000)?;
@@ -91,8 +89,7 @@ fn a_minimum_lifetime_folds_brief_cgroups_into_their_parent() -> Result<()> {
     store.check()
 }
 
-#[test]
-fn a_path_that_is_made_again_never_doubles_or_falls() -> Result<()> {
+pub fn a_path_that_is_made_again_never_doubles_or_falls() -> Result<()> {
     let ((receiver, agent), top, steal) = (export("")?, Cgroup::fresh()?, Steal::start()?);
     let path = format!("{}/again", top.path);
     // Several lives to an interval, and then pauses of every length up to a stale marker's.
@@ -107,8 +104,7 @@ fn a_path_that_is_made_again_never_doubles_or_falls() -> Result<()> {
     store.check()
 }
 
-#[test]
-fn workloads_past_the_limit_go_to_overflow() -> Result<()> {
+pub fn workloads_past_the_limit_go_to_overflow() -> Result<()> {
     let (top, steal) = (Cgroup::fresh()?, Steal::start()?);
     let (receiver, agent) = export(&format!("--max-workloads 3 --include {}", top.path))?;
     let cgroups = (0..8).map(|n| top.child(n.to_string())).collect::<Result<Vec<_>>>()?;
@@ -122,8 +118,7 @@ fn workloads_past_the_limit_go_to_overflow() -> Result<()> {
     check_cpu(named_s + store.total("overflow", CPU), &top, &steal, 8)
 }
 
-#[test]
-fn a_full_map_gives_unattributed_work_until_there_is_room() -> Result<()> {
+pub fn a_full_map_gives_unattributed_work_until_there_is_room() -> Result<()> {
     let (top, existing) = (Cgroup::fresh()?, host::count_cgroups()?);
     let (receiver, agent) = export(&format!("--max-cgroups {}", existing + 50))?;
     let fillers = (0..100).map(|n| top.child(n.to_string())).collect::<Result<Vec<_>>>()?;
@@ -147,8 +142,7 @@ fn a_full_map_gives_unattributed_work_until_there_is_room() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn a_full_ring_is_counted_and_followed_by_a_rescan() -> Result<()> {
+pub fn a_full_ring_is_counted_and_followed_by_a_rescan() -> Result<()> {
     let ((receiver, agent), top, steal) = (export("")?, Cgroup::fresh()?, Steal::start()?);
     agent.process.freeze()?;
     for number in 0..400 {
@@ -168,8 +162,7 @@ fn a_full_ring_is_counted_and_followed_by_a_rescan() -> Result<()> {
     check_cpu(store.total(&lasting.path, CPU), &lasting, &steal, 1)
 }
 
-#[test]
-fn a_filtered_cgroup_leaks_into_no_other() -> Result<()> {
+pub fn a_filtered_cgroup_leaks_into_no_other() -> Result<()> {
     let (top, cpu) = (Cgroup::fresh()?, host::last_cpu()?);
     let (shown, steal) = (top.child("shown")?, Steal::start()?);
     let hidden = shown.child("hidden")?;
@@ -186,8 +179,7 @@ fn a_filtered_cgroup_leaks_into_no_other() -> Result<()> {
     close_or_above("cpu-clock", rows.count("cpu-clock") / 1e9, rows.cpu_s(), 2.0, steal.seconds()?)
 }
 
-#[test]
-fn threads_are_charged_to_their_threaded_cgroups() -> Result<()> {
+pub fn threads_are_charged_to_their_threaded_cgroups() -> Result<()> {
     let (top, steal) = (Cgroup::fresh()?, Steal::start()?);
     let threaded = top.child("threaded")?;
     threaded.write("cgroup.type", "threaded")?;
@@ -204,8 +196,7 @@ fn threads_are_charged_to_their_threaded_cgroups() -> Result<()> {
     check_cpu(rows.of(&threaded.path).cpu_s() + rows.of(&top.path).cpu_s(), &top, &steal, 1)
 }
 
-#[test]
-fn any_name_stays_plain_text_in_every_output() -> Result<()> {
+pub fn any_name_stays_plain_text_in_every_output() -> Result<()> {
     let top = Cgroup::fresh()?;
     let stat = |format| Agent::start(&mut cgmeter(&format!("stat -e cs --format {format}")));
     let (agents, (receiver, pusher)) = ([stat("json")?, stat("csv")?, stat("table")?], export("")?);

@@ -12,8 +12,7 @@ use rustix::process::Signal;
 
 use crate::churn::{burn, check_cpu};
 
-#[test]
-fn stat_measures_a_command_and_returns_its_status() -> Result<()> {
+pub fn stat_measures_a_command_and_returns_its_status() -> Result<()> {
     let (cgroup, steal, file) =
         (Cgroup::fresh()?, Steal::start()?, tempfile::NamedTempFile::new()?);
     let script = format!(
@@ -36,8 +35,7 @@ fn stat_measures_a_command_and_returns_its_status() -> Result<()> {
     missing.said_once(&["cannot run /no/such/program"])
 }
 
-#[test]
-fn a_list_of_events_that_was_written_for_perf_runs() -> Result<()> {
+pub fn a_list_of_events_that_was_written_for_perf_runs() -> Result<()> {
     let events = "duration_time,user_time,cs/percore=1,name=n/,faults/name=n/";
     let stat = output(&mut cgmeter(&format!("stat --format json --duration 200ms -e {events}")))?;
     stat.said_once(&["user_time"])?;
@@ -47,15 +45,13 @@ fn a_list_of_events_that_was_written_for_perf_runs() -> Result<()> {
     close("duration_time", row.metrics["duration_time"].unwrap_or(0.0), row.interval_s * 1e9, 0.01)
 }
 
-#[test]
-fn with_no_destination_run_prints_tables_and_says_how_to_export() -> Result<()> {
+pub fn with_no_destination_run_prints_tables_and_says_how_to_export() -> Result<()> {
     let agent = Agent::start(&mut cgmeter("run --interval 50ms"))?;
     wait_until("two tables", || Ok(agent.printed().matches("WORKLOAD").count() >= 2))?;
     agent.stop()?.said_once(&["--otlp-endpoint"])
 }
 
-#[test]
-fn doctor_passes_and_predicts_the_overhead() -> Result<()> {
+pub fn doctor_passes_and_predicts_the_overhead() -> Result<()> {
     let dir = tempfile::tempdir()?;
     let socket = dir.path().join("absent.sock");
     let doctor = format!("doctor -e cpu-clock --format json --docker-socket {}", socket.display());
@@ -77,8 +73,7 @@ fn doctor_passes_and_predicts_the_overhead() -> Result<()> {
 }
 
 /// RHEL 9 calls itself 5.14, and has all that is needed.
-#[test]
-fn an_old_version_number_neither_stops_the_agent_nor_hides_the_real_cause() -> Result<()> {
+pub fn an_old_version_number_neither_stops_the_agent_nor_hides_the_real_cause() -> Result<()> {
     let on_old_kernel = |args| {
         const UNAME26: libc::c_ulong = 0x002_0000;
         let mut command = cgmeter(args);
@@ -93,8 +88,7 @@ fn an_old_version_number_neither_stops_the_agent_nor_hides_the_real_cause() -> R
     Ok(())
 }
 
-#[test]
-fn too_many_metrics_are_refused() -> Result<()> {
+pub fn too_many_metrics_are_refused() -> Result<()> {
     let dir = tempfile::tempdir()?;
     let (catalog, settings) = (dir.path().join("chain.json"), dir.path().join("many.toml"));
     let link = |n| format!(r#"{{"MetricName": "m{n}", "MetricExpr": "m{} + 1"}}"#, n + 1);
@@ -107,8 +101,7 @@ fn too_many_metrics_are_refused() -> Result<()> {
     resolved.refused(2, &["45000 metrics", "limit is 4096"])
 }
 
-#[test]
-fn a_closed_pipe_is_no_error() -> Result<()> {
+pub fn a_closed_pipe_is_no_error() -> Result<()> {
     for args in ["doctor -e cs", "why / -e cs --duration 200ms", "events list", "completions bash"]
     {
         let (_, closed) = std::io::pipe()?;
@@ -118,8 +111,7 @@ fn a_closed_pipe_is_no_error() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn the_programs_log_only_when_asked() -> Result<()> {
+pub fn the_programs_log_only_when_asked() -> Result<()> {
     let (quiet, chatty) = (Agent::stat("-e cs")?, Agent::stat("-e cs --log-level debug")?);
     let cgroup = Cgroup::fresh()?;
     let line = format!("cgroup {} has a row", rustix::fs::stat(&cgroup.dir)?.st_ino);
@@ -128,8 +120,7 @@ fn the_programs_log_only_when_asked() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn two_agents_agree_and_a_killed_one_leaves_nothing_in_the_kernel() -> Result<()> {
+pub fn two_agents_agree_and_a_killed_one_leaves_nothing_in_the_kernel() -> Result<()> {
     let (cgroup, steal) = (Cgroup::fresh()?, Steal::start()?);
     let [first, second, killed] = [(); 3].map(|()| Agent::stat("-e cpu-clock"));
     let killed = killed?;
@@ -160,8 +151,7 @@ fn exists(command: libc::c_int, id: u32) -> bool {
     }
 }
 
-#[test]
-fn descriptors_are_cpus_times_events_and_the_soft_limit_is_raised() -> Result<()> {
+pub fn descriptors_are_cpus_times_events_and_the_soft_limit_is_raised() -> Result<()> {
     let limited = |soft, hard| with_open_files(cgmeter("stat -e cs,faults,cpu-clock"), soft, hard);
     let agent = Agent::start(&mut limited(24, 4096))?;
     let top = Cgroup::fresh()?;
@@ -173,8 +163,7 @@ fn descriptors_are_cpus_times_events_and_the_soft_limit_is_raised() -> Result<()
     output(&mut limited(24, 48))?.refused(1, &["hard limit is 48", "ulimit -Hn"])
 }
 
-#[test]
-fn bad_settings_stop_the_start_and_are_named() -> Result<()> {
+pub fn bad_settings_stop_the_start_and_are_named() -> Result<()> {
     let dir = tempfile::tempdir()?;
     let path = dir.path().join("cgmeter.toml");
     let name = path.to_str().context("an odd path")?;

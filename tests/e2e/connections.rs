@@ -81,8 +81,7 @@ fn over_tls(receiver: &Receiver, flags: &str, trusted: &Path, own: Option<&Path>
     command
 }
 
-#[test]
-fn mutual_tls_works_and_a_stranger_gets_nothing() -> Result<()> {
+pub fn mutual_tls_works_and_a_stranger_gets_nothing() -> Result<()> {
     let (credentials, ours, theirs) =
         (Credentials::new()?, tempfile::tempdir()?, tempfile::tempdir()?);
     let (ours, theirs) = (ours.path(), theirs.path());
@@ -103,8 +102,7 @@ fn mutual_tls_works_and_a_stranger_gets_nothing() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn rotated_certificates_are_used_without_a_restart() -> Result<()> {
+pub fn rotated_certificates_are_used_without_a_restart() -> Result<()> {
     for protocol in PROTOCOLS {
         let (new, dir) = (Credentials::new()?, tempfile::tempdir()?);
         let (receiver, dir) = (new.receiver(protocol)?, dir.path());
@@ -153,8 +151,7 @@ fn export_once(endpoint: &str, protocol: Protocol, variables: &[(&str, &str)]) -
     output(command.envs(variables.iter().copied()))?.succeeded().map(drop)
 }
 
-#[test]
-fn a_proxy_is_used_for_all_but_loopback() -> Result<()> {
+pub fn a_proxy_is_used_for_all_but_loopback() -> Result<()> {
     for (protocol, variable) in PROTOCOLS.into_iter().zip(["http_proxy", "HTTPS_PROXY"]) {
         let (receiver, listener) = (Receiver::start(protocol)?, TcpListener::bind("127.0.0.1:0")?);
         let proxy = format!("http://{}", listener.local_addr()?);
@@ -167,8 +164,7 @@ fn a_proxy_is_used_for_all_but_loopback() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn a_receiver_can_be_on_a_unix_socket() -> Result<()> {
+pub fn a_receiver_can_be_on_a_unix_socket() -> Result<()> {
     for protocol in PROTOCOLS {
         let (receiver, dir) = (Receiver::start(protocol)?, tempfile::tempdir()?);
         let listener = UnixListener::bind(dir.path().join("otlp"))?;
@@ -179,8 +175,7 @@ fn a_receiver_can_be_on_a_unix_socket() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn a_login_page_is_no_delivery() -> Result<()> {
+pub fn a_login_page_is_no_delivery() -> Result<()> {
     let (cgroup, steal, receiver) =
         (Cgroup::fresh()?, Steal::start()?, Receiver::start(Protocol::Http)?);
     let flags = format!("run -e cs --interval 50ms --otlp-temporality delta {}", receiver.flags());

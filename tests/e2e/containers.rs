@@ -9,11 +9,10 @@ use cgmeter_tests::host::{self, Steal};
 use cgmeter_tests::load::Process;
 use cgmeter_tests::receiver::Store;
 use cgmeter_tests::scenarios::containers::log_for;
-use cgmeter_tests::{close_or_above, scenarios, wait_until};
+use cgmeter_tests::{close_or_above, wait_until};
 use rustix::process::Signal;
 
 use crate::churn::export;
-use crate::guest::Guest;
 use crate::runtimes::{Containerd, IMAGE, Node, Podman, TOLERANCE, stdout};
 
 /// No test here may depend on how soon a runtime answers.
@@ -40,8 +39,7 @@ fn check_brief(rows: &Rows, path: &str, steal: &Steal) -> Result<()> {
     close_or_above("a brief life", rows.of(path).cpu_s(), 0.2, 1.0, 0.2 + steal.seconds()?)
 }
 
-#[test]
-fn podman_names_its_containers_even_once_they_are_gone() -> Result<()> {
+pub fn podman_names_its_containers_even_once_they_are_gone() -> Result<()> {
     Node::isolate(|node| {
         let podman = Podman::new(node)?;
         let service = podman.serve("/run/podman.sock")?;
@@ -86,8 +84,7 @@ fn podman_names_its_containers_even_once_they_are_gone() -> Result<()> {
     })
 }
 
-#[test]
-fn containerd_names_pods_sandboxes_and_containers() -> Result<()> {
+pub fn containerd_names_pods_sandboxes_and_containers() -> Result<()> {
     const UID: &str = "7c1f0a52-93de-4b6a-8f10-2d4e6a8c0b13";
     Node::isolate(|node| {
         let containerd = Containerd::start(node)?;
@@ -129,9 +126,7 @@ fn containerd_names_pods_sandboxes_and_containers() -> Result<()> {
     })
 }
 
-#[test]
-#[ignore = "slow; run it with `cargo xtask test --full`"]
-fn a_renamed_container_starts_new_series() -> Result<()> {
+pub fn a_renamed_container_starts_new_series() -> Result<()> {
     Node::isolate(|node| {
         let podman = Podman::new(node)?;
         let _service = podman.serve("/run/podman.sock")?;
@@ -159,8 +154,7 @@ fn a_renamed_container_starts_new_series() -> Result<()> {
     })
 }
 
-#[test]
-fn tenants_below_one_service_blame_each_other() -> Result<()> {
+pub fn tenants_below_one_service_blame_each_other() -> Result<()> {
     let (top, cpu) = (Cgroup::fresh()?, host::last_cpu()?);
     for (service, names, flags) in [
         ("pbs_jobs.service", ["jobid", "7.head", "8.head"], ""),
@@ -182,8 +176,7 @@ fn tenants_below_one_service_blame_each_other() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn logs_are_found_through_links_below_the_host_root_and_missed_aloud() -> Result<()> {
+pub fn logs_are_found_through_links_below_the_host_root_and_missed_aloud() -> Result<()> {
     const UID: &str = "4d2a8e61-07bc-4f35-9a1d-6c3b5e7f9a02";
     let (top, root, id) = (Cgroup::fresh()?, tempfile::tempdir()?, "e".repeat(64));
     let kubepods = top.child("kubepods")?;
@@ -203,24 +196,4 @@ fn logs_are_found_through_links_below_the_host_root_and_missed_aloud() -> Result
     let named = run(stat)?;
     ensure!(!(named.stderr.clone() + &run("doctor")?.stdout).contains("go by their ids"));
     check_names(&named.rows()?, &container.path, "db-0/pg", &[("k8s.namespace.name", "bank")])
-}
-
-#[test]
-fn kubernetes_layout() -> Result<()> {
-    scenarios::run("kubernetes_layout")
-}
-
-#[test]
-fn dead_runtimes() -> Result<()> {
-    scenarios::run("dead_runtimes")
-}
-
-#[test]
-fn private_cgroup_namespace() -> Result<()> {
-    scenarios::run("private_cgroup_namespace")
-}
-
-#[test]
-fn v2_hybrid_and_v1_hosts_are_followed() -> Result<()> {
-    Guest::new("amd64-6.1", 1).run(&["private_cgroup_namespace", "cgroup_v1"])
 }

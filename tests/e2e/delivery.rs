@@ -68,18 +68,15 @@ fn check_outages(protocol: Protocol, temporality: &str) -> Result<()> {
     store.check()
 }
 
-#[test]
-fn cumulative_totals_are_exact_after_outages_over_http() -> Result<()> {
+pub fn cumulative_totals_are_exact_after_outages_over_http() -> Result<()> {
     check_outages(Protocol::Http, "cumulative")
 }
 
-#[test]
-fn delta_totals_are_exact_after_outages_over_grpc() -> Result<()> {
+pub fn delta_totals_are_exact_after_outages_over_grpc() -> Result<()> {
     check_outages(Protocol::Grpc, "delta")
 }
 
-#[test]
-fn a_delta_in_doubt_that_is_refused_for_itself_is_dropped_and_counted() -> Result<()> {
+pub fn a_delta_in_doubt_that_is_refused_for_itself_is_dropped_and_counted() -> Result<()> {
     for protocol in [Protocol::Http, Protocol::Grpc] {
         let receiver = Receiver::start(protocol)?;
         let flags = "run -e cs --interval 50ms --otlp-timeout 1s --otlp-temporality delta";
@@ -99,8 +96,7 @@ fn a_delta_in_doubt_that_is_refused_for_itself_is_dropped_and_counted() -> Resul
     Ok(())
 }
 
-#[test]
-fn a_long_outage_costs_names_past_a_bound_but_no_memory_and_no_usage() -> Result<()> {
+pub fn a_long_outage_costs_names_past_a_bound_but_no_memory_and_no_usage() -> Result<()> {
     let (top, steal, receiver) =
         (Cgroup::fresh()?, Steal::start()?, Receiver::start(Protocol::Http)?);
     let flags = format!(
@@ -132,8 +128,7 @@ fn a_long_outage_costs_names_past_a_bound_but_no_memory_and_no_usage() -> Result
     store.check()
 }
 
-#[test]
-fn a_request_to_wait_is_obeyed_and_a_partial_success_is_counted() -> Result<()> {
+pub fn a_request_to_wait_is_obeyed_and_a_partial_success_is_counted() -> Result<()> {
     for protocol in [Protocol::Http, Protocol::Grpc] {
         let receiver = Receiver::start(protocol)?;
         let agent =
@@ -155,8 +150,7 @@ fn a_request_to_wait_is_obeyed_and_a_partial_success_is_counted() -> Result<()> 
     Ok(())
 }
 
-#[test]
-fn retries_back_off() -> Result<()> {
+pub fn retries_back_off() -> Result<()> {
     let receiver = Receiver::start(Protocol::Http)?;
     let _agent =
         Agent::start(&mut cgmeter(&format!("run -e cs --interval 20ms {}", receiver.flags())))?;
@@ -171,8 +165,7 @@ fn retries_back_off() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn figures_that_cannot_be_delivered_at_the_end_are_a_failure() -> Result<()> {
+pub fn figures_that_cannot_be_delivered_at_the_end_are_a_failure() -> Result<()> {
     let receiver = Receiver::start(Protocol::Http)?;
     receiver.state().mood = Mood::Down;
     let run = output(&mut cgmeter(&format!("run -e cs --duration 50ms {}", receiver.flags())))?;

@@ -1,5 +1,5 @@
-//! Events by name: in guests, and on this kernel with made-up sysfs roots whose PMUs are
-//! really the software one, so that `cpu-clock` plays uncore boxes and hybrid cores.
+//! Events by name: with made-up sysfs roots whose PMUs are really the software one,
+//! so that `cpu-clock` plays uncore boxes and hybrid cores.
 
 use std::fs;
 
@@ -8,36 +8,11 @@ use cgmeter_tests::agent::{Agent, Rows, as_nobody, cgmeter, output};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::load::Process;
 use cgmeter_tests::receiver::{Protocol, Receiver};
-use cgmeter_tests::scenarios::{self, json_lines};
+use cgmeter_tests::scenarios::json_lines;
 use cgmeter_tests::{close, close_or_off, host};
 use rustix::thread::CapabilitySet;
 use serde_json::json;
 use tempfile::TempDir;
-
-use crate::guest::Guest;
-
-#[test]
-fn arm64_counts_events_by_name() -> Result<()> {
-    let scenarios =
-        ["arm64_published_events", "arm64_groups_by_trial", "arm64_presets", "tracepoint"];
-    Guest::new("arm64-6.1", 1).run(&scenarios)
-}
-
-#[test]
-fn power_counts_events_by_name() -> Result<()> {
-    Guest::new("ppc64el-6.12", 1).run(&["power_published_events"])
-}
-
-#[test]
-fn s390x_does_the_main_job_big_endian() -> Result<()> {
-    let scenarios = ["time_and_waits", "software_events_exported", "software_events_take_turns"];
-    Guest::new("s390x-6.12", 1).run(&scenarios)
-}
-
-#[test]
-fn software_events_take_turns() -> Result<()> {
-    scenarios::run("software_events_take_turns")
-}
 
 /// A sysfs root with these files, each given as `path=contents`. `LAST` is the last CPU.
 fn sysfs(files: &[&str]) -> Result<TempDir> {
@@ -88,8 +63,7 @@ fn package_flags(root: &TempDir) -> String {
 /// that is so busy that the moment is long.
 const LATE_PERCENT: f64 = 5.0;
 
-#[test]
-fn package_events_are_summed_over_boxes_and_charged_to_nobody() -> Result<()> {
+pub fn package_events_are_summed_over_boxes_and_charged_to_nobody() -> Result<()> {
     let root = two_packages()?;
     let stat = |flags| {
         output(&mut cgmeter(&format!("stat {flags} {}", package_flags(&root))))?.succeeded()
@@ -130,8 +104,7 @@ fn package_events_are_summed_over_boxes_and_charged_to_nobody() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn each_package_is_a_resource_with_its_own_units() -> Result<()> {
+pub fn each_package_is_a_resource_with_its_own_units() -> Result<()> {
     let (root, receiver) = (two_packages()?, Receiver::start(Protocol::Http)?);
     let flags =
         format!("run --interval 1s --duration 2s {} {}", package_flags(&root), receiver.flags());
@@ -157,8 +130,7 @@ fn each_package_is_a_resource_with_its_own_units() -> Result<()> {
     store.check()
 }
 
-#[test]
-fn an_event_of_one_kind_of_core_is_not_extrapolated_to_the_other() -> Result<()> {
+pub fn an_event_of_one_kind_of_core_is_not_extrapolated_to_the_other() -> Result<()> {
     let root = sysfs(&[
         "PMUS/cpu_core/type=1",
         "PMUS/cpu_core/cpus=0",
@@ -195,8 +167,7 @@ fn an_event_of_one_kind_of_core_is_not_extrapolated_to_the_other() -> Result<()>
     Ok(())
 }
 
-#[test]
-fn anyone_can_list_and_resolve_and_a_bad_name_spoils_only_the_status() -> Result<()> {
+pub fn anyone_can_list_and_resolve_and_a_bad_name_spoils_only_the_status() -> Result<()> {
     let root = two_packages()?;
     let events = |args: &str| {
         let mut command = cgmeter(&format!("events {args}"));

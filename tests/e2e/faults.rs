@@ -18,8 +18,7 @@ use crate::listen::{get, value};
 
 const CPU: &str = "cgmeter.cpu.time";
 
-#[test]
-fn running_out_of_descriptors_for_a_while_loses_nothing() -> Result<()> {
+pub fn running_out_of_descriptors_for_a_while_loses_nothing() -> Result<()> {
     let ((receiver, agent), cgroup, steal) = (export("")?, Cgroup::fresh()?, Steal::start()?);
     let pid = Some(Pid::from_child(&agent.process.0));
     let usual = prlimit(pid, Resource::Nofile, rustix::process::getrlimit(Resource::Nofile))?;
@@ -40,8 +39,8 @@ fn running_out_of_descriptors_for_a_while_loses_nothing() -> Result<()> {
     store.check()
 }
 
-#[test]
-fn a_fault_of_every_bpf_call_is_borne_for_a_while_and_then_ends_with_a_last_export() -> Result<()> {
+pub fn a_fault_of_every_bpf_call_is_borne_for_a_while_and_then_ends_with_a_last_export()
+-> Result<()> {
     let strace = crate::lab("strace")?;
     let fail_bpf = |pid: u32| {
         let flags = format!("-qq -f -o /dev/null -e trace=bpf -e inject=bpf:error=EIO -p {pid}");
@@ -66,8 +65,7 @@ fn a_fault_of_every_bpf_call_is_borne_for_a_while_and_then_ends_with_a_last_expo
     store.check()
 }
 
-#[test]
-fn a_full_pipe_holds_up_neither_a_signal_nor_another_output() -> Result<()> {
+pub fn a_full_pipe_holds_up_neither_a_signal_nor_another_output() -> Result<()> {
     let start = |args: &str| {
         let (reader, writer) = full_pipe()?;
         let mut command = cgmeter(&format!("{args} -e cs"));

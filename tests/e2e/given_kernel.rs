@@ -27,21 +27,15 @@ fn run(cpus: u32, scenarios: &[&str]) -> Result<()> {
     Guest { image: Some(image), ..guest }.run(scenarios)
 }
 
-#[test]
-#[ignore = "run it with `cargo xtask test --kernel IMAGE`"]
-fn it_is_accurate() -> Result<()> {
+pub fn it_is_accurate() -> Result<()> {
     run(2, &["agrees_with_the_kernel", "starved_workload", "moved_task", "migrated_sleepers"])
 }
 
-#[test]
-#[ignore = "run it with `cargo xtask test --kernel IMAGE`"]
-fn it_places_blame() -> Result<()> {
+pub fn it_places_blame() -> Result<()> {
     run(2, &["blame_follows_cpu_time", "quota_alone", "quota_beside_a_neighbour", "own_threads"])
 }
 
-#[test]
-#[ignore = "run it with `cargo xtask test --kernel IMAGE`"]
-fn it_comes_to_no_harm() -> Result<()> {
+pub fn it_comes_to_no_harm() -> Result<()> {
     run(2, &["no_false_warnings", "late_cpu", "starts_in_48_mib"])?;
     run(1, &["verifies_itself", "full_memory"])
 }

@@ -22,6 +22,7 @@ pub const KERNEL_FLAGS: &str = "quiet no_timer_check panic_on_warn=1 cgmeter_gue
 /// Counting instructions makes the PMU exact, and the guest's time its own.
 const ARM_EXACT: &str = "-M virt -cpu neoverse-n1 -icount shift=1,sleep=off";
 
+#[derive(Default)]
 pub struct Guest {
     /// The lab's name for its kernel, which starts with the architecture.
     pub kernel: &'static str,
@@ -43,18 +44,7 @@ pub struct Guest {
 
 impl Guest {
     pub fn new(kernel: &'static str, cpus: u32) -> Self {
-        let (image, machine, flags, programs, has_slow_disk, kept_disk) = Default::default();
-        Self {
-            kernel,
-            image,
-            cpus,
-            memory_mib: 512,
-            machine,
-            flags,
-            programs,
-            has_slow_disk,
-            kept_disk,
-        }
+        Self { kernel, cpus, memory_mib: 512, ..Self::default() }
     }
 
     pub fn run(&self, scenarios: &[&str]) -> Result<()> {

@@ -25,8 +25,7 @@ struct Daemon {
     dir: tempfile::TempDir,
 }
 
-#[test]
-fn a_libvirt_guest_has_its_name_balloon_disk_and_network() -> Result<()> {
+pub fn a_libvirt_guest_has_its_name_balloon_disk_and_network() -> Result<()> {
     let daemon = Daemon::start()?;
     let (dir, top) = (daemon.dir.path(), &daemon.cgroup.path);
     let agent =

@@ -38,8 +38,7 @@ pub fn value(page: &str, words: &[&str]) -> Option<f64> {
     line.rsplit(' ').next()?.parse().ok()
 }
 
-#[test]
-fn a_scrape_shows_totals_even_of_an_ended_workload_with_a_hostile_name() -> Result<()> {
+pub fn a_scrape_shows_totals_even_of_an_ended_workload_with_a_hostile_name() -> Result<()> {
     let ((agent, address), top, steal) =
         (listen("--interval 100ms")?, Cgroup::fresh()?, Steal::start()?);
     burn(&top.child("a\"b\\c")?, 200)?;
@@ -75,8 +74,7 @@ fn a_scrape_shows_totals_even_of_an_ended_workload_with_a_hostile_name() -> Resu
     Ok(())
 }
 
-#[test]
-fn scrapes_cause_no_collection() -> Result<()> {
+pub fn scrapes_cause_no_collection() -> Result<()> {
     let ((_agent, address), cgroup) = (listen("--interval 1h")?, Cgroup::fresh()?);
     burn(&cgroup, 20)?;
     for _ in 0..3 {
@@ -86,8 +84,7 @@ fn scrapes_cause_no_collection() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn stalled_clients_neither_block_nor_exhaust_the_agent() -> Result<()> {
+pub fn stalled_clients_neither_block_nor_exhaust_the_agent() -> Result<()> {
     let ((agent, address), top) = (listen("--interval 200ms")?, Cgroup::fresh()?);
     // A page of ten megabytes, which no socket's buffer holds.
     churn(&top, 1500, 10)?;
@@ -112,8 +109,7 @@ fn stalled_clients_neither_block_nor_exhaust_the_agent() -> Result<()> {
     agent.stop().map(drop)
 }
 
-#[test]
-fn why_finds_an_incident_that_is_over_and_needs_no_privileges() -> Result<()> {
+pub fn why_finds_an_incident_that_is_over_and_needs_no_privileges() -> Result<()> {
     let (top, cpu) = (Cgroup::fresh()?, host::last_cpu()?);
     let (victim, batch) = (top.child("looked-back-on")?, top.child("batch")?);
     let (_agent, address) = listen("--interval 250ms")?;
@@ -154,8 +150,7 @@ fn why_finds_an_incident_that_is_over_and_needs_no_privileges() -> Result<()> {
     why(&format!("{} batch", free_address()?))?.refused(1, &["cannot reach", "--listen"])
 }
 
-#[test]
-fn usage_that_was_held_back_keeps_the_time_in_which_it_happened() -> Result<()> {
+pub fn usage_that_was_held_back_keeps_the_time_in_which_it_happened() -> Result<()> {
     let flags = "--interval 250ms --min-lifetime 3s -M busy=cpu-clock/1e9/duration_time";
     let ((agent, address), top) = (listen(flags)?, Cgroup::fresh()?);
     let young = top.child("held-back")?;
@@ -173,8 +168,7 @@ fn usage_that_was_held_back_keeps_the_time_in_which_it_happened() -> Result<()> 
     agent.stop().map(drop)
 }
 
-#[test]
-fn the_history_has_every_workload_of_a_burst() -> Result<()> {
+pub fn the_history_has_every_workload_of_a_burst() -> Result<()> {
     let ((agent, address), top) = (listen("--interval 1s")?, Cgroup::fresh()?);
     churn(&top, 1000, 10)?;
     wait_until("the last of them", || Ok(get(&address, "/metrics")?.contains("brief-999")))?;
@@ -183,8 +177,7 @@ fn the_history_has_every_workload_of_a_burst() -> Result<()> {
     agent.stop().map(drop)
 }
 
-#[test]
-fn a_bare_port_is_on_both_families() -> Result<()> {
+pub fn a_bare_port_is_on_both_families() -> Result<()> {
     Node::isolate(|_| {
         let _agent = Agent::start(&mut cgmeter("run -e cs --listen :9464"))?;
         for address in ["127.0.0.1:9464", "[::1]:9464"] {
@@ -194,8 +187,7 @@ fn a_bare_port_is_on_both_families() -> Result<()> {
     })
 }
 
-#[test]
-fn the_total_of_a_service_runs_on_over_its_restarts() -> Result<()> {
+pub fn the_total_of_a_service_runs_on_over_its_restarts() -> Result<()> {
     let ((_agent, address), top, steal) =
         (listen("--interval 100ms")?, Cgroup::fresh()?, Steal::start()?);
     let series = ["cgmeter_cpu_time_seconds_total{", &format!("{}/timer.service", top.path)];

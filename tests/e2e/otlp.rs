@@ -21,8 +21,7 @@ fn with_otlp_variables(mut command: Command, variables: &[(&str, &str)]) -> Comm
     command
 }
 
-#[test]
-fn the_specifications_variables_all_apply() -> Result<()> {
+pub fn the_specifications_variables_all_apply() -> Result<()> {
     for protocol in [Protocol::Http, Protocol::Grpc] {
         let (receiver, cgroup, steal) =
             (Receiver::start(protocol)?, Cgroup::fresh()?, Steal::start()?);
@@ -76,8 +75,7 @@ fn the_specifications_variables_all_apply() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn several_exporters_run_at_once_beside_a_variable_that_is_not_understood() -> Result<()> {
+pub fn several_exporters_run_at_once_beside_a_variable_that_is_not_understood() -> Result<()> {
     let receiver = Receiver::start(Protocol::Http)?;
     let mut command = cgmeter(&format!("run -e cs --interval 50ms {}", receiver.flags()));
     command.envs([
@@ -105,8 +103,7 @@ pub fn count_series(resource: &Resource) -> usize {
 
 /// The worst case: a quota, and more culprits than there are seats. Three software events
 /// stand in for the PMU's, whose two ratios are allowed for.
-#[test]
-fn a_workload_is_at_most_40_series_and_the_flags_cut_that() -> Result<()> {
+pub fn a_workload_is_at_most_40_series_and_the_flags_cut_that() -> Result<()> {
     let (victim, top, cpu) = (Cgroup::limited(50_000)?, Cgroup::fresh()?, host::last_cpu()?);
     let others = (0..8).map(|n| top.child(n.to_string())).collect::<Result<Vec<_>>>()?;
     let spin = |cgroup| Process::load(cgroup, &format!("spin --cpu {cpu}"));
@@ -129,8 +126,7 @@ fn a_workload_is_at_most_40_series_and_the_flags_cut_that() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn a_heavy_newcomer_displaces_a_quiet_culprit() -> Result<()> {
+pub fn a_heavy_newcomer_displaces_a_quiet_culprit() -> Result<()> {
     let (top, cpu) = (Cgroup::fresh()?, host::last_cpu()?);
     let (victim, first, second) = (top.child("victim")?, top.child("first")?, top.child("second")?);
     let spin = |cgroup| Process::load(cgroup, &format!("spin --cpu {cpu}"));

@@ -14,28 +14,10 @@ use cgmeter_tests::taskstats::Taskstats;
 use cgmeter_tests::{close, wait_until};
 use rustix::process::Signal;
 
-use crate::guest::Guest;
-
 /// Every source but the two that would look for something of this machine's own.
 const LOCAL: &str = "--source tasks,cgroup,block,network";
 
-#[test]
-fn known_usage_lands_on_its_cgroup() -> Result<()> {
-    Guest::new("amd64-latest-devices", 1).run(&["known_usage"])
-}
-
-#[test]
-fn known_usage_lands_on_its_cgroup_on_linux_6_1() -> Result<()> {
-    Guest::new("amd64-6.1-devices", 1).run(&["delays_are_off", "known_usage"])
-}
-
-#[test]
-fn known_usage_lands_on_its_cgroup_with_v1_controllers() -> Result<()> {
-    Guest::new("amd64-6.1-devices", 1).run(&["known_usage_on_v1"])
-}
-
-#[test]
-fn the_file_is_whole_and_described_even_if_the_agent_is_killed() -> Result<()> {
+pub fn the_file_is_whole_and_described_even_if_the_agent_is_killed() -> Result<()> {
     let (top, dir) = (Cgroup::fresh()?, tempfile::tempdir()?);
     let cgroups = [top.child("a")?, top.child("b")?, top.child("c")?];
     let spin =
@@ -75,8 +57,7 @@ fn the_file_is_whole_and_described_even_if_the_agent_is_killed() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn the_facts_are_exported_exactly_across_an_outage() -> Result<()> {
+pub fn the_facts_are_exported_exactly_across_an_outage() -> Result<()> {
     let (cgroup, receiver) = (Cgroup::fresh()?, Receiver::start(Protocol::Http)?);
     let dir = tempfile::tempdir()?;
     let absent = format!("--libvirt-socket {0}/none --resctrl-root {0}", dir.path().display());
@@ -103,8 +84,7 @@ fn the_facts_are_exported_exactly_across_an_outage() -> Result<()> {
     state.store.check()
 }
 
-#[test]
-fn the_sources_hook_nothing_unless_asked_and_never_the_scheduler() -> Result<()> {
+pub fn the_sources_hook_nothing_unless_asked_and_never_the_scheduler() -> Result<()> {
     let hooks = |flags| {
         let agent = Agent::stat(flags)?;
         anyhow::Ok(agent.fdinfo("link_id:")?.len())
@@ -115,8 +95,7 @@ fn the_sources_hook_nothing_unless_asked_and_never_the_scheduler() -> Result<()>
     Ok(())
 }
 
-#[test]
-fn resctrl_groups_are_read_and_ours_are_made_and_removed() -> Result<()> {
+pub fn resctrl_groups_are_read_and_ours_are_made_and_removed() -> Result<()> {
     let (top, dir) = (Cgroup::fresh()?, tempfile::tempdir()?);
     let (root, cgroups) = (dir.path(), [top.child("a")?, top.child("b")?, top.child("c")?]);
     let sleep = |cgroup| Process::load(cgroup, "hoard 0");
@@ -165,8 +144,7 @@ fn resctrl_groups_are_read_and_ours_are_made_and_removed() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn options_that_would_do_nothing_are_refused() -> Result<()> {
+pub fn options_that_would_do_nothing_are_refused() -> Result<()> {
     let check = |args, words: &[&str]| output(&mut cgmeter(args))?.refused(2, words);
     check("stat --with-others --format csv", &["--with-others", "--preset vm-profile"])?;
     check("stat --with-coverage --preset vm-profile", &["--format csv"])?;

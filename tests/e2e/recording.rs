@@ -39,8 +39,7 @@ fn spin(cgroup: &Cgroup, flags: &str) -> Result<Process> {
     Process::load(cgroup, format!("spin --cpu {} {flags}", host::last_cpu()?).trim())
 }
 
-#[test]
-fn every_source_gives_the_totals_of_the_live_run() -> Result<()> {
+pub fn every_source_gives_the_totals_of_the_live_run() -> Result<()> {
     let (dir, top, steal) = (tempfile::tempdir()?, Cgroup::fresh()?, Steal::start()?);
     let (folder, file) = (dir.path().join("recording"), dir.path().join("saved"));
     let (agent, address) = listen(&format!("--interval 100ms --record {}", folder.display()))?;
@@ -90,8 +89,7 @@ fn every_source_gives_the_totals_of_the_live_run() -> Result<()> {
         .refused(2, &["is a part of what --from reads"])
 }
 
-#[test]
-fn incidents_are_explained_from_disk_after_the_agent_and_the_cgroups_are_gone() -> Result<()> {
+pub fn incidents_are_explained_from_disk_after_the_agent_and_the_cgroups_are_gone() -> Result<()> {
     let (dir, top, limited) = (tempfile::tempdir()?, Cgroup::fresh()?, Cgroup::limited(100_000)?);
     let (folder, [web, backup, etl]) =
         (dir.path(), ["web-of-last-night", "backup", "etl"].map(|name| top.child(name)));
@@ -162,8 +160,8 @@ fn incidents_are_explained_from_disk_after_the_agent_and_the_cgroups_are_gone() 
     Ok(())
 }
 
-#[test]
-fn a_kill_loses_only_the_interval_in_progress_and_a_restart_may_change_the_events() -> Result<()> {
+pub fn a_kill_loses_only_the_interval_in_progress_and_a_restart_may_change_the_events() -> Result<()>
+{
     let (dir, mut printed) = (tempfile::tempdir()?, 0);
     for (round, flags) in
         ["", "", "--wait-buckets 3ms", "", "-e page-faults"].into_iter().enumerate()
@@ -202,8 +200,7 @@ fn a_kill_loses_only_the_interval_in_progress_and_a_restart_may_change_the_event
     from(dir.path(), "stat --format csv")?.refused(1, &["counted other events from", "--until"])
 }
 
-#[test]
-fn what_is_no_recording_is_refused() -> Result<()> {
+pub fn what_is_no_recording_is_refused() -> Result<()> {
     let dir = tempfile::tempdir()?;
     let file = dir.path().join("notes.txt");
     from(dir.path(), "why")?.refused(1, &["has no recorded intervals"])?;
@@ -214,8 +211,7 @@ fn what_is_no_recording_is_refused() -> Result<()> {
         .refused(1, &["--record", "Not a directory"])
 }
 
-#[test]
-fn diff_follows_a_container_across_a_restart() -> Result<()> {
+pub fn diff_follows_a_container_across_a_restart() -> Result<()> {
     let (dir, top) = (tempfile::tempdir()?, Cgroup::fresh()?);
     // A VM keeps its name, and gets a new number.
     let [old, new] = [1, 2].map(|number| top.child(format!("qemu-{number}-shop.libvirt-qemu")));
@@ -262,8 +258,7 @@ fn diff_follows_a_container_across_a_restart() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn top_goes_back_to_an_incident_and_returns() -> Result<()> {
+pub fn top_goes_back_to_an_incident_and_returns() -> Result<()> {
     let (dir, top) = (tempfile::tempdir()?, Cgroup::fresh()?);
     let flags = format!("--interval 1s --include {}", top.path);
     let (_agent, address) = listen(&format!("{flags} --record {}", dir.path().display()))?;
@@ -308,8 +303,7 @@ fn top_goes_back_to_an_incident_and_returns() -> Result<()> {
         .map(drop)
 }
 
-#[test]
-fn bad_disks_clock_steps_and_a_power_cut_lose_nothing() -> Result<()> {
+pub fn bad_disks_clock_steps_and_a_power_cut_lose_nothing() -> Result<()> {
     let dir = tempfile::tempdir()?;
     let kept_disk = Some(dir.path().join("disk"));
     let guest = Guest { has_slow_disk: true, kept_disk, ..Guest::new("amd64-6.1-devices", 2) };

@@ -1,4 +1,4 @@
-//! This build beside the first release's, as on a fleet that is being upgraded.
+//! This build beside the last release's, as on a fleet that is being upgraded.
 
 use std::path::Path;
 use std::process::Command;
@@ -39,9 +39,7 @@ fn check_reads_from(client: &Path, agent: &Path) -> Result<()> {
     agent.stop().map(drop)
 }
 
-#[test]
-#[ignore = "slow; run it with `cargo xtask test --full`"]
-fn each_version_s_why_and_top_read_the_other_s_agent() -> Result<()> {
+pub fn each_version_s_why_and_top_read_the_other_s_agent() -> Result<()> {
     let (released, ours) = (lab("released")?, binary("cgmeter"));
     check_reads_from(&ours, &released)?;
     check_reads_from(&released, &ours)

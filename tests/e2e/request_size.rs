@@ -27,8 +27,7 @@ fn deliver(receiver: &Receiver, flags: &str) -> Result<usize> {
     state.store.check().map(|()| refused)
 }
 
-#[test]
-fn every_workload_arrives_in_requests_of_200_points_or_20_kb() -> Result<()> {
+pub fn every_workload_arrives_in_requests_of_200_points_or_20_kb() -> Result<()> {
     for (protocol, temporality) in [(Protocol::Http, "cumulative"), (Protocol::Grpc, "delta")] {
         for (most_points, most_bytes, flag) in [
             (Some(200), None, "--otlp-max-points 200"),
@@ -49,8 +48,7 @@ fn every_workload_arrives_in_requests_of_200_points_or_20_kb() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn a_point_that_is_too_large_by_itself_is_counted_and_dropped() -> Result<()> {
+pub fn a_point_that_is_too_large_by_itself_is_counted_and_dropped() -> Result<()> {
     let (top, steal, receiver) =
         (Cgroup::fresh()?, Steal::start()?, Receiver::start(Protocol::Http)?);
     receiver.state().most_bytes = Some(3000);
@@ -71,8 +69,7 @@ fn a_point_that_is_too_large_by_itself_is_counted_and_dropped() -> Result<()> {
     state.store.check()
 }
 
-#[test]
-fn by_default_requests_are_filled_to_a_megabyte() -> Result<()> {
+pub fn by_default_requests_are_filled_to_a_megabyte() -> Result<()> {
     let (receiver, top) = (Receiver::start(Protocol::Grpc)?, Cgroup::fresh()?);
     let agent =
         Agent::start(&mut cgmeter(&format!("run -e cs --interval 1h {}", receiver.flags())))?;

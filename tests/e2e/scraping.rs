@@ -27,10 +27,9 @@ const PROMETHEUS: &str = "127.0.0.1:9090";
 const JOBS: [(u32, &str); 4] =
     [(1000, "10.0.0.1"), (1500, "[fd00::2]"), (3000, "10.0.0.3"), (6000, "[fd00::4]")];
 
-#[test]
-#[ignore = "slow; run it with `cargo xtask test --full`"]
-fn rates_and_increases_are_right_at_any_period() -> Result<()> {
+pub fn rates_and_increases_are_right_at_any_period() -> Result<()> {
     lab("promtool")?;
+    lab("ip")?;
     Node::isolate(|node| {
         let flags = format!("run -e cs --interval 2s --listen :9464 --include {}", node.top.path);
         let _agent = Agent::start(&mut cgmeter(&flags))?;

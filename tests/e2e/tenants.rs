@@ -15,8 +15,7 @@ use rustix::thread::CapabilitySet;
 use crate::churn::{burn, check_cpu, churn};
 use crate::listen::{get, listen, value};
 
-#[test]
-fn a_cgroup_that_cannot_be_listed_keeps_its_known_children_and_is_named() -> Result<()> {
+pub fn a_cgroup_that_cannot_be_listed_keeps_its_known_children_and_is_named() -> Result<()> {
     let (top, dir) = (Cgroup::fresh()?, tempfile::tempdir()?);
     let private = top.child("private")?;
     let old = private.child("old")?;
@@ -45,8 +44,7 @@ fn a_cgroup_that_cannot_be_listed_keeps_its_known_children_and_is_named() -> Res
     Ok(())
 }
 
-#[test]
-fn thousands_of_ended_workloads_leave_the_page_small_and_its_sum_exact() -> Result<()> {
+pub fn thousands_of_ended_workloads_leave_the_page_small_and_its_sum_exact() -> Result<()> {
     const ENDED: usize = 4000;
     let (top, steal) = (Cgroup::fresh()?, Steal::start()?);
     let (agent, address) = listen(&format!("--interval 500ms --include {}", top.path))?;

@@ -86,8 +86,7 @@ pub fn names_the_culprit(screen: &str) -> bool {
     screen.lines().any(|line| line.starts_with("sufferer") && line.contains("offender"))
 }
 
-#[test]
-fn top_shows_sorts_filters_opens_and_quits() -> Result<()> {
+pub fn top_shows_sorts_filters_opens_and_quits() -> Result<()> {
     let top = Cgroup::fresh()?;
     let _loads = contention(&top)?;
     let terminal = Terminal::run("", &format!("top --interval 300ms --include {}", top.path))?;
@@ -123,8 +122,8 @@ fn top_shows_sorts_filters_opens_and_quits() -> Result<()> {
     terminal.expect_restored()
 }
 
-#[test]
-fn top_shows_a_running_agent_without_colour_and_any_signal_restores_the_terminal() -> Result<()> {
+pub fn top_shows_a_running_agent_without_colour_and_any_signal_restores_the_terminal() -> Result<()>
+{
     let top = Cgroup::fresh()?;
     let (_loads, (agent, address)) = (contention(&top)?, listen("--interval 300ms")?);
     let mut agent = Some(agent);

@@ -19,7 +19,8 @@ const CHECKSUMS: &str = "ebpf/objects/sources.sha256";
 
 pub fn rebuild(sh: &Shell) -> Result<()> {
     for (order, arch) in BYTE_ORDERS {
-        let (path, object) = (committed(order), compile(sh, order, arch)?);
+        let path = committed(order);
+        let object = compile(sh, order, arch)?;
         if sh.read_binary_file(&path).ok().as_ref() != Some(&object) {
             sh.write_file(path, object)?;
         }

@@ -36,7 +36,8 @@ pub fn entry(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathB
 /// Where cargo keeps what it compiles, so that a fresh clone finds its dependencies built.
 pub fn build_dir(name: &str) -> Result<PathBuf> {
     let dir = root()?.join("target").join(name);
-    let (stamp, checkout) = (dir.join("checkout"), env!("CARGO_MANIFEST_DIR"));
+    let stamp = dir.join("checkout");
+    let checkout = env!("CARGO_MANIFEST_DIR");
     // Cargo goes by modification times, and would take another checkout's crates for ours.
     if fs::read_to_string(&stamp).ok().as_deref() != Some(checkout) {
         fs::create_dir_all(&dir)?;

@@ -1,15 +1,25 @@
 //! Debian packages: installed on this machine, or unpacked into the cache from
 //! another suite or architecture.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 use crate::{as_root, cache, finish};
 
+/// Whether this run has updated the machine's lists. Holding it also keeps two threads from
+/// installing at once, which dpkg would refuse.
+static HOST_IS_UPDATED: Mutex<bool> = Mutex::new(false);
+
+/// The private apt states that this run has updated.
+static UPDATED_STATES: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+
 /// Installs whichever of `packages` are missing.
 pub fn install(sh: &Shell, packages: &[&str]) -> Result<()> {
+    let mut is_updated = HOST_IS_UPDATED.lock().expect("nothing panics while it holds this");
     let is_missing = |package: &&&str| {
         let status = cmd!(sh, "dpkg-query --status {package}").ignore_stderr().read();
         !status.is_ok_and(|status| status.contains("Status: install ok installed"))
@@ -24,8 +34,11 @@ pub fn install(sh: &Shell, packages: &[&str]) -> Result<()> {
         command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]).args(args);
         command
     };
-    finish(&mut apt_get(&["update"]))
-        .and_then(|()| finish(apt_get(&["install", "--no-install-recommends"]).args(&missing)))
+    if !*is_updated {
+        finish(&mut apt_get(&["update"])).context("updating apt's lists")?;
+        *is_updated = true;
+    }
+    finish(apt_get(&["install", "--no-install-recommends"]).args(&missing))
         .with_context(|| format!("installing the Debian packages {missing:?}"))
 }
 
@@ -36,13 +49,8 @@ pub struct Archive {
 
 impl Archive {
     pub fn open(sh: &Shell, suite: &str, arch: &str) -> Result<Self> {
-        let state = cache::root()?.join(format!("apt/{suite}-{arch}"));
-        sh.create_dir(state.join("lists/partial"))?;
-        sh.write_file(state.join("status"), "")?;
-        let keyring = "/usr/share/keyrings/debian-archive-keyring.gpg";
-        let source = format!("deb [signed-by={keyring}] {} {suite} main\n", mirror(sh, suite)?);
-        sh.write_file(state.join("sources.list"), source)?;
-        let state = state.display();
+        let folder = cache::root()?.join(format!("apt/{suite}-{arch}"));
+        let state = folder.display();
         let options = [
             format!("Dir::State={state}"),
             format!("Dir::State::status={state}/status"),
@@ -54,14 +62,28 @@ impl Archive {
             "APT::Sandbox::User=root".to_owned(),
             "Acquire::Languages=none".to_owned(),
         ];
-        let options = options.map(|option| format!("-o{option}")).to_vec();
-        let options_ref = &options;
-        cmd!(sh, "apt-get -qq {options_ref...} update").quiet().run()?;
-        Ok(Self { options })
+        let archive = Self { options: options.map(|option| format!("-o{option}")).to_vec() };
+        let mut updated = UPDATED_STATES.lock().expect("nothing panics while it holds this");
+        if !updated.contains(&folder) {
+            archive.update(sh, suite, &folder)?;
+            updated.insert(folder);
+        }
+        Ok(archive)
+    }
+
+    fn update(&self, sh: &Shell, suite: &str, state: &Path) -> Result<()> {
+        sh.create_dir(state.join("lists/partial"))?;
+        sh.write_file(state.join("status"), "")?;
+        let keyring = "/usr/share/keyrings/debian-archive-keyring.gpg";
+        let source = format!("deb [signed-by={keyring}] {} {suite} main\n", mirror(sh, suite)?);
+        sh.write_file(state.join("sources.list"), source)?;
+        let options = &self.options;
+        Ok(cmd!(sh, "apt-get -qq {options...} update").quiet().run()?)
     }
 
     pub fn unpack(&self, sh: &Shell, packages: &[&str], into: &Path) -> Result<()> {
-        let (options, downloads) = (&self.options, sh.create_temp_dir()?);
+        let options = &self.options;
+        let downloads = sh.create_temp_dir()?;
         let _inside = sh.push_dir(downloads.path());
         cmd!(sh, "apt-get -qq {options...} download {packages...}").quiet().run()?;
         for package in sh.read_dir(".")? {
@@ -84,7 +106,8 @@ impl Archive {
         let package = self.kernel_behind(sh, metapackage)?;
         // Debian 14 began to split a kernel's package in parts.
         let parts = ["binary", "modules"].map(|part| package.replace("image", part));
-        let (options, binary) = (&self.options, &parts[0]);
+        let options = &self.options;
+        let binary = &parts[0];
         match cmd!(sh, "apt-cache {options...} show {binary}").ignore_stderr().read() {
             Ok(_) => self.unpack(sh, &parts.each_ref().map(String::as_str), into)?,
             Err(_) => self.unpack(sh, &[&package], into)?,

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::target::Target;
+use crate::target::{Profile, Target};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -16,6 +16,8 @@ const COMPLETIONS: [(&str, &str, &str); 3] = [
     ("fish", "fish/vendor_completions.d", "cgmeter.fish"),
     ("zsh", "zsh/vendor-completions", "_cgmeter"),
 ];
+
+const DOCUMENTS: [&str; 5] = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs", "deploy"];
 
 const DESCRIPTION: &str = "per-cgroup PMU counters and scheduler delay
  cgmeter tells, for each container, VM and service on a host, how well it used
@@ -29,8 +31,12 @@ pub struct Packed {
 
 /// Packs the binary that has been built for `target`. The host's binary must be built too, as it
 /// writes the manual.
-pub fn pack(sh: &Shell, target: &Target) -> Result<Packed> {
-    let out = sh.current_dir().canonicalize()?.join("target/dist");
+pub fn pack(sh: &Shell, target: &Target, profile: Profile) -> Result<Packed> {
+    let out = match profile {
+        Profile::Release => sh.current_dir().canonicalize()?.join("target/dist"),
+        // These must never be taken for a release's.
+        Profile::Tested => target.folder(sh, profile)?.join("packed"),
+    };
     sh.create_dir(&out)?;
     // A source archive has no commits.
     let committed = || cmd!(sh, "git log -1 --format=%ct").ignore_stderr().read();
@@ -38,28 +44,27 @@ pub fn pack(sh: &Shell, target: &Target) -> Result<Packed> {
     let _dated = sh.push_env("SOURCE_DATE_EPOCH", &epoch);
 
     let stage = sh.create_temp_dir()?;
-    let (stage, name) = (stage.path(), format!("cgmeter-{VERSION}-{}", target.triple));
+    let stage = stage.path();
+    let name = format!("cgmeter-{VERSION}-{}", target.triple);
     let files = stage.join(&name);
-    gather(sh, target, &files)?;
+    gather(sh, target, profile, &files)?;
     let tarball = out.join(format!("{name}.tar.gz"));
     let plain = ["--sort=name", "--owner=0", "--group=0", "--numeric-owner", "--mode=u+rw,go=rX"];
     cmd!(sh, "tar {plain...} --mtime=@{epoch} -C {stage} -czf {tarball} {name}").quiet().run()?;
 
-    let (root, package) = (stage.join("root"), format!("cgmeter_{VERSION}_{}.deb", target.debian));
-    let package = out.join(package);
+    let root = stage.join("root");
+    let package = out.join(format!("cgmeter_{VERSION}_{}.deb", target.debian));
     lay_out(sh, target, &files, &root)?;
     cmd!(sh, "dpkg-deb --root-owner-group --build {root} {package}").quiet().read()?;
     Ok(Packed { tarball, package })
 }
 
 /// What the tarball holds.
-fn gather(sh: &Shell, target: &Target, into: &Path) -> Result<()> {
-    let binary = |target: &Target| format!("target/{}/release/cgmeter", target.triple);
-    let (shipped, runnable) = (binary(target), sh.current_dir().join(binary(Target::host())));
+fn gather(sh: &Shell, target: &Target, profile: Profile, into: &Path) -> Result<()> {
+    let shipped = target.folder(sh, profile)?.join("cgmeter");
+    let runnable = Target::host().folder(sh, profile)?.join("cgmeter");
     sh.create_dir(into)?;
-    let documents =
-        ["README.md", "CONTRIBUTING.md", "LICENSE-APACHE", "LICENSE-MIT", "docs", "deploy"];
-    cmd!(sh, "cp -RL {shipped} {documents...} {into}").quiet().run()?;
+    cmd!(sh, "cp -RL {shipped} LICENSE-APACHE LICENSE-MIT {DOCUMENTS...} {into}").quiet().run()?;
     cmd!(sh, "{runnable} manual {into}/man").quiet().run()?;
     for (shell, _, file) in COMPLETIONS {
         let script = cmd!(sh, "{runnable} completions {shell}").output()?.stdout;
@@ -85,7 +90,7 @@ fn lay_out(sh: &Shell, target: &Target, files: &Path, root: &Path) -> Result<()>
     place("man/.", "usr/share/man/man1")?;
     place("deploy/debian/.", "DEBIAN")?;
     sh.remove_path("deploy/debian")?;
-    for document in ["README.md", "CONTRIBUTING.md", "docs", "deploy"] {
+    for document in DOCUMENTS {
         place(document, "usr/share/doc/cgmeter")?;
     }
     let apache = "the Apache License 2.0 (/usr/share/common-licenses/Apache-2.0)";
@@ -105,7 +110,8 @@ fn lay_out(sh: &Shell, target: &Target, files: &Path, root: &Path) -> Result<()>
     sh.write_file(root.join("usr/share/doc/cgmeter/changelog.gz"), changelog)?;
 
     let usage = cmd!(sh, "du -sk --apparent-size {root}").read()?;
-    let (kib, arch) = (usage.split('\t').next().unwrap_or_default(), target.debian);
+    let kib = usage.split('\t').next().unwrap_or_default();
+    let arch = target.debian;
     let control = format!(
         "Package: cgmeter\nVersion: {VERSION}\nArchitecture: {arch}\n\
          Maintainer: {maintainer}\nInstalled-Size: {kib}\n\

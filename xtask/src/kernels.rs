@@ -39,7 +39,8 @@ pub fn unpacked(sh: &Shell, guest: &str) -> Result<PathBuf> {
     let (_, suite, metapackage) = known.context("the lab has no such kernel")?;
     let arch = guest.split('-').next().unwrap_or_default();
     cache::entry(&format!("kernel-{guest}"), |dir| {
-        let (archive, files) = (Archive::open(sh, suite, arch)?, sh.create_temp_dir()?);
+        let archive = Archive::open(sh, suite, arch)?;
+        let files = sh.create_temp_dir()?;
         sh.copy_file(archive.unpack_kernel(sh, metapackage, files.path())?, dir.join("image"))?;
         if !guest.ends_with("-devices") {
             return Ok(());

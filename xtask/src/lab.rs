@@ -3,21 +3,23 @@
 //! A test asks for each part by name, over a socket, and gets its path. A part is set up when it is
 //! first asked for, so a filtered run fetches and builds only what its tests use. That happens here
 //! and not in the test, which runs as root and often in a network namespace of its own.
+//! A run of the whole lab first sets up its usual parts side by side, which is faster.
 
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::thread;
 
 use anyhow::{Context, Result, bail};
 use xshell::{Shell, cmd};
 
 use crate::debian::{self, Archive};
-use crate::target::{self, Target};
-use crate::{cache, collector, dist, kernels, libvirt};
+use crate::target::{self, Profile, Target};
+use crate::{bpf, cache, collector, dist, kernels, libvirt};
 
-const RELEASED: &str = "aff4e01";
+const RELEASED: &str = "c143a7d";
 const ROTEL: &str = "0.0.1a15";
 
 /// From conda-forge, as Debian has neither Helm nor Kubernetes's servers.
@@ -32,17 +34,75 @@ const QEMU_NEEDS: &str = "cpio libaio1 libbpf1 libcapstone4 libfdt1 libfuse3-3 l
     libibverbs1 libjpeg62-turbo libnuma1 libpixman-1-0 libpmem1 libpng16-16 librdmacm1 \
     libsasl2-2 libseccomp2 libslirp0 liburing2 libvdeplug2";
 
+/// What the lab's tier uses. The first few must be compiled, and the rest are downloaded meanwhile.
+/// A part that is missing here costs only time, as it is set up when a test asks for it.
+const USUAL_PARTS: [&str; 25] = [
+    "binaries/arm64",
+    "collector",
+    "qemu",
+    "kernel/amd64-6.1",
+    "kernel/amd64-6.1-devices",
+    "kernel/amd64-6.12",
+    "kernel/amd64-latest-devices",
+    "kernel/arm64-6.1",
+    "busybox/amd64",
+    "busybox/arm64",
+    "chromedriver",
+    "containerd",
+    "curl",
+    "fio",
+    "helm",
+    "libvirt",
+    "mkfs.ext4",
+    "podman",
+    "prometheus",
+    "redis-benchmark",
+    "rotel",
+    "strace",
+    "systemd-analyze",
+    "tmux",
+    "victoria-metrics",
+];
+
+/// Enough that downloads go on while the parts that must be compiled hold theirs.
+const PREPARING_THREADS: usize = 4;
+
+/// Sets up the usual parts, and meanwhile checks the BPF programs against their sources.
+pub fn prepare(sh: &Shell, profile: Profile) -> Result<()> {
+    let queue = Mutex::new(USUAL_PARTS.into_iter());
+    let next = || queue.lock().expect("nothing panics while it holds this").next();
+    thread::scope(|scope| {
+        let start = |sh: Shell| {
+            scope.spawn(move || {
+                while let Some(name) = next() {
+                    part(&sh, name, profile).with_context(|| format!("cannot set up {name}"))?;
+                }
+                anyhow::Ok(())
+            })
+        };
+        let threads = Vec::from_iter((0..PREPARING_THREADS).map(|_| start(sh.clone())));
+        bpf::clippy(sh)?;
+        bpf::verify(sh)?;
+        for thread in threads {
+            thread.join().expect("a thread panicked")?;
+        }
+        Ok(())
+    })
+}
+
 /// Answers at `socket` until xtask exits: with a path, or else with the reason that there is none.
-pub fn serve(sh: &Shell, socket: &Path) -> Result<()> {
-    let (sh, listener) = (sh.clone(), UnixListener::bind(socket)?);
+pub fn serve(sh: &Shell, socket: &Path, profile: Profile) -> Result<()> {
+    let sh = sh.clone();
+    let listener = UnixListener::bind(socket)?;
     thread::spawn(move || {
         let mut answers = HashMap::new();
         for mut test in listener.incoming().flatten() {
             let Some(Ok(name)) = BufReader::new(&test).lines().next() else { continue };
-            let answer = answers.entry(name).or_insert_with_key(|name| match part(&sh, name) {
-                Ok(path) => path.display().to_string(),
-                Err(err) => format!("cannot set up {name}: {err:#}"),
-            });
+            let answer =
+                answers.entry(name).or_insert_with_key(|name| match part(&sh, name, profile) {
+                    Ok(path) => path.display().to_string(),
+                    Err(err) => format!("cannot set up {name}: {err:#}"),
+                });
             // It fails only if the test is gone.
             let _ = test.write_all(answer.as_bytes());
         }
@@ -51,7 +111,7 @@ pub fn serve(sh: &Shell, socket: &Path) -> Result<()> {
 }
 
 /// Sets a part up, unless the cache has it, and returns its file or folder.
-pub fn part(sh: &Shell, name: &str) -> Result<PathBuf> {
+pub fn part(sh: &Shell, name: &str, profile: Profile) -> Result<PathBuf> {
     let installed = |packages: &[&str]| {
         debian::install(sh, packages)?;
         anyhow::Ok(Path::new("/usr/bin").join(name))
@@ -62,10 +122,7 @@ pub fn part(sh: &Shell, name: &str) -> Result<PathBuf> {
     };
     Ok(match name.split_once('/').unwrap_or((name, "")) {
         ("kernel", guest) => kernels::unpacked(sh, guest)?,
-        ("binaries", arch) => {
-            let profile = if ["amd64", "arm64"].contains(&arch) { "release" } else { "guest" };
-            Target::of_debian(arch)?.build_in(profile, sh, &["cgmeter", "load", "scenario"])?
-        }
+        ("binaries", arch) => binaries(sh, Target::of_debian(arch)?, profile)?,
         ("busybox", arch) => {
             let name = format!("busybox-{arch}");
             debian::unpacked(sh, &name, ("bookworm", arch), &["busybox-static"])?
@@ -73,13 +130,14 @@ pub fn part(sh: &Shell, name: &str) -> Result<PathBuf> {
         }
         ("tarball", arch) => {
             let target = Target::of_debian(arch)?;
-            target.build(sh, &["cgmeter"])?;
-            dist::pack(sh, target)?.tarball
+            let profile = profile_for(target, profile);
+            binaries(sh, target, profile)?;
+            dist::pack(sh, target, profile)?.tarball
         }
         ("collector", _) => collector::built(sh)?,
         ("kubelet", _) => conda(sh, &[KUBELET])?.join(name),
         ("grafana-schema", _) => grafana_schema(sh)?,
-        ("package", _) => dist::pack(sh, &target::X86_64)?.package,
+        ("package", _) => dist::pack(sh, &target::X86_64, profile)?.package,
         ("released", _) => released(sh)?,
         ("qemu", _) => qemu(sh)?,
         ("libvirt", _) => libvirt::unpacked(sh)?,
@@ -95,7 +153,6 @@ pub fn part(sh: &Shell, name: &str) -> Result<PathBuf> {
             debian::install(sh, &["libncursesw6"])?;
             unpacked(name, "bookworm")?.join(name)
         }
-        ("flock", _) => installed(&["util-linux"])?,
         ("mkfs.ext4", _) => installed(&["e2fsprogs"]).map(|_| Path::new("/sbin").join(name))?,
         ("ip", _) => installed(&["iproute2"])?,
         ("podman", _) => installed(&["podman", "runc", "ca-certificates"])?,
@@ -104,12 +161,22 @@ pub fn part(sh: &Shell, name: &str) -> Result<PathBuf> {
     })
 }
 
-/// The first release's binary, built from this repository's history.
+/// The folder with the agent and the programs that put it to work.
+pub fn binaries(sh: &Shell, target: &Target, profile: Profile) -> Result<PathBuf> {
+    target.build(sh, profile_for(target, profile), &["cgmeter", "load", "scenario"])
+}
+
+/// A release build of each other architecture would take too long, for the few guests that use it.
+fn profile_for(target: &Target, wanted: Profile) -> Profile {
+    if target.is_host() { wanted } else { Profile::Tested }
+}
+
+/// The last release's binary, built from this repository's history.
 fn released(sh: &Shell) -> Result<PathBuf> {
     let dir = cache::entry(&format!("released-{RELEASED}"), |dir| {
         let source = sh.create_temp_dir()?;
-        let (source, archive) =
-            (source.path(), cmd!(sh, "git archive {RELEASED}").output()?.stdout);
+        let source = source.path();
+        let archive = cmd!(sh, "git archive {RELEASED}").output()?.stdout;
         cmd!(sh, "tar -x -C {source}").stdin(archive).quiet().run()?;
         Ok(cmd!(sh, "cargo install --debug --locked --path {source}/userspace --root {dir}")
             .run()?)
@@ -142,8 +209,8 @@ fn rotel(sh: &Shell) -> Result<PathBuf> {
 /// A folder with Grafana's published types as the JSON Schema `dashboard.json`, and `ajv` to apply it.
 fn grafana_schema(sh: &Shell) -> Result<PathBuf> {
     cache::entry("grafana-schema", |dir| {
-        let (_inside, packages) = (sh.push_dir(dir), GRAFANA_SCHEMA);
-        cmd!(sh, "npm install --silent --ignore-scripts --prefix . {packages...}")
+        let _inside = sh.push_dir(dir);
+        cmd!(sh, "npm install --silent --ignore-scripts --prefix . {GRAFANA_SCHEMA...}")
             .run()
             .context("checking the dashboard needs Node.js and npm")?;
         let types = "node_modules/@grafana/schema/dist/types/raw/dashboard/x/types.gen.d.ts";

@@ -10,6 +10,7 @@ mod kernels;
 mod lab;
 mod libvirt;
 mod target;
+mod test;
 mod toolchain;
 
 use std::os::unix::process::CommandExt;
@@ -20,7 +21,7 @@ use anyhow::Result;
 use clap::Parser;
 use xshell::Shell;
 
-use crate::target::Target;
+use crate::target::{Profile, Target};
 
 #[derive(Parser)]
 #[command(name = "cargo xtask")]
@@ -39,17 +40,8 @@ enum Task {
     },
     /// Run rustfmt, Clippy and the unit tests, which need no root and no download but crates
     Check,
-    /// Run those checks, the BPF programs' and the end-to-end tests, and set up what they need
-    Test {
-        /// Run only the end-to-end tests whose names contain one of these
-        filters: Vec<String>,
-        /// Also run the slow guests and peers
-        #[arg(long)]
-        full: bool,
-        /// Run only the guest scenarios, on this kernel for x86_64 or arm64
-        #[arg(long, value_name = "IMAGE", conflicts_with_all = ["full", "filters"])]
-        kernel: Option<PathBuf>,
-    },
+    /// Run those checks, and the end-to-end tests that need only this host and root or sudo
+    Test(test::TestArgs),
     /// Measure cgmeter's cost beside its peers'
     Bench {
         /// The benchmark's arguments; try `-- --help`
@@ -70,32 +62,51 @@ fn main() -> Result<()> {
     let sh = Shell::new()?;
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
     match Task::parse() {
-        Task::Run { args } => {
-            if bpf::sources_changed(&sh)? {
-                bpf::rebuild(&sh)?;
-            }
-            let binary = Target::host().build(&sh, &["cgmeter"])?.join("cgmeter");
-            Err(as_root(&binary).args(args).exec().into())
-        }
-        Task::Build { bpf_only: true } => bpf::rebuild(&sh),
-        Task::Build { bpf_only: false } => {
+        Task::Run { args } => run(&sh, &args),
+        Task::Build { bpf_only } => {
             bpf::rebuild(&sh)?;
-            Target::host().build(&sh, &["cgmeter"]).map(drop)
-        }
-        Task::Check => check::unprivileged(&sh),
-        Task::Test { kernel: Some(image), .. } => check::on_kernel(&sh, &image),
-        Task::Test { filters, full, .. } if filters.is_empty() => check::everything(&sh, full),
-        Task::Test { filters, full, .. } => check::end_to_end(&sh, &filters, full),
-        Task::Bench { args } => check::bench(&sh, &args),
-        Task::Dist { target, no_build } => {
-            for target in [Target::host(), target].into_iter().filter(|_| !no_build) {
-                target.build(&sh, &["cgmeter"])?;
+            if !bpf_only {
+                build_release(&sh, Target::host())?;
             }
-            let dist::Packed { tarball, package } = dist::pack(&sh, target)?;
+            Ok(())
+        }
+        Task::Check => {
+            check::lints(&sh)?;
+            check::unit_tests(&sh)
+        }
+        Task::Test(args) => test::test(&sh, &args),
+        Task::Bench { args } => bench(&sh, &args),
+        Task::Dist { target, no_build } => {
+            if !no_build {
+                build_release(&sh, Target::host())?;
+                build_release(&sh, target)?;
+            }
+            let dist::Packed { tarball, package } = dist::pack(&sh, target, Profile::Release)?;
             println!("{}\n{}", tarball.display(), package.display());
             Ok(())
         }
     }
+}
+
+/// Returns the binary.
+fn build_release(sh: &Shell, target: &Target) -> Result<PathBuf> {
+    Ok(target.build(sh, Profile::Release, &["cgmeter"])?.join("cgmeter"))
+}
+
+fn run(sh: &Shell, args: &[String]) -> Result<()> {
+    if bpf::sources_changed(sh)? {
+        bpf::rebuild(sh)?;
+    }
+    let binary = build_release(sh, Target::host())?;
+    Err(as_root(binary).args(args).exec().into())
+}
+
+fn bench(sh: &Shell, args: &[String]) -> Result<()> {
+    // `redis-tools` holds the server too, and unlike `redis-server` starts no service.
+    debian::install(sh, &["libbpf-tools", "linux-perf", "redis-tools"])?;
+    let built = Target::host().build(sh, Profile::Release, &["cgmeter", "load", "bench"])?;
+    let atop = lab::part(sh, "atop", Profile::Release)?;
+    finish(as_root(built.join("bench")).arg("--atop").arg(atop).args(args))
 }
 
 /// A command that runs `program` as root and keeps cgmeter's environment variables.

@@ -1,11 +1,27 @@
-//! Static release builds, for this machine and for others.
+//! Static builds, for this machine and for others.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
 use crate::{cache, debian, toolchain};
+
+/// One of the workspace's profiles.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Profile {
+    Release,
+    Tested,
+}
+
+impl Profile {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Release => "release",
+            Self::Tested => "tested",
+        }
+    }
+}
 
 pub struct Target {
     pub triple: &'static str,
@@ -42,35 +58,53 @@ impl Target {
         ALL.into_iter().find(|target| target.debian == arch).context("unknown architecture")
     }
 
-    /// Builds `binaries` and returns the folder that holds them, `target/TRIPLE/release`.
-    pub fn build(&self, sh: &Shell, binaries: &[&str]) -> Result<PathBuf> {
-        self.build_in("release", sh, binaries)
+    /// Builds `binaries`, and returns the folder that holds them.
+    pub fn build(&self, sh: &Shell, profile: Profile, binaries: &[&str]) -> Result<PathBuf> {
+        let binaries = binaries.iter().map(|binary| format!("--bin={binary}"));
+        self.cargo(sh, "build", profile)?.args(binaries).run()?;
+        self.folder(sh, profile)
     }
 
-    /// The same, with one of the workspace's profiles.
-    pub fn build_in(&self, profile: &str, sh: &Shell, binaries: &[&str]) -> Result<PathBuf> {
+    /// Where the built binaries are.
+    pub fn folder(&self, sh: &Shell, profile: Profile) -> Result<PathBuf> {
+        Ok(sh.current_dir().canonicalize()?.join("target").join(self.triple).join(profile.name()))
+    }
+
+    /// `cargo VERB`. Every verb gets the same flags and the whole workspace, so that each finds
+    /// what the others have compiled, with the same features.
+    pub fn cargo<'a>(&self, sh: &'a Shell, verb: &str, profile: Profile) -> Result<Cmd<'a>> {
         let triple = self.triple;
-        // The whole workspace is named so that every build gives dependencies the same features.
-        let mut cargo = cmd!(sh, "cargo build --locked --workspace --target {triple}")
-            .args(["--profile", profile])
-            .args(binaries.iter().map(|binary| format!("--bin={binary}")))
-            .env(
-                "CARGO_BUILD_BUILD_DIR",
-                cache::build_dir(if profile == "release" { triple } else { profile })?,
-            )
+        let cargo = cmd!(sh, "cargo {verb} --locked --workspace --target {triple}")
+            .args(["--profile", profile.name()])
             .env("CARGO_TARGET_DIR", "target")
             .env("RUSTFLAGS", "-Ctarget-feature=+crt-static");
-        if triple != Self::host().triple {
-            let gcc = format!("gcc-{}", self.gnu.replace('_', "-"));
-            debian::install(sh, &[&gcc, &format!("libc6-dev-{}-cross", self.debian)])?;
-            let linker = format!("CARGO_TARGET_{}_LINKER", triple.to_uppercase().replace('-', "_"));
-            cargo = cargo.env(linker, format!("{}-gcc", self.gnu));
-            let libraries = cmd!(sh, "rustc --print target-libdir --target {triple}").read()?;
-            if !sh.path_exists(libraries) {
-                cargo = toolchain::build_std(sh, cargo, "std,panic_abort")?;
-            }
+        if self.is_host() {
+            Ok(cargo.env("CARGO_BUILD_BUILD_DIR", cache::build_dir("host")?))
+        } else {
+            self.cross(sh, cargo)
         }
-        cargo.run()?;
-        Ok(sh.current_dir().canonicalize()?.join(format!("target/{triple}/{profile}")))
+    }
+
+    pub fn is_host(&self) -> bool {
+        self.triple == Self::host().triple
+    }
+
+    fn cross<'a>(&self, sh: &Shell, cargo: Cmd<'a>) -> Result<Cmd<'a>> {
+        let triple = self.triple;
+        let gcc = format!("gcc-{}", self.gnu.replace('_', "-"));
+        debian::install(sh, &[&gcc, &format!("libc6-dev-{}-cross", self.debian)])?;
+        let linker = format!("CARGO_TARGET_{}_LINKER", triple.to_uppercase().replace('-', "_"));
+        let cargo = cargo
+            .env(linker, format!("{}-gcc", self.gnu))
+            // Not the host's folder: building the standard library changes what build scripts find.
+            .env("CARGO_BUILD_BUILD_DIR", cache::build_dir("cross")?)
+            // No unit test is built here, and code that does not unwind compiles faster.
+            .env("CARGO_PROFILE_TESTED_PANIC", "abort");
+        let libraries = cmd!(sh, "rustc --print target-libdir --target {triple}").read()?;
+        if sh.path_exists(libraries) {
+            Ok(cargo)
+        } else {
+            toolchain::build_std(sh, cargo, "std,panic_abort")
+        }
     }
 }

@@ -20,8 +20,7 @@ use crate::runtimes::{Containerd, Node, Podman, TOLERANCE, stdout};
 
 const UID: &str = "3b9d6f10-52aa-4e07-b1c4-8d2f0e6a7c35";
 
-#[test]
-fn the_chart_installs_and_its_pod_measures_the_host() -> Result<()> {
+pub fn the_chart_installs_and_its_pod_measures_the_host() -> Result<()> {
     Node::isolate(|node| {
         let (_etcd, _server) = start_api_server(node)?;
         let (containerd, receiver) = (Containerd::start(node)?, Receiver::start(Protocol::Http)?);
@@ -76,8 +75,7 @@ fn the_chart_installs_and_its_pod_measures_the_host() -> Result<()> {
     })
 }
 
-#[test]
-fn the_chart_passes_helm_and_refuses_mistakes() -> Result<()> {
+pub fn the_chart_passes_helm_and_refuses_mistakes() -> Result<()> {
     let all = "--set image.repository=r,podMonitor.enabled=true,podMonitor.labels.release=p \
                --set otlp.headersSecret=s,criSocket=/run/crio/crio.sock,podLabels.a=b \
                --set seLinuxType=spc_t,serviceAccount.create=true,podLogsDir=/data/pods \
@@ -96,9 +94,7 @@ fn the_chart_passes_helm_and_refuses_mistakes() -> Result<()> {
     Ok(())
 }
 
-#[test]
-#[ignore = "slow; run it with `cargo xtask test --full`"]
-fn one_manifest_has_an_image_for_amd64_and_for_arm64() -> Result<()> {
+pub fn one_manifest_has_an_image_for_amd64_and_for_arm64() -> Result<()> {
     let tarballs = [lab("tarball/amd64")?, lab("tarball/arm64")?];
     Node::isolate(|node| {
         let podman = Podman::new(node)?;

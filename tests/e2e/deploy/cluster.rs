@@ -31,6 +31,7 @@ pub fn helm(args: &str) -> Result<Command> {
 }
 
 pub fn start_api_server(node: &Node) -> Result<(Process, Process)> {
+    crate::lab("curl")?;
     fs::write("/run/tokens", "test,test,test,system:masters\n")?;
     let key = rcgen::KeyPair::generate()?;
     fs::write("/run/accounts.pem", key.serialize_pem() + &key.public_key_pem())?;

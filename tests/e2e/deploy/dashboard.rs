@@ -25,15 +25,12 @@ use crate::runtimes::{Node, stdout};
 const PROMETHEUS: &str = "http://127.0.0.1:9090";
 const UID: &str = "9e8d7c6b-5a49-4382-a1b0-c9d8e7f6a5b4";
 
-#[test]
-fn promtool_passes_the_configuration_and_the_alerts_fire_as_meant() -> Result<()> {
+pub fn promtool_passes_the_configuration_and_the_alerts_fire_as_meant() -> Result<()> {
     stdout(tool("promtool", "check config")?.arg(source("deploy/prometheus.yaml")))?;
     stdout(tool("promtool", "test rules")?.arg(source("tests/e2e/deploy/alerts.yaml"))).map(drop)
 }
 
-#[test]
-#[ignore = "slow; run it with `cargo xtask test --full`"]
-fn the_dashboard_keeps_to_grafanas_schema() -> Result<()> {
+pub fn the_dashboard_keeps_to_grafanas_schema() -> Result<()> {
     let (schema, file) = (lab("grafana-schema")?, tempfile::NamedTempFile::with_suffix(".json")?);
     let validate = |dashboard: &Value| {
         fs::write(&file, dashboard.to_string())?;
@@ -49,8 +46,7 @@ fn the_dashboard_keeps_to_grafanas_schema() -> Result<()> {
 }
 
 /// `$__rate_interval` is at least four of these, and the longest shipped interval is 30 s.
-#[test]
-fn every_query_has_a_minimum_interval() -> Result<()> {
+pub fn every_query_has_a_minimum_interval() -> Result<()> {
     for panel in dashboard()?["panels"].as_array().context("no panels")? {
         let targets = panel["targets"].as_array().context("no targets")?;
         ensure!(targets.iter().all(|target| target["interval"] == "1m"), "{}", panel["title"]);
@@ -58,8 +54,7 @@ fn every_query_has_a_minimum_interval() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn every_query_answers_on_pushed_and_on_scraped_data() -> Result<()> {
+pub fn every_query_answers_on_pushed_and_on_scraped_data() -> Result<()> {
     // This machine may have no PMU, so cycles and instructions come from a guest's.
     let console = Guest::new("arm64-6.1", 1).boot(&["record_exports"], None)?;
     Node::isolate(|node| {

@@ -10,7 +10,7 @@ use cgmeter_tests::scenarios::containers::log_for;
 use cgmeter_tests::wait_until;
 
 use super::get;
-use crate::runtimes::{Node, shell};
+use crate::runtimes::Node;
 
 const PODS: usize = 20;
 const CONTAINERS: [&str; 2] = ["app", "proxy"];
@@ -25,8 +25,7 @@ const SETTINGS: [&str; 6] = [
     "--group-by pod",
 ];
 
-#[test]
-fn each_setting_cuts_series_and_bytes() -> Result<()> {
+pub fn each_setting_cuts_series_and_bytes() -> Result<()> {
     Node::isolate(|node| {
         let mut random = fastrand::Rng::with_seed(1);
         let mut hex = |digits| (0..digits).map(|_| random.digit(16)).collect::<String>();
@@ -87,8 +86,8 @@ fn measure(include: &str, setting: &str) -> Result<[f64; 5]> {
     receiver.endure(Mood::Accept, 8)?;
 
     let page = get(&format!("{url}/metrics"))?;
-    let curl = "curl -fsS --noproxy '*' -H 'Accept-Encoding: gzip'";
-    let gzipped: usize = shell(&format!("{curl} {url}/metrics | wc -c"))?.parse()?;
+    let gzipped = ureq::get(format!("{url}/metrics")).header("Accept-Encoding", "gzip").call()?;
+    let gzipped = gzipped.into_body().read_to_vec()?.len();
     let series = page.lines().filter(|line| line.contains(include)).count();
     // The median of the last few, since a request in which series start or end is larger.
     let state = receiver.state();

@@ -18,15 +18,11 @@ use crate::runtimes::Node;
 /// How many cgroups begin and end in each outage.
 const BRIEF: usize = 20;
 
-#[test]
-#[ignore = "slow; run it with `cargo xtask test --full`"]
-fn totals_survive_restarts_over_http() -> Result<()> {
+pub fn totals_survive_restarts_over_http() -> Result<()> {
     check_restarts("127.0.0.1", "--otlp-endpoint http://127.0.0.1:4318")
 }
 
-#[test]
-#[ignore = "slow; run it with `cargo xtask test --full`"]
-fn totals_survive_restarts_over_grpc_and_ipv6() -> Result<()> {
+pub fn totals_survive_restarts_over_grpc_and_ipv6() -> Result<()> {
     check_restarts("::1", "--otlp-endpoint http://[::1]:4317 --otlp-protocol grpc")
 }
 

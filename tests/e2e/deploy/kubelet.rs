@@ -27,9 +27,7 @@ const SYSCTLS: [(&str, u32); 6] = [
     ("kernel/keys/root_maxbytes", 25_000_000),
 ];
 
-#[test]
-#[ignore = "slow; run it with `cargo xtask test --full`"]
-fn a_culprit_that_restarts_is_named_by_namespace_and_pod() -> Result<()> {
+pub fn a_culprit_that_restarts_is_named_by_namespace_and_pod() -> Result<()> {
     Node::isolate(|node| {
         let (_api_server, containerd) = (start_api_server(node)?, Containerd::start(node)?);
         let podman = Podman::new(node)?;
@@ -102,6 +100,7 @@ fn run_pod(namespace: &str, name: &str, mut spec: Value) -> Result<String> {
 
 /// It can change no sysctl, and has its cgroups below the node's.
 fn start_kubelet(node: &Node) -> Result<Process> {
+    lab("ip")?;
     shell(&format!("ip address add {NODE_IP} dev lo && mount -o bind,ro /proc/sys /proc/sys"))?;
     for (number, (name, value)) in SYSCTLS.into_iter().enumerate() {
         fs::write(format!("/run/sysctl-{number}"), format!("{value}\n"))?;

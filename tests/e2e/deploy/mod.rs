@@ -1,12 +1,12 @@
 //! What is in `deploy/` and in the packages, put to use.
 
-mod chart;
+pub mod chart;
 mod cluster;
-mod dashboard;
-mod fleet;
-mod gateway;
-mod kubelet;
-mod package;
+pub mod dashboard;
+pub mod fleet;
+pub mod gateway;
+pub mod kubelet;
+pub mod package;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

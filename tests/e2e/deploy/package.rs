@@ -29,8 +29,7 @@ fn install() -> Result<()> {
     stdout(dpkg().arg("--install").arg(lab("package")?)).map(drop)
 }
 
-#[test]
-fn the_package_installs_measures_and_leaves_nothing_behind() -> Result<()> {
+pub fn the_package_installs_measures_and_leaves_nothing_behind() -> Result<()> {
     Node::isolate(|node| {
         install()?;
         let page = shell(&format!("gzip -dc {ROOT}/usr/share/man/man1/cgmeter-run.1.gz"))?;
@@ -68,8 +67,7 @@ fn the_package_installs_measures_and_leaves_nothing_behind() -> Result<()> {
     })
 }
 
-#[test]
-fn the_sample_settings_are_valid_even_uncommented() -> Result<()> {
+pub fn the_sample_settings_are_valid_even_uncommented() -> Result<()> {
     Node::isolate(|_| {
         install()?;
         shell(&format!(
@@ -80,8 +78,7 @@ fn the_sample_settings_are_valid_even_uncommented() -> Result<()> {
     })
 }
 
-#[test]
-fn the_unit_passes_systemd_and_runs_under_it() -> Result<()> {
+pub fn the_unit_passes_systemd_and_runs_under_it() -> Result<()> {
     Node::isolate(|_| {
         install()?;
         let units = Path::new(ROOT).join("lib/systemd/system");

@@ -5,6 +5,8 @@ mod podman;
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -17,7 +19,6 @@ use cgmeter_tests::{host, wait_until};
 
 pub use self::containerd::Containerd;
 pub use self::podman::{IMAGE, Podman};
-use crate::lab;
 
 /// In percent, of a second of work. runc moves its process into the container, and on a busy
 /// machine the next 10 ms of that process have been seen to go to its old cgroup.
@@ -33,16 +34,15 @@ pub struct Node {
 
 impl Node {
     pub fn isolate(test: impl FnOnce(&Self) -> Result<()> + Send) -> Result<()> {
-        // The tests' shell commands use these.
-        lab("ip").and(lab("curl"))?;
         let isolated = || {
             // SAFETY: neither flag takes anything away from under Rust.
             let unshared = unsafe { libc::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWNET) };
             ensure!(unshared == 0, std::io::Error::last_os_error());
             shell(
-                "mount --make-rprivate / && ip link set lo up && \
+                "mount --make-rprivate / && \
                  for dir in /run /var/lib /var/log; do mount -t tmpfs -o mode=755 none $dir; done",
             )?;
+            bring_up_loopback()?;
             let top = Cgroup::fresh()?;
             test(&Self { runtimes: top.child("runtimes")?, top })
         };
@@ -86,6 +86,19 @@ impl Drop for Node {
             drop(Cgroup { dir: hierarchy.path().join(&path[1..]), path, v1_twin: None });
         }
     }
+}
+
+/// As `ip link set lo up` would, on a host that may not have `ip`.
+fn bring_up_loopback() -> Result<()> {
+    let mut ifr_name = [0; libc::IFNAMSIZ];
+    ifr_name[..2].copy_from_slice(bytemuck::cast_slice(b"lo"));
+    let ifr_ifru = libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short };
+    let request = libc::ifreq { ifr_name, ifr_ifru };
+    let socket = UnixDatagram::unbound()?;
+    // SAFETY: the call only reads the request, which outlives it.
+    let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request) };
+    ensure!(result == 0, std::io::Error::last_os_error());
+    Ok(())
 }
 
 /// What a command prints, if it succeeds.

@@ -2,12 +2,12 @@
 
 use std::process::ExitCode;
 
-use cgmeter_tests::scenarios;
+use cgmeter_tests::scenarios::Scenario;
 
 fn main() -> ExitCode {
     for name in std::env::args().skip(1) {
         println!("scenario {name}");
-        if let Err(err) = scenarios::run(&name) {
+        if let Err(err) = Scenario::named(&name).and_then(|scenario| scenario.run()) {
             println!("verdict: failed: {err:#}");
             return ExitCode::FAILURE;
         }

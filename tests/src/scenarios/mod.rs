@@ -1,5 +1,5 @@
 //! Tests that need a kernel. Each drives the built agent over a known workload and
-//! compares with an independent count. `e2e/kernels.rs` says on which kernels each runs.
+//! compares with an independent count. `e2e/table.rs` says on which kernels each runs.
 
 mod accuracy;
 mod blame;
@@ -20,53 +20,150 @@ mod storms;
 mod verify;
 mod waits;
 
-use anyhow::{Result, bail};
+use std::any::type_name;
+
+use anyhow::{Context, Result};
 
 pub use self::events::json_lines;
 
-macro_rules! scenarios {
-    ($($module:ident: $($name:ident),*;)*) => {
-        pub fn run(name: &str) -> Result<()> {
-            match name {
-                $($(stringify!($name) => $module::$name(),)*)*
-                _ => bail!("there is no scenario `{name}`"),
-            }
-        }
-    };
+/// A guest is told which to run by name, which is that of the function.
+pub struct Scenario {
+    name: &'static str,
+    function: Box<dyn Fn() -> Result<()>>,
 }
 
-scenarios! {
-    accuracy: agrees_with_the_kernel, never_switching_task, moved_task, exiting_tasks;
-    blame: blame_follows_cpu_time, quota_alone, quota_beside_a_neighbour, quota_on_migrating_sleepers,
-        quota_across_migrations, own_threads, undisturbed_sleeper, starved_throughout,
-        born_during_the_start;
-    budget: storm_within_budget, calm_keeps_its_coverage, storm_on_a_pmu, instructions_per_switch,
-        instructions_in_the_fixed_cost;
-    storms: totals_in_a_storm, samples_in_a_storm, long_waits_in_a_storm, moves_in_a_storm, brief_runs;
-    profile: known_usage, known_usage_on_v1, delays_are_off, vm_at_work;
-    containers: kubernetes_layout, dead_runtimes, private_cgroup_namespace, cgroup_v1,
-        record_exports;
-    waits: starved_workload, unpinned_sleepers, migrated_sleepers;
-    counters: exact_counts, more_events_than_counters, counters_held_by_another, frozen_event,
-        filtered_events, hotplug;
-    events: arm64_published_events, arm64_groups_by_trial, arm64_presets, tracepoint,
-        power_published_events, time_and_waits, software_events_exported, software_events_take_turns;
-    hosts: no_pmu, capabilities, no_cgroup2, no_btf, old_kernel, pinned_reads, full_memory,
-        clock_step, name_resolution, late_cpu, container_only_in_v1;
-    kernels: without_bpf_mem_alloc, no_false_warnings, lockdown, bpf_scheduler;
-    rivals: rival_counters_survive, one_crowded_cpu, steady_crowding, every_counter_held,
-        two_kinds_of_core, mediated_pmu;
-    interrupts: interrupts_when_idle, interrupts_for_moves, interrupts_for_turns, isolated_cpu,
-        work_on_every_cpu;
-    memory: starts_in_48_mib, deeply_nested_cgroups;
-    incidents: hog_beside_redis, neighbour_in_bursts, own_quota, too_many_threads, one_cpu_taken,
-        sidecar_burns_the_quota, many_equal_hogs, busy_in_the_root, little_is_unknown, udp_flood,
-        redis_beside_fio, asynchronous_reads, own_io_limit, page_cache_over_the_limit,
-        own_memory_high, sibling_evicts,
-        killed_for_memory, throttled_server, held_file_lock, healthy_sleepers, over_before_anyone_asks,
-        stalls_agree_with_psi, looks_are_brief, with_v1_controllers;
-    interference: slowed_by_a_tenth, slowed_by_three_tenths, phases_of_its_own, slowed_by_its_own_calls, beside_one_that_always_runs,
-        the_agent_finds_a_slowdown, slowed_in_instructions;
-    recording: disks_in_trouble, recording_across_clock_steps, record_until_the_power_cut, after_the_power_cut;
-    verify: verifies_itself, verify_catches_wrong_counts, verify_cleans_up_when_stopped;
+impl Scenario {
+    pub fn named(name: &str) -> Result<Self> {
+        let found = all().into_iter().find(|scenario| scenario.name == name);
+        found.with_context(|| format!("there is no scenario `{name}`"))
+    }
+
+    pub fn run(&self) -> Result<()> {
+        (self.function)()
+    }
+
+    fn of<F: Fn() -> Result<()> + 'static>(function: F) -> Self {
+        let name = type_name::<F>().rsplit("::").next().unwrap_or_default();
+        Self { name, function: Box::new(function) }
+    }
+}
+
+fn all() -> Vec<Scenario> {
+    vec![
+        Scenario::of(accuracy::agrees_with_the_kernel),
+        Scenario::of(accuracy::never_switching_task),
+        Scenario::of(accuracy::moved_task),
+        Scenario::of(accuracy::exiting_tasks),
+        Scenario::of(blame::blame_follows_cpu_time),
+        Scenario::of(blame::quota_alone),
+        Scenario::of(blame::quota_beside_a_neighbour),
+        Scenario::of(blame::quota_on_migrating_sleepers),
+        Scenario::of(blame::quota_across_migrations),
+        Scenario::of(blame::own_threads),
+        Scenario::of(blame::undisturbed_sleeper),
+        Scenario::of(blame::starved_throughout),
+        Scenario::of(blame::born_during_the_start),
+        Scenario::of(budget::storm_within_budget),
+        Scenario::of(budget::calm_keeps_its_coverage),
+        Scenario::of(budget::storm_on_a_pmu),
+        Scenario::of(budget::instructions_per_switch),
+        Scenario::of(budget::instructions_in_the_fixed_cost),
+        Scenario::of(storms::totals_in_a_storm),
+        Scenario::of(storms::samples_in_a_storm),
+        Scenario::of(storms::long_waits_in_a_storm),
+        Scenario::of(storms::moves_in_a_storm),
+        Scenario::of(storms::brief_runs),
+        Scenario::of(profile::known_usage),
+        Scenario::of(profile::known_usage_on_v1),
+        Scenario::of(profile::delays_are_off),
+        Scenario::of(profile::vm_at_work),
+        Scenario::of(containers::kubernetes_layout),
+        Scenario::of(containers::dead_runtimes),
+        Scenario::of(containers::private_cgroup_namespace),
+        Scenario::of(containers::cgroup_v1),
+        Scenario::of(containers::record_exports),
+        Scenario::of(waits::starved_workload),
+        Scenario::of(waits::unpinned_sleepers),
+        Scenario::of(waits::migrated_sleepers),
+        Scenario::of(counters::exact_counts),
+        Scenario::of(counters::more_events_than_counters),
+        Scenario::of(counters::counters_held_by_another),
+        Scenario::of(counters::frozen_event),
+        Scenario::of(counters::filtered_events),
+        Scenario::of(counters::hotplug),
+        Scenario::of(events::arm64_published_events),
+        Scenario::of(events::arm64_groups_by_trial),
+        Scenario::of(events::arm64_presets),
+        Scenario::of(events::tracepoint),
+        Scenario::of(events::power_published_events),
+        Scenario::of(events::time_and_waits),
+        Scenario::of(events::software_events_exported),
+        Scenario::of(events::software_events_take_turns),
+        Scenario::of(hosts::no_pmu),
+        Scenario::of(hosts::capabilities),
+        Scenario::of(hosts::no_cgroup2),
+        Scenario::of(hosts::no_btf),
+        Scenario::of(hosts::old_kernel),
+        Scenario::of(hosts::pinned_reads),
+        Scenario::of(hosts::full_memory),
+        Scenario::of(hosts::clock_step),
+        Scenario::of(hosts::name_resolution),
+        Scenario::of(hosts::late_cpu),
+        Scenario::of(hosts::container_only_in_v1),
+        Scenario::of(kernels::without_bpf_mem_alloc),
+        Scenario::of(kernels::no_false_warnings),
+        Scenario::of(kernels::lockdown),
+        Scenario::of(kernels::bpf_scheduler),
+        Scenario::of(rivals::rival_counters_survive),
+        Scenario::of(rivals::one_crowded_cpu),
+        Scenario::of(rivals::steady_crowding),
+        Scenario::of(rivals::every_counter_held),
+        Scenario::of(rivals::two_kinds_of_core),
+        Scenario::of(rivals::mediated_pmu),
+        Scenario::of(interrupts::interrupts_when_idle),
+        Scenario::of(interrupts::interrupts_for_moves),
+        Scenario::of(interrupts::interrupts_for_turns),
+        Scenario::of(interrupts::isolated_cpu),
+        Scenario::of(interrupts::work_on_every_cpu),
+        Scenario::of(memory::starts_in_48_mib),
+        Scenario::of(memory::deeply_nested_cgroups),
+        Scenario::of(incidents::hog_beside_redis),
+        Scenario::of(incidents::neighbour_in_bursts),
+        Scenario::of(incidents::own_quota),
+        Scenario::of(incidents::too_many_threads),
+        Scenario::of(incidents::one_cpu_taken),
+        Scenario::of(incidents::sidecar_burns_the_quota),
+        Scenario::of(incidents::many_equal_hogs),
+        Scenario::of(incidents::busy_in_the_root),
+        Scenario::of(incidents::little_is_unknown),
+        Scenario::of(incidents::udp_flood),
+        Scenario::of(incidents::redis_beside_fio),
+        Scenario::of(incidents::asynchronous_reads),
+        Scenario::of(incidents::own_io_limit),
+        Scenario::of(incidents::page_cache_over_the_limit),
+        Scenario::of(incidents::own_memory_high),
+        Scenario::of(incidents::sibling_evicts),
+        Scenario::of(incidents::killed_for_memory),
+        Scenario::of(incidents::throttled_server),
+        Scenario::of(incidents::held_file_lock),
+        Scenario::of(incidents::healthy_sleepers),
+        Scenario::of(incidents::over_before_anyone_asks),
+        Scenario::of(incidents::stalls_agree_with_psi),
+        Scenario::of(incidents::looks_are_brief),
+        Scenario::of(incidents::with_v1_controllers),
+        Scenario::of(interference::slowed_by_a_tenth),
+        Scenario::of(interference::slowed_by_three_tenths),
+        Scenario::of(interference::phases_of_its_own),
+        Scenario::of(interference::slowed_by_its_own_calls),
+        Scenario::of(interference::beside_one_that_always_runs),
+        Scenario::of(interference::the_agent_finds_a_slowdown),
+        Scenario::of(interference::slowed_in_instructions),
+        Scenario::of(recording::disks_in_trouble),
+        Scenario::of(recording::recording_across_clock_steps),
+        Scenario::of(recording::record_until_the_power_cut),
+        Scenario::of(recording::after_the_power_cut),
+        Scenario::of(verify::verifies_itself),
+        Scenario::of(verify::verify_catches_wrong_counts),
+        Scenario::of(verify::verify_cleans_up_when_stopped),
+    ]
 }
