@@ -1,15 +1,17 @@
-//! Arithmetic with few branches to mispredict, or for the verifier to try. Nothing
+//! Arithmetic with few branches for the CPU to mispredict, or for the verifier to try. No argument
 //! may be over `i64::MAX`.
 
 use core::arch::asm;
 
-/// `to.saturating_sub(from)`, for which the compiler emits seven instructions and two jumps.
+/// How far `to` is above `from`, or zero. It replaces `to.saturating_sub(from)`, for which the
+/// compiler emits seven instructions and two jumps.
 #[inline(always)]
 pub fn gap(from: u64, to: u64) -> u64 {
     to.wrapping_sub(from).cast_signed().max(0).cast_unsigned()
 }
 
-/// How many of `N` ascending values are below `limit`, up to `N - 1`. `N` is a power of two.
+/// How many of `N` ascending values are below `limit`, up to `N - 1`, by a binary search. `N` is a
+/// power of two.
 #[inline(always)]
 pub fn count_below<const N: usize>(limit: u64, value: impl Fn(usize) -> u64) -> usize {
     let mut count = 0_usize;

@@ -13,15 +13,18 @@ use cgmeter_abi::profile::BlockOffsets;
 use cgmeter_abi::stalls::SumKey;
 
 use crate::config::load;
-use crate::kernel::{KernelCgroup, Object, Task, now_ns};
+use crate::kernel::{KernelCgroup, Object, Task, now_mono_ns};
 use crate::usage::{self, PROFILE, add, add_one};
 use crate::{look, sums};
 
-static AT: &BlockOffsets = &PROFILE.block;
+static OFFSETS: &BlockOffsets = &PROFILE.block;
 
-/// The low byte of `bi_opf`, in which 0 is a read and 1 a write.
-const OPERATION: u32 = 0xff;
+/// The low byte of `bi_opf` is the operation.
+const REQ_OP_MASK: u32 = 0xff;
+const REQ_OP_READ: u32 = 0;
+const REQ_OP_WRITE: u32 = 1;
 
+/// A request in flight.
 #[repr(C)]
 #[derive(Clone, Copy)]
 struct Started {
@@ -31,7 +34,8 @@ struct Started {
     weight: u64,
 }
 
-/// By the bio's address. A merge leaves an entry behind, which in time is evicted.
+/// The requests in flight, by the address of their first bio. A merge leaves an entry behind, which
+/// in time is evicted.
 #[map]
 static STARTED: LruHashMap<u64, Started> = LruHashMap::with_max_entries(1, 0);
 
@@ -45,33 +49,37 @@ pub fn block_bio_frontmerge(ctx: BtfTracePointContext) {
     start(Object(ctx.arg(0)));
 }
 
-/// It can fire again for the same request, after a flush or a partial transfer. The
-/// entry is gone by then.
+/// Charges a request. The tracepoint can fire again for the same request, after a flush or a
+/// partial transfer, but its entry is gone by then.
 #[btf_tracepoint(function = "block_rq_complete")]
 pub fn block_rq_complete(ctx: BtfTracePointContext) {
     let request = Object(ctx.arg(0));
-    let Some(bio) = request.follow(&AT.request_bio).non_null() else { return };
+    let Some(bio) = request.follow(&OFFSETS.request_bio).non_null() else { return };
     if is_look() {
-        return complete_in_look(bio, request.field(&AT.request_data_len));
+        complete_in_look(bio, request.field(&OFFSETS.request_data_len));
+        return;
     }
-    let (key, flags) = (bio.0 as u64, bio.field::<u32>(&AT.bio_opf));
-    let (direction, bytes) = (flags & OPERATION, request.field::<u32>(&AT.request_data_len));
+    let key = bio.0 as u64;
+    let flags = bio.field::<u32>(&OFFSETS.bio_opf);
+    let operation = flags & REQ_OP_MASK;
+    let bytes = request.field::<u32>(&OFFSETS.request_data_len);
     // SAFETY: only this bio's own start writes the entry, and that is over.
     let Some(&Started { cgroup, mono_ns, .. }) = (unsafe { STARTED.get(key) }) else {
-        if let (0 | 1, 1.., Some(usage)) = (direction, bytes, usage::of(CgroupId::UNATTRIBUTED)) {
+        let unattributed = usage::of(CgroupId::UNATTRIBUTED);
+        if let (REQ_OP_READ | REQ_OP_WRITE, 1.., Some(usage)) = (operation, bytes, unattributed) {
             add(&mut usage.untimed_requests, 1);
         }
         return;
     };
     let _ = STARTED.remove(key);
     let Some(usage) = usage::of(cgroup) else { return };
-    let took_ns = now_ns().saturating_sub(mono_ns);
-    if flags & load(&AT.preflush) != 0 {
+    let took_ns = now_mono_ns().saturating_sub(mono_ns);
+    if flags & load(&OFFSETS.preflush) != 0 {
         add_one(&mut usage.flushes, took_ns);
     }
-    let (transfers, transferred) = match (direction, bytes) {
-        (0, 1..) => (&mut usage.transfers[0], &mut usage.transferred_bytes[0]),
-        (1, 1..) => (&mut usage.transfers[1], &mut usage.transferred_bytes[1]),
+    let (transfers, transferred) = match (operation, bytes) {
+        (REQ_OP_READ, 1..) => (&mut usage.transfers[0], &mut usage.transferred_bytes[0]),
+        (REQ_OP_WRITE, 1..) => (&mut usage.transfers[1], &mut usage.transferred_bytes[1]),
         _ => return,
     };
     add_one(transfers, took_ns);
@@ -82,13 +90,13 @@ pub fn block_rq_complete(ctx: BtfTracePointContext) {
 fn start(bio: Object) {
     let cgroup = owner_of(bio);
     if !is_look() {
-        // Here and not at completion, which is an interrupt.
-        usage::open(cgroup);
+        // This can allocate, so it is done here and not at completion, which runs in an interrupt.
+        usage::create(cgroup);
     }
     let weight = if is_look() { look::weight_of_request() } else { 1 };
     if weight != 0 {
         // If this fails, the completion counts the loss.
-        let _ = STARTED.insert(bio.0 as u64, Started { cgroup, mono_ns: now_ns(), weight }, 0);
+        let _ = STARTED.insert(bio.0 as u64, Started { cgroup, mono_ns: now_mono_ns(), weight }, 0);
     }
 }
 
@@ -99,33 +107,40 @@ fn complete_in_look(bio: Object, bytes: u32) {
         return;
     };
     let _ = STARTED.remove(bio.0 as u64);
-    // An earlier look can have left it behind.
+    // An older entry was left behind by an earlier look.
     if mono_ns >= look::since_mono_ns() {
-        let whole = bio.follow(&AT.bio_bdev).follow(&AT.bdev_disk).follow(&AT.disk_part0);
-        let key =
-            SumKey { detail: whole.field(&AT.bdev_dev), ..SumKey::new(cgroup, SumKey::REQUESTS) };
-        sums::add_detail(&key, weight * now_ns().saturating_sub(mono_ns), weight);
+        let whole_disk =
+            bio.follow(&OFFSETS.bio_bdev).follow(&OFFSETS.bdev_disk).follow(&OFFSETS.disk_part0);
+        let key = SumKey {
+            detail: whole_disk.field(&OFFSETS.bdev_dev),
+            ..SumKey::new(cgroup, SumKey::REQUESTS)
+        };
+        sums::add_detail(&key, weight * now_mono_ns().saturating_sub(mono_ns), weight);
         let key = SumKey { kind: SumKey::REQUEST_BYTES, ..key };
         sums::add_detail(&key, weight * u64::from(bytes), 0);
     }
 }
 
+/// Whether these programs were loaded for a closer look, and not for the per-cgroup totals.
 #[inline(always)]
 fn is_look() -> bool {
     load(&PROFILE.is_look) != 0
 }
 
-/// A bio names the nearest cgroup that has the I/O controller. If that is the
-/// submitter's, the submitter's own cgroup is as right and more exact. If it is not,
-/// this is writeback or swap for another cgroup.
+/// The cgroup to charge for a bio.
+///
+/// A bio names the nearest cgroup that has the I/O controller. If that is also the submitter's
+/// nearest, the submitter's own cgroup is the more exact answer. If it is not, the bio is writeback
+/// or swap on behalf of the cgroup that it names.
 #[inline(always)]
 fn owner_of(bio: Object) -> CgroupId {
     let submitter = Task::current();
-    let blkcg = bio.follow(&AT.bio_blkg).follow(&AT.blkg_blkcg);
-    let submitters = submitter.0.follow(&AT.task_cgroups).follow(&AT.css_set_io);
-    match KernelCgroup::followed(blkcg.follow(&AT.blkcg_cgroup)) {
-        Some(named) if blkcg.0 != submitters.0 && !blkcg.0.is_null() => named.id(),
-        // A journal's thread writes for everyone, so it is nobody's rival for the disk.
+    let blkcg = bio.follow(&OFFSETS.bio_blkg).follow(&OFFSETS.blkg_blkcg);
+    let submitter_blkcg = submitter.0.follow(&OFFSETS.task_cgroups).follow(&OFFSETS.css_set_io);
+    match KernelCgroup::followed(blkcg.follow(&OFFSETS.blkcg_cgroup)) {
+        Some(named) if blkcg.0 != submitter_blkcg.0 && !blkcg.0.is_null() => named.id(),
+        // A kernel thread, such as a journal's, writes for everyone, so no cgroup is blamed for its
+        // I/O.
         _ if is_look() && submitter.is_kernel_thread() => CgroupId::UNATTRIBUTED,
         _ => submitter.owner(),
     }

@@ -16,7 +16,7 @@ use cgmeter_abi::{CpuState, InstalledGroup, SLOTS, Slice};
 use crate::arithmetic::gap;
 use crate::budget;
 use crate::config::{CONFIG, load};
-use crate::kernel::now_ns;
+use crate::kernel::now_mono_ns;
 use crate::rows::RowRef;
 
 /// One array per slot, because aya clamps a perf event array to the number of CPUs.
@@ -34,6 +34,10 @@ type SlotArray = PerfEventArray<()>;
 /// negative values, so any reading with the top bit set is missing.
 const UNREAD: u64 = u64::MAX;
 
+/// The least time between calibrations. Flushes can come hundreds of times a second, and
+/// calibration need not.
+const CALIBRATION_PERIOD_NS: u64 = 200_000_000;
+
 /// Calls `$visit` with the number and the reading of each slot after the leader's. The
 /// verifier must see which map each call uses, so this cannot be a loop.
 macro_rules! each_member {
@@ -50,17 +54,18 @@ macro_rules! each_member {
     };
 }
 
-/// Reads the group, and charges its deltas for a slice that lasted `held_ns`. If that is no
-/// sample, it only takes the readings.
+/// Reads the group, and charges its deltas for a slice that lasted `held_ns`. If the slice was not
+/// sampled, this only keeps the readings for the next one.
 #[inline(always)]
 pub fn charge(cpu: &mut CpuState, row: RowRef, slice: &Slice, held_ns: u64) {
     budget::count_reads(&mut cpu.budget, 1);
     // A group is on the PMU whole or not at all, so the leader's times hold for every member.
     let (reading, counted_ns) = read_leader(cpu, held_ns);
-    let usable = slice.weight != 0 && !is_missing(reading | cpu.readings[0]);
-    let counted_ns = if usable { counted_ns } else { 0 };
-    // The slices that were skipped are like this one, but without the full path in them. That is
-    // taken to add to each counter at the rate that a reading does.
+    let is_usable = slice.weight != 0 && !is_missing(reading | cpu.readings[0]);
+    let counted_ns = if is_usable { counted_ns } else { 0 };
+    // The skipped slices that this one stands for are taken to be like it, less the work of the
+    // full path. That work is taken to add to each counter at the same rate as a reading of the
+    // group does.
     let copies = slice.weight.wrapping_sub(1);
     let imputed_ns = copies.wrapping_mul(gap(slice.overhead_ns, counted_ns));
     let mut advance = |slot: usize, reading: u64| {
@@ -68,8 +73,9 @@ pub fn charge(cpu: &mut CpuState, row: RowRef, slice: &Slice, held_ns: u64) {
         let mut count = reading.wrapping_sub(last);
         if counted_ns != 0 && !is_missing(reading | last | count) {
             if copies != 0 {
-                let ours = cpu.read_counts[slot] * slice.overhead_ns / cpu.budget.read_ns.max(1);
-                count += copies * gap(ours, count);
+                let overhead_count =
+                    cpu.read_counts[slot] * slice.overhead_ns / cpu.budget.read_ns.max(1);
+                count += copies * gap(overhead_count, count);
             }
             row.add_event(cpu.group.events[slot], count, counted_ns, imputed_ns);
         }
@@ -78,9 +84,12 @@ pub fn charge(cpu: &mut CpuState, row: RowRef, slice: &Slice, held_ns: u64) {
     each_member!(cpu.group, advance);
 }
 
-/// Takes the first readings of a group that has just been installed.
+/// Changes the CPU's counter group, and takes its first readings. The CPU must just have been
+/// flushed.
 #[inline(always)]
-pub fn restart(cpu: &mut CpuState) {
+pub fn install(cpu: &mut CpuState, group: InstalledGroup) {
+    cpu.group = group;
+    cpu.calibrated_ns = 0;
     cpu.readings = read_group(cpu);
 }
 
@@ -90,34 +99,51 @@ pub fn forget(cpu: &mut CpuState) {
     cpu.readings[0] = UNREAD;
 }
 
-/// Measures what the clock costs, and what a reading does in time and in each event, by making one after
-/// another. It keeps the quickest, as the others may hold an interruption.
+/// Calibrates if it is time to. The CPU must just have been flushed, so that its slice starts now.
 #[inline(always)]
-pub fn calibrate(cpu: &mut CpuState) {
+pub fn calibrate_if_due(cpu: &mut CpuState) {
+    let flushed_mono_ns = cpu.slice.since_mono_ns;
+    if flushed_mono_ns.wrapping_sub(cpu.calibrated_ns) >= CALIBRATION_PERIOD_NS {
+        cpu.calibrated_ns = flushed_mono_ns;
+        calibrate(cpu);
+    }
+}
+
+/// Measures how long it takes to read the clock and the group, and how much a reading of the group
+/// adds to each counter. It makes several readings in a row and keeps the quickest, as the others
+/// may have been interrupted.
+#[inline(always)]
+fn calibrate(cpu: &mut CpuState) {
     const TRIALS: u64 = 3;
-    let ticks = [now_ns(), now_ns(), now_ns()];
-    cpu.budget.clock_ns = (ticks[1] - ticks[0]).min(ticks[2] - ticks[1]);
+    let clock_ns = [now_mono_ns(), now_mono_ns(), now_mono_ns()];
+    cpu.budget.clock_ns = (clock_ns[1] - clock_ns[0]).min(clock_ns[2] - clock_ns[1]);
     if cpu.group.len == 0 {
         return;
     }
-    // The slice in progress goes on, so its times must survive.
-    let times = (cpu.enabled_ns, cpu.running_ns, cpu.incomplete_reads);
-    let (mut before, mut before_ns, mut least_ns) = (read_group(cpu), now_ns(), u64::MAX);
+    // The slice in progress goes on, so these readings must not change the fields that it is judged
+    // by.
+    let saved = (cpu.enabled_ns, cpu.running_ns, cpu.incomplete_reads);
+    let mut before = read_group(cpu);
+    let mut before_ns = now_mono_ns();
+    let mut least_ns = u64::MAX;
     for _ in 0..TRIALS {
-        let (after, after_ns) = (read_group(cpu), now_ns());
+        let after = read_group(cpu);
+        let after_ns = now_mono_ns();
         if after_ns - before_ns < least_ns {
             least_ns = after_ns - before_ns;
             cpu.read_counts = core::array::from_fn(|slot| after[slot].wrapping_sub(before[slot]));
         }
-        (before, before_ns) = (after, after_ns);
+        before = after;
+        before_ns = after_ns;
     }
-    (cpu.enabled_ns, cpu.running_ns, cpu.incomplete_reads) = times;
+    (cpu.enabled_ns, cpu.running_ns, cpu.incomplete_reads) = saved;
     cpu.budget.read_ns = least_ns;
     budget::count_reads(&mut cpu.budget, 1 + TRIALS);
     budget::spend(&mut cpu.budget, (1 + TRIALS) * least_ns);
 }
 
-/// Reads those of `columns` that the group has, and no others. It changes nothing that `charge` goes by.
+/// Reads the events of the group that are among `columns`, and no others. It changes nothing that
+/// [`charge`] relies on.
 #[inline(always)]
 pub fn read_columns(
     group: &InstalledGroup,
@@ -144,7 +170,8 @@ pub fn read_columns(
     each_slot!(0 SLOT_0 1 SLOT_1 2 SLOT_2 3 SLOT_3 4 SLOT_4 5 SLOT_5 6 SLOT_6 7 SLOT_7);
 }
 
-/// For how long other users of the PMU have kept the group off it. A pinned group never is.
+/// How long other users of the PMU have kept the group off it. That is always zero for a pinned
+/// group.
 #[inline(always)]
 pub fn off_pmu_ns(group: &InstalledGroup) -> u64 {
     if load(&CONFIG.timed_reads) == 0 {
@@ -178,9 +205,10 @@ fn read_leader(cpu: &mut CpuState, slice_ns: u64) -> (u64, u64) {
     };
     let enabled_ns = value.enabled.wrapping_sub(cpu.enabled_ns);
     let running_ns = value.running.wrapping_sub(cpu.running_ns);
-    (cpu.enabled_ns, cpu.running_ns) = (value.enabled, value.running);
-    // perf's clock is not ours, so a whole slice is counted as exactly the slice.
-    // Both times stand still once the CPU has been offline.
+    cpu.enabled_ns = value.enabled;
+    cpu.running_ns = value.running;
+    // perf has a clock of its own, so a group that ran throughout is counted for exactly the slice.
+    // Both of perf's times stand still once the CPU has been offline.
     if running_ns == enabled_ns && running_ns != 0 {
         return (value.counter, slice_ns);
     }
@@ -195,15 +223,18 @@ fn read_with_times(index: u64) -> Option<bpf_perf_event_value> {
     let size = size_of_val(&value) as u32;
     // SAFETY: the map is a perf event array, and `value` is `size` bytes.
     let status =
-        unsafe { bpf_perf_event_read_value(ptr(&SLOT_0), index, value.as_mut_ptr(), size) };
+        unsafe { bpf_perf_event_read_value(map_ptr(&SLOT_0), index, value.as_mut_ptr(), size) };
+    if status != 0 {
+        return None;
+    }
     // SAFETY: the helper has filled it.
-    (status == 0).then(|| unsafe { value.assume_init() })
+    Some(unsafe { value.assume_init() })
 }
 
 #[inline(always)]
 fn read(slot: &SlotArray, index: u64) -> u64 {
     // SAFETY: the map is a perf event array.
-    unsafe { bpf_perf_event_read(ptr(slot), index) }
+    unsafe { bpf_perf_event_read(map_ptr(slot), index) }
 }
 
 #[inline(always)]
@@ -212,6 +243,6 @@ pub fn is_missing(reading: u64) -> bool {
 }
 
 #[inline(always)]
-fn ptr(slot: &SlotArray) -> *mut c_void {
+fn map_ptr(slot: &SlotArray) -> *mut c_void {
     core::ptr::from_ref(slot).cast_mut().cast()
 }

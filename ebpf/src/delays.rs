@@ -13,13 +13,13 @@ use crate::kernel::{Object, Task, TaskIter};
 use crate::storage::TaskStorage;
 use crate::usage::{self, PROFILE, add};
 
-static AT: &TaskOffsets = &PROFILE.task;
+static OFFSETS: &TaskOffsets = &PROFILE.task;
 
 /// How much of each task's totals is charged.
 #[btf_map]
 static ACCOUNTED: TaskStorage<TaskTotals> = TaskStorage::new();
 
-/// Prints each task's cgroup and network namespace, and charges it.
+/// Reports each task's cgroup and network namespace, and charges the task.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
 extern "C" fn list_tasks(iter: &TaskIter) -> i32 {
@@ -28,12 +28,12 @@ extern "C" fn list_tasks(iter: &TaskIter) -> i32 {
         // With no memory for its storage, the task is charged when the tasks are next listed.
         account(task);
     }
-    let net = task.0.follow(&AT.task_nsproxy).follow(&AT.nsproxy_net_ns);
-    iter.print(&ListedTask {
+    let net = task.0.follow(&OFFSETS.task_nsproxy).follow(&OFFSETS.nsproxy_net_ns);
+    iter.write(&ListedTask {
         cgroup: task.owner(),
         start_mono_ns: task.start_mono_ns(),
-        net_cookie: net.field(&AT.net_cookie),
-        net_inode: net.field::<u32>(&AT.net_inum).into(),
+        net_cookie: net.field(&OFFSETS.net_cookie),
+        net_inode: net.field::<u32>(&OFFSETS.net_inum).into(),
         tid: task.pid(),
         tgid: task.tgid(),
     });
@@ -60,45 +60,55 @@ fn account_exit(task: Task) {
     }
 }
 
-/// Even an exit makes storage. A lookup can also fail for a busy lock, and to take
-/// that for a task never seen would charge its whole life again.
+/// Charges a task, and returns whether it had storage or could be given some.
+///
+/// Storage is created even for a task that is exiting. A plain lookup can also fail because a lock
+/// is busy, and taking that for a task never seen would charge its whole life again.
 #[inline(always)]
 fn account(task: Task) -> bool {
     let totals = totals_of(task);
     let started_after_agent = task.start_mono_ns() >= load(&PROFILE.since_mono_ns);
     let mut initial = if started_after_agent { TaskTotals::default() } else { totals };
-    ACCOUNTED.get(task, Some(&mut initial)).map(|charged| charge(task, &totals, charged)).is_some()
+    let Some(charged) = ACCOUNTED.get(task, Some(&mut initial)) else { return false };
+    charge(task, &totals, charged);
+    true
 }
 
 /// A task has a `task_delay_info` only if delay accounting was on when it was forked.
 #[inline(always)]
 fn delays_of(task: Task) -> Option<Object> {
-    (load(&AT.task_delays) != 0).then(|| task.0.follow(&AT.task_delays))?.non_null()
+    if load(&OFFSETS.task_delays) == 0 {
+        return None;
+    }
+    task.0.follow(&OFFSETS.task_delays).non_null()
 }
 
 #[inline(always)]
 fn totals_of(task: Task) -> TaskTotals {
     let mut totals = TaskTotals {
         runs: task.waits(),
-        real_ns: task.0.field::<u64>(&AT.task_utime) + task.0.field::<u64>(&AT.task_stime),
-        virtual_ns: task.0.field(&AT.task_sum_exec_runtime),
+        real_ns: task.0.field::<u64>(&OFFSETS.task_utime)
+            + task.0.field::<u64>(&OFFSETS.task_stime),
+        virtual_ns: task.0.field(&OFFSETS.task_sum_exec_runtime),
         ..TaskTotals::default()
     };
     if let Some(delays) = delays_of(task) {
         for (cause, delay) in totals.delays.iter_mut().enumerate() {
-            delay.count = delays.field::<u32>(&AT.delay_counts[cause]).into();
-            delay.ns = delays.field(&AT.delay_totals[cause]);
+            delay.count = delays.field::<u32>(&OFFSETS.delay_counts[cause]).into();
+            delay.ns = delays.field(&OFFSETS.delay_totals[cause]);
         }
     }
     totals
 }
 
+/// Adds what is new in a task's totals to its cgroup's.
+///
 /// `list_tasks` can race with the task's exit. Whichever has the older totals then charges nothing,
-/// unless both are between the same two instructions of `advance`.
+/// unless both are between the same two instructions of [`advance`].
 #[inline(always)]
 fn charge(task: Task, now: &TaskTotals, charged: &mut TaskTotals) {
     let cgroup = task.owner();
-    usage::open(cgroup);
+    usage::create(cgroup);
     let Some(usage) = usage::of(cgroup) else { return };
     add(&mut usage.visits, 1);
     add(&mut usage.visits_with_delays, delays_of(task).is_some().into());
@@ -112,13 +122,14 @@ fn charge(task: Task, now: &TaskTotals, charged: &mut TaskTotals) {
     }
 }
 
-/// Moves the last value seen up to a counter that wraps at `BITS`, and returns how far.
+/// Moves `last_seen` up to `now`, and returns how far that was. The counter wraps at `BITS` bits.
+/// If `now` is behind, nothing changes.
 #[inline(always)]
-fn advance<const BITS: u32>(mark: &mut u64, now: u64) -> u64 {
-    let delta = (now.wrapping_sub(*mark) << (64 - BITS)).cast_signed() >> (64 - BITS);
+fn advance<const BITS: u32>(last_seen: &mut u64, now: u64) -> u64 {
+    let delta = (now.wrapping_sub(*last_seen) << (64 - BITS)).cast_signed() >> (64 - BITS);
     if delta <= 0 {
         return 0;
     }
-    *mark = now;
+    *last_seen = now;
     delta.cast_unsigned()
 }

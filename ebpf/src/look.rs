@@ -1,5 +1,6 @@
-//! The programs of a closer look, which are attached only for a while: who wakes whom, which softirqs
-//! interrupt whom, and where in the kernel tasks sleep. [`block`](crate::block) has those for disks.
+//! The programs of a closer look, which are attached only for a while. They find who wakes whom,
+//! which softirqs interrupt whom, and where in the kernel tasks sleep. The programs for disks are
+//! in [`block`](crate::block).
 
 use core::ffi::CStr;
 
@@ -12,10 +13,17 @@ use cgmeter_abi::{CgroupId, CpuState, SHORT_WAIT_NS};
 
 use crate::arithmetic::gap;
 use crate::cpu::ThisCpu;
-use crate::kernel::{Task, TaskIter, now_ns};
-use crate::{budget, sums, tasks};
+use crate::kernel::{Task, TaskIter, now_mono_ns};
+use crate::task_state::Stall;
+use crate::{budget, sums};
 
 const NET_RX_SOFTIRQ: u32 = 3;
+
+// What the hooks cost, in map lookups, beyond the one that `enter` pays for.
+const SKIPPED_REQUEST_LOOKUPS: u64 = 2;
+const TIMED_REQUEST_LOOKUPS: u64 = 10;
+const TIMED_SOFTIRQ_LOOKUPS: u64 = 4;
+const COUNTED_WAKEUP_LOOKUPS: u64 = 2;
 
 #[map]
 static LOOK: Array<LookState> = Array::with_max_entries(1, 0);
@@ -29,31 +37,38 @@ pub fn since_mono_ns() -> u64 {
     LOOK.get(0).map_or(0, |look| look.since_mono_ns)
 }
 
-/// Pays for the hooks on a block request, and returns how many it is to stand for.
+/// Pays for the hooks on a block request, and returns how many requests this one stands for. Zero
+/// means that it is not to be timed.
 #[inline(always)]
 pub fn weight_of_request() -> u64 {
     let Some(CpuState { budget, .. }) = enter() else { return 0 };
     let weight = budget::sample_weight(budget);
-    budget::spend_on_lookups(budget, if weight == 0 { 2 } else { 10 });
+    let lookups = if weight == 0 { SKIPPED_REQUEST_LOOKUPS } else { TIMED_REQUEST_LOOKUPS };
+    budget::spend_on_lookups(budget, lookups);
     weight
 }
 
-/// This CPU's state, with the hook's call paid for.
+/// Pays for the call of a hook, and returns this CPU's state.
 ///
-/// These programs can interrupt one another. They write each word whole, and at worst a little of
+/// These programs can interrupt one another. They write each word whole, so at worst a little of
 /// their cost goes unpaid.
 #[inline(always)]
 fn enter() -> Option<&'static mut CpuState> {
     // SAFETY: the helper has no preconditions.
     let state = ThisCpu::numbered(unsafe { bpf_get_smp_processor_id() })?.state;
     budget::spend_on_lookups(&mut state.budget, 1);
-    let (interrupt, look) = (&mut state.interrupt, since_mono_ns());
+    let interrupt = &mut state.interrupt;
+    let look = since_mono_ns();
     if interrupt.look != look {
-        (interrupt.look, interrupt.is_in_handler, interrupt.softirq_task) = (look, 0, 0);
+        // The state is from an earlier look, which may have ended in the middle of an interrupt.
+        interrupt.look = look;
+        interrupt.is_in_handler = 0;
+        interrupt.softirq_task = 0;
     }
     Some(state)
 }
 
+/// Defines hooks that note whether the CPU is in the handler of an interrupt or a timer.
 macro_rules! handler_hooks {
     ($($name:ident $is_in_handler:literal)*) => {$(
         #[btf_tracepoint]
@@ -69,11 +84,12 @@ handler_hooks! {
     hrtimer_expire_entry 1 hrtimer_expire_exit 0
 }
 
-/// A packet is on its way into this host's network stack, as from the loopback device or a veth.
+/// Notes which task has sent a packet into this host's own network stack, as through the loopback
+/// device or a veth.
 #[btf_tracepoint]
 pub fn netif_rx(_: BtfTracePointContext) {
     if let Some(CpuState { interrupt, .. }) = enter()
-        && interrupt.is_in_handler | interrupt.softirq_task == 0
+        && (interrupt.is_in_handler | interrupt.softirq_task) == 0
     {
         interrupt.sender = Task::current().address();
     }
@@ -85,40 +101,49 @@ pub fn softirq_entry(_: BtfTracePointContext) {
         interrupt.softirq_task = Task::current().address();
         interrupt.softirq_weight = budget::sample_weight(budget);
         if interrupt.softirq_weight != 0 {
-            interrupt.softirq_since_mono_ns = now_ns();
+            interrupt.softirq_since_mono_ns = now_mono_ns();
         }
     }
 }
 
+/// Charges a softirq's time to the cgroup whose task it interrupted.
 #[btf_tracepoint]
 pub fn softirq_exit(ctx: BtfTracePointContext) {
     let Some(CpuState { interrupt, budget, .. }) = enter() else { return };
-    let (task, vector) = (Task::current(), ctx.arg::<u32>(0));
-    let is_own =
+    let task = Task::current();
+    let vector = ctx.arg::<u32>(0);
+    let is_own_packet =
         vector == NET_RX_SOFTIRQ && core::mem::take(&mut interrupt.sender) == task.address();
     let has_entered = core::mem::take(&mut interrupt.softirq_task) == task.address();
     if has_entered && interrupt.softirq_weight != 0 && !task.is_idle() {
-        let ns = interrupt.softirq_weight * gap(interrupt.softirq_since_mono_ns, now_ns());
+        let ns = interrupt.softirq_weight * gap(interrupt.softirq_since_mono_ns, now_mono_ns());
         sums::add_detail(
             &SumKey::new(task.owner(), SumKey::SOFTIRQS),
             ns,
-            if is_own { ns } else { 0 },
+            if is_own_packet { ns } else { 0 },
         );
-        if !is_own {
+        if !is_own_packet {
             // SAFETY: the helper has no preconditions.
             let words = [unsafe { bpf_get_smp_processor_id() }.into(), 0];
-            let (cgroup, kind) = (CgroupId::UNATTRIBUTED, SumKey::SOFTIRQ_ON_CPU);
-            sums::add_detail(&SumKey { cgroup, kind, detail: vector, words }, ns, 0);
+            let key = SumKey {
+                cgroup: CgroupId::UNATTRIBUTED,
+                kind: SumKey::SOFTIRQ_ON_CPU,
+                detail: vector,
+                words,
+            };
+            sums::add_detail(&key, ns, 0);
         }
-        budget::spend_on_lookups(budget, 4);
+        budget::spend_on_lookups(budget, TIMED_SOFTIRQ_LOOKUPS);
     }
 }
 
-/// Unlike `sched_wakeup`, it runs where the waker does.
+/// Sums the sleeps that a task of another cgroup ends. Unlike `sched_wakeup`, this tracepoint fires
+/// in the waker's context.
 #[btf_tracepoint]
 pub fn sched_waking(ctx: BtfTracePointContext) {
     let Some(CpuState { interrupt, budget, .. }) = enter() else { return };
-    let (waker, task) = (Task::current(), Task::arg(&ctx, 0));
+    let waker = Task::current();
+    let task = Task::arg(&ctx, 0);
     // An interrupt has nothing to do with the task that it interrupted, unless it delivers that
     // task's own packet.
     let is_in_softirq = interrupt.softirq_task == waker.address();
@@ -127,49 +152,68 @@ pub fn sched_waking(ctx: BtfTracePointContext) {
     if is_interrupt || waker.is_kernel_thread() || task.is_kernel_thread() || task.is_stalled() {
         return;
     }
-    let (cgroup, words) = (task.owner(), [waker.owner().0, 0]);
-    let Some(queue) = waker.queue().filter(|_| cgroup.0 != words[0]) else { return };
-    let now_rq_ns = queue.rq().clock_ns();
+    let cgroup = task.owner();
+    let waker_cgroup = waker.owner();
+    let Some(cfs_rq) = waker.cfs_rq() else { return };
+    if cgroup == waker_cgroup {
+        return;
+    }
+    let now_rq_ns = cfs_rq.rq().clock_ns();
     let mut slept_ns = task.off_cpu_ns(now_rq_ns);
     let mut weight = 1;
     if slept_ns > SHORT_WAIT_NS {
-        slept_ns = slept_ns.min(gap(interrupt.look, now_ns()));
+        // Only the part of the sleep that lies within this look counts.
+        slept_ns = slept_ns.min(gap(interrupt.look, now_mono_ns()));
     } else {
         weight = budget::sample_weight(budget);
     }
     if weight != 0 {
-        let key = SumKey { cgroup, kind: SumKey::WAKEUPS, detail: 0, words };
+        let key = SumKey { cgroup, kind: SumKey::WAKEUPS, detail: 0, words: [waker_cgroup.0, 0] };
         sums::add_detail(&key, weight * slept_ns, weight);
-        budget::spend_on_lookups(budget, 2);
+        budget::spend_on_lookups(budget, COUNTED_WAKEUP_LOOKUPS);
     }
 }
 
-/// Prints where the stalled tasks are, or else every task.
+/// Reports the kernel stacks of the stalled tasks, or of every task if the agent asks for that.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
 extern "C" fn sample_stacks(iter: &TaskIter) -> i32 {
     let Some(task) = iter.task().filter(|task| !task.is_kernel_thread()) else { return 0 };
-    let stall = if task.is_stalled() { tasks::stall_of(task).map(|it| it.kind()) } else { None };
-    if stall.is_some() || LOOK.get(0).is_some_and(|look| look.samples_all != 0) {
-        let (cgroup, tgid, stall) = (task.owner(), task.tgid(), stall.unwrap_or(0));
-        let mut sampled = SampledTask { cgroup, tgid, stall, frames: Default::default() };
+    let stall_kind =
+        if task.is_stalled() { Stall::of(task).map(|stall| stall.kind()) } else { None };
+    if stall_kind.is_some() || LOOK.get(0).is_some_and(|look| look.samples_all != 0) {
+        let mut sampled = SampledTask {
+            cgroup: task.owner(),
+            tgid: task.tgid(),
+            stall: stall_kind.unwrap_or(0),
+            frames: Default::default(),
+        };
         if !task.is_runnable() {
             task.read_stack(&mut sampled.frames);
         }
-        iter.print(&sampled);
+        iter.write(&sampled);
     }
     0
 }
 
-/// Puts the name of the function at an address into `SYMBOL`. It is never attached. `/proc/kallsyms`
-/// would need `CAP_SYSLOG`, and megabytes.
+/// Puts the name of the kernel function at an address into `SYMBOL`. The agent runs this program
+/// itself, and never attaches it. Reading `/proc/kallsyms` instead would need `CAP_SYSLOG`, and
+/// megabytes of memory.
 #[raw_tracepoint]
 pub fn name_function(ctx: RawTracePointContext) {
     static FORMAT: &CStr = c"%ps";
-    let (address, Some(name)) = (ctx.arg::<u64>(0), SYMBOL.get_ptr_mut(0)) else { return };
-    let (size, arguments) = (SYMBOL_BYTES as u32, (&raw const address).cast_mut());
+    let address = ctx.arg::<u64>(0);
+    let Some(name) = SYMBOL.get_ptr_mut(0) else { return };
+    let size = SYMBOL_BYTES as u32;
+    let mut arguments = address;
     // SAFETY: `name` is `size` bytes, and the format takes the one argument.
     unsafe {
-        bpf_snprintf(name.cast(), size, FORMAT.as_ptr().cast(), arguments, size_of::<u64>() as u32)
+        bpf_snprintf(
+            name.cast(),
+            size,
+            FORMAT.as_ptr().cast(),
+            &raw mut arguments,
+            size_of::<u64>() as u32,
+        )
     };
 }

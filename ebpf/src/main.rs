@@ -6,11 +6,22 @@
 //! is allocated elsewhere: task storage in `task_newtask` and `sweep`, rows in
 //! `cgroup_mkdir` and by the agent, and the rest as the programs load.
 //!
-//! A switch takes one of two paths. [`budget`] chooses: the full one, in [`cpu`], or else
-//! [`short_path`].
+//! A switch takes one of two paths. [`budget`] chooses: [`full_path`] or [`short_path`].
 //!
 //! LLVM does not move unlikely BPF code out of the way, so what a switch seldom
 //! needs is in `#[cold]` functions, and the rest is inlined into one short run.
+//!
+//! The modules form layers. Each imports only from the modules that come before it in this list.
+//!
+//! 1. Helpers: [`arithmetic`], [`verifier`], [`config`] and [`losses`].
+//! 2. Views of the kernel: [`kernel`], [`storage`] and [`totals`].
+//! 3. Shared state: [`cpu`], [`rows`], [`sums`], [`usage`], [`timeline`], [`arrivals`], [`sweeps`],
+//!    [`notices`], [`sleepers`], [`wait`], [`quota`] and [`task_state`].
+//! 4. Accounting: [`budget`], [`counters`], [`affinity`], [`blame`], [`tasks`], [`stalls`] and
+//!    [`processes`].
+//! 5. The two paths through a switch: [`full_path`] and [`short_path`].
+//! 6. The optional programs: [`progress`], [`delays`], [`look`] and [`block`].
+//! 7. The main programs, in this file.
 
 #![no_std]
 #![no_main]
@@ -27,6 +38,7 @@ mod config;
 mod counters;
 mod cpu;
 mod delays;
+mod full_path;
 mod kernel;
 mod look;
 mod losses;
@@ -41,11 +53,13 @@ mod stalls;
 mod storage;
 mod sums;
 mod sweeps;
+mod task_state;
 mod tasks;
 mod timeline;
 mod totals;
 mod usage;
 mod verifier;
+mod wait;
 
 use aya_ebpf::macros::{btf_tracepoint, fentry, raw_tracepoint};
 use aya_ebpf::programs::{BtfTracePointContext, FEntryContext, RawTracePointContext};
@@ -54,56 +68,69 @@ use cgmeter_abi::InstalledGroup;
 
 use crate::config::{CONFIG, load};
 use crate::cpu::ThisCpu;
-use crate::kernel::{KernelCgroup, Object, Queue, Task, TaskIter};
+use crate::kernel::{CfsRq, KernelCgroup, Object, Task, TaskIter};
 
 #[btf_tracepoint(function = "sched_switch")]
 pub fn sched_switch(ctx: BtfTracePointContext) {
-    let (prev, next): (Task, Task) = (Task::arg(&ctx, 1), Task::arg(&ctx, 2));
-    let Some(rq) = prev.queue().map(Queue::rq) else {
-        return ThisCpu::running(prev).map_or((), |cpu| cpu.switch(prev, next));
+    let prev = Task::arg(&ctx, 1);
+    let next = Task::arg(&ctx, 2);
+    let Some(rq) = prev.cfs_rq().map(CfsRq::rq) else {
+        // Without `CONFIG_FAIR_GROUP_SCHED` no task leads to the run queue's clock, which the short
+        // path needs.
+        if let Some(cpu) = ThisCpu::running(prev) {
+            full_path::switch(cpu, prev, next);
+        }
+        return;
     };
-    if let Some(mut cpu) = ThisCpu::numbered(rq.cpu())
-        && !short_path::try_switch(&mut cpu, rq, prev, next)
-        && !short_path::try_after_stalls(cpu.reborrow(), prev, next, ctx.arg::<u64>(0) != 0)
-    {
-        cpu.switch(prev, next);
+    let Some(mut cpu) = ThisCpu::numbered(rq.cpu()) else { return };
+    if short_path::try_switch(&mut cpu, rq, prev, next) {
+        return;
+    }
+    let is_preempted = ctx.arg::<u64>(0) != 0;
+    if !short_path::try_after_stalls(cpu.reborrow(), prev, next, is_preempted) {
+        full_path::switch(cpu, prev, next);
     }
 }
 
 /// Brings this CPU's charges up to date, and optionally changes its counter group. Its arguments
 /// are a [`FlushArguments`](cgmeter_abi::FlushArguments).
 ///
-/// It is never attached. The agent runs it on each CPU with `BPF_PROG_TEST_RUN`,
-/// which cannot interleave with `sched_switch`: that has interrupts off, and this
+/// This program is never attached. The agent runs it on each CPU with `BPF_PROG_TEST_RUN`. It
+/// cannot interleave with `sched_switch`, because `sched_switch` has interrupts off and `flush`
 /// runs in an interrupt or with preemption off.
 #[raw_tracepoint]
 pub fn flush(ctx: RawTracePointContext) {
     let current = Task::current();
     let Some(mut cpu) = ThisCpu::running(current) else { return };
-    cpu.flush(current);
-    budget::spend(&mut cpu.state.budget, ctx.arg(0));
+    full_path::flush(&mut cpu, current);
+    let interrupts_ns = ctx.arg(0);
+    budget::spend(&mut cpu.state.budget, interrupts_ns);
     cpu.state.budget.wakeup_ns = ctx.arg(1);
-    if ctx.arg::<u64>(2) != 0 {
+    let installs_group = ctx.arg::<u64>(2) != 0;
+    if installs_group {
         let events = ctx.arg::<u64>(4).to_ne_bytes();
-        cpu.install(InstalledGroup { len: ctx.arg(3), events, index: ctx.arg(5) });
+        let group = InstalledGroup { len: ctx.arg(3), events, index: ctx.arg(5) };
+        counters::install(cpu.state, group);
     } else if !current.is_idle() {
         blame::reset_sample_period(&mut cpu.state.sampler);
     }
-    cpu.calibrate_if_due();
+    counters::calibrate_if_due(cpu.state);
 }
 
-/// Attached until it is known whether `run_delay` can include sleep.
+/// Watches for tasks that are migrated as they sleep. It is attached until the agent knows whether
+/// this kernel's `run_delay` can include sleep.
 #[btf_tracepoint(function = "sched_migrate_task")]
 pub fn sched_migrate_task(ctx: BtfTracePointContext) {
     sleepers::note_migration(Task::arg(&ctx, 0));
 }
 
-/// Attached only while `run_delay` may include sleep.
+/// Takes sleep off a task's waiting time. It is attached only while `run_delay` may include sleep.
 #[btf_tracepoint(function = "sched_wakeup")]
 pub fn sched_wakeup(ctx: BtfTracePointContext) {
     tasks::wake(Task::arg(&ctx, 0));
 }
 
+/// Allocates a new task's storage.
 #[btf_tracepoint(function = "task_newtask")]
 pub fn task_newtask(ctx: BtfTracePointContext) {
     let task = Task::arg(&ctx, 0);
@@ -118,7 +145,7 @@ pub fn wake_up_new_task(ctx: FEntryContext) {
     tasks::track_new_task(Task(Object(ctx.arg(0))));
 }
 
-/// Gives storage to the tasks that have none, and prints the waits still in progress.
+/// Gives storage to the tasks that have none, and reports the waits still in progress.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
 extern "C" fn sweep(iter: &TaskIter) -> i32 {
@@ -126,7 +153,12 @@ extern "C" fn sweep(iter: &TaskIter) -> i32 {
         sweeps::begin();
     }
     match iter.task() {
-        Some(task) => tasks::sweep(task).iter().for_each(|waiting| _ = iter.print(waiting)),
+        Some(task) => {
+            let ongoing = tasks::sweep(task);
+            if let Some(wait) = &ongoing {
+                iter.write(wait);
+            }
+        }
         None => sweeps::end(),
     }
     0
@@ -136,10 +168,13 @@ extern "C" fn sweep(iter: &TaskIter) -> i32 {
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
 extern "C" fn settle(iter: &TaskIter) -> i32 {
-    iter.task().and_then(tasks::settle);
+    if let Some(task) = iter.task() {
+        tasks::settle(task);
+    }
     0
 }
 
+/// Creates a new cgroup's row, and tells the agent its name.
 #[btf_tracepoint(function = "cgroup_mkdir")]
 pub fn cgroup_mkdir(ctx: BtfTracePointContext) {
     let Some(cgroup) = KernelCgroup::followed_arg(&ctx, 0) else { return };
@@ -155,7 +190,8 @@ pub fn cgroup_mkdir(ctx: BtfTracePointContext) {
     notices::send_mkdir(cgroup);
 }
 
-/// The row stays: a task's last switch can follow the `rmdir`.
+/// Tells the agent that a cgroup is gone. Its row stays, because a task's last switch can follow
+/// the `rmdir`.
 #[btf_tracepoint(function = "cgroup_rmdir")]
 pub fn cgroup_rmdir(ctx: BtfTracePointContext) {
     if let Some(cgroup) = KernelCgroup::followed_arg(&ctx, 0) {
@@ -163,25 +199,29 @@ pub fn cgroup_rmdir(ctx: BtfTracePointContext) {
     }
 }
 
-/// Fires once per move, on the mover's CPU. That is enough for a task that moves
-/// itself; the agent handles the notice by flushing any other CPU that runs a moved task.
+/// Fires once per move, on the CPU of the task that asked for the move. Flushing that CPU is enough
+/// for a task that moves itself. The agent handles the notice by flushing any other CPU that runs a
+/// moved task.
 ///
-/// The tracepoint holds `trace_cgroup_path_lock` with interrupts off, so nothing
-/// else writes this CPU's state meanwhile. With `PREEMPT_RT` they stay on, and this
-/// CPU is left to the agent too.
+/// The tracepoint holds `trace_cgroup_path_lock` with interrupts off, so nothing else writes this
+/// CPU's state meanwhile. With `PREEMPT_RT` interrupts stay on, so the agent flushes this CPU too.
 #[btf_tracepoint(function = "cgroup_attach_task")]
 pub fn cgroup_attach_task(ctx: BtfTracePointContext) {
     let Some(cgroup) = KernelCgroup::followed_arg(&ctx, 0) else {
-        return notices::count_move_in_another_hierarchy();
+        notices::count_move_in_another_hierarchy();
+        return;
     };
     if load(&CONFIG.preempt_rt) == 0
         && let Some(mut cpu) = ThisCpu::running(Task::current())
     {
-        cpu.flush(Task::current());
-        let ns = cpu.state.budget.each_full_ns;
-        budget::spend(&mut cpu.state.budget, ns);
+        full_path::flush(&mut cpu, Task::current());
+        // A flush is taken to cost as much as a switch by the full path.
+        let cost_ns = cpu.state.budget.each_full_ns;
+        budget::spend(&mut cpu.state.budget, cost_ns);
     }
-    notices::send_move(cgroup, Task::arg(&ctx, 2), ctx.arg::<u64>(3) != 0);
+    let moved = Task::arg(&ctx, 2);
+    let is_whole_process = ctx.arg::<u64>(3) != 0;
+    notices::send_move(cgroup, moved, is_whole_process);
 }
 
 /// The kernel lets only GPL-compatible programs read its structures.

@@ -4,7 +4,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, RingBuf};
 use cgmeter_abi::{CgroupId, NAME_BYTES, Notice};
 
-use crate::kernel::{KernelCgroup, Task, now_ns};
+use crate::kernel::{KernelCgroup, Task, now_mono_ns};
 use crate::losses;
 
 #[map]
@@ -16,7 +16,8 @@ struct MkdirNotice {
     name: [u8; NAME_BYTES],
 }
 
-/// Too large for the stack. One is enough, as `cgroup_mutex` serialises every `mkdir`.
+/// A buffer for a notice that is too large for the stack. One is enough, as `cgroup_mutex`
+/// serialises every `mkdir`.
 #[map]
 static MKDIR_NOTICE: Array<MkdirNotice> = Array::with_max_entries(1, 0);
 
@@ -29,7 +30,7 @@ pub fn send_rmdir(cgroup: KernelCgroup) {
     send(notice(Notice::RMDIR, cgroup));
 }
 
-#[inline(always)]
+#[inline]
 pub fn send_move(to: KernelCgroup, task: Task, is_whole_process: bool) {
     let tgid = if is_whole_process { task.tgid().into() } else { 0 };
     send(Notice { task: task.address(), tgid, ..notice(Notice::ATTACH, to) });
@@ -43,11 +44,18 @@ pub fn count_move_in_another_hierarchy() {
     }
 }
 
-/// If the ring is full, the agent finds out within a second anyway.
+/// Says that a task was migrated as it slept. If the ring is full, no loss is counted, as the agent
+/// finds out within a second anyway.
 #[inline(always)]
 pub fn send_migrated_sleeper() {
-    let (kind, none) = (Notice::MIGRATED_SLEEPER, CgroupId::UNATTRIBUTED);
-    let notice = Notice { kind, cgroup: none, parent: none, mono_ns: now_ns(), task: 0, tgid: 0 };
+    let notice = Notice {
+        kind: Notice::MIGRATED_SLEEPER,
+        cgroup: CgroupId::UNATTRIBUTED,
+        parent: CgroupId::UNATTRIBUTED,
+        mono_ns: now_mono_ns(),
+        task: 0,
+        tgid: 0,
+    };
     let _ = NOTICES.output::<Notice>(notice, 0);
 }
 
@@ -56,8 +64,9 @@ fn send(notice: Notice) {
     count_if_lost(NOTICES.output::<Notice>(notice, 0).ok());
 }
 
-/// Sends the name now, since the cgroup may be gone before the agent could look.
-/// The tracepoint's own path is cut at 1,023 bytes; a parent and a name are whole.
+/// Sends a new cgroup's name now, since the cgroup may be gone before the agent could look. The
+/// tracepoint's own path is cut at 1,023 bytes, so the notice has the parent's id and the whole
+/// name instead.
 #[inline(always)]
 pub fn send_mkdir(cgroup: KernelCgroup) {
     count_if_lost(try_send_mkdir(cgroup));
@@ -69,6 +78,7 @@ fn try_send_mkdir(cgroup: KernelCgroup) -> Option<()> {
     // SAFETY: the caller holds `cgroup_mutex`, so nothing else uses the buffer.
     let MkdirNotice { notice: head, name } = unsafe { &mut *mkdir };
     *head = notice(Notice::MKDIR, cgroup);
+    // The remainder shows the verifier that the length is in bounds, and the last byte is the NUL.
     let len = size_of::<Notice>() + cgroup.read_name(name)? % NAME_BYTES + 1;
     // SAFETY: `len` is at most the size of a `MkdirNotice`, which has no padding.
     let bytes = unsafe { core::slice::from_raw_parts(mkdir.cast::<u8>(), len) };
@@ -77,8 +87,9 @@ fn try_send_mkdir(cgroup: KernelCgroup) -> Option<()> {
 
 #[inline(always)]
 fn notice(kind: u64, cgroup: KernelCgroup) -> Notice {
-    let (cgroup, parent) = (cgroup.id(), cgroup.parent().id());
-    Notice { kind, cgroup, parent, mono_ns: now_ns(), task: 0, tgid: 0 }
+    let id = cgroup.id();
+    let parent = cgroup.parent().id();
+    Notice { kind, cgroup: id, parent, mono_ns: now_mono_ns(), task: 0, tgid: 0 }
 }
 
 #[inline(always)]

@@ -1,23 +1,24 @@
 //! Finds the part of a wait that passed under a CPU quota.
 //!
-//! Each queue sums the time for which it was throttled, but does not say when. A
-//! throttling ends no later than the first of the queue's tasks gets the CPU after it,
-//! so that task's arrival is taken as its end.
+//! Each `cfs_rq` sums the time for which it was throttled, but does not say when. A throttling ends
+//! no later than the moment at which the first of its tasks gets the CPU again, so that task's
+//! arrival is taken as its end.
 
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 
-use crate::blame::Wait;
-use crate::kernel::Queue;
+use crate::kernel::CfsRq;
+use crate::wait::Wait;
 
-/// A queue's throttled time, as of some earlier moment.
+/// The address of a `cfs_rq`, and its total throttled time at some moment.
 #[repr(C)]
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct ThrottledTime {
-    queue: u64,
+    cfs_rq: u64,
     throttled_ns: u64,
 }
 
+/// One period for which a `cfs_rq` was throttled: its length and its end.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Throttling {
@@ -25,7 +26,7 @@ pub struct Throttling {
     pub end_rq_ns: u64,
 }
 
-/// The latest throttling of one of this CPU's queues.
+/// The latest throttling of one `cfs_rq` of this CPU.
 #[repr(C)]
 struct LatestThrottling {
     seen: ThrottledTime,
@@ -34,27 +35,32 @@ struct LatestThrottling {
 
 const CACHE_BITS: u32 = 8;
 
-/// A cache, by a hash of the cgroup. It serves tasks that come from another CPU, and
-/// tells those that slept through a throttling from those that waited through it.
+/// 2^64 divided by the golden ratio, which spreads nearby ids over the cache.
+const HASH_MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// A cache, indexed by a hash of the cgroup. It serves tasks that come from another CPU, and so
+/// have no earlier reading of this `cfs_rq`. It also tells the tasks that slept through a
+/// throttling from those that waited through it.
 #[map]
 static LATEST: PerCpuArray<LatestThrottling> = PerCpuArray::with_max_entries(1 << CACHE_BITS, 0);
 
 impl ThrottledTime {
     #[inline(always)]
-    pub fn of(queue: Queue) -> Self {
-        Self { queue: queue.address(), throttled_ns: queue.throttled_ns() }
+    pub fn of(cfs_rq: CfsRq) -> Self {
+        Self { cfs_rq: cfs_rq.address(), throttled_ns: cfs_rq.throttled_ns() }
     }
 
     #[inline(always)]
-    pub fn is_nil(self) -> bool {
+    pub fn is_zero(self) -> bool {
         self.throttled_ns == 0
     }
 
-    /// The delta, or `otherwise` if the two are of different queues. Given an `Option`, the
-    /// compiler loads a `None`'s payload, and Linux 6.1 finds an "invalid read from stack".
+    /// The throttled time since `earlier`, or `otherwise` if that is of another `cfs_rq`. It does
+    /// not use an `Option`, because the compiler loads a `None`'s payload, and Linux 6.1 then finds
+    /// an "invalid read from stack".
     #[inline(always)]
     pub fn since_or(self, earlier: &Self, otherwise: u64) -> u64 {
-        if self.queue == earlier.queue {
+        if self.cfs_rq == earlier.cfs_rq {
             self.throttled_ns.saturating_sub(earlier.throttled_ns)
         } else {
             otherwise
@@ -62,15 +68,15 @@ impl ThrottledTime {
     }
 }
 
-/// How long the queue that a task last ran from has been throttled since. While it still
-/// is, that is longer than any wait.
+/// How long the `cfs_rq` that a task last ran from has been throttled since `before`. While it is
+/// still throttled, the result is longer than any wait.
 #[inline(always)]
 pub fn since(before: &ThrottledTime) -> u64 {
-    Queue::throttled_ns_at(before.queue).saturating_sub(before.throttled_ns)
+    CfsRq::throttled_ns_at(before.cfs_rq).saturating_sub(before.throttled_ns)
 }
 
-/// The throttling within the last `local_ns` of a wait. The task saw `before` at the end of
-/// its previous wait.
+/// The throttling within the last `local_ns` of a wait. `before` was read at the end of the task's
+/// previous wait, and `now` at the end of this one.
 #[inline(always)]
 pub fn within(
     wait: &Wait,
@@ -78,10 +84,10 @@ pub fn within(
     before: &ThrottledTime,
     now: ThrottledTime,
 ) -> Throttling {
-    if now.is_nil() {
+    if now.is_zero() {
         return Throttling::default();
     }
-    let hash = wait.target.cgroup.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CACHE_BITS);
+    let hash = wait.target.cgroup.0.wrapping_mul(HASH_MULTIPLIER) >> (u64::BITS - CACHE_BITS);
     let Some(latest) = LATEST.get_ptr_mut(hash as u32) else { return Throttling::default() };
     // SAFETY: the value is this CPU's, and no two callers interleave on one CPU.
     let latest = unsafe { &mut *latest };
@@ -93,7 +99,7 @@ pub fn within(
         };
     }
     let end_rq_ns = latest.throttling.end_rq_ns.min(wait.end_rq_ns);
-    let room_ns = end_rq_ns.saturating_sub(wait.end_rq_ns - local_ns);
-    let ns = now.since_or(before, latest.throttling.ns).min(room_ns);
+    let overlap_ns = end_rq_ns.saturating_sub(wait.end_rq_ns - local_ns);
+    let ns = now.since_or(before, latest.throttling.ns).min(overlap_ns);
     Throttling { ns, end_rq_ns }
 }

@@ -21,11 +21,12 @@ use crate::losses;
 use crate::totals::Totals;
 use crate::verifier::ReturnsNothing;
 
-/// The agent has it preallocated on the kernels that need that.
+/// The agent makes this map preallocated on the kernels that need that.
 #[map]
 static ROWS: HashMap<RowKey, KernelRow> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 
-/// Spares the other cgroups a search for a shard that they do not have.
+/// Says which cgroups have more than one shard. That spares the others a search for a shard that
+/// they do not have.
 #[map]
 static SHARDED: Array<ShardMasks> = Array::with_max_entries(1, 0);
 
@@ -33,6 +34,7 @@ static SHARDED: Array<ShardMasks> = Array::with_max_entries(1, 0);
 #[unsafe(no_mangle)]
 static EMPTY_ROW: KernelRow = unsafe { core::mem::zeroed() };
 
+/// Creates a cgroup's shard 0. The error is an `errno`.
 #[inline(always)]
 #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit on the stack")]
 pub fn create(cgroup: CgroupId) -> Result<(), i32> {
@@ -43,10 +45,11 @@ pub fn create(cgroup: CgroupId) -> Result<(), i32> {
 /// the row for unattributed work.
 #[inline(always)]
 pub fn find(cgroup: CgroupId, cpu: u32) -> Option<RowRef> {
-    let own = (cpu >> load(&CONFIG.shard_shift)) as u8;
-    get(cgroup, own & SHARDED.get(0)?.mask(cgroup)).or_else(|| fall_back(cgroup, own))
+    let shard = (cpu >> load(&CONFIG.shard_shift)) as u8;
+    get(cgroup, shard & SHARDED.get(0)?.mask(cgroup)).or_else(|| fall_back(cgroup, shard))
 }
 
+/// Finds the cgroup's shard 0, or failing that the row for unattributed work.
 #[cold]
 #[inline(never)]
 fn fall_back(cgroup: CgroupId, shard: u8) -> Option<RowRef> {
@@ -59,6 +62,13 @@ fn fall_back(cgroup: CgroupId, shard: u8) -> Option<RowRef> {
 #[inline(always)]
 fn get(cgroup: CgroupId, shard: u8) -> Option<RowRef> {
     NonNull::new(ROWS.get_ptr_mut(RowKey::new(cgroup, shard))?).map(RowRef)
+}
+
+/// The owner of a CPU, and the row that its task is charged to.
+#[derive(Clone, Copy)]
+pub struct ChargeTarget {
+    pub cgroup: CgroupId,
+    pub row: RowRef,
 }
 
 /// A row that other CPUs may be adding to as well.
@@ -78,7 +88,8 @@ macro_rules! add {
 }
 
 impl RowRef {
-    /// `observed_ns` of it is in a slice whose start and end the full path sees.
+    /// Adds `ns` of CPU time. `observed_ns` is the part of it that lies in a slice whose start and
+    /// end the full path sees.
     #[inline(always)]
     pub fn add_cpu_time(self, ns: u64, observed_ns: u64) {
         add!(self, sched.cpu_ns, ns);
@@ -87,14 +98,15 @@ impl RowRef {
         }
     }
 
-    /// Its copies are like it, but without the full path in them.
+    /// Adds a slice that lasted `held_ns`. A slice of weight `n` also stands for `n - 1` skipped
+    /// ones, which are taken to be as long, less the time that the full path took.
     #[inline(always)]
     pub fn add_slice(self, slice: &Slice, held_ns: u64) {
         add!(self, sched.held_ns, held_ns);
         if slice.weight > 1 {
-            let imputed = |ns| (slice.weight - 1) * gap(slice.overhead_ns, ns);
-            add!(self, sched.sampling.imputed_cpu_ns, imputed(slice.cpu_ns));
-            add!(self, sched.sampling.imputed_held_ns, imputed(held_ns));
+            let imputed_ns = |ns| (slice.weight - 1) * gap(slice.overhead_ns, ns);
+            add!(self, sched.sampling.imputed_cpu_ns, imputed_ns(slice.cpu_ns));
+            add!(self, sched.sampling.imputed_held_ns, imputed_ns(held_ns));
         }
     }
 
@@ -108,8 +120,8 @@ impl RowRef {
         }
     }
 
-    /// Adds a wait from a window of this weight, and returns the wait's own. No long one is ever
-    /// skipped, so each stands for itself.
+    /// Adds a wait from a window of this weight, and returns the weight that the wait got. A long
+    /// wait is never skipped, so it stands only for itself.
     #[inline(always)]
     pub fn add_wait(self, ns: u64, weight: u64) -> u64 {
         let weight = if ns > SHORT_WAIT_NS { 1 } else { weight };
@@ -126,6 +138,7 @@ impl RowRef {
         weight
     }
 
+    /// Adds what a task did while its switches took the short path.
     #[inline(always)]
     pub fn add_skipped(self, totals: &Totals) {
         self.add_cpu_time(totals.runtime_ns, 0);
@@ -133,7 +146,8 @@ impl RowRef {
         self.add_skipped_waits(totals.waits, totals.run_delay_ns);
     }
 
-    /// They are long only if the kernel skipped a switch, and then share their mean's bucket.
+    /// Adds waits of which only the number and the sum are known. They can be long only if the
+    /// kernel skipped a switch. In that case they all go into the bucket of their mean.
     #[cold]
     #[inline(never)]
     pub fn add_skipped_waits(self, count: u64, total_ns: u64) {
@@ -141,7 +155,7 @@ impl RowRef {
         add!(self, sched.wait_ns, total_ns);
         let Some(mean_ns) = total_ns.checked_div(count) else { return };
         if mean_ns > SHORT_WAIT_NS {
-            let bucket = search(mean_ns);
+            let bucket = search_buckets(mean_ns);
             add!(self, sched.waits[bucket], count as u32);
         } else {
             add!(self, sched.sampling.skipped_waits, count);
@@ -175,13 +189,14 @@ impl RowRef {
 #[inline(always)]
 fn bucket_of(wait_ns: u64) -> usize {
     let cell = (wait_ns / TABLE_CELL_NS) as usize % TABLE_CELLS;
-    // The guess is never too high, so it is right unless the wait is beyond it.
+    // The table gives the bucket of the cell's shortest wait. That is never too high, so it is
+    // right unless the wait is beyond the bucket's bound.
     let guess = usize::from(load(&CONFIG.bucket_table[cell])) % WAIT_BUCKETS;
-    if wait_ns <= load(&CONFIG.wait_bounds_ns[guess]) { guess } else { search(wait_ns) }
+    if wait_ns <= load(&CONFIG.wait_bounds_ns[guess]) { guess } else { search_buckets(wait_ns) }
 }
 
 #[cold]
 #[inline(never)]
-fn search(wait_ns: u64) -> usize {
+fn search_buckets(wait_ns: u64) -> usize {
     count_below::<WAIT_BUCKETS>(wait_ns, |bucket| load(&CONFIG.wait_bounds_ns[bucket]))
 }

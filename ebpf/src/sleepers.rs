@@ -15,20 +15,24 @@ use crate::notices;
 #[map]
 static SLEEPERS: Array<MigratedSleepers> = Array::with_max_entries(1, 0);
 
-/// Follows this task to its wakeup, in place of the one before it.
+/// If the task is being migrated as it sleeps, follows it to its wakeup. Only the latest such task
+/// is followed.
 #[inline(always)]
 pub fn note_migration(task: Task) {
     if task.is_dequeue_delayed()
         && let Some(sleepers) = get()
     {
-        (sleepers.task, sleepers.voluntary_switches) = (task.address(), task.voluntary_switches());
+        let voluntary_switches = task.voluntary_switches();
+        sleepers.task = task.address();
+        sleepers.voluntary_switches = voluntary_switches;
         if core::mem::replace(&mut sleepers.seen, 1) == 0 {
             notices::send_migrated_sleeper();
         }
     }
 }
 
-/// For a task that was migrated before the agent started.
+/// Notes that a sleeping task has its `last_queued` set. A sweep finds such tasks if they were
+/// migrated before the agent started.
 #[inline(always)]
 pub fn note_stamped_sleeper() {
     if let Some(sleepers) = get() {
@@ -36,6 +40,7 @@ pub fn note_stamped_sleeper() {
     }
 }
 
+/// If this is the task being followed, counts whether its sleep was taken for a wait.
 #[inline(always)]
 pub fn note_wakeup(task: Task, is_overcounted: bool) {
     if let Some(sleepers) = get()

@@ -1,7 +1,8 @@
 //! Times uninterruptible sleep and direct reclaim.
 //!
-//! A stall lasts from the switch at which a task leaves in that state until its wakeup. That needs no
-//! hook of its own, as it is the task's next arrival less the wait before it.
+//! A stall lasts from the switch at which a task leaves the CPU in uninterruptible sleep until its
+//! wakeup. The wakeup needs no hook of its own: its time is that of the task's next arrival, less
+//! the wait before that arrival.
 
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
@@ -10,65 +11,16 @@ use cgmeter_abi::{Budget, CpuState, SHORT_WAIT_NS};
 
 use crate::arithmetic::gap;
 use crate::cpu::ThisCpu;
-use crate::kernel::{Task, now_ns};
+use crate::kernel::{Task, now_mono_ns};
+use crate::task_state::Stall;
 use crate::verifier::ReturnsNothing;
-use crate::{arrivals, budget, sums, tasks};
+use crate::{arrivals, budget, sums};
 
-/// One task's.
-#[repr(C)]
-pub struct Stall {
-    /// The task's `nvcsw` in that sleep, which tells it from any other. Zero once it is over.
-    sleep: u64,
-    /// How far it has been charged.
-    since_rq_ns: u64,
-    /// The sum of all that have been.
-    total_ns: u64,
-    /// Its [`SumKey::kind`].
-    kind: u64,
-    /// Within direct reclaim, its [`reclaim_clock_ns`] at the start. Otherwise zero.
-    reclaim_since_ns: u64,
-}
+/// No direct reclaim uses this much CPU time. One that seems to has had its end missed.
+const LONGEST_RECLAIM_NS: u64 = 1_000_000_000;
 
-impl Stall {
-    pub const NONE: Self = Self {
-        sleep: 0,
-        since_rq_ns: 0,
-        total_ns: 0,
-        kind: SumKey::KERNEL_STALL as u64,
-        reclaim_since_ns: 0,
-    };
-
-    #[inline(always)]
-    fn is_of_latest_sleep(&self, task: Task) -> bool {
-        self.sleep != 0 && self.sleep == task.voluntary_switches()
-    }
-
-    #[inline(always)]
-    pub fn kind(&self) -> u32 {
-        self.kind as u32
-    }
-
-    #[inline(always)]
-    fn begin(&mut self, task: Task, now_rq_ns: u64) {
-        (self.sleep, self.since_rq_ns) = (task.voluntary_switches(), now_rq_ns);
-        // `in_memstall` is never set with PSI off.
-        self.kind = u64::from(if task.is_in_memstall() || self.reclaim_since_ns != 0 {
-            SumKey::MEMORY_STALL
-        } else if task.is_in_iowait() {
-            SumKey::DISK_STALL
-        } else {
-            SumKey::KERNEL_STALL
-        });
-    }
-
-    /// Returns the time that is to be charged.
-    #[inline(always)]
-    fn advance(&mut self, until_rq_ns: u64) -> u64 {
-        let ns = gap(self.since_rq_ns, until_rq_ns);
-        (self.since_rq_ns, self.total_ns) = (self.since_rq_ns + ns, self.total_ns + ns);
-        ns
-    }
-}
+/// What the two hooks on one direct reclaim cost, in map lookups.
+const RECLAIM_LOOKUPS: u64 = 6;
 
 /// Begins `prev`'s stall and ends `next`'s, if they have any.
 #[inline(always)]
@@ -77,10 +29,11 @@ pub fn note_switch(cpu: &mut CpuState, prev: Task, next: Task, is_preempted: boo
         end_at_missed_arrival(prev);
     }
     let budget = &mut cpu.budget;
-    // A task that is preempted on its way to sleep has the state too.
+    // A task that is preempted on its way to sleep is in the uninterruptible state too, but is not
+    // stalled yet.
     if prev.is_stalled()
         && !is_preempted
-        && let Some(stall) = tasks::stall_of(prev)
+        && let Some(stall) = Stall::of(prev)
     {
         stall.begin(prev, now_rq_ns);
         arrivals::mark_stalled(prev);
@@ -97,35 +50,40 @@ pub fn note_switch(cpu: &mut CpuState, prev: Task, next: Task, is_preempted: boo
         }
         None => next.queued_for_ns(now_rq_ns),
     };
-    end(budget, next, gap(wait_ns, now_rq_ns));
+    let woken_rq_ns = gap(wait_ns, now_rq_ns);
+    end(budget, next, woken_rq_ns);
 }
 
+/// Charges the rest of a stall. A long one is always counted, and a brief one may be sampled.
 #[inline(always)]
 fn end(budget: &mut Budget, task: Task, woken_rq_ns: u64) {
-    let Some(stall) = tasks::stall_of(task).filter(|it| it.is_of_latest_sleep(task)) else {
+    let Some(stall) = Stall::of(task) else { return };
+    if !stall.is_of_latest_sleep(task) {
         return;
-    };
-    stall.sleep = 0;
-    let ns = stall.advance(woken_rq_ns);
-    let weight = if ns > SHORT_WAIT_NS { 1 } else { budget::sample_weight(budget) };
-    if weight * ns != 0 {
-        sums::add_stall(task.owner(), stall.kind(), weight * ns, weight);
+    }
+    stall.nvcsw = 0;
+    let stalled_ns = stall.advance(woken_rq_ns);
+    let weight = if stalled_ns > SHORT_WAIT_NS { 1 } else { budget::sample_weight(budget) };
+    if weight * stalled_ns != 0 {
+        sums::add_stall(task.owner(), stall.kind(), weight * stalled_ns, weight);
     }
     budget::spend_on_lookups(budget, 1 + u64::from(weight != 0));
 }
 
-/// For a running task whose arrival the kernel did not show us. Its wait is taken to have been nil.
+/// Ends the stall of a running task whose arrival the kernel did not show us. The task is taken not
+/// to have waited after its wakeup.
 #[cold]
 #[inline(never)]
 pub fn end_at_missed_arrival(task: Task) {
     let _end = ReturnsNothing;
-    if let Some(stall) = tasks::stall_of(task)
-        && stall.sleep != 0
+    // The task's `nvcsw` may be one ahead of the stall's, if it is now leaving to sleep again.
+    if let Some(stall) = Stall::of(task)
+        && stall.nvcsw != 0
         && stall.since_rq_ns <= task.arrived_rq_ns()
-        && gap(core::mem::take(&mut stall.sleep), task.voluntary_switches()) <= 1
+        && gap(core::mem::take(&mut stall.nvcsw), task.voluntary_switches()) <= 1
     {
-        let ns = stall.advance(task.arrived_rq_ns());
-        sums::add_stall(task.owner(), stall.kind(), ns, 1);
+        let stalled_ns = stall.advance(task.arrived_rq_ns());
+        sums::add_stall(task.owner(), stall.kind(), stalled_ns, 1);
     }
 }
 
@@ -137,19 +95,20 @@ pub fn charge_ongoing(stall: &mut Stall, task: Task, has_run: bool, now_rq_ns: u
         return;
     }
     if !stall.is_of_latest_sleep(task) {
-        // Either it began before the agent did, or the task has yet to leave its CPU.
+        // Either the stall began before the agent did, or the task has yet to leave its CPU.
         if !has_run {
             stall.begin(task, now_rq_ns);
         }
         return;
     }
-    let ns = stall.advance(now_rq_ns);
-    if ns != 0 {
-        sums::add_stall(task.owner(), stall.kind(), ns, 0);
+    let stalled_ns = stall.advance(now_rq_ns);
+    if stalled_ns != 0 {
+        sums::add_stall(task.owner(), stall.kind(), stalled_ns, 0);
     }
 }
 
-/// Direct reclaim is for the whole host, or for a cgroup's limit.
+/// Defines a pair of hooks for each kind of direct reclaim: for the whole host, and for a cgroup's
+/// limit.
 macro_rules! reclaim_hooks {
     ($($begin:ident $end:ident)*) => {$(
         #[btf_tracepoint]
@@ -170,21 +129,26 @@ reclaim_hooks! {
 
 #[inline(always)]
 fn begin_reclaim(task: Task) {
-    if let Some(stall) = tasks::stall_of(task).filter(|_| !task.is_kernel_thread()) {
+    if let Some(stall) = Stall::of(task)
+        && !task.is_kernel_thread()
+    {
         stall.reclaim_since_ns = reclaim_clock_ns(stall, task);
     }
 }
 
 #[inline(always)]
 fn end_reclaim(task: Task) {
-    let Some(stall) = tasks::stall_of(task).filter(|it| it.reclaim_since_ns != 0) else { return };
-    let ns = gap(core::mem::take(&mut stall.reclaim_since_ns), reclaim_clock_ns(stall, task));
-    // The end of an earlier reclaim may have been missed, but none runs for this long.
-    if ns < 1_000_000_000 {
-        sums::add_stall(task.owner(), SumKey::RECLAIM, ns, 0);
+    let Some(stall) = Stall::of(task) else { return };
+    if stall.reclaim_since_ns == 0 {
+        return;
+    }
+    let stalled_ns =
+        gap(core::mem::take(&mut stall.reclaim_since_ns), reclaim_clock_ns(stall, task));
+    if stalled_ns < LONGEST_RECLAIM_NS {
+        sums::add_stall(task.owner(), SumKey::RECLAIM, stalled_ns, 0);
     }
     if let Some(cpu) = ThisCpu::running(task) {
-        budget::spend_on_lookups(&mut cpu.state.budget, 6);
+        budget::spend_on_lookups(&mut cpu.state.budget, RECLAIM_LOOKUPS);
     }
 }
 
@@ -192,5 +156,5 @@ fn end_reclaim(task: Task) {
 /// it moves only with the tick.
 #[inline(always)]
 fn reclaim_clock_ns(stall: &Stall, task: Task) -> u64 {
-    now_ns().wrapping_sub(task.run_delay_ns()).wrapping_sub(stall.total_ns)
+    now_mono_ns().wrapping_sub(task.run_delay_ns()).wrapping_sub(stall.total_ns)
 }

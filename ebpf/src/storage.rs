@@ -26,8 +26,8 @@ impl<V> TaskStorage<V> {
         Self { r#type: null(), map_flags: null(), key: null(), value: null() }
     }
 
-    /// A task's storage. With `initial` it is allocated if need be, which must never
-    /// happen under a run-queue lock.
+    /// A task's storage, or `None` if it is missing or busy. With `initial` it is allocated if need
+    /// be, which must never happen under a run-queue lock.
     #[inline(always)]
     pub fn get(&self, task: Task, initial: Option<&mut V>) -> Option<&'static mut V> {
         let map = from_ref(self).cast_mut().cast();

@@ -17,7 +17,8 @@ type Sums = HashMap<SumKey, [u64; 2]>;
 #[map]
 static STALLS: Sums = HashMap::with_max_entries(1, 0);
 
-/// Apart, so that neither a crowd of processes nor a closer look can leave a stall without room.
+/// All the sums but stalls. They have a map of their own, so that neither a crowd of processes nor
+/// a closer look can leave a stall without room.
 #[map]
 static DETAILS: Sums = HashMap::with_max_entries(1, 0);
 
@@ -30,6 +31,7 @@ pub fn add_stall(cgroup: CgroupId, kind: u32, amount: u64, count: u64) {
     }
 }
 
+/// Adds to the two sums of a key. [`SumKey`] says what they mean for each kind.
 #[cold]
 #[inline(never)]
 pub fn add_detail(key: &SumKey, first: u64, second: u64) {
@@ -39,7 +41,9 @@ pub fn add_detail(key: &SumKey, first: u64, second: u64) {
     }
 }
 
-/// If two CPUs do this at once, the shorter wait may stand. With no room, its bucket has to do.
+/// Records a wait if it is the cgroup's longest. If two CPUs do this at once, the shorter wait may
+/// be the one that is kept. If the map is full, the wait is known only by its bucket in the
+/// histogram.
 #[cold]
 #[inline(never)]
 pub fn keep_longest_wait(cgroup: CgroupId, wait_ns: u64) {
@@ -50,7 +54,8 @@ pub fn keep_longest_wait(cgroup: CgroupId, wait_ns: u64) {
     }
 }
 
-/// Should the agent take the entry at this very moment, the amounts are lost or misplaced.
+/// Returns `None` if the map is full. Should the agent take the entry at this very moment, the
+/// amounts are lost or misplaced.
 #[inline(always)]
 fn add(map: &Sums, key: &SumKey, amounts: [u64; 2]) -> Option<()> {
     let sums = entry(map, key)?.cast::<u64>();
@@ -64,7 +69,7 @@ fn add(map: &Sums, key: &SumKey, amounts: [u64; 2]) -> Option<()> {
 #[inline(always)]
 fn entry(map: &Sums, key: &SumKey) -> Option<*mut [u64; 2]> {
     map.get_ptr_mut(key).or_else(|| {
-        // It also fails if another CPU has just inserted it.
+        // The insertion also fails if another CPU has just made it, so the result is ignored.
         let _ = map.insert(key, [0; 2], BPF_NOEXIST.into());
         map.get_ptr_mut(key)
     })

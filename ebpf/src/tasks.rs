@@ -4,100 +4,22 @@
 //! each has been charged, and charge the rest when the task leaves its CPU by the full path, or
 //! else when the agent settles.
 
-use aya_ebpf::macros::btf_map;
 use cgmeter_abi::stalls::NOTABLE_WAIT_NS;
 use cgmeter_abi::{CgroupId, OngoingWait, Run};
 
 use crate::arithmetic::gap;
-use crate::blame::{self, Wait};
 use crate::cpu::{self, ThisCpu};
 use crate::kernel::Task;
-use crate::processes::Listed;
-use crate::rows::{self, RowRef};
-use crate::stalls::Stall;
-use crate::storage::TaskStorage;
+use crate::quota::ThrottledTime;
+use crate::rows::{self, ChargeTarget, RowRef};
+use crate::task_state::{Reported, TaskState};
 use crate::totals::Totals;
 use crate::verifier::ReturnsNothing;
-use crate::{arrivals, losses, quota, sleepers, sums, sweeps};
+use crate::wait::Wait;
+use crate::{arrivals, blame, losses, sleepers, sums, sweeps};
 
-#[btf_map]
-static TASKS: TaskStorage<Charged> = TaskStorage::new();
-
-/// How much of a task's totals is accounted for.
-///
-/// It is in two parts with one writer each, as arm64 has no compare-and-swap for BPF before Linux
-/// 5.18. Should both charge the same thing at once, the task's next charges are that much less.
-#[repr(C)]
-struct Charged {
-    /// Written on the task's own CPU, or under its run queue's lock, as are `owner` and `quota`.
-    by_scheduler: Totals,
-    /// Written by [`settle`].
-    by_agent: Totals,
-    /// Whose the rest is. That is not the task's cgroup if it has been moved since.
-    owner: CgroupId,
-    quota: quota::ThrottledTime,
-    stall: Stall,
-    listed: Listed,
-}
-
-/// The owner of a CPU, and the row that its task is charged to.
-#[derive(Clone, Copy)]
-pub struct ChargeTarget {
-    pub cgroup: CgroupId,
-    pub row: RowRef,
-}
-
-impl Charged {
-    /// A new task's totals start from zero.
-    #[inline(always)]
-    fn nothing(task: Task) -> Self {
-        let (zero, quota) = (Totals::default(), quota::ThrottledTime::default());
-        let (stall, listed) = (Stall::NONE, Listed { runtime_ns: 0, run_delay_ns: 0 });
-        Self { by_scheduler: zero, by_agent: zero, owner: task.owner(), quota, stall, listed }
-    }
-
-    #[inline(always)]
-    fn rest_of(&self, totals: Totals) -> Totals {
-        totals.since(self.by_scheduler.plus(self.by_agent))
-    }
-
-    #[inline(always)]
-    fn run_delay_ns(&self) -> u64 {
-        self.by_scheduler.run_delay_ns + self.by_agent.run_delay_ns
-    }
-
-    /// `run_delay` without the part of a wait in progress that a migration has put in it.
-    #[inline(always)]
-    fn finished_waits_ns(&self, task: Task) -> u64 {
-        match arrivals::last_of(task) {
-            Some(last) => last.run_delay_ns.min(task.run_delay_ns()).max(self.run_delay_ns()),
-            None if task.waits() == self.by_scheduler.waits + self.by_agent.waits => {
-                self.run_delay_ns()
-            }
-            None => task.run_delay_ns(),
-        }
-    }
-
-    #[inline(always)]
-    fn finished(&self, task: Task) -> Totals {
-        Totals { run_delay_ns: self.finished_waits_ns(task), ..Totals::of(task) }
-    }
-
-    /// Only under the task's run-queue lock, or on its own CPU.
-    #[inline(always)]
-    fn charge_skipped(&mut self, task: Task, cpu: u32) {
-        let skipped = self.rest_of(self.finished(task));
-        if !skipped.is_nil()
-            && let Some(row) = rows::find(self.owner, cpu)
-        {
-            self.by_scheduler = self.by_scheduler.plus(skipped);
-            row.add_skipped(&skipped);
-        }
-    }
-}
-
-/// Charges the task that has the CPU: its run, the wait before that, and all that was skipped.
-/// `None` if its storage is missing or busy.
+/// Charges the task that has the CPU with its run, the wait before that, and all that the short
+/// path has skipped. Returns `None` if its storage is missing or busy.
 #[inline(always)]
 pub fn charge_running(
     cpu: &mut ThisCpu,
@@ -105,44 +27,52 @@ pub fn charge_running(
     runtime_ns: u64,
     target: ChargeTarget,
 ) -> Option<()> {
-    let charged = TASKS.get(task, None)?;
-    let rest = charged.rest_of(Totals { runtime_ns, ..Totals::of(task) });
-    (charged.by_scheduler, charged.owner) = (charged.by_scheduler.plus(rest), target.cgroup);
+    let state = TaskState::of(task)?;
+    let uncharged = state.uncharged(Totals { runtime_ns, ..Totals::of(task) });
+    state.by_scheduler = state.by_scheduler.plus(uncharged);
+    state.owner = target.cgroup;
     if cpu.state.is_observed == 0 {
-        target.row.add_skipped(&rest);
+        target.row.add_skipped(&uncharged);
         return Some(());
     }
-    let run_ns = gap(cpu.state.run.runtime_ns, runtime_ns).min(rest.runtime_ns);
+    let run_ns = gap(cpu.state.run.runtime_ns, runtime_ns).min(uncharged.runtime_ns);
     cpu.state.slice.cpu_ns += run_ns;
-    target.row.add_cpu_time(rest.runtime_ns, run_ns);
-    target.row.add_switches(&rest);
+    target.row.add_cpu_time(uncharged.runtime_ns, run_ns);
+    target.row.add_switches(&uncharged);
 
-    let wait_ns = match rest.waits {
+    // The wait just before this run. Any others ended on the short path.
+    let wait_ns = match uncharged.waits {
         0 => 0,
-        1 => rest.run_delay_ns,
-        waits if cpu.state.run.wait_ns == Run::UNKNOWN_WAIT => rest.run_delay_ns / waits,
-        _ => cpu.state.run.wait_ns.min(rest.run_delay_ns),
+        1 => uncharged.run_delay_ns,
+        waits if cpu.state.run.wait_ns == Run::UNKNOWN_WAIT => uncharged.run_delay_ns / waits,
+        _ => cpu.state.run.wait_ns.min(uncharged.run_delay_ns),
     };
-    if rest.waits != 1 {
-        target.row.add_skipped_waits(gap(1, rest.waits), rest.run_delay_ns - wait_ns);
+    if uncharged.waits != 1 {
+        let earlier_waits = gap(1, uncharged.waits);
+        target.row.add_skipped_waits(earlier_waits, uncharged.run_delay_ns - wait_ns);
     }
-    if rest.waits != 0 {
+    if uncharged.waits != 0 {
         let weight = target.row.add_wait(wait_ns, cpu.state.slice.weight);
         if wait_ns >= NOTABLE_WAIT_NS {
             sums::keep_longest_wait(target.cgroup, wait_ns);
         }
-        if let Some(queue) = task.queue().filter(|_| weight != 0) {
+        if let Some(cfs_rq) = task.cfs_rq()
+            && weight != 0
+        {
             let end_rq_ns = task.arrived_rq_ns();
-            let wait = Wait { task, target, queue, ns: wait_ns, end_rq_ns, weight };
-            blame::explain(cpu, &wait, &mut charged.quota);
+            let wait = Wait { task, target, cfs_rq, ns: wait_ns, end_rq_ns, weight };
+            blame::explain(cpu, &wait, &mut state.quota);
         }
     }
     Some(())
 }
 
-/// Most failed lookups lose nothing. Before Linux 6.2 one fails while a task that was preempted on
-/// this CPU is in the middle of another, and the task is charged later. So is one that started
-/// after the agent, once a sweep has found it. Any other has only `elapsed_ns` to go by.
+/// Handles a switch at which the task's storage could not be found. Usually nothing is lost.
+///
+/// Before Linux 6.2 a lookup fails while a task that was preempted on this CPU is in the middle of
+/// another lookup. The task is then charged at a later switch. A task that started after the agent
+/// and has no storage is also charged later, once a sweep has found it. A task that is exiting, or
+/// is older than the agent, is charged here with what little is known.
 #[cold]
 #[inline(never)]
 pub fn charge_without_storage(task: Task, row: RowRef, elapsed_ns: u64) {
@@ -150,12 +80,13 @@ pub fn charge_without_storage(task: Task, row: RowRef, elapsed_ns: u64) {
     if !sweeps::has_begun() {
         return;
     }
-    let is_new = sweeps::started_after_agent(task);
+    let started_after_agent = sweeps::started_after_agent(task);
     if !task.has_storage() {
         arrivals::forget(task);
-        if task.is_dead() || !is_new {
+        if task.is_dead() || !started_after_agent {
             losses::count(|lost| &mut lost.untracked_switches);
-            row.add_cpu_time(if is_new { task.runtime_ns() } else { elapsed_ns }, elapsed_ns);
+            let cpu_ns = if started_after_agent { task.runtime_ns() } else { elapsed_ns };
+            row.add_cpu_time(cpu_ns, elapsed_ns);
         }
     } else if task.is_dead() {
         losses::count(|lost| &mut lost.last_switches);
@@ -163,83 +94,94 @@ pub fn charge_without_storage(task: Task, row: RowRef, elapsed_ns: u64) {
     }
 }
 
-#[inline(always)]
-pub fn stall_of(task: Task) -> Option<&'static mut Stall> {
-    Some(&mut TASKS.get(task, None)?.stall)
-}
-
-#[inline(always)]
-pub fn stall_and_listed_of(task: Task) -> Option<(&'static mut Stall, &'static mut Listed)> {
-    TASKS.get(task, None).map(|charged| (&mut charged.stall, &mut charged.listed))
-}
-
-/// Whom the running task is to be charged to, when its arrival was not observed.
+/// The cgroup to charge for the running task, when its arrival was not observed.
 #[inline(always)]
 pub fn charged_owner(task: Task) -> CgroupId {
-    let charged = if task.is_idle() { None } else { TASKS.get(task, None) };
-    charged.map_or_else(|| task.owner(), |charged| charged.owner)
+    let state = if task.is_idle() { None } else { TaskState::of(task) };
+    match state {
+        Some(state) => state.owner,
+        None => task.owner(),
+    }
 }
 
-/// If the task has changed cgroup, charges the old one with what was skipped.
+/// If the task has changed cgroup, charges the former one with what the short path has skipped.
 #[cold]
 #[inline(never)]
 pub fn follow_move(task: Task, cpu: u32) {
     let _end = ReturnsNothing;
-    if let Some(charged) = TASKS.get(task, None)
-        && charged.owner != task.owner()
+    if let Some(state) = TaskState::of(task)
+        && state.owner != task.owner()
     {
-        charged.charge_skipped(task, cpu);
-        charged.owner = task.owner();
+        charge_skipped(state, task, cpu);
+        state.owner = task.owner();
     }
 }
 
-/// Charges what the short path has skipped of a task, from any CPU. An observed run is left to
-/// its own CPU, which knows more of it.
+/// Charges what the short path has skipped of a task. The caller must hold the task's run-queue
+/// lock, or be on its CPU.
+#[inline(always)]
+fn charge_skipped(state: &mut TaskState, task: Task, cpu: u32) {
+    let skipped = state.uncharged(state.finished_totals(task));
+    if !skipped.is_zero()
+        && let Some(row) = rows::find(state.owner, cpu)
+    {
+        state.by_scheduler = state.by_scheduler.plus(skipped);
+        row.add_skipped(&skipped);
+    }
+}
+
+/// Charges what the short path has skipped of a task, from any CPU. If the full path saw the task
+/// arrive and it is still running, it is left to its own CPU, which knows more about the run.
 #[inline(always)]
 pub fn settle(task: Task) -> Option<()> {
-    let charged = TASKS.get(task, None)?;
-    // In this order, an observed run that is in the totals is either still going on or charged.
-    let totals = charged.finished(task);
-    let state = task.queue().and_then(|queue| cpu::state_of(queue.rq().cpu()));
-    let is_observed = state.is_some_and(|it| it.task == task.address() && it.is_observed != 0);
-    if is_observed || charged.rest_of(totals).is_nil() || (state.is_none() && task.is_runnable()) {
+    let state = TaskState::of(task)?;
+    // The totals are read before the CPU's state. Thus an observed run that is in the totals is
+    // either still going on, or has been charged.
+    let totals = state.finished_totals(task);
+    let its_cpu = task.cfs_rq().and_then(|cfs_rq| cpu::state_of(cfs_rq.rq().cpu()));
+    let is_observed = its_cpu.is_some_and(|cpu| cpu.task == task.address() && cpu.is_observed != 0);
+    // If the task's CPU is not known, any runnable task may be in an observed run.
+    if is_observed || state.uncharged(totals).is_zero() || (its_cpu.is_none() && task.is_runnable())
+    {
         return None;
     }
-    let row = rows::find(charged.owner, 0)?;
-    // Afresh, to leave the task's own CPU only a few instructions in which to charge it too.
-    let skipped = charged.rest_of(totals);
-    charged.by_agent = charged.by_agent.plus(skipped);
+    let row = rows::find(state.owner, 0)?;
+    // This is worked out again after the lookup, so that the task's own CPU has only a few
+    // instructions in which it could charge the same amounts.
+    let skipped = state.uncharged(totals);
+    state.by_agent = state.by_agent.plus(skipped);
     row.add_skipped(&skipped);
     Some(())
 }
 
-/// Skips whatever was added to `run_delay`, or is about to be, while the task slept; [`sleepers`]
-/// tells how it can. A correct `last_queued` is set by this very wakeup, at the queue's present
-/// time.
+/// At a wakeup, marks as charged whatever sleep the kernel has added to `run_delay`, or is about to
+/// add. [`sleepers`] explains how that happens. A correct `last_queued` is set by this very wakeup,
+/// so it equals the run queue's clock, and an earlier one means that sleep is being counted.
 #[inline(always)]
 pub fn wake(task: Task) {
-    let Some(queue) = task.queue() else { return };
-    let slept_ns = task.queued_for_ns(queue.rq().clock_ns());
+    let Some(cfs_rq) = task.cfs_rq() else { return };
+    let slept_ns = task.queued_for_ns(cfs_rq.rq().clock_ns());
     sleepers::note_wakeup(task, slept_ns != 0);
     if slept_ns != 0
-        && let Some(charged) = TASKS.get(task, None)
+        && let Some(state) = TaskState::of(task)
     {
-        // First, as the kernel adds the sleep only when the task runs, and it would hide these.
-        charged.charge_skipped(task, queue.rq().cpu());
+        // The skipped waits are charged first. The kernel adds the sleep only when the task runs,
+        // so marking the sleep as charged would hide them.
+        charge_skipped(state, task, cfs_rq.rq().cpu());
         let run_delay_ns = task.run_delay_ns() + slept_ns;
-        let sleep_ns = gap(charged.finished_waits_ns(task), run_delay_ns);
-        charged.by_scheduler.run_delay_ns += sleep_ns;
-        charged.listed.run_delay_ns += sleep_ns;
+        let sleep_ns = gap(state.finished_waits_ns(task), run_delay_ns);
+        state.by_scheduler.run_delay_ns += sleep_ns;
+        state.reported.run_delay_ns += sleep_ns;
         if let Some(last) = arrivals::last_of(task) {
             last.run_delay_ns = run_delay_ns;
         }
     }
 }
 
-/// Returns whether there was memory for it.
+/// Gives a new task its storage, and returns whether there was memory for that.
 #[inline(always)]
 pub fn track_new_task(task: Task) -> bool {
-    TASKS.get(task, Some(&mut Charged::nothing(task))).is_some()
+    TaskState::get_or_create(task, &mut TaskState::new(task)).is_some()
 }
 
 /// Gives storage to a task that has none, or reports the wait that it has not been charged for.
@@ -247,34 +189,35 @@ pub fn track_new_task(task: Task) -> bool {
 #[inline(always)]
 pub fn sweep(task: Task) -> Option<OngoingWait> {
     // The agent sleeps briefly just before it sweeps, so its own arrival tells the time by the run
-    // queues' clock: a little early, never late.
+    // queues' clock. That time can be a little early, but never late.
     let now_rq_ns = Task::current().arrived_rq_ns();
     // Should the task get a CPU meanwhile, this order of loads misses its wait until
     // the next reading. Any other order could see the wait twice.
     let finished_ns = task.run_delay_ns();
-    let runnable = task.is_runnable();
-    let queued_ns = if runnable { task.queued_for_ns(now_rq_ns) } else { 0 };
-    if !runnable && task.queued_rq_ns() != 0 {
+    let is_runnable = task.is_runnable();
+    let queued_ns = if is_runnable { task.queued_for_ns(now_rq_ns) } else { 0 };
+    if !is_runnable && task.queued_rq_ns() != 0 {
         sleepers::note_stamped_sleeper();
     }
-    // Most tasks are asleep, and each lookup is a chance to be preempted in one. The storage of a
-    // task that no sweep has visited may be another map's.
-    if !runnable && task.has_storage() && sweeps::has_visited(task) {
+    // Most tasks are asleep. They are skipped, since being preempted during a lookup can make a
+    // switch's lookup fail. A task that no sweep has visited is not skipped, as its storage may be
+    // another map's.
+    if !is_runnable && task.has_storage() && sweeps::has_visited(task) {
         return None;
     }
     let run_delay_ns = finished_ns + queued_ns;
-    let mut baseline = Charged::nothing(task);
+    let mut baseline = TaskState::new(task);
     if !sweeps::started_after_agent(task) {
         baseline.by_scheduler = Totals { run_delay_ns, ..Totals::of(task) };
-        baseline.listed = Listed { runtime_ns: task.runtime_ns(), run_delay_ns };
-        baseline.quota = task.queue().map(quota::ThrottledTime::of).unwrap_or_default();
+        baseline.reported = Reported { runtime_ns: task.runtime_ns(), run_delay_ns };
+        baseline.quota = task.cfs_rq().map(ThrottledTime::of).unwrap_or_default();
     }
-    let charged = TASKS.get(task, Some(&mut baseline))?;
-    let wait_ns = run_delay_ns.saturating_sub(charged.run_delay_ns());
-    if !runnable || wait_ns == 0 {
+    let state = TaskState::get_or_create(task, &mut baseline)?;
+    let wait_ns = run_delay_ns.saturating_sub(state.charged_run_delay_ns());
+    if !is_runnable || wait_ns == 0 {
         return None;
     }
     // A task that has just got its CPU is no longer queued, and not yet charged.
     let end_rq_ns = if queued_ns != 0 { now_rq_ns } else { task.arrived_rq_ns() };
-    Some(blame::explain_so_far(task, wait_ns, end_rq_ns, &charged.quota))
+    Some(blame::explain_so_far(task, wait_ns, end_rq_ns, &state.quota))
 }

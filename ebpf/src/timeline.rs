@@ -1,8 +1,8 @@
-//! Who held each CPU in the recent past.
+//! Records who held each CPU in the recent past.
 //!
-//! Time here is a grid of ticks, 33 µs apart, and a slice is recorded only if a tick
-//! falls in it. However fast a CPU switches, its timeline thus reaches back 33 ms; with
-//! ordinary time slices it reaches back seconds.
+//! Time here is a grid of ticks, 33 µs apart, which have nothing to do with the kernel's timer
+//! tick. A slice is recorded only if a tick falls in it. However fast a CPU switches, its timeline
+//! thus reaches back 33 ms; with ordinary time slices it reaches back seconds.
 
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
@@ -14,8 +14,8 @@ pub const TICK_NS: u64 = 1 << 15;
 
 const SLICES: usize = 1024;
 
-/// Indexed by CPU. Only that CPU writes; a sweep reads from any, and a torn read costs
-/// it one sample.
+/// The timelines, indexed by CPU. Only that CPU writes its own. A sweep reads them from any CPU,
+/// and a torn read costs it one sample.
 #[map]
 static TIMELINES: Array<Timeline> = Array::with_max_entries(1, 0);
 
@@ -26,7 +26,7 @@ pub struct Timeline {
     slices: [Entry; SLICES],
 }
 
-/// It begins where the one before it ends.
+/// One slice, which begins where the one before it ends.
 #[repr(C)]
 struct Entry {
     last_tick: u64,
@@ -57,8 +57,8 @@ impl Timeline {
         }
     }
 
-    /// Who held the CPU at `tick`, or `None` if it holds it still. If that is too long ago to say, it
-    /// is `UNATTRIBUTED`.
+    /// Who held the CPU at `tick`. It is `None` if the tick lies in the slice in progress, and
+    /// `UNATTRIBUTED` if it is older than the timeline.
     #[inline(always)]
     pub fn holder_at(&self, tick: u64) -> Option<CgroupId> {
         let by_age = |index: usize| &self.slices[self.next.wrapping_add(index) % SLICES];

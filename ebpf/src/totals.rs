@@ -30,16 +30,16 @@ impl Totals {
         self.combine(other, u64::wrapping_add)
     }
 
-    /// A sum that is behind `earlier` gives zero.
+    /// The growth of each sum since `earlier`. A sum that is behind gives zero.
     #[inline(always)]
     pub fn since(self, earlier: Self) -> Self {
         earlier.combine(self, gap)
     }
 
     #[inline(always)]
-    pub fn is_nil(self) -> bool {
+    pub fn is_zero(self) -> bool {
         let switches = self.voluntary_switches | self.involuntary_switches;
-        self.runtime_ns | self.waits | self.run_delay_ns | switches == 0
+        (self.runtime_ns | self.waits | self.run_delay_ns | switches) == 0
     }
 
     #[inline(always)]

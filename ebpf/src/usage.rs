@@ -22,10 +22,11 @@ static USAGE: HashMap<CgroupId, SourceTotals> = HashMap::with_max_entries(1, BPF
 #[unsafe(no_mangle)]
 static NO_USAGE: SourceTotals = unsafe { core::mem::zeroed() };
 
-/// Gives a cgroup its totals unless it has them. With no room, `of` falls back.
+/// Creates a cgroup's totals unless it has them. If the map is full, [`of`] gives the unattributed
+/// totals instead.
 #[inline(always)]
 #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would crowd the stack")]
-pub fn open(cgroup: CgroupId) {
+pub fn create(cgroup: CgroupId) {
     if USAGE.get_ptr(cgroup).is_none() {
         let _ = USAGE.insert(cgroup, &NO_USAGE, BPF_NOEXIST.into());
     }
@@ -47,6 +48,7 @@ pub fn add(total: &mut u64, amount: u64) {
     }
 }
 
+/// Counts one operation that took `ns`.
 #[inline(always)]
 pub fn add_one(total: &mut CountAndTime, ns: u64) {
     add(&mut total.count, 1);

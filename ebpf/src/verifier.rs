@@ -2,8 +2,8 @@
 
 use core::arch::asm;
 
-/// Clears `r0` as a function that returns nothing ends. The compiler may leave a pointer to the stack
-/// there, and Linux 7.3 then finds that it "cannot return stack pointer to the caller".
+/// Clears `r0` as a function that returns nothing ends. The compiler may leave a pointer to the
+/// stack there, and Linux 7.3 then finds that it "cannot return stack pointer to the caller".
 pub struct ReturnsNothing;
 
 impl Drop for ReturnsNothing {

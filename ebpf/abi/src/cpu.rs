@@ -2,10 +2,15 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::cgroup::CgroupId;
+use crate::skew::Skew;
 use crate::stalls::InterruptState;
-use crate::{CgroupId, InstalledGroup, SLOTS, Skew};
 
-/// All zeros means that the CPU is not being measured yet. What the short path uses comes first.
+/// How many counters one context switch can read. Each slot is a perf event array.
+pub const SLOTS: usize = 8;
+
+/// One CPU's state. It is all zeros until the CPU is being measured. The fields that the short path
+/// uses come first.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct CpuState {
@@ -14,7 +19,8 @@ pub struct CpuState {
     pub is_observed: u64,
     /// The address of the running task.
     pub task: u64,
-    /// Its process, so that moving a process interrupts only its CPUs. Idle is zero.
+    /// The running task's process, so that moving a process interrupts only the CPUs that run it.
+    /// It is zero for the idle task.
     pub tgid: u64,
     /// The time of the last switch or flush.
     pub switched_rq_ns: u64,
@@ -24,19 +30,22 @@ pub struct CpuState {
     pub budget: Budget,
     pub run: Run,
     pub slice: Slice,
-    /// As of the last switch that took the full path.
+    /// The skew between the two clocks, as of the last switch that took the full path.
     pub skew: Skew,
-    /// How many times a task has left without being charged, though not by the short path.
+    /// How many times a task has left the CPU uncharged, other than by the short path.
     pub missed_switches: u64,
     pub group: InstalledGroup,
+    /// perf's `time_enabled` and `time_running` for the group, as last read.
     pub enabled_ns: u64,
     pub running_ns: u64,
     /// Readings that failed, or found that the group had been off the PMU. While this stands
     /// still, the agent need not interrupt the CPU to check on the group.
     pub incomplete_reads: u64,
+    /// The last reading of each slot.
     pub readings: [u64; SLOTS],
     /// What one reading of the group adds to each of its own counters.
     pub read_counts: [u64; SLOTS],
+    /// When the cost of a reading was last measured, by the monotonic clock.
     pub calibrated_ns: u64,
     pub interrupt: InterruptState,
     /// Keeps the next CPU's state off this one's cache lines, however the array is aligned.
@@ -47,31 +56,59 @@ pub struct CpuState {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Run {
-    /// The address of its `css_set`.
+    /// The address of the task's `css_set`.
     pub css_set: u64,
-    /// Its `sum_exec_runtime`.
+    /// The task's `sum_exec_runtime`.
     pub runtime_ns: u64,
-    /// The wait that had just ended, and when it joined this CPU's queue.
+    /// The length of the wait that had just ended.
     pub wait_ns: u64,
+    /// When the task joined this CPU's run queue.
     pub queued_rq_ns: u64,
-    /// Where it ran before, or [`UNKNOWN_CPU`](Self::UNKNOWN_CPU).
+    /// The CPU on which the task ran before, or [`UNKNOWN_CPU`](Self::UNKNOWN_CPU).
     pub former_cpu: u64,
 }
 
-/// The time for which one owner holds the CPU, within one weight. Fields that are cleared together
-/// lie apart, or that would be a call to a `memset` that goes byte by byte.
+/// A stretch of time for which one owner holds the CPU, and the sampling weight stays the same.
+///
+/// The fields that are cleared together are kept apart. Side by side, the compiler would clear them
+/// with a call to a `memset` that goes byte by byte.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Slice {
-    /// The CPU time of its finished runs.
+    /// The CPU time of the runs that have finished in the slice.
     pub cpu_ns: u64,
-    /// Zero if its start was not observed.
+    /// When the slice began, or zero if that was not observed.
     pub since_mono_ns: u64,
     pub owner: CgroupId,
-    /// The time that the full path has taken in it.
+    /// The time that the full path has taken during the slice.
     pub overhead_ns: u64,
-    /// How many it stands for, with its counts and its short waits. Zero if it is no sample.
+    /// How many slices this one stands for, with its counts and its short waits. It is zero if the
+    /// slice is not sampled.
     pub weight: u64,
+}
+
+/// The events that occupy a CPU's slots, as indices into
+/// [`KernelRow::events`](crate::KernelRow::events). The first is the leader of their perf group.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct InstalledGroup {
+    pub len: u64,
+    pub events: [u8; SLOTS],
+    /// The CPU's place in each slot's array, which is its rank among the possible CPUs.
+    pub index: u64,
+}
+
+/// The arguments of the `flush` program.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct FlushArguments {
+    /// The time that the agent's interrupts have taken from the CPU since the last flush.
+    pub interrupts_ns: u64,
+    /// The new [`Budget::wakeup_ns`].
+    pub wakeup_ns: u64,
+    /// Nonzero if `group` is to be the CPU's counter group from now on.
+    pub installs: u64,
+    pub group: InstalledGroup,
 }
 
 /// Picks the waits whose culprits are looked up. A tick is 2^15 ns of the run
@@ -79,9 +116,11 @@ pub struct Slice {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct WaitSampler {
-    /// How much waiting is to pass before the next sample, and the mean of that.
+    /// How much waiting is to pass before the next sample.
     pub countdown_ticks: u64,
+    /// The mean amount of waiting between samples.
     pub period_ticks: u64,
+    /// When the last sample was taken.
     pub sampled_tick: u64,
     /// The last tick whose holder is in the timeline.
     pub recorded_tick: u64,
@@ -101,13 +140,14 @@ pub struct Budget {
     /// A token bucket. It fills with the time that passes, and all work takes out its own time
     /// multiplied by [`Config::budget_parts`](crate::Config::budget_parts).
     pub credit_ns: i64,
-    /// Sums over the latest windows, in which each counts for less as it ages.
+    /// The switches and the time of the latest windows. Each window counts for less as it ages.
     pub recent_switches: u64,
     pub recent_ns: u64,
     /// The moving average of the full path's time in the sampled windows.
     pub each_full_ns: u64,
-    /// What one reading of the group takes, and one of the clock, as last calibrated.
+    /// How long one reading of the counter group takes, as last calibrated.
     pub read_ns: u64,
+    /// How long one reading of the clock takes.
     pub clock_ns: u64,
     /// What the hook on wakeups is taken to add to each switch.
     pub wakeup_ns: u64,
@@ -117,25 +157,27 @@ pub struct Budget {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct ProgramCost {
-    /// Runs of `sched_switch` by either path, and the time of the full ones, readings included.
+    /// How many runs of `sched_switch` took the short path, and how many the full one.
     pub short_switches: u64,
     pub full_switches: u64,
+    /// The time of the runs by the full path, including their readings of the counters.
     pub full_ns: u64,
     /// Readings of a counter group, and their calibrated time.
     pub reads: u64,
     pub read_ns: u64,
-    /// An estimate for stalls and closer looks.
+    /// An estimate of the work on stalls and closer looks, which is too brief to time.
     pub untimed_ns: u64,
 }
 
 impl Budget {
-    /// A CPU that must sample spends less than its budget, down to one part in this many. That only
-    /// doubles the error of the estimates, and a busy CPU is the one that can least spare the time.
+    /// A CPU that must sample spends less than its budget, and as little as the budget divided by
+    /// this. That only doubles the error of the estimates, and a busy CPU is the one that can least
+    /// spare the time.
     pub const LARGEST_DIVISOR: u64 = 4;
 }
 
 impl Run {
-    /// For a task whose arrival was missed.
+    /// Stands for the wait of a task whose arrival was missed.
     pub const UNKNOWN_WAIT: u64 = u64::MAX;
     pub const UNKNOWN_CPU: u64 = u64::MAX;
 }

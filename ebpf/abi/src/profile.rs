@@ -2,23 +2,25 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::CgroupId;
+use crate::cgroup::CgroupId;
 
 /// One cgroup's running totals. Every field wraps.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct SourceTotals {
     pub tasks: TaskTotals,
-    /// How often one of its tasks was looked at.
+    /// How often one of the cgroup's tasks was charged, when listed or at its exit.
     pub visits: u64,
     /// The visits to tasks that have delay accounting.
     pub visits_with_delays: u64,
-    /// Reads, then writes.
+    /// The block requests that read, and then those that wrote. `transferred_bytes` is in the same
+    /// order.
     pub transfers: [CountAndTime; 2],
     pub transferred_bytes: [u64; 2],
     pub flushes: CountAndTime,
-    /// Requests whose start was not on record. Only `UNATTRIBUTED` has these or the next.
+    /// Requests whose start was not on record. They are counted under `UNATTRIBUTED`.
     pub untimed_requests: u64,
+    /// Exits that could not be charged for want of storage. They are counted under `UNATTRIBUTED`.
     pub missed_exits: u64,
 }
 
@@ -26,12 +28,13 @@ pub struct SourceTotals {
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct TaskTotals {
+    /// How many times the task got a CPU.
     pub runs: u64,
     /// User and system time, as the tick or vtime saw them.
     pub real_ns: u64,
     /// `sum_exec_runtime`.
     pub virtual_ns: u64,
-    /// Block I/O, swap-in and reclaim.
+    /// The delays for block I/O, swap-in and reclaim, in that order.
     pub delays: [CountAndTime; 3],
 }
 
@@ -42,7 +45,7 @@ pub struct CountAndTime {
     pub ns: u64,
 }
 
-/// What the `list_tasks` iterator prints for each task.
+/// What the `list_tasks` iterator reports for each task.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct ListedTask {
@@ -52,7 +55,7 @@ pub struct ListedTask {
     pub net_cookie: u64,
     /// That namespace's inode number, which can be reused.
     pub net_inode: u64,
-    /// Both as the first PID namespace numbers them.
+    /// The ids of the thread and of its process, in the initial PID namespace.
     pub tid: u32,
     pub tgid: u32,
 }
@@ -61,7 +64,7 @@ pub struct ListedTask {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ProfileConfig {
-    /// The totals of a task that started since then are charged from zero.
+    /// When accounting began. A task that started later is charged with its totals from zero.
     pub since_mono_ns: u64,
     /// Nonzero if `list_tasks` also does the task accounting.
     pub accounts_tasks: u32,
@@ -89,6 +92,7 @@ pub struct TaskOffsets {
     pub delay_totals: [u32; 3],
 }
 
+/// Byte offsets of the block layer's fields, named as in [`Offsets`](crate::Offsets).
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct BlockOffsets {
@@ -104,7 +108,7 @@ pub struct BlockOffsets {
     pub blkcg_cgroup: u32,
     pub task_cgroups: u32,
     pub css_set_io: u32,
-    /// Not an offset but `REQ_PREFLUSH`, which moves between kernels too.
+    /// The value of `REQ_PREFLUSH`. It is no offset, but it too differs between kernels.
     pub preflush: u32,
     pub padding: u32,
 }

@@ -2,9 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::CgroupId;
+use crate::cgroup::CgroupId;
 
-/// The progress event, cycles and `llc-misses`.
+/// How many events a sample has: the progress event, cycles and `llc-misses`.
 pub const PROGRESS_EVENTS: usize = 3;
 
 pub const RING_SAMPLES: usize = 512;
@@ -13,16 +13,19 @@ pub const RING_SAMPLES: usize = 512;
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ProgressControl {
-    /// It changes with each turn, and is zero between them.
+    /// The number of the turn in progress, or zero between turns.
     pub turn: u64,
-    /// At most this many switches end a sample in each period. The rest of the period has no counts.
+    /// At most `switches` switches end a sample in each period of this length. The rest of the
+    /// period has no counts.
     pub period_ns: u64,
     pub switches: u64,
-    /// Each event's column, or a number that is none.
+    /// Each event's index in a row. An event that is not counted has a number that is no such
+    /// index.
     pub columns: [u64; PROGRESS_EVENTS],
 }
 
-/// Only the CPU writes it. `written` comes first, so that a copy has all the samples that it counts.
+/// One CPU's samples, which only that CPU writes. `written` comes first, so that a copy of the ring
+/// has all the samples that its `written` counts.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ProgressRing {
@@ -37,15 +40,16 @@ pub struct ProgressRing {
 pub struct ProgressState {
     pub turn: u64,
     pub since_mono_ns: u64,
-    /// The task that has run all through it, or zero if several have.
+    /// The address of the task that has run throughout the sample, or zero if several have run.
     pub task: u64,
     pub is_first: u64,
     pub period_end_mono_ns: u64,
     pub switches_left: u64,
-    /// The installed group's events, and for how long it has been off the PMU.
+    /// The events of the installed group, one to a byte.
     pub group: u64,
+    /// How long that group has been off the PMU.
     pub off_pmu_ns: u64,
-    /// As of its start and of its end.
+    /// The readings at the start of the sample, and at its end.
     pub readings: [[u64; PROGRESS_EVENTS]; 2],
 }
 
@@ -58,7 +62,7 @@ pub struct ProgressSample {
     pub pid: u32,
     /// Nonzero if the task had just been switched in.
     pub is_first: u32,
-    /// Or [`UNCOUNTED`](Self::UNCOUNTED).
+    /// Each event's count, or [`UNCOUNTED`](Self::UNCOUNTED).
     pub counts: [u32; PROGRESS_EVENTS],
 }
 

@@ -1,4 +1,4 @@
-//! Places a time by a run queue's clock on the monotonic clock.
+//! Converts times between a run queue's clock and the monotonic clock.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -13,7 +13,8 @@ impl Skew {
         Self(mono_ns.wrapping_sub(rq_ns).cast_signed())
     }
 
-    /// A queue's clock stands still between updates, which can only make the skew seem larger.
+    /// The more accurate of two skews, which is the smaller. A run queue's clock stands still
+    /// between updates, which can only make the skew seem larger.
     #[inline(always)]
     pub fn or_fresher(self, other: Self) -> Self {
         Self(self.0.min(other.0))
@@ -39,10 +40,11 @@ impl Skew {
 mod tests {
     use super::*;
 
-    /// The queue's clock is 1,000 ahead, and has stood still for 4 at one of two moments.
+    /// The run queue's clock is 1,000 ns ahead. At the stale moment it has stood still for 4 ns.
     #[test]
     fn the_fresher_of_two_moments_tells_the_time() {
-        let (fresh, stale) = (Skew::between(100, 1100), Skew::between(200, 1196));
+        let fresh = Skew::between(100, 1100);
+        let stale = Skew::between(200, 1196);
         for skew in [fresh.or_fresher(stale), stale.or_fresher(fresh)] {
             assert_eq!((skew.rq_ns(300), skew.mono_ns(1300)), (1300, 300));
         }

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::CgroupId;
+use crate::cgroup::CgroupId;
 
 /// How many frames of a sleeping task's stack are sampled, from the innermost.
 pub const STACK_FRAMES: usize = 6;
@@ -13,7 +13,8 @@ pub const SYMBOL_BYTES: usize = 128;
 /// The shortest wait that is reported by its own length, and not only by its bucket.
 pub const NOTABLE_WAIT_NS: u64 = 4_000_000;
 
-/// The key of two sums that few cgroups have at any time, and that therefore have no place in a row.
+/// The key of a pair of sums. These are sums that few cgroups have at any time, so they are kept in
+/// a map of their own and not in the rows.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct SumKey {
@@ -25,31 +26,37 @@ pub struct SumKey {
 }
 
 impl SumKey {
-    /// The time and the number of uninterruptible sleeps, by what the task was waiting for.
+    /// The time and the number of uninterruptible sleeps that waited for I/O.
     pub const DISK_STALL: u32 = 1;
+    /// The time and the number of uninterruptible sleeps that waited for memory.
     pub const MEMORY_STALL: u32 = 2;
+    /// The time and the number of all other uninterruptible sleeps.
     pub const KERNEL_STALL: u32 = 3;
     /// CPU time in direct reclaim.
     pub const RECLAIM: u32 = 4;
     /// Processes that the OOM killer ended.
     pub const OOM_KILLS: u32 = 5;
-    /// The CPU time and the wait, since the last listing, of tasks that have exited. `words` is their
-    /// process's `comm`, and `detail` its id, or zero if that has exited too.
+    /// The CPU time and the wait, since the last listing, of tasks that have exited. `words` is
+    /// their process's `comm`. `detail` is the process's id, or zero if the whole process has
+    /// exited.
     pub const EXITED: u32 = 6;
-    /// Not a sum but the longest wait.
+    /// The longest wait, which is a maximum and not a sum.
     pub const LONGEST_WAIT: u32 = 7;
-    /// `words` are the limit and the peak of an OOM victim's memory cgroup, in pages.
+    /// The number of OOM victims whose memory cgroup had the limit and the peak in `words`, in
+    /// pages.
     pub const KILLED_AT: u32 = 13;
 
     /// The time in flight and the number of block requests. `detail` is the disk's `dev_t`.
     pub const REQUESTS: u32 = 8;
-    /// The bytes of those.
+    /// The bytes of a disk's block requests. `detail` is the disk's `dev_t`.
     pub const REQUEST_BYTES: u32 = 9;
-    /// The time asleep, and the number of sleeps, that a task of the cgroup `words[0]` ended.
+    /// The time and the number of sleeps that were ended by a task of the cgroup `words[0]`.
     pub const WAKEUPS: u32 = 10;
-    /// Time in softirqs, and the part that passed in receiving what the interrupted task had just sent.
+    /// The time in softirqs, and the part of it that went on receiving packets that the interrupted
+    /// task had just sent.
     pub const SOFTIRQS: u32 = 11;
-    /// The rest of that time for any cgroup, in the softirq `detail` on the CPU `words[0]`.
+    /// The time in the softirq `detail` on the CPU `words[0]`, for all cgroups together. It leaves
+    /// out the receiving of a task's own packets.
     pub const SOFTIRQ_ON_CPU: u32 = 12;
 
     pub const fn new(cgroup: CgroupId, kind: u32) -> Self {
@@ -57,25 +64,26 @@ impl SumKey {
     }
 }
 
-/// What the `list_active` iterator prints for a task that has run or waited since it last did.
+/// What the `list_active` iterator reports for a task that has run or waited since it was last
+/// reported.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct ActiveTask {
     pub cgroup: CgroupId,
     pub cpu_ns: u64,
     pub wait_ns: u64,
-    /// Its process's, as is `tgid`.
+    /// The name of the task's process.
     pub comm: [u64; 2],
     pub tgid: u32,
     /// Where it last ran.
     pub cpu: u32,
-    /// It can include CPUs that are offline.
+    /// How many CPUs the task may run on, which can include some that are offline.
     pub allowed_cpus: u32,
     pub is_kernel_thread: u16,
     pub is_real_time: u16,
 }
 
-/// What the `sample_stacks` iterator prints for a task.
+/// What the `sample_stacks` iterator reports for a task.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct SampledTask {
@@ -92,15 +100,15 @@ pub struct SampledTask {
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct LookState {
     pub since_mono_ns: u64,
-    /// Nonzero if `sample_stacks` is to print every task, and not only the stalled ones.
+    /// Nonzero if `sample_stacks` is to report every task, and not only the stalled ones.
     pub samples_all: u64,
 }
 
-/// What a CPU is in the middle of. It is kept up only during a closer look.
+/// Which interrupt a CPU is in the middle of. It is kept up to date only during a closer look.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct InterruptState {
-    /// The [`LookState::since_mono_ns`] of the look that the rest is from.
+    /// The [`LookState::since_mono_ns`] of the look during which the other fields were written.
     pub look: u64,
     /// Nonzero within an interrupt's or a timer's handler.
     pub is_in_handler: u64,

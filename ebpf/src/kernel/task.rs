@@ -4,13 +4,16 @@ use core::ffi::c_void;
 
 use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_get_task_stack};
 use aya_ebpf::programs::BtfTracePointContext;
-use cgmeter_abi::{CgroupId, Offsets, PLACEHOLDER};
+use cgmeter_abi::CgroupId;
 
-use super::{AT, CssSet, Object, Queue, copy};
+use super::cgroup::CssSet;
+use super::object::{OFFSETS, Object, copy, offset};
+use super::run_queue::CfsRq;
 use crate::arithmetic::gap;
 use crate::config::{CONFIG, load};
 
 // These are macros, so BTF does not have them. None has changed since Linux 4.14.
+const TASK_RUNNING: u32 = 0;
 const TASK_UNINTERRUPTIBLE: u32 = 0x2;
 const TASK_DEAD: u32 = 0x80;
 const TASK_NOLOAD: u32 = 0x400;
@@ -18,7 +21,8 @@ const SCHED_FIFO: u32 = 1;
 const SCHED_RR: u32 = 2;
 const SCHED_DEADLINE: u32 = 6;
 const PF_KTHREAD: u32 = 0x20_0000;
-/// Before Linux 6.1, which has a state for it. Since then only a kernel thread can have this bit.
+/// Marks a frozen task before Linux 6.1, which has a state for that instead. Since then only a
+/// kernel thread can have this bit.
 const PF_FROZEN: u32 = 0x1_0000;
 const SIGNAL_GROUP_EXIT: u32 = 0x4;
 const SIGKILL: u32 = 9;
@@ -45,32 +49,32 @@ impl Task {
 
     #[inline(always)]
     pub fn pid(self) -> u32 {
-        self.0.field(at!(task_pid))
+        self.0.field(offset!(task_pid))
     }
 
     #[inline(always)]
     pub fn tgid(self) -> u32 {
-        self.0.field(at!(task_tgid))
+        self.0.field(offset!(task_tgid))
     }
 
     #[inline(always)]
     pub fn start_mono_ns(self) -> u64 {
-        self.0.field(at!(task_start_time))
+        self.0.field(offset!(task_start_time))
     }
 
     /// Whether any BPF map keeps storage for it.
     #[inline(always)]
     pub fn has_storage(self) -> bool {
-        self.0.follow(at!(task_bpf_storage)).non_null().is_some()
+        self.0.follow(offset!(task_bpf_storage)).non_null().is_some()
     }
 
     /// Whether it is asleep and still on its run queue, as it can be from Linux 6.12.
     #[inline(always)]
     pub fn is_dequeue_delayed(self) -> bool {
-        self.0.field::<u8>(at!(task_sched_delayed)) != 0
+        self.0.field::<u8>(offset!(task_sched_delayed)) != 0
     }
 
-    /// As at its last switch.
+    /// Whether it has exited, which is the case at its last switch.
     #[inline(always)]
     pub fn is_dead(self) -> bool {
         self.state() == TASK_DEAD
@@ -81,77 +85,81 @@ impl Task {
         self.state() & (TASK_DEAD | TASK_UNINTERRUPTIBLE) != 0
     }
 
-    /// Whether it is a user's task, in the kind of sleep that counts towards the load average.
+    /// Whether it is a user-space task, in the kind of sleep that counts towards the load average.
     #[inline(always)]
     pub fn is_stalled(self) -> bool {
         self.state() & (TASK_UNINTERRUPTIBLE | TASK_NOLOAD) == TASK_UNINTERRUPTIBLE
-            && self.0.field::<u32>(at!(task_flags)) & (PF_KTHREAD | PF_FROZEN) == 0
+            && self.0.field::<u32>(offset!(task_flags)) & (PF_KTHREAD | PF_FROZEN) == 0
     }
 
-    /// The idle task is one.
+    /// Whether it is a kernel thread, as the idle task is too.
     #[inline(always)]
     pub fn is_kernel_thread(self) -> bool {
-        self.0.field::<u32>(at!(task_flags)) & PF_KTHREAD != 0
+        self.0.field::<u32>(offset!(task_flags)) & PF_KTHREAD != 0
     }
 
-    /// By its policy, and not by a priority that it may have inherited for a moment.
+    /// Whether its policy is a real-time one. A priority that it has inherited for a moment does
+    /// not count.
     #[inline(always)]
     pub fn is_real_time(self) -> bool {
-        matches!(self.0.field(at!(task_policy)), SCHED_FIFO | SCHED_RR | SCHED_DEADLINE)
+        matches!(self.0.field(offset!(task_policy)), SCHED_FIFO | SCHED_RR | SCHED_DEADLINE)
     }
 
     #[inline(always)]
     pub fn is_in_iowait(self) -> bool {
-        self.0.field::<u32>(at!(task_in_iowait)) & load(&CONFIG.in_iowait_mask) != 0
+        self.0.field::<u32>(offset!(task_in_iowait)) & load(&CONFIG.in_iowait_mask) != 0
     }
 
     #[inline(always)]
     pub fn is_in_memstall(self) -> bool {
-        self.0.field::<u32>(at!(task_in_memstall)) & load(&CONFIG.in_memstall_mask) != 0
+        self.0.field::<u32>(offset!(task_in_memstall)) & load(&CONFIG.in_memstall_mask) != 0
     }
 
-    /// `oom_mm` is also set for a process that was exiting anyway, which has another exit code.
+    /// Whether the OOM killer ended its process. `oom_mm` alone does not tell, as it is also set
+    /// for a process that was exiting anyway, which has another exit code.
     #[inline(always)]
     pub fn is_oom_victim(self) -> bool {
-        let signal = self.0.follow(at!(task_signal));
-        signal.follow(at!(signal_oom_mm)).non_null().is_some()
-            && signal.field::<u32>(at!(signal_group_exit_code)) == SIGKILL
+        let signal = self.0.follow(offset!(task_signal));
+        signal.follow(offset!(signal_oom_mm)).non_null().is_some()
+            && signal.field::<u32>(offset!(signal_group_exit_code)) == SIGKILL
     }
 
     #[inline(always)]
     pub fn is_process_exiting(self) -> bool {
-        self.0.follow(at!(task_signal)).field::<u32>(at!(signal_flags)) & SIGNAL_GROUP_EXIT != 0
+        self.0.follow(offset!(task_signal)).field::<u32>(offset!(signal_flags)) & SIGNAL_GROUP_EXIT
+            != 0
     }
 
-    /// Its memory cgroup's hard limit, and the most that this has ever held, in pages.
+    /// Its memory cgroup's hard limit and peak usage, in pages.
     #[inline(always)]
     pub fn memory_limit_and_peak(self) -> [u64; 2] {
         let read = |address, offset| copy::<u64>(address, load::<u32>(offset).into());
-        if load(&AT.memcg_max) == 0 {
+        if load(&OFFSETS.memcg_max) == 0 {
             return [0; 2];
         }
-        let memcg = read(self.css_set().address(), &AT.css_set_memory);
-        [read(memcg, &AT.memcg_max), read(memcg, &AT.memcg_watermark)]
+        let memcg = read(self.css_set().address(), &OFFSETS.css_set_memory);
+        [read(memcg, &OFFSETS.memcg_max), read(memcg, &OFFSETS.memcg_watermark)]
     }
 
     /// The `comm` of its process's first thread.
     #[inline(always)]
     pub fn process_name(self) -> [u64; 2] {
-        copy(self.0.follow(at!(task_group_leader)).address(), load(&AT.task_comm).into())
+        copy(self.0.follow(offset!(task_group_leader)).address(), load(&OFFSETS.task_comm).into())
     }
 
+    /// How many CPUs it may run on.
     #[inline(always)]
     pub fn allowed_cpus(self) -> u32 {
-        self.0.field(at!(task_nr_cpus_allowed))
+        self.0.field(offset!(task_nr_cpus_allowed))
     }
 
-    /// 64 bits of the mask of those.
+    /// One 64-bit word of the mask of the CPUs that it may run on.
     #[inline(always)]
     pub fn allowed_cpus_word(self, index: u64) -> u64 {
-        copy(self.address(), u64::from(load(&AT.task_cpus_mask)) + 8 * index)
+        copy(self.address(), u64::from(load(&OFFSETS.task_cpus_mask)) + 8 * index)
     }
 
-    /// Only for a task that is not running. It leaves out the scheduler's own frames.
+    /// Reads its kernel stack, without the scheduler's own frames. The task must not be running.
     #[inline(always)]
     pub fn read_stack<const N: usize>(self, frames: &mut [u64; N]) {
         let size = size_of_val(frames) as u32;
@@ -162,19 +170,18 @@ impl Task {
     /// How long ago the scheduler last added to its run time.
     #[inline(always)]
     pub fn off_cpu_ns(self, now_rq_ns: u64) -> u64 {
-        self.queue().map_or(0, |queue| {
-            let rq = queue.rq();
-            gap(self.0.field(at!(task_exec_start)), rq.0.field(at!(rq_clock_task)))
-                + gap(rq.clock_ns(), now_rq_ns)
-        })
+        let Some(cfs_rq) = self.cfs_rq() else { return 0 };
+        let rq = cfs_rq.rq();
+        let until_clock_update_ns = gap(self.0.field(offset!(task_exec_start)), rq.clock_task_ns());
+        until_clock_update_ns + gap(rq.clock_ns(), now_rq_ns)
     }
 
     #[inline(always)]
     fn state(self) -> u32 {
-        self.0.field(at!(task_state))
+        self.0.field(offset!(task_state))
     }
 
-    /// Good only for telling tasks apart.
+    /// The address is good only for telling tasks apart.
     #[inline(always)]
     pub fn address(self) -> u64 {
         self.0.address()
@@ -195,40 +202,41 @@ impl Task {
     #[inline(always)]
     pub fn owner_at(address: u64) -> CgroupId {
         let follow = |address, offset| copy::<u64>(address, load::<u32>(offset).into());
-        let ours = follow(follow(address, &AT.task_cgroups), &AT.css_set_ours);
+        let ours = follow(follow(address, &OFFSETS.task_cgroups), &OFFSETS.css_set_ours);
         let is_v1 = load(&CONFIG.hierarchy_id) != 0;
-        let cgroup = if is_v1 { follow(ours, &AT.css_cgroup) } else { ours };
-        CgroupId(follow(follow(cgroup, &AT.cgroup_kn), &AT.kernfs_node_id))
+        let cgroup = if is_v1 { follow(ours, &OFFSETS.css_cgroup) } else { ours };
+        CgroupId(follow(follow(cgroup, &OFFSETS.cgroup_kn), &OFFSETS.kernfs_node_id))
     }
 
     #[inline(always)]
     pub fn css_set(self) -> CssSet {
-        CssSet(self.0.follow(at!(task_cgroups)))
+        CssSet(self.0.follow(offset!(task_cgroups)))
     }
 
-    /// Whether the state is `TASK_RUNNING`.
+    /// Whether it is running, or waiting for a CPU.
     #[inline(always)]
     pub fn is_runnable(self) -> bool {
-        self.state() == 0
+        self.state() == TASK_RUNNING
     }
 
     #[inline(always)]
     pub fn voluntary_switches(self) -> u64 {
-        self.0.field(at!(task_nvcsw))
+        self.0.field(offset!(task_nvcsw))
     }
 
     #[inline(always)]
     pub fn involuntary_switches(self) -> u64 {
-        self.0.field(at!(task_nivcsw))
+        self.0.field(offset!(task_nivcsw))
     }
 
     /// `sum_exec_runtime`, which `cpu.stat` and quotas go by. It is current at a switch.
     #[inline(always)]
     pub fn runtime_ns(self) -> u64 {
-        self.0.field(at!(task_sum_exec_runtime))
+        self.0.field(offset!(task_sum_exec_runtime))
     }
 
-    /// What that would be for a running task, if the scheduler brought it up to date now.
+    /// What a running task's `sum_exec_runtime` would be, if the scheduler brought it up to date
+    /// now.
     #[inline(always)]
     pub fn running_time_ns(self, now_rq_ns: u64) -> u64 {
         // A task that runs in a blocked task's place can have an old `exec_start`.
@@ -238,17 +246,17 @@ impl Task {
     /// How many waits have ended in getting a CPU.
     #[inline(always)]
     pub fn waits(self) -> u64 {
-        self.0.field(at!(task_pcount))
+        self.0.field(offset!(task_pcount))
     }
 
-    /// The sum of those waits. It grows after the `sched_switch` tracepoint, so
-    /// there it is current for `prev` but not for `next`.
+    /// The sum of its waits for a CPU. It grows after the `sched_switch` tracepoint, so there it is
+    /// current for `prev` but not for `next`.
     #[inline(always)]
     pub fn run_delay_ns(self) -> u64 {
-        self.0.field(at!(task_run_delay))
+        self.0.field(offset!(task_run_delay))
     }
 
-    /// What that is about to be for `next`.
+    /// What `run_delay` is about to be, for the task that a switch is bringing in.
     #[inline(always)]
     pub fn run_delay_on_arrival_ns(self, now_rq_ns: u64) -> u64 {
         match self.queued_rq_ns() {
@@ -260,13 +268,13 @@ impl Task {
     /// When the task last got a CPU, by the run queue's clock.
     #[inline(always)]
     pub fn arrived_rq_ns(self) -> u64 {
-        self.0.field(at!(task_last_arrival))
+        self.0.field(offset!(task_last_arrival))
     }
 
     /// When the task joined its present run queue; zero if it is not waiting.
     #[inline(always)]
     pub fn queued_rq_ns(self) -> u64 {
-        self.0.field(at!(task_last_queued))
+        self.0.field(offset!(task_last_queued))
     }
 
     /// How long the task has been queued at `now_rq_ns`; zero if it is not.
@@ -278,9 +286,13 @@ impl Task {
         }
     }
 
-    /// `None` without `CONFIG_FAIR_GROUP_SCHED`.
+    /// The `cfs_rq` that it belongs to. It is `None` without `CONFIG_FAIR_GROUP_SCHED`.
     #[inline(always)]
-    pub fn queue(self) -> Option<Queue> {
-        (load(&AT.task_cfs_rq) != 0).then(|| Queue(self.0.follow(at!(task_cfs_rq))))
+    pub fn cfs_rq(self) -> Option<CfsRq> {
+        if load(&OFFSETS.task_cfs_rq) != 0 {
+            Some(CfsRq(self.0.follow(offset!(task_cfs_rq))))
+        } else {
+            None
+        }
     }
 }

@@ -1,0 +1,24 @@
+//! Counts of what the programs had to drop.
+
+use bytemuck::{Pod, Zeroable};
+
+/// What the programs had to drop.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Losses {
+    /// Notices that did not fit in the ring.
+    pub notices: u64,
+    /// Charges that went to `UNATTRIBUTED` because the cgroup had no row.
+    pub rowless_charges: u64,
+    /// Switches of tasks with no storage, whose waits are therefore unknown.
+    pub untracked_switches: u64,
+    /// Last switches of tasks whose storage was busy, so that their last wait is unknown.
+    pub last_switches: u64,
+    /// Samples of blame that were dropped because the map of [`BlamePair`]s was full.
+    pub pairs: u64,
+    /// Stalls that were dropped because their map of [`SumKey`](crate::stalls::SumKey)s was full.
+    pub stalls: u64,
+    /// Amounts of any other kind of [`SumKey`](crate::stalls::SumKey) that were dropped for the
+    /// same reason.
+    pub details: u64,
+}
