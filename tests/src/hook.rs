@@ -13,6 +13,7 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open}
 
 use crate::agent::Agent;
 
+// Commands of `bpf(2)`.
 const MAP_LOOKUP_ELEM: i32 = 1;
 const MAP_UPDATE_ELEM: i32 = 2;
 const PROG_LOAD: i32 = 5;
@@ -24,9 +25,13 @@ pub struct EmptyProgram(OwnedFd);
 
 /// The programs of an agent that has been killed, and all that they use.
 pub struct AgentPrograms {
+    /// The programs that the agent had attached to the scheduler's tracepoints.
     programs: Vec<OwnedFd>,
+    /// The map of each CPU's state.
     cpus: OwnedFd,
+    /// The agent's other maps, programs and links.
     others: Vec<OwnedFd>,
+    /// Each CPU's state as of `detached_at`.
     states: Vec<CpuState>,
     detached_at: Instant,
 }
@@ -36,74 +41,72 @@ impl EmptyProgram {
         const RAW_TRACEPOINT: u32 = 17;
         // `r0 = 0` and `exit`.
         let code = [[0xb7_u8, 0, 0, 0, 0, 0, 0, 0], [0x95, 0, 0, 0, 0, 0, 0, 0]];
-        let attr = [pair(RAW_TRACEPOINT, 2), code.as_ptr() as u64, c"GPL".as_ptr() as u64];
+        let attr =
+            [pair(RAW_TRACEPOINT, code.len() as u32), code.as_ptr() as u64, c"GPL".as_ptr() as u64];
         Ok(Self(open(PROG_LOAD, attr).context("loading an empty program")?))
     }
 
-    /// It stays until the link is dropped.
+    /// The program stays attached until the returned link is dropped.
     pub fn attach(&self, tracepoint: &CStr) -> Result<OwnedFd> {
         attach(&self.0, tracepoint.as_ptr() as u64)
     }
 }
 
 impl AgentPrograms {
+    /// Keeps an agent's programs and maps, and ends the agent.
     pub fn take_from(agent: Agent) -> Result<Self> {
-        let pidfd = pidfd_open(Pid::from_child(&agent.process.0), PidfdFlags::empty())?;
-        let mut files = Vec::new();
-        for entry in fs::read_dir(format!("/proc/{}/fdinfo", agent.process.pid()))? {
-            let entry = entry?;
-            // It may have closed a file of its own meanwhile.
-            let Ok(info) = fs::read_to_string(entry.path()) else { continue };
-            if info.contains("map_id") || info.contains("prog_id") {
-                let number = entry.file_name().to_string_lossy().parse()?;
-                files.push((info, pidfd_getfd(&pidfd, number, PidfdGetfdFlags::empty())?));
-            }
-        }
+        let mut files = copy_bpf_descriptors(&agent)?;
         drop(agent);
         let links = files.extract_if(.., |(info, _)| info.contains("tp_name:\tsched_"));
-        let id =
+        let prog_id =
             |info: &str| info.lines().find(|line| line.starts_with("prog_id")).map(String::from);
-        let hooked: Vec<_> = links.map(|(info, _)| id(&info)).collect();
-        let programs = files.extract_if(.., |(info, _)| hooked.contains(&id(info)));
+        let attached_ids: Vec<_> = links.map(|(info, _)| prog_id(&info)).collect();
+        let programs = files.extract_if(.., |(info, _)| attached_ids.contains(&prog_id(info)));
         let programs: Vec<_> = programs.map(|(_, fd)| fd).collect();
         ensure!(!programs.is_empty(), "the agent has no program on the scheduler");
-        let size = format!("value_size:\t{}\n", size_of::<CpuState>());
-        let at = files.iter().position(|(info, _)| info.contains(&size));
-        let (_, cpus) = files.remove(at.context("the agent has no map of the CPUs")?);
+        let size_line = format!("value_size:\t{}\n", size_of::<CpuState>());
+        let index = files.iter().position(|(info, _)| info.contains(&size_line));
+        let (_, cpus) = files.remove(index.context("the agent has no map of the CPUs")?);
         let others = files.into_iter().map(|(_, fd)| fd).collect();
         Ok(Self { states: read_states(&cpus), programs, cpus, others, detached_at: Instant::now() })
     }
 
-    /// The budget earns nothing for the time since the last `work` ended.
+    /// Runs `work` with the programs attached. The overhead budget earns no credit for the time
+    /// since the last `work` ended.
     pub fn attached<T>(&mut self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let _links = self.attach()?;
         let detached_ns = self.detached_at.elapsed().as_nanos() as u64;
-        self.states.iter_mut().for_each(|state| state.budget.window_start_rq_ns += detached_ns);
-        self.write(&self.states)?;
+        for state in &mut self.states {
+            state.budget.window_start_rq_ns += detached_ns;
+        }
+        self.write_states(&self.states)?;
         let result = work();
-        (self.states, self.detached_at) = (read_states(&self.cpus), Instant::now());
+        self.states = read_states(&self.cpus);
+        self.detached_at = Instant::now();
         result
     }
 
-    /// With no window of the full path, which leaves the fixed cost.
+    /// Runs `work` with the programs attached and no window on the full path, so that only their
+    /// fixed cost remains.
     pub fn attached_never_sampling<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let _links = self.attach()?;
-        self.write(&vec![CpuState::never_sampling(); self.states.len()])?;
+        self.write_states(&vec![CpuState::never_sampling(); self.states.len()])?;
         work()
     }
 
-    /// Attaches one that the agent had loaded and not attached, until the link is dropped.
+    /// Attaches a program that the agent had loaded but not attached, until the link is dropped.
     pub fn attach_unused(&self, name: &str) -> Result<OwnedFd> {
-        let program = self.others.iter().find(|it| program_name(it).is_ok_and(|it| it == name));
+        let has_the_name = |fd: &&OwnedFd| program_name(fd).is_ok_and(|found| found == name);
+        let program = self.others.iter().find(has_the_name);
         attach(program.with_context(|| format!("the agent has no unused `{name}`"))?, 0)
     }
 
-    /// It can take as long as an RCU grace period.
+    /// Attaching can take as long as an RCU grace period.
     fn attach(&self) -> Result<Vec<OwnedFd>> {
         self.programs.iter().map(|program| attach(program, 0)).collect()
     }
 
-    fn write(&self, states: &[CpuState]) -> Result<()> {
+    fn write_states(&self, states: &[CpuState]) -> Result<()> {
         for (cpu, state) in (0..).zip(states) {
             element(MAP_UPDATE_ELEM, &self.cpus, cpu, &mut state.clone())?;
         }
@@ -111,12 +114,31 @@ impl AgentPrograms {
     }
 }
 
-/// For a map, it is some other part of its description.
+/// Duplicates the descriptors of an agent's maps, programs and links, each with its `fdinfo`.
+fn copy_bpf_descriptors(agent: &Agent) -> Result<Vec<(String, OwnedFd)>> {
+    let pidfd = pidfd_open(Pid::from_child(&agent.process.0), PidfdFlags::empty())?;
+    let mut files = Vec::new();
+    for entry in fs::read_dir(format!("/proc/{}/fdinfo", agent.process.pid()))? {
+        let entry = entry?;
+        // The agent may have closed the file meanwhile.
+        let Ok(info) = fs::read_to_string(entry.path()) else { continue };
+        if info.contains("map_id") || info.contains("prog_id") {
+            let number = entry.file_name().to_string_lossy().parse()?;
+            files.push((info, pidfd_getfd(&pidfd, number, PidfdGetfdFlags::empty())?));
+        }
+    }
+    Ok(files)
+}
+
+/// A program's name. Given a map, it returns some other part of the map's description, or fails.
 fn program_name(program: &OwnedFd) -> Result<String> {
-    // The start of a `bpf_prog_info`, which ends with the name.
-    let mut info = [0_u8; 80];
-    bpf(OBJ_GET_INFO_BY_FD, [pair(program.as_raw_fd() as u32, 80), info.as_mut_ptr() as u64, 0])?;
-    Ok(CStr::from_bytes_until_nul(&info[64..])?.to_str()?.to_owned())
+    // A `bpf_prog_info` is read only as far as the end of its name.
+    const NAME_OFFSET: usize = 64;
+    const NAME_BYTES: usize = 16;
+    let mut info = [0_u8; NAME_OFFSET + NAME_BYTES];
+    let fd_and_length = pair(program.as_raw_fd() as u32, info.len() as u32);
+    bpf(OBJ_GET_INFO_BY_FD, [fd_and_length, info.as_mut_ptr() as u64, 0])?;
+    Ok(CStr::from_bytes_until_nul(&info[NAME_OFFSET..])?.to_str()?.to_owned())
 }
 
 fn read_states(map: &OwnedFd) -> Vec<CpuState> {
@@ -127,12 +149,15 @@ fn read_states(map: &OwnedFd) -> Vec<CpuState> {
     (0..).map_while(read).collect()
 }
 
+/// Looks up or updates one CPU's element of the map.
 fn element(command: i32, map: &OwnedFd, cpu: u32, state: &mut CpuState) -> io::Result<i32> {
-    let (key, value) = (&raw const cpu as u64, std::ptr::from_mut(state) as u64);
+    let key = &raw const cpu as u64;
+    let value = std::ptr::from_mut(state) as u64;
     bpf(command, [pair(map.as_raw_fd() as u32, 0), key, value])
 }
 
-/// A program that was loaded for one tracepoint needs no name.
+/// `name` is the address of the tracepoint's name, or zero for a program that was loaded for one
+/// tracepoint.
 fn attach(program: &OwnedFd, name: u64) -> Result<OwnedFd> {
     let attr = [name, pair(program.as_raw_fd() as u32, 0), 0];
     open(RAW_TRACEPOINT_OPEN, attr).context("attaching a program")

@@ -12,12 +12,16 @@ pub const DATAGRAM_BYTES: usize = 1000;
 /// How long a guest's `vda` takes over each request.
 pub const LATENCY_MS: f64 = 40.0;
 
+// The columns that say whose row it is.
+const CGROUP_COLUMN: usize = 1;
+const NAME_COLUMN: usize = 2;
+
 pub struct Profile {
     pub header: Vec<String>,
     pub rows: Vec<Vec<String>>,
 }
 
-/// `cgmeter stat` with the preset, as CSV, once it is counting.
+/// Starts `cgmeter stat` with the preset, as CSV, and returns once it is counting.
 pub fn start(args: &str) -> Result<Agent> {
     Agent::start(&mut cgmeter(&format!("stat --preset vm-profile --format csv {args}")))
 }
@@ -30,12 +34,14 @@ pub fn wait_for_interval(agent: &Agent) -> Result<()> {
         times.dedup();
         times.len()
     };
+    // The next interval to be printed may have begun already, so this waits for two.
     let wanted = intervals() + 2;
     wait_until("another interval", || Ok(intervals() >= wanted))
 }
 
 impl Profile {
-    /// Fails unless every row is whole. No test's cgroup has a name that needs quotes.
+    /// Fails unless every row is whole. Quotes are not handled, as no test's cgroup has a name that
+    /// needs them.
     pub fn parse(csv: &str) -> Result<Self> {
         ensure!(csv.ends_with('\n'), "the last row is cut short");
         let mut rows =
@@ -48,19 +54,23 @@ impl Profile {
 
     /// The rows of one cgroup, of which there must be some.
     pub fn of(&self, cgroup: &str) -> Result<Self> {
-        let rows: Vec<_> = self.rows.iter().filter(|row| row[1] == cgroup).cloned().collect();
+        let rows: Vec<_> =
+            self.rows.iter().filter(|row| row[CGROUP_COLUMN] == cgroup).cloned().collect();
         ensure!(!rows.is_empty(), "{cgroup} has no rows");
         Ok(Self { header: self.header.clone(), rows })
     }
 
+    /// A column's numbers, with `None` for each empty cell.
     pub fn column(&self, name: &str) -> Vec<Option<f64>> {
-        let at = self.header.iter().position(|column| column == name);
-        let at = at.unwrap_or_else(|| panic!("there is no column {name}"));
-        let number = |cell: &String| (!cell.is_empty()).then(|| cell.parse().expect("a number"));
-        self.rows.iter().map(|row| number(&row[at])).collect()
+        let index = self.header.iter().position(|column| column == name);
+        let index = index.unwrap_or_else(|| panic!("there is no column {name}"));
+        let number = |cell: &String| {
+            if cell.is_empty() { None } else { Some(cell.parse().expect("a number")) }
+        };
+        self.rows.iter().map(|row| number(&row[index])).collect()
     }
 
-    /// `None` if every cell is empty.
+    /// The sum of a column, or `None` if every cell is empty.
     pub fn sum(&self, name: &str) -> Option<f64> {
         self.column(name).into_iter().flatten().reduce(|sum, value| sum + value)
     }
@@ -69,7 +79,7 @@ impl Profile {
         *self.column(name).last()?
     }
 
-    /// The total behind a column of means.
+    /// The sum, over all rows, of a column of means multiplied by its column of counts.
     pub fn total(&self, mean: &str, count: &str) -> f64 {
         let pairs = self.column(mean).into_iter().zip(self.column(count));
         pairs.filter_map(|(mean, count)| Some(mean? * count?)).sum()
@@ -77,7 +87,7 @@ impl Profile {
 
     /// Fails unless a column's sum is within the 3% that the profile promises.
     pub fn agrees(&self, name: &str, expected: f64) -> Result<()> {
-        let what = format!("{} {name}", self.rows[0][2]);
+        let what = format!("{} {name}", self.rows[0][NAME_COLUMN]);
         crate::close(&what, self.sum(name).with_context(|| format!("no {what}"))?, expected, 3.0)
     }
 }

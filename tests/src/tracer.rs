@@ -19,7 +19,8 @@ impl Tracer {
     /// Traces the tasks named `load`.
     pub fn start() -> Result<Self> {
         let mount = mount_tracefs().context("mounting tracefs")?;
-        let (fd, pid) = (mount.as_raw_fd(), std::process::id());
+        let fd = mount.as_raw_fd();
+        let pid = std::process::id();
         let instance = PathBuf::from(format!("/proc/self/fd/{fd}/instances/cgmeter-test-{pid}"));
         fs::create_dir(&instance)?;
         let tracer = Self { instance, _mount: mount };
@@ -40,28 +41,37 @@ impl Tracer {
     /// Stops tracing, and returns each wait of `threads` in seconds.
     pub fn waits_s(&self, threads: &[u32]) -> Result<Vec<f64>> {
         fs::write(self.instance.join("tracing_on"), "0")?;
-        let (mut runnable_since, mut running, mut waits) = (HashMap::new(), Vec::new(), Vec::new());
+        let mut runnable_since_s = HashMap::new();
+        let mut running = Vec::new();
+        let mut waits_s = Vec::new();
         for line in fs::read_to_string(self.instance.join("trace"))?.lines() {
             let Some((head, event)) = line.split_once(": sched_") else { continue };
-            let now: f64 = head.rsplit(' ').next().context("no timestamp")?.parse()?;
+            let now_s: f64 = head.rsplit(' ').next().context("no timestamp")?.parse()?;
             let value = |key| event.split(' ').find_map(|word| word.strip_prefix(key));
-            let ours = |key| value(key)?.parse().ok().filter(|tid| threads.contains(tid));
-            if let Some(tid) = ours("pid=").filter(|tid| !running.contains(tid)) {
-                runnable_since.entry(tid).or_insert(now);
+            let traced_tid = |key| value(key)?.parse().ok().filter(|tid| threads.contains(tid));
+            // Only a wakeup has `pid`. A task that is woken before it has left its CPU does not wait.
+            if let Some(tid) = traced_tid("pid=")
+                && !running.contains(&tid)
+            {
+                runnable_since_s.entry(tid).or_insert(now_s);
             }
-            if let Some(tid) = ours("prev_pid=") {
+            if let Some(tid) = traced_tid("prev_pid=") {
                 running.retain(|other| *other != tid);
-                runnable_since.remove(&tid);
-                if value("prev_state=").is_some_and(|state| state.starts_with('R')) {
-                    runnable_since.insert(tid, now);
+                runnable_since_s.remove(&tid);
+                let is_still_runnable =
+                    value("prev_state=").is_some_and(|state| state.starts_with('R'));
+                if is_still_runnable {
+                    runnable_since_s.insert(tid, now_s);
                 }
             }
-            if let Some(tid) = ours("next_pid=") {
+            if let Some(tid) = traced_tid("next_pid=") {
                 running.push(tid);
-                waits.extend(runnable_since.remove(&tid).map(|since| now - since));
+                if let Some(since_s) = runnable_since_s.remove(&tid) {
+                    waits_s.push(now_s - since_s);
+                }
             }
         }
-        Ok(waits)
+        Ok(waits_s)
     }
 }
 
@@ -84,7 +94,8 @@ fn mount_tracefs() -> Result<OwnedFd> {
     // SAFETY: the only pointers are a C string and two nulls.
     unsafe {
         let context = own(libc::syscall(libc::SYS_fsopen, c"tracefs".as_ptr(), CLOEXEC))?;
-        let (fd, none) = (context.as_raw_fd(), null::<u8>());
+        let fd = context.as_raw_fd();
+        let none = null::<u8>();
         libc::syscall(libc::SYS_fsconfig, fd, FSCONFIG_CMD_CREATE, none, none, 0);
         own(libc::syscall(libc::SYS_fsmount, fd, CLOEXEC, 0))
     }

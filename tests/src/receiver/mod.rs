@@ -21,6 +21,7 @@ pub enum Protocol {
     Grpc,
 }
 
+/// How the receiver answers each request.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Mood {
     #[default]
@@ -31,11 +32,11 @@ pub enum Mood {
     Hang,
     /// Closes each connection unanswered.
     Down,
-    /// A retryable error, with the seconds to wait if any.
+    /// Answers with an error that may be retried, and with the seconds to wait, if any.
     Busy(Option<u64>),
-    /// A final error, which quotes the request's headers.
+    /// Answers with a final error, which quotes the request's headers.
     Refuse,
-    /// A final error that may be about this one request.
+    /// Answers with a final error that may be about this one request.
     Unprocessable,
     /// Stores nothing, and answers HTTP with a page and 200.
     LoginPage,
@@ -48,7 +49,7 @@ pub struct Request {
     pub mood: Mood,
     pub path: String,
     pub headers: HeaderMap,
-    /// After decompression.
+    /// The size of the body, after decompression.
     pub bytes: usize,
     pub points: usize,
     pub is_too_large: bool,
@@ -59,7 +60,7 @@ pub struct Request {
 #[derive(Default)]
 pub struct State {
     pub mood: Mood,
-    /// A larger request is refused, whatever the mood.
+    /// A request with more points or bytes than these is refused, whatever the mood.
     pub most_points: Option<usize>,
     pub most_bytes: Option<usize>,
     pub requests: Vec<Request>,
@@ -106,10 +107,12 @@ impl Receiver {
         self.state.lock().unwrap()
     }
 
-    /// Changes mood, and waits until `count` requests with workloads have met it.
+    /// Sets the mood, and waits until `count` more requests with workloads have arrived in it.
     pub fn endure(&self, mood: Mood, count: usize) -> Result<()> {
-        let met =
-            || self.state().requests.iter().filter(|r| r.has_workloads && r.mood == mood).count();
+        let met = || {
+            let is_counted = |request: &&Request| request.has_workloads && request.mood == mood;
+            self.state().requests.iter().filter(is_counted).count()
+        };
         let wanted = met() + count;
         self.state().mood = mood;
         wait_until(&format!("requests in the mood {mood:?}"), || Ok(met() >= wanted))

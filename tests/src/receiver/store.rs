@@ -8,7 +8,11 @@ use opentelemetry_proto::tonic::common::v1::{KeyValue, any_value};
 use opentelemetry_proto::tonic::metrics::v1::metric::Data;
 use opentelemetry_proto::tonic::metrics::v1::{AggregationTemporality, number_data_point};
 
-/// By `service.instance.id`, which is all that tells resources apart in Prometheus.
+/// OTLP's flag for a point that marks the end of its series.
+const NO_RECORDED_VALUE: u32 = 1;
+
+/// The resources received, by `service.instance.id`, which is all that tells them apart in
+/// Prometheus.
 #[derive(Default)]
 pub struct Store {
     pub resources: BTreeMap<String, Resource>,
@@ -19,7 +23,8 @@ pub struct Store {
 #[derive(Default)]
 pub struct Resource {
     pub attributes: BTreeMap<String, String>,
-    /// By metric, then `{value}` for each attribute.
+    /// The samples of each series. Its name is the metric's, followed by `{value}` for each
+    /// attribute.
     pub series: BTreeMap<String, Vec<Sample>>,
 }
 
@@ -27,7 +32,7 @@ pub struct Resource {
 pub struct Sample {
     pub start_ns: u64,
     pub time_ns: u64,
-    /// For a histogram, its sum.
+    /// The point's value, or a histogram's sum.
     pub value: f64,
     pub stale: bool,
     pub delta: bool,
@@ -41,24 +46,24 @@ impl Store {
     pub fn add(&mut self, request: ExportMetricsServiceRequest) {
         for sent in request.resource_metrics {
             let attributes = texts(&sent.resource.unwrap_or_default().attributes);
-            let resource =
-                self.resources.entry(attributes["service.instance.id"].clone()).or_default();
+            let instance = attributes["service.instance.id"].clone();
+            let resource = self.resources.entry(instance).or_default();
             if !resource.attributes.is_empty() && resource.attributes != attributes {
-                self.violations
-                    .push(format!("{:?} collides with {attributes:?}", resource.attributes));
+                let collision = format!("{:?} collides with {attributes:?}", resource.attributes);
+                self.violations.push(collision);
             }
             resource.attributes = attributes;
             for metric in sent.scope_metrics.into_iter().flat_map(|scope| scope.metrics) {
                 for (attributes, sample) in metric.data.map(samples).unwrap_or_default() {
-                    let labels =
-                        texts(&attributes).into_values().map(|value| format!("{{{value}}}"));
-                    let name = metric.name.clone() + &labels.collect::<String>();
+                    let name = series_name(&metric.name, &attributes);
                     let series = resource.series.entry(name.clone()).or_default();
                     // A retry may repeat a sample, but only exactly.
                     if series.contains(&sample) {
                         continue;
                     }
-                    if let Some(Err(err)) = series.last().map(|last| follows(last, &sample)) {
+                    if let Some(last) = series.last()
+                        && let Err(err) = check_order(last, &sample)
+                    {
                         self.violations.push(format!("{name} of {:?}: {err}", resource.attributes));
                     }
                     series.push(sample);
@@ -70,15 +75,12 @@ impl Store {
     /// Fails if any series was duplicated, overlapped itself or ran backwards.
     pub fn check(&self) -> Result<()> {
         ensure!(!self.resources.is_empty(), "nothing was received");
-        ensure!(
-            self.violations.is_empty(),
-            "{:#?}",
-            &self.violations[..self.violations.len().min(3)]
-        );
+        let first_few = &self.violations[..self.violations.len().min(3)];
+        ensure!(self.violations.is_empty(), "{first_few:#?}");
         Ok(())
     }
 
-    /// The resources of a cgroup's path, or of a kind such as `overflow`.
+    /// The resource with this cgroup path, or of this kind, such as `overflow`.
     pub fn find(&self, workload: &str) -> Option<&Resource> {
         let keys = ["cgmeter.cgroup.path", "cgmeter.workload.kind"];
         self.resources
@@ -86,6 +88,7 @@ impl Store {
             .find(|resource| keys.iter().any(|key| resource.get(key) == workload))
     }
 
+    /// The resources of the cgroups below `path`.
     pub fn below<'a>(&'a self, path: &'a str) -> impl Iterator<Item = &'a Resource> {
         let is_below = move |resource: &&Resource| {
             resource
@@ -96,7 +99,7 @@ impl Store {
         self.resources.values().filter(is_below)
     }
 
-    /// See [`Resource::total`]. A workload that was never sent has none.
+    /// A workload's [`Resource::total`], or zero if the workload was never sent.
     pub fn total(&self, workload: &str, series: &str) -> f64 {
         self.find(workload).map_or(0.0, |resource| resource.total(series))
     }
@@ -104,13 +107,8 @@ impl Store {
     /// The latest value of one of the agent's own series.
     pub fn health(&self, series: &str) -> Option<f64> {
         let series = format!("cgmeter.agent.{series}");
-        Some(
-            self.resources
-                .values()
-                .find_map(|resource| resource.series.get(&series))?
-                .last()?
-                .value,
-        )
+        let samples = self.resources.values().find_map(|resource| resource.series.get(&series))?;
+        Some(samples.last()?.value)
     }
 }
 
@@ -123,9 +121,10 @@ impl Resource {
         self.series.get(series).map_or(&[], Vec::as_slice)
     }
 
-    /// Everything that a sum has counted, across restarts and in either temporality.
+    /// Everything that a sum has counted, across restarts and in either temporality. Samples with
+    /// the same start are cumulative, so each such run counts for its largest value.
     pub fn total(&self, series: &str) -> f64 {
-        let runs = self.samples(series).chunk_by(|a, b| a.start_ns == b.start_ns);
+        let runs = self.samples(series).chunk_by(|last, next| last.start_ns == next.start_ns);
         runs.map(|run| run.iter().map(|sample| sample.value).fold(0.0, f64::max)).sum()
     }
 
@@ -140,11 +139,23 @@ pub fn count_points(request: &ExportMetricsServiceRequest) -> usize {
     all_data.map(|data| samples(data).len()).sum()
 }
 
-fn follows(last: &Sample, next: &Sample) -> Result<()> {
+fn series_name(metric: &str, attributes: &[KeyValue]) -> String {
+    let labels: String =
+        texts(attributes).into_values().map(|value| format!("{{{value}}}")).collect();
+    format!("{metric}{labels}")
+}
+
+/// Fails unless `next` may follow `last` in one series.
+fn check_order(last: &Sample, next: &Sample) -> Result<()> {
     let context = || format!("{last:?} is followed by {next:?}");
-    ensure!(next.time_ns / 1_000_000 > last.time_ns / 1_000_000, "not later: {}", context());
+    // Prometheus keeps only whole milliseconds.
+    let time_ms = |sample: &Sample| sample.time_ns / 1_000_000;
+    ensure!(time_ms(next) > time_ms(last), "not later: {}", context());
     if next.gauge {
-    } else if next.start_ns != last.start_ns || next.delta {
+        return Ok(());
+    }
+    let starts_afresh = next.start_ns != last.start_ns || next.delta;
+    if starts_afresh {
         ensure!(next.start_ns >= last.time_ns, "overlap: {}", context());
     } else {
         ensure!(next.value >= last.value, "a total fell: {}", context());
@@ -160,8 +171,12 @@ fn samples(data: Data) -> Vec<(Vec<KeyValue>, Sample)> {
             $points
                 .into_iter()
                 .map(|$point| {
-                    let (start_ns, time_ns) = ($point.start_time_unix_nano, $point.time_unix_nano);
-                    let sample = Sample { start_ns, time_ns, stale: $point.flags == 1, ..$rest };
+                    let sample = Sample {
+                        start_ns: $point.start_time_unix_nano,
+                        time_ns: $point.time_unix_nano,
+                        stale: $point.flags == NO_RECORDED_VALUE,
+                        ..$rest
+                    };
                     ($point.attributes, sample)
                 })
                 .collect()
@@ -175,30 +190,28 @@ fn samples(data: Data) -> Vec<(Vec<KeyValue>, Sample)> {
         },
         ..Sample::default()
     };
-    let histogram = |temporality, sum: Option<f64>, buckets, scale| {
-        let (delta, value) = (is_delta(temporality), sum.unwrap_or(f64::NAN));
-        Sample { delta, value, buckets, scale, ..Sample::default() }
+    let histogram = |temporality, sum: Option<f64>, buckets, scale| Sample {
+        delta: is_delta(temporality),
+        value: sum.unwrap_or(f64::NAN),
+        buckets,
+        scale,
+        ..Sample::default()
     };
     match data {
         Data::Gauge(gauge) => {
-            each!(gauge.data_points, |p| Sample { gauge: true, ..number(p.value) })
+            each!(gauge.data_points, |point| Sample { gauge: true, ..number(point.value) })
         }
         Data::Sum(sum) => {
             let delta = is_delta(sum.aggregation_temporality);
-            each!(sum.data_points, |p| Sample { delta, ..number(p.value) })
+            each!(sum.data_points, |point| Sample { delta, ..number(point.value) })
         }
-        Data::Histogram(h) => {
-            each!(h.data_points, |p| histogram(
-                h.aggregation_temporality,
-                p.sum,
-                p.bucket_counts,
-                None
-            ))
-        }
-        Data::ExponentialHistogram(h) => each!(h.data_points, |p| {
-            let buckets =
-                [vec![p.zero_count], p.positive.unwrap_or_default().bucket_counts].concat();
-            histogram(h.aggregation_temporality, p.sum, buckets, Some(p.scale))
+        Data::Histogram(explicit) => each!(explicit.data_points, |point| {
+            histogram(explicit.aggregation_temporality, point.sum, point.bucket_counts, None)
+        }),
+        Data::ExponentialHistogram(exponential) => each!(exponential.data_points, |point| {
+            let positive = point.positive.unwrap_or_default().bucket_counts;
+            let buckets = [vec![point.zero_count], positive].concat();
+            histogram(exponential.aggregation_temporality, point.sum, buckets, Some(point.scale))
         }),
         Data::Summary(_) => Vec::new(),
     }

@@ -45,7 +45,8 @@ pub async fn serve(
     loop {
         let (socket, _) = listener.accept().await?;
         socket.set_nodelay(true)?;
-        let (tls, state) = (tls.clone(), state.clone());
+        let tls = tls.clone();
+        let state = state.clone();
         tokio::spawn(async move {
             let stream: Box<dyn Stream> = match tls {
                 Some(tls) => Box::new(tls.accept(socket).await?),
@@ -73,13 +74,16 @@ async fn handle(
     }
     let body = if gzip { &plain } else { body };
     let request = ExportMetricsServiceRequest::decode(body)?;
-    let quoted = format!("who sends {headers:?}?");
+    let refusal = format!("who sends {headers:?}?");
     let mood = {
         let mut state = state.lock().unwrap();
-        let (mood, bytes, points) = (state.mood, body.len(), count_points(&request));
+        let mood = state.mood;
+        let bytes = body.len();
+        let points = count_points(&request);
         let is_too_large = state.most_points.is_some_and(|most| points > most)
             || state.most_bytes.is_some_and(|most| bytes > most);
-        let mut metrics = request.resource_metrics.iter().flat_map(|r| &r.scope_metrics[0].metrics);
+        let mut metrics =
+            request.resource_metrics.iter().flat_map(|resource| &resource.scope_metrics[0].metrics);
         let has_workloads = metrics.any(|metric| !metric.name.starts_with("cgmeter.agent."));
         state.requests.push(Request {
             at: Instant::now(),
@@ -106,7 +110,7 @@ async fn handle(
         Mood::Hang => std::future::pending().await,
         Mood::Down => bail!("down"),
         Mood::Busy(seconds) => return Ok(Answer::Busy(seconds)),
-        Mood::Refuse => return Ok(Answer::Refusal(quoted)),
+        Mood::Refuse => return Ok(Answer::Refusal(refusal)),
         Mood::Unprocessable => return Ok(Answer::Unprocessable),
         Mood::LoginPage => return Ok(Answer::LoginPage),
         Mood::Partial(rejected_data_points) => {
@@ -180,7 +184,7 @@ async fn serve_call(
     }
     // A gRPC message follows a byte for compression and four for its length.
     let (prefix, body) = frame.split_at_checked(5).context("a short frame")?;
-    // The Collector's server is this strict, though others are not.
+    // The OpenTelemetry Collector insists on these headers, though other servers do not.
     let has = |name, value| head.headers.get(name).is_some_and(|sent| sent == value);
     ensure!(has("content-type", "application/grpc") && has("te", "trailers"), "not gRPC");
     ensure!(prefix[0] == 0 || has("grpc-encoding", "gzip"), "compressed, but not said to be");

@@ -1,4 +1,4 @@
-//! What the agent's own process takes.
+//! Measures the CPU time, memory and start-up time of the agent's own process.
 
 use std::time::{Duration, Instant};
 
@@ -14,25 +14,25 @@ use crate::rounds::Rounds;
 
 const EXPORTS: usize = 7;
 
-/// All but the events is as by default: OTLP over HTTP every 10 s.
+/// Apart from its events, the agent runs with its defaults: OTLP over HTTP every 10 s.
 pub fn exports() -> Result<()> {
     println!("The agent's process, over {EXPORTS} exports after the first");
     let mut cpu_ms = Vec::new();
     for workloads in [1000, 10_000] {
-        let (top, receiver) = (Cgroup::fresh()?, Receiver::start(Protocol::Http)?);
+        let top = Cgroup::fresh()?;
+        let receiver = Receiver::start(Protocol::Http)?;
         let _crowd = crowd(&top, workloads, 2000)?;
         let agent = Agent::start(&mut cgmeter(&format!("run -e {EVENTS} {}", receiver.flags())))?;
-        // The agent's own metrics end each export.
-        let exported = || receiver.state().requests.iter().filter(|it| !it.has_workloads).count();
         let mut used_s = Vec::new();
         for exports in 1..=EXPORTS + 1 {
-            wait_until("an export", || Ok(exported() >= exports))?;
+            wait_until("an export", || Ok(count_exports(&receiver) >= exports))?;
             used_s.push(agent.process.cpu_s()?);
         }
-        cpu_ms
-            .push(quantile(used_s.windows(2).map(|pair| 1e3 * (pair[1] - pair[0])).collect(), 0.5));
-        let (ms, resident) = (cpu_ms[cpu_ms.len() - 1], agent.resident_mib()?);
-        let bytes: usize = receiver.state().requests.iter().map(|it| it.bytes).sum();
+        let per_export_ms = used_s.windows(2).map(|pair| 1e3 * (pair[1] - pair[0])).collect();
+        let ms = quantile(per_export_ms, 0.5);
+        cpu_ms.push(ms);
+        let resident = agent.resident_mib()?;
+        let bytes: usize = receiver.state().requests.iter().map(|request| request.bytes).sum();
         let each = bytes / (EXPORTS + 1) / workloads;
         println!(
             "  {workloads} workloads: {ms:.1} ms of CPU per export, {resident:.1} MiB resident, \
@@ -45,7 +45,8 @@ pub fn exports() -> Result<()> {
 
 pub fn profile() -> Result<()> {
     const SPAN: Duration = Duration::from_secs(10);
-    let (top, dir) = (Cgroup::fresh()?, tempfile::tempdir()?);
+    let top = Cgroup::fresh()?;
+    let dir = tempfile::tempdir()?;
     let _crowd = crowd(&top, 200, 200)?;
     let flags = format!(
         "stat --preset vm-profile --interval 1s --format csv -o {}/run.csv",
@@ -71,6 +72,12 @@ pub fn start(rounds: usize) -> Result<()> {
     Ok(())
 }
 
+/// How many exports have arrived whole. Each ends with a request of the agent's own metrics.
+pub fn count_exports(receiver: &Receiver) -> usize {
+    receiver.state().requests.iter().filter(|request| !request.has_workloads).count()
+}
+
+/// Starts this many cgroups below `top`, each with a process that wakes every `sleep_ms`.
 pub fn crowd(top: &Cgroup, workloads: usize, sleep_ms: u32) -> Result<Process> {
     Process::load(top, &format!("crowd {} {workloads} {sleep_ms}", top.dir.display()))?.ready()
 }

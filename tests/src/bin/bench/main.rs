@@ -23,7 +23,7 @@ struct Bench {
     /// How many times to alternate the contenders
     #[arg(long, default_value = "81", value_parser = clap::value_parser!(u16).range(3..))]
     rounds: u16,
-    /// xtask gives its path
+    /// The path of atop, which xtask supplies
     #[arg(long, hide = true)]
     atop: std::path::PathBuf,
 }
@@ -56,21 +56,23 @@ enum Case {
 
 fn main() -> Result<()> {
     let Bench { cases, rounds, atop } = Bench::parse();
+    let rounds = usize::from(rounds);
+    let cases = if cases.is_empty() { Case::value_variants() } else { &cases };
     println!("Medians, with their 95% confidence intervals by the bootstrap.");
-    for case in if cases.is_empty() { Case::value_variants() } else { &cases } {
+    for case in cases {
         println!();
         match case {
-            Case::Switch => switch::against_peers(rounds.into()),
-            Case::Many => switch::many_cgroups(rounds.into()),
-            Case::Budget => budget::at_each_rate(rounds.into()),
-            Case::Redis => service::redis(rounds.into()),
+            Case::Switch => switch::against_peers(rounds),
+            Case::Many => switch::many_cgroups(rounds),
+            Case::Budget => budget::at_each_rate(rounds),
+            Case::Redis => service::redis(rounds),
             Case::Agent => footprint::exports(),
             Case::Memory => memory::against_the_formula(),
             Case::Profile => footprint::profile(),
-            Case::Record => recording::size_and_speed(rounds.into(), &atop),
+            Case::Record => recording::size_and_speed(rounds, &atop),
             Case::RecordCost => recording::cost(),
-            Case::Interference => interference::all(rounds.into()),
-            Case::Start => footprint::start(rounds.into()),
+            Case::Interference => interference::all(rounds),
+            Case::Start => footprint::start(rounds),
         }?;
     }
     Ok(())

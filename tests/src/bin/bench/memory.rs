@@ -1,4 +1,5 @@
-//! The kernel's memory, by the memory controller, beside the formula in `docs/performance.md`.
+//! Compares the agent's kernel memory, as the memory controller counts it, with the formula in
+//! `docs/performance.md`.
 
 use anyhow::Result;
 use cgmeter_tests::agent::{Agent, cgmeter};
@@ -12,19 +13,21 @@ use crate::footprint::crowd;
 pub fn against_the_formula() -> Result<()> {
     println!("Kernel memory that is charged to the agent, with {} CPUs", host::cpus()?);
     for (workloads, threads) in [(1, 1), (1000, 1), (1000, 10_000), (10_000, 1)] {
-        let (top, own) = (Cgroup::fresh()?, Cgroup::metered()?);
+        let top = Cgroup::fresh()?;
+        let agent_cgroup = Cgroup::metered()?;
         let _crowd = crowd(&top, workloads, 2000)?;
         let sleepers = format!("spin --threads {threads} --burn-us 1 --sleep-us 10000000");
         let sleepers = Process::load(&top, &sleepers)?;
         wait_until("the threads", || Ok(sleepers.threads()?.len() == threads))?;
 
         let mut stat = cgmeter(&format!("stat --format json --interval 1s -e {EVENTS}"));
-        let agent = Agent::start(enter(&own, &mut stat)?)?;
+        let agent = Agent::start(enter(&agent_cgroup, &mut stat)?)?;
         agent.wait_intervals(3)?;
-        let (cgroups, threads) = (host::count_cgroups()?, host::count_threads()?);
+        let cgroups = host::count_cgroups()?;
+        let threads = host::count_threads()?;
         println!(
             "  {cgroups} cgroups and {threads} threads: {:.1} MiB, and by the formula {:.1}",
-            own.kernel_mib()?,
+            agent_cgroup.kernel_mib()?,
             formula_mib(host::cpus()?, cgroups, threads, 0)
         );
     }
@@ -35,7 +38,8 @@ pub fn against_the_formula() -> Result<()> {
     Ok(())
 }
 
-/// For up to 15 events. `shards` counts the extra rows of busy cgroups.
+/// The documented formula, which holds for up to 15 events. `shards` counts the extra rows of busy
+/// cgroups.
 fn formula_mib(cpus: usize, cgroups: usize, threads: usize, shards: usize) -> f64 {
     let stalls_kib = 640 + 18 * cpus + 28 * cpus.clamp(16, 128);
     let whole_kib = 4250 + 45 * cpus + 352 * cpus.min(16) + stalls_kib + cgroups + shards;

@@ -1,4 +1,4 @@
-//! What a recording takes to keep and to read.
+//! Measures the space and CPU time that a recording takes, and how fast it is read.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -19,12 +19,16 @@ use flate2::write::GzEncoder;
 use rusqlite::{Connection, params};
 
 use crate::EVENTS;
-use crate::footprint::crowd;
+use crate::footprint::{count_exports, crowd};
 use crate::rounds::Rounds;
 
 const INTERVALS: i64 = 12;
 const INTERVAL_NS: i64 = 10_000_000_000;
-const A_DAY: i64 = 8640;
+const INTERVALS_PER_DAY: i64 = 8640;
+/// The ten days are split into this many files, each of half a day.
+const PARTS: i64 = 20;
+/// How many intervals share one row of definitions.
+const INTERVALS_PER_DEFINITIONS: i64 = 60;
 const MIB: f64 = 1_048_576.0;
 
 /// The most times to run each question.
@@ -32,7 +36,8 @@ const MOST_ROUNDS: usize = 5;
 
 pub fn size_and_speed(rounds: usize, atop: &Path) -> Result<()> {
     let dir = tempfile::tempdir()?;
-    let (real, long) = (dir.path().join("real"), dir.path().join("long"));
+    let real = dir.path().join("real");
+    let long = dir.path().join("long");
     size_beside_atop(&real, atop, &dir.path().join("atop"))?;
     repeat_for_ten_days(&real.join("part-000001.cgmeter"), &long)?;
     println!(
@@ -57,14 +62,17 @@ pub fn size_and_speed(rounds: usize, atop: &Path) -> Result<()> {
 
 pub fn cost() -> Result<()> {
     let dir = tempfile::tempdir()?;
-    ["", "--listen 127.0.0.1:0"]
-        .into_iter()
-        .try_for_each(|flags| cost_to_the_agent(flags, dir.path()))
+    for flags in ["", "--listen 127.0.0.1:0"] {
+        cost_to_the_agent(flags, dir.path())?;
+    }
+    Ok(())
 }
 
-/// Each wakes some 90 times a second, and together they want about all of the CPUs of a small host.
+/// Records 100 workloads with cgmeter and with atop. Each wakes some 90 times a second, and
+/// together they want about all the CPUs of a small host.
 fn size_beside_atop(folder: &Path, atop: &Path, log: &Path) -> Result<()> {
-    let (top, mut loads) = (Cgroup::fresh()?, Vec::new());
+    let top = Cgroup::fresh()?;
+    let mut loads = Vec::new();
     for number in 0..100 {
         let cgroup = top.child(format!("busy-{number}"))?;
         let args = format!(
@@ -74,7 +82,8 @@ fn size_beside_atop(folder: &Path, atop: &Path, log: &Path) -> Result<()> {
         );
         loads.push((Process::load(&cgroup, &args)?, cgroup));
     }
-    // An empty ATOPACCT keeps it from turning process accounting on. Its first sample is since the boot.
+    // An empty ATOPACCT keeps atop from turning process accounting on. Its first sample covers the
+    // time since boot, so the sizes are compared only after that.
     let _atop =
         Process::spawn(Command::new(atop).env("ATOPACCT", "").arg("-w").arg(log).arg("10"))?;
     let events = format!("{EVENTS},task-clock,cs");
@@ -84,26 +93,30 @@ fn size_beside_atop(folder: &Path, atop: &Path, log: &Path) -> Result<()> {
         std::thread::sleep(Duration::from_secs(seconds));
         anyhow::Ok([bytes_in(folder)?, log.metadata()?.len() as f64])
     };
-    let (first, last) = (sizes(15)?, sizes(10 * (INTERVALS as u64 - 1))?);
+    let first = sizes(15)?;
+    let last = sizes(10 * (INTERVALS as u64 - 1))?;
     agent.stop()?;
     println!(
         "100 busy workloads at 10 s, with four events, on a host of {} threads",
         host::count_threads()?
     );
-    for (at, name) in ["cgmeter", "atop"].into_iter().enumerate() {
-        let each = (last[at] - first[at]) / (INTERVALS - 1) as f64;
+    for (index, name) in ["cgmeter", "atop"].into_iter().enumerate() {
+        let each = (last[index] - first[index]) / (INTERVALS - 1) as f64;
         println!(
             "  {name}: {each:.0} bytes an interval, {:.0} MiB a week",
-            each * (7 * A_DAY) as f64 / MIB
+            each * (7 * INTERVALS_PER_DAY) as f64 / MIB
         );
     }
     Ok(())
 }
 
-/// Two agents see the same load at the same time, so the machine's moods cancel.
+/// Runs two agents, one of which records. They see the same load at the same time, so changes in
+/// the machine's speed cancel out.
 fn cost_to_the_agent(flags: &str, dir: &Path) -> Result<()> {
+    const MEASURED_INTERVALS: usize = 9;
     let top = Cgroup::fresh()?;
-    let (_crowd, mut agents) = (crowd(&top, 1000, 2000)?, Vec::new());
+    let _crowd = crowd(&top, 1000, 2000)?;
+    let mut agents = Vec::new();
     for record in [String::new(), format!("--record {}/cost", dir.display())] {
         let receiver = Receiver::start(Protocol::Http)?;
         let args = format!("run -e {EVENTS} {} {flags} {record}", receiver.flags());
@@ -111,17 +124,18 @@ fn cost_to_the_agent(flags: &str, dir: &Path) -> Result<()> {
         // Their intervals must not end together.
         std::thread::sleep(Duration::from_secs(3));
     }
+    let (plain, _) = &agents[0];
+    let (recorder, recorder_receiver) = &agents[1];
     let used_ms = |exports| {
-        wait_until("an export", || {
-            Ok(agents[1].1.state().requests.iter().filter(|it| !it.has_workloads).count()
-                >= exports)
-        })?;
+        wait_until("an export", || Ok(count_exports(recorder_receiver) >= exports))?;
         std::thread::sleep(Duration::from_secs(1));
-        anyhow::Ok([1e3 * agents[0].0.process.cpu_s()?, 1e3 * agents[1].0.process.cpu_s()?])
+        anyhow::Ok([1e3 * plain.process.cpu_s()?, 1e3 * recorder.process.cpu_s()?])
     };
-    let (first, last) = (used_ms(1)?, used_ms(10)?);
-    let [without, with] = [0, 1].map(|at| (last[at] - first[at]) / 9.0);
-    let more_mib = agents[1].0.resident_mib()? - agents[0].0.resident_mib()?;
+    let first = used_ms(1)?;
+    let last = used_ms(1 + MEASURED_INTERVALS)?;
+    let [without, with] =
+        [0, 1].map(|index| (last[index] - first[index]) / MEASURED_INTERVALS as f64);
+    let more_mib = recorder.resident_mib()? - plain.resident_mib()?;
     println!(
         "1,000 workloads over OTLP {flags}: {without:.1} ms of CPU an interval, and with --record {with:.1} ({:+.0}%) and {more_mib:+.1} MiB",
         100.0 * (with / without - 1.0)
@@ -129,7 +143,8 @@ fn cost_to_the_agent(flags: &str, dir: &Path) -> Result<()> {
     Ok(())
 }
 
-/// It goes by `docs/recording.md` alone, and ends now. Each copy of an interval differs only in its clock.
+/// Writes a recording of ten days that ends now, by repeating a real one's intervals with other
+/// times. It relies only on the format that `docs/recording.md` describes.
 fn repeat_for_ten_days(real: &Path, folder: &Path) -> Result<()> {
     let source = Connection::open(real)?;
     let blobs = |select| {
@@ -138,30 +153,30 @@ fn repeat_for_ten_days(real: &Path, folder: &Path) -> Result<()> {
             .query_map([], |row| row.get(0))?
             .collect::<Result<Vec<Vec<u8>>, _>>()
     };
-    let (definitions, mut records) =
-        (blobs("SELECT data FROM definitions ORDER BY id")?.concat(), Vec::new());
+    let definitions = blobs("SELECT data FROM definitions ORDER BY id")?.concat();
+    let mut records = Vec::new();
     for gzip in &blobs("SELECT data FROM records ORDER BY id")?[1..INTERVALS as usize] {
         records.push(ciborium::from_reader::<Value, _>(MultiGzDecoder::new(&gzip[..]))?);
     }
-    let mut end_unix_ns =
-        SystemTime::now().duration_since(UNIX_EPOCH)?.as_nanos() as i64 - 10 * A_DAY * INTERVAL_NS;
+    let mut end_unix_ns = SystemTime::now().duration_since(UNIX_EPOCH)?.as_nanos() as i64
+        - 10 * INTERVALS_PER_DAY * INTERVAL_NS;
     fs::create_dir(folder)?;
-    for part in 1..=20 {
+    for part in 1..=PARTS {
         let path = folder.join(format!("part-{part:06}.cgmeter"));
         fs::copy(real, &path)?;
         let file = Connection::open(path)?;
         file.execute_batch(
             "BEGIN; DELETE FROM intervals; DELETE FROM definitions; DELETE FROM records",
         )?;
-        for (id, at) in (1..=A_DAY / 2).zip((0..records.len()).cycle()) {
+        for (id, index) in (1..=INTERVALS_PER_DAY / 2).zip((0..records.len()).cycle()) {
             end_unix_ns += INTERVAL_NS;
-            let first_id = id - (id - 1) % 60;
+            let first_id = id - (id - 1) % INTERVALS_PER_DEFINITIONS;
             if id == first_id {
                 file.execute("INSERT INTO definitions VALUES (?, ?)", params![id, definitions])?;
             }
             file.execute(
                 "INSERT INTO records VALUES (?, ?)",
-                params![id, ending_at(&mut records[at], end_unix_ns)?],
+                params![id, ending_at(&mut records[index], end_unix_ns)?],
             )?;
             file.execute(
                 "INSERT INTO intervals VALUES (?, ?, ?, ?)",
@@ -173,32 +188,41 @@ fn repeat_for_ten_days(real: &Path, folder: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Moves a record to this time by the wall clock, and compresses it.
 fn ending_at(record: &mut Value, end_unix_ns: i64) -> Result<Vec<u8>> {
     let end_mono_ns = member(record, ["interval", "span", "end_mono_ns"])?.deserialized::<i64>()?;
     *member(record, ["interval", "clock", "offset_ns"])? = (end_unix_ns - end_mono_ns).into();
-    let (mut cbor, mut gzip) = (Vec::new(), GzEncoder::new(Vec::new(), Compression::new(4)));
+    let mut cbor = Vec::new();
     ciborium::into_writer(record, &mut cbor)?;
-    cbor.chunks(4096).try_for_each(|block| gzip.write_all(block).and_then(|()| gzip.flush()))?;
+    let mut gzip = GzEncoder::new(Vec::new(), Compression::new(4));
+    for block in cbor.chunks(4096) {
+        gzip.write_all(block)?;
+        gzip.flush()?;
+    }
     Ok(gzip.finish()?)
 }
 
 fn member<'a>(record: &'a mut Value, path: [&str; 3]) -> Result<&'a mut Value> {
     let step = |map: &'a mut Value, name| {
-        Some(&mut map.as_map_mut()?.iter_mut().find(|it| it.0.as_text() == Some(name))?.1)
+        let (_, value) =
+            map.as_map_mut()?.iter_mut().find(|(key, _)| key.as_text() == Some(name))?;
+        Some(value)
     };
     path.into_iter().try_fold(record, step).context("a record is not as documented")
 }
 
-/// Its seconds, and its peak of resident memory as last seen.
+/// Runs a command, and returns its seconds and its peak resident MiB, as last seen before it ended.
 fn run(mut command: Command) -> Result<(f64, f64)> {
-    let (began, mut peak_kib) = (Instant::now(), 0.0);
+    let began = Instant::now();
+    let mut peak_kib = 0.0;
     let mut process = Process::spawn(command.stdout(Stdio::piped()))?;
     while process.0.try_wait()?.is_none() {
         peak_kib =
             host::field(format!("/proc/{}/status", process.pid()), "VmHWM:").unwrap_or(peak_kib);
         std::thread::sleep(Duration::from_millis(2));
     }
-    let (seconds, mut answer) = (began.elapsed().as_secs_f64(), String::new());
+    let seconds = began.elapsed().as_secs_f64();
+    let mut answer = String::new();
     process.0.stdout.take().context("no output")?.read_to_string(&mut answer)?;
     ensure!(process.0.wait()?.success() && !answer.contains("damaged"), "{answer}");
     Ok((seconds, peak_kib / 1024.0))

@@ -1,16 +1,18 @@
-//! Paired rounds, and what can be said of them. A machine's speed drifts, so contenders
-//! are compared only within a round, and take their turns in random order.
+//! Runs contenders in rounds, and estimates medians from them. A machine's speed drifts, so
+//! contenders are compared only within a round, and take their turns in random order.
 
 use std::fmt;
 
 use anyhow::Result;
 use cgmeter_tests::quantile;
 
+/// How many times the bootstrap draws from the rounds.
 const RESAMPLES: usize = 2000;
 
 /// For each round, each contender's results.
 pub struct Rounds<T>(Vec<Vec<T>>);
 
+/// A value with its 95% confidence interval.
 pub struct Estimate {
     pub value: f64,
     low: f64,
@@ -18,20 +20,24 @@ pub struct Estimate {
 }
 
 impl<T> Rounds<T> {
+    /// Calls `turn` once in each round with the number of each contender.
     pub fn play(
         rounds: usize,
         contenders: usize,
         mut turn: impl FnMut(usize) -> Result<T>,
     ) -> Result<Self> {
-        let mut round = || {
+        let mut played = Vec::new();
+        for _ in 0..rounds {
             let mut order: Vec<_> = (0..contenders).collect();
             fastrand::shuffle(&mut order);
-            let mut results =
-                order.into_iter().map(|who| Ok((who, turn(who)?))).collect::<Result<Vec<_>>>()?;
+            let mut results = Vec::new();
+            for who in order {
+                results.push((who, turn(who)?));
+            }
             results.sort_by_key(|(who, _)| *who);
-            Ok(results.into_iter().map(|(_, result)| result).collect())
-        };
-        (0..rounds).map(|_| round()).collect::<Result<_>>().map(Self)
+            played.push(results.into_iter().map(|(_, result)| result).collect());
+        }
+        Ok(Self(played))
     }
 
     pub fn map<U>(&self, convert: impl Fn(&T) -> U) -> Rounds<U> {
@@ -43,11 +49,16 @@ impl<T> Rounds<T> {
     }
 
     /// One median over another.
-    pub fn ratio(&self, above: impl Fn(&[T]) -> f64, below: impl Fn(&[T]) -> f64) -> Estimate {
-        let pairs: Vec<_> = self.0.iter().map(|round| (above(round), below(round))).collect();
+    pub fn ratio(
+        &self,
+        numerator: impl Fn(&[T]) -> f64,
+        denominator: impl Fn(&[T]) -> f64,
+    ) -> Estimate {
+        let pairs: Vec<_> =
+            self.0.iter().map(|round| (numerator(round), denominator(round))).collect();
         let ratio = |pairs: Vec<(f64, f64)>| {
-            let (above, below) = pairs.into_iter().unzip();
-            quantile(above, 0.5) / quantile(below, 0.5)
+            let (numerator, denominator) = pairs.into_iter().unzip();
+            quantile(numerator, 0.5) / quantile(denominator, 0.5)
         };
         let resample =
             |_| ratio(pairs.iter().map(|_| pairs[fastrand::usize(..pairs.len())]).collect());
@@ -61,12 +72,14 @@ impl<T> Rounds<T> {
 }
 
 impl Estimate {
-    /// Whether the whole interval is on one side of `limit`.
+    /// Says whether the whole confidence interval is on one side of `limit`.
     pub fn against(&self, limit: f64) -> String {
-        let verdict = match (self.high <= limit, self.low > limit) {
-            (true, _) => "met",
-            (_, true) => "missed",
-            _ => "too close to call",
+        let verdict = if self.high <= limit {
+            "met"
+        } else if self.low > limit {
+            "missed"
+        } else {
+            "too close to call"
         };
         format!("at most {limit}: {verdict}")
     }
@@ -74,7 +87,8 @@ impl Estimate {
 
 impl fmt::Display for Estimate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self { value, low, high }, digits) = (self, f.precision().unwrap_or(0));
+        let Self { value, low, high } = self;
+        let digits = f.precision().unwrap_or(0);
         write!(f, "{value:.digits$} [{low:.digits$}, {high:.digits$}]")
     }
 }

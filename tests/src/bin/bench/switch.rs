@@ -26,7 +26,7 @@ const PEERS: usize = 5;
 
 pub fn start_agent(flags: &str) -> Result<Agent> {
     let agent = Agent::stat(&format!("-e {EVENTS} {flags}"))?;
-    // It is still tidying up after its start.
+    // The agent is still busy for a moment after it has started counting.
     std::thread::sleep(Duration::from_millis(20));
     Ok(agent)
 }
@@ -37,7 +37,7 @@ pub fn against_peers(rounds: usize) -> Result<()> {
         let with = |peer: &Cgroup| {
             time(&cgroups[0], &format!("ping-pong {} {ROUND_TRIPS}", peer.dir.display()))
         };
-        // The first run spends the budget's savings.
+        // The first run uses up the credit that the budget has built up.
         with(&cgroups[1])?;
         anyhow::Ok([with(&cgroups[0])?, with(&cgroups[1])?])
     };
@@ -53,15 +53,18 @@ pub fn against_peers(rounds: usize) -> Result<()> {
     println!(
         "Added nanoseconds per switch, {rounds} rounds; the peers are runqlat and perf stat together"
     );
+    // The name, the index of the measurement, the contender, and the most that it may add as a share
+    // of what the peers add.
     let cases = [
         ("same cgroup", 0, OURS, 0.25),
         ("across cgroups, budget off", 1, UNBUDGETED, 0.35),
         ("across cgroups, default budget", 1, OURS, 0.10),
     ];
     for (name, case, who, target) in cases {
-        let (ours, peers) =
-            (|round: &[_]| added(round, who, case), |round: &[_]| added(round, PEERS, case));
-        let (bare, ratio) = (results.median(|round| bare(round, case)), results.ratio(ours, peers));
+        let ours = |round: &[_]| added(round, who, case);
+        let peers = |round: &[_]| added(round, PEERS, case);
+        let bare = results.median(|round| bare(round, case));
+        let ratio = results.ratio(ours, peers);
         println!(
             "  {name}: bare {bare}, cgmeter {}, peers {}",
             results.median(ours),
@@ -80,13 +83,13 @@ pub fn against_peers(rounds: usize) -> Result<()> {
     Ok(())
 }
 
-/// The last two rings differ in their cgroups alone. The first has few tasks too, so that the
-/// kernel finds them in its caches.
+/// Times three rings. The last two differ only in their number of cgroups. The first also has few
+/// tasks, so that the kernel finds them in its caches.
 pub fn many_cgroups(rounds: usize) -> Result<()> {
     const RINGS: [(u32, u32); 3] = [(2, 2), (1000, 2), (1000, 1000)];
     let top = Cgroup::fresh()?;
     let measure = || {
-        // The first run spends the budget's savings.
+        // The first run uses up the credit that the budget has built up.
         time(&top, &format!("ring {} 2 2 {}", top.dir.display(), 2 * ROUND_TRIPS))?;
         let [few, crowded, many] = RINGS.map(|(processes, cgroups)| {
             time(&top, &format!("ring {} {processes} {cgroups} {ROUND_TRIPS}", top.dir.display()))
@@ -135,24 +138,29 @@ fn time(cgroup: &Cgroup, args: &str) -> Result<Pace> {
     Process::load(cgroup, &format!("{args} --yardstick 250 --cpu {}", host::last_cpu()?))?.pace()
 }
 
-/// Fails unless both peers turn out to have measured something.
+/// Measures while `perf stat` and `runqlat` run, and fails unless both turn out to have measured
+/// something.
 fn with_peers<T>(cgroups: &[Cgroup; 2], measure: impl Fn() -> Result<T>) -> Result<T> {
     let mut perf = Command::new("perf");
     let names = format!("{},{}", &cgroups[0].path[1..], &cgroups[1].path[1..]);
     perf.args(["stat", "-a", "-x,", "-e", EVENTS, "--for-each-cgroup", &names])
         .stdin(Stdio::null());
-    let (perf, runqlat) = (Agent::spawn(&mut perf)?, Agent::spawn(&mut Command::new("runqlat"))?);
-    let open = |peer: &Agent, kind| {
-        anyhow::Ok(peer.descriptors()?.iter().filter(|it| it.contains(kind)).count())
+    let perf = Agent::spawn(&mut perf)?;
+    let runqlat = Agent::spawn(&mut Command::new("runqlat"))?;
+    let count_open = |peer: &Agent, kind| {
+        anyhow::Ok(peer.descriptors()?.iter().filter(|target| target.contains(kind)).count())
     };
+    // perf opens two events for each of two cgroups on every CPU, and runqlat has three hooks.
     let counters = 4 * host::cpus()?;
     wait_until("the peers to start", || {
-        Ok(open(&perf, "perf_event")? >= counters && open(&runqlat, "bpf_link")? >= 3)
+        Ok(count_open(&perf, "perf_event")? >= counters && count_open(&runqlat, "bpf_link")? >= 3)
     })?;
     std::thread::sleep(Duration::from_millis(20));
     let result = measure()?;
-    [&perf, &runqlat].iter().try_for_each(|peer| peer.process.signal(Signal::INT))?;
-    let (counts, histogram) = (perf.wait()?.stderr, runqlat.wait()?.stdout);
+    perf.process.signal(Signal::INT)?;
+    runqlat.process.signal(Signal::INT)?;
+    let counts = perf.wait()?.stderr;
+    let histogram = runqlat.wait()?.stdout;
     ensure!(
         counts.contains("cpu-clock") && !counts.contains("<not"),
         "perf did not count: {counts}"

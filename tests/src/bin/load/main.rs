@@ -31,7 +31,8 @@ struct Load {
     /// threads off the CPU for good, and with them any move to another cgroup.
     #[arg(long, global = true)]
     round_robin: bool,
-    /// Trips with no switch to time after each lap of a ping-pong or a ring
+    /// After each lap of a ping-pong or a ring, also time this many trips through a pipe with no
+    /// switch
     #[arg(long, global = true, default_value = "0")]
     yardstick: u32,
     #[command(subcommand)]
@@ -51,7 +52,7 @@ enum Work {
     },
     /// Print a line and stop, and then use the CPU until killed
     SpinWhenContinued,
-    /// Use the CPU for so long in every period, until killed
+    /// Use the CPU for BURN_MS in every PERIOD_MS, until killed
     Bursts { burn_ms: u64, period_ms: u64 },
     /// Use this much CPU time
     Burn { us: u64 },
@@ -61,11 +62,11 @@ enum Work {
     Waves { waves: u32, threads: u32, burn_us: u64 },
     /// One cgroup after another below PARENT, each with a process that burns and exits
     Churn { parent: PathBuf, cgroups: u32, burn_us: u64 },
-    /// Take memory until killed; prints a line once it has this much
+    /// Take this much memory, print a line, and hold it until killed
     Hoard { mib: usize },
-    /// The same with memory that the kernel can take back, as it can a page cache
+    /// Like `hoard`, but with memory that the kernel can take back, as it can a page cache
     Fill { mib: usize },
-    /// Bounce a byte off a peer in this cgroup; prints its pace
+    /// Bounce a byte off a process in the cgroup PEER; prints the time per switch
     PingPong {
         peer: PathBuf,
         round_trips: u32,
@@ -79,11 +80,12 @@ enum Work {
         #[arg(long)]
         stop_every: Option<u32>,
     },
-    /// The same, on request: for each line `GAP_US MILLISECONDS` of input, bounce it with that much
-    /// work between trips, and print the nanoseconds per switch and the switches a second
+    /// Like `ping-pong`, but on request. For each line `GAP_US MILLISECONDS` of input, bounce the
+    /// byte with that much work between trips, and print the nanoseconds per switch and the
+    /// switches a second
     Relay { peer: PathBuf },
-    /// Ask a peer in this cgroup, at one priority less, many questions. Now and then keep the CPU from
-    /// it for a while, and if asked, end that wait by moving it to another CPU.
+    /// Bounce a byte off a process in the cgroup PEER, whose priority is one less. Now and then
+    /// keep the CPU from it for WAIT_US, and if asked, end that wait by moving it to another CPU.
     PlantWaits {
         peer: PathBuf,
         waits: u32,
@@ -91,8 +93,8 @@ enum Work {
         #[arg(long)]
         migrate_to: Option<usize>,
     },
-    /// Pass a byte around a ring of processes, dealt out among PARENT, where this one must
-    /// be, and cgroups below it; prints its pace
+    /// Pass a byte around a ring of processes, which are spread over PARENT and cgroups below it.
+    /// This process must be in PARENT. Prints the time per switch
     Ring { parent: PathBuf, processes: usize, cgroups: u32, switches: u32 },
     /// Make cgroups below PARENT, each with a process that runs briefly every so often;
     /// prints a line once all exist
@@ -104,7 +106,8 @@ enum Work {
 }
 
 fn main() -> Result<()> {
-    // The parser takes half a million instructions, and more with each kind of load.
+    // `loop` skips the argument parser, which would add half a million instructions to its count,
+    // and more with each kind of load.
     if let [_, work, count] = &Vec::from_iter(std::env::args())[..]
         && work == "loop"
     {
@@ -112,29 +115,26 @@ fn main() -> Result<()> {
         return Ok(());
     }
     let Load { cpu, fifo, round_robin, yardstick, work } = Load::parse();
-    // In this order, or a real-time task on that CPU could keep us from the second.
-    fifo.map(set_fifo).transpose()?;
-    round_robin.then(|| set_policy(libc::SCHED_RR, 1)).transpose()?;
-    cpu.map(|cpu| pin(None, cpu)).transpose()?;
+    // The policy comes before the CPU, where a real-time task could otherwise keep us from running.
+    if let Some(priority) = fifo {
+        set_fifo(priority)?;
+    }
+    if round_robin {
+        set_policy(libc::SCHED_RR, 1)?;
+    }
+    if let Some(cpu) = cpu {
+        pin(None, cpu)?;
+    }
     match work {
         Work::Spin { threads, burn_us, sleep_us } => {
-            let spin = move || loop {
-                burn(burn_us);
-                if sleep_us != 0 {
-                    // Uneven, so that sleepers do not fall into step.
-                    thread::sleep(Duration::from_micros(fastrand::u64(
-                        sleep_us / 2..sleep_us * 3 / 2,
-                    )));
-                }
-            };
             for _ in 1..threads {
-                thread::spawn(spin);
+                thread::spawn(move || spin(burn_us, sleep_us));
             }
-            spin()
+            spin(burn_us, sleep_us)
         }
         Work::SpinWhenContinued => {
             println!("ready");
-            stop();
+            stop_self();
             loop {
                 burn(1000);
             }
@@ -148,59 +148,47 @@ fn main() -> Result<()> {
         Work::Waves { waves, threads, burn_us } => {
             println!("{}", run_waves(waves, threads, burn_us)?)
         }
-        Work::Churn { parent, cgroups, burn_us } => {
-            for number in 0..cgroups {
-                let dir = parent.join(format!("brief-{number}"));
-                fs::create_dir(&dir)?;
-                reap(fork_into(&dir, || burn(burn_us))?)?;
-                fs::remove_dir(dir)?;
-            }
-        }
+        Work::Churn { parent, cgroups, burn_us } => churn(&parent, cgroups, burn_us)?,
         Work::Hoard { mib } => {
             let hoard: Vec<_> = (0..mib).map(|_| vec![1_u8; 1 << 20]).collect();
-            rest(std::hint::black_box(&hoard).len())
+            report_and_park(std::hint::black_box(&hoard).len())
         }
         Work::Fill { mib } => {
-            (0..mib).for_each(|_| take_reclaimable(1 << 20));
-            rest(mib)
+            for _ in 0..mib {
+                take_reclaimable(1 << 20);
+            }
+            report_and_park(mib)
         }
         Work::PingPong { peer, round_trips, instructions, faults, stop_every } => {
             let trips = Cell::new(0_u32);
             let work = || {
                 let trip = trips.replace(trips.get() + 1);
                 if stop_every.is_some_and(|every| trip.is_multiple_of(every)) {
-                    stop();
+                    stop_self();
                 }
                 if instructions != 0 {
                     instructions::execute(instructions);
                 }
-                (0..faults).for_each(|_| ping_pong::fault());
+                for _ in 0..faults {
+                    ping_pong::fault();
+                }
             };
             println!("{}", json!(ping_pong::run(&[peer], 2 * round_trips, yardstick, work)?));
         }
         Work::Relay { peer } => ping_pong::relay(&peer)?,
         Work::PlantWaits { peer, waits, wait_us, migrate_to } => {
-            let own = cpu.zip(fifo).context("it needs --cpu and --fifo")?;
-            ping_pong::plant_waits(&peer, waits, Duration::from_micros(wait_us), own, migrate_to)?
+            let (cpu, priority) = cpu.zip(fifo).context("it needs --cpu and --fifo")?;
+            let wait = Duration::from_micros(wait_us);
+            ping_pong::plant_waits(&peer, waits, wait, cpu, priority, migrate_to)?
         }
         Work::Ring { parent, processes, cgroups, switches } => {
-            let dirs = [children(&parent, 1..cgroups)?, vec![parent]].concat();
+            let dirs = [create_children(&parent, 1..cgroups)?, vec![parent]].concat();
             let peers: Vec<_> = dirs.into_iter().cycle().take(processes - 1).collect();
             println!("{}", json!(ping_pong::run(&peers, switches, yardstick, || ())?));
         }
         Work::Crowd { parent, cgroups, sleep_ms } => {
-            for dir in children(&parent, 0..cgroups)? {
-                let mut nap_ms = fastrand::u64(..=sleep_ms);
-                fork_into(&dir, || {
-                    loop {
-                        thread::sleep(Duration::from_millis(std::mem::replace(
-                            &mut nap_ms,
-                            sleep_ms,
-                        )));
-                    }
-                })?;
-            }
-            rest(cgroups)
+            start_crowd(&parent, cgroups, sleep_ms)?;
+            report_and_park(cgroups)
         }
         Work::Resources(work) => work.run()?,
         Work::Interference(work) => work.run()?,
@@ -208,18 +196,55 @@ fn main() -> Result<()> {
     Ok(())
 }
 
+fn spin(burn_us: u64, sleep_us: u64) {
+    loop {
+        burn(burn_us);
+        if sleep_us != 0 {
+            // The sleeps are uneven, so that the sleepers do not fall into step.
+            let uneven_us = fastrand::u64(sleep_us / 2..sleep_us * 3 / 2);
+            thread::sleep(Duration::from_micros(uneven_us));
+        }
+    }
+}
+
+fn churn(parent: &Path, cgroups: u32, burn_us: u64) -> Result<()> {
+    for number in 0..cgroups {
+        let dir = parent.join(format!("brief-{number}"));
+        fs::create_dir(&dir)?;
+        reap(fork_into(&dir, || burn(burn_us))?)?;
+        fs::remove_dir(dir)?;
+    }
+    Ok(())
+}
+
+fn start_crowd(parent: &Path, cgroups: u32, sleep_ms: u64) -> Result<()> {
+    for dir in create_children(parent, 0..cgroups)? {
+        // The first sleep is of a random length, so that the processes do not wake together.
+        let first_sleep_ms = fastrand::u64(..=sleep_ms);
+        fork_into(&dir, || {
+            thread::sleep(Duration::from_millis(first_sleep_ms));
+            loop {
+                thread::sleep(Duration::from_millis(sleep_ms));
+            }
+        })?;
+    }
+    Ok(())
+}
+
 /// Prints the line that says that the work is in place, and waits to be killed.
-fn rest(line: impl std::fmt::Display) -> ! {
+fn report_and_park(line: impl std::fmt::Display) -> ! {
     println!("{line}");
     loop {
         thread::park();
     }
 }
 
-fn stop() {
-    rustix::process::kill_process(rustix::process::getpid(), Signal::STOP).expect("it is our own");
+fn stop_self() {
+    rustix::process::kill_process(rustix::process::getpid(), Signal::STOP)
+        .expect("a process may stop itself");
 }
 
+/// Maps memory, and tells the kernel that it may free it whenever it needs to.
 fn take_reclaimable(bytes: usize) {
     let access = libc::PROT_READ | libc::PROT_WRITE;
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_POPULATE;
@@ -231,20 +256,26 @@ fn take_reclaimable(bytes: usize) {
 }
 
 /// Makes numbered cgroups, unless they exist.
-fn children(parent: &Path, numbers: std::ops::Range<u32>) -> Result<Vec<PathBuf>> {
+fn create_children(parent: &Path, numbers: std::ops::Range<u32>) -> Result<Vec<PathBuf>> {
     let dirs: Vec<_> = numbers.map(|number| parent.join(format!("member-{number}"))).collect();
-    dirs.iter().try_for_each(fs::create_dir_all)?;
+    for dir in &dirs {
+        fs::create_dir_all(dir)?;
+    }
     Ok(dirs)
 }
 
+/// Uses this much CPU time on this thread.
 fn burn(us: u64) {
+    /// The work between two readings of the CPU clock, which are system calls.
+    const INSTRUCTIONS_PER_CHECK: u64 = 20_000;
     let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
     let until = used() + Duration::from_micros(us);
     while used() < until {
-        instructions::execute(20_000);
+        instructions::execute(INSTRUCTIONS_PER_CHECK);
     }
 }
 
+/// Returns the sum of every thread's waits for a CPU, in seconds.
 fn run_waves(waves: u32, threads: u32, burn_us: u64) -> Result<f64> {
     let own_wait_s = || schedstat_wait_s(&fs::read_to_string("/proc/thread-self/schedstat")?);
     let mut wait_s = 0.0;
@@ -254,7 +285,7 @@ fn run_waves(waves: u32, threads: u32, burn_us: u64) -> Result<f64> {
             own_wait_s()
         };
         let spawn = |_| thread::Builder::new().stack_size(64 << 10).spawn(work);
-        // Where memory is full on purpose, some cannot start.
+        // Some tests fill the memory on purpose, so a thread that cannot start is skipped.
         for thread in (0..threads).flat_map(spawn).collect::<Vec<_>>() {
             wait_s += thread.join().unwrap()?;
         }
@@ -267,10 +298,14 @@ fn run_waves(waves: u32, threads: u32, burn_us: u64) -> Result<f64> {
 fn fork_into(dir: &Path, work: impl FnOnce()) -> Result<i32> {
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
     let cgroup = File::open(dir)?;
-    // The fields of `clone_args` that matter are its flags, exit signal and cgroup.
+    // The eleven words of a `clone_args`, and the places of the three that are set.
+    const FLAGS: usize = 0;
+    const EXIT_SIGNAL: usize = 4;
+    const CGROUP: usize = 10;
     let mut args = [0_u64; 11];
-    (args[0], args[4], args[10]) =
-        (CLONE_INTO_CGROUP, libc::SIGCHLD as u64, cgroup.as_raw_fd() as u64);
+    args[FLAGS] = CLONE_INTO_CGROUP;
+    args[EXIT_SIGNAL] = libc::SIGCHLD as u64;
+    args[CGROUP] = cgroup.as_raw_fd() as u64;
     // SAFETY: this is a plain fork of a process with one thread.
     let pid = unsafe { libc::syscall(libc::SYS_clone3, &raw const args, size_of_val(&args)) };
     ensure!(pid >= 0, std::io::Error::last_os_error());
@@ -285,5 +320,6 @@ fn fork_into(dir: &Path, work: impl FnOnce()) -> Result<i32> {
 }
 
 fn reap(pid: i32) -> Result<()> {
-    Ok(waitpid(Pid::from_raw(pid), WaitOptions::empty()).map(drop)?)
+    waitpid(Pid::from_raw(pid), WaitOptions::empty())?;
+    Ok(())
 }

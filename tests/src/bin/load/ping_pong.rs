@@ -14,7 +14,7 @@ use rustix::process::Pid;
 use crate::{fork_into, reap};
 
 /// Switches in one timed lap. A lap is short, so most escape any interruption.
-const LAP: u32 = 1000;
+const LAP_SWITCHES: u32 = 1000;
 
 /// Passes a byte around a ring of this process and one in each of `peers`, doing `work`
 /// each time round.
@@ -23,8 +23,10 @@ const LAP: u32 = 1000;
 /// a `yardstick` of trips through a pipe with no switch, which no tool slows down.
 pub fn run(peers: &[PathBuf], switches: u32, yardstick: u32, work: impl Fn()) -> Result<Pace> {
     let members = peers.len() as u32 + 1;
-    let (laps, rounds) = (switches.div_ceil(LAP), LAP.div_ceil(members));
-    let ((mut input, mut first), mut byte) = (io::pipe()?, [0]);
+    let laps = switches.div_ceil(LAP_SWITCHES);
+    let rounds = LAP_SWITCHES.div_ceil(members);
+    let (mut input, mut first) = io::pipe()?;
+    let mut byte = [0];
     let mut children = Vec::new();
     for peer in peers {
         let (next, mut out) = io::pipe()?;
@@ -37,7 +39,8 @@ pub fn run(peers: &[PathBuf], switches: u32, yardstick: u32, work: impl Fn()) ->
         })?);
         input = next;
     }
-    let ((mut own_in, mut own_out), mut paces) = (io::pipe()?, Vec::new());
+    let (mut own_in, mut own_out) = io::pipe()?;
+    let mut paces = Vec::new();
     for _ in 0..laps {
         let began = Instant::now();
         for _ in 0..rounds {
@@ -55,92 +58,111 @@ pub fn run(peers: &[PathBuf], switches: u32, yardstick: u32, work: impl Fn()) ->
             (began.elapsed() - lap).as_nanos().max(1) as f64 / f64::from(yardstick.max(1));
         paces.push(Pace { ns, yardsticks: ns / yardstick_ns });
     }
-    children.into_iter().try_for_each(reap)?;
+    for child in children {
+        reap(child)?;
+    }
     let median = |of: fn(&Pace) -> f64| quantile(paces.iter().map(of).collect(), 0.5);
     Ok(Pace { ns: median(|pace| pace.ns), yardsticks: median(|pace| pace.yardsticks) })
 }
 
-/// Anything that makes a trip longer than this was not a switch.
+/// A trip counts for at most this long. Whatever made it longer was not a switch.
 const LONGEST_TRIP: Duration = Duration::from_micros(200);
 
+/// Answers each line `GAP_US MILLISECONDS` of input with the nanoseconds per switch and the
+/// switches a second.
 pub fn relay(peer: &Path) -> Result<()> {
-    let (_, mut trip) = echo(peer, || ())?;
+    let (_, mut echo) = start_echo(peer, || ())?;
     for line in io::stdin().lines() {
         let numbers = line?.split(' ').map(str::parse).collect::<Result<Vec<u64>, _>>()?;
-        let (gap, length) = (Duration::from_micros(numbers[0]), Duration::from_millis(numbers[1]));
-        let (began, mut trips, mut switching) = (Instant::now(), 0.0, Duration::ZERO);
+        let gap = Duration::from_micros(numbers[0]);
+        let length = Duration::from_millis(numbers[1]);
+        let began = Instant::now();
+        let mut trips = 0.0;
+        let mut switching = Duration::ZERO;
         let mut now = began;
         while now < began + length {
             let until = now + gap;
             while now < until {
                 now = Instant::now();
             }
-            trip.send()?;
-            trip.receive()?;
+            echo.send()?;
+            echo.receive()?;
             let sent = std::mem::replace(&mut now, Instant::now());
-            (trips, switching) = (trips + 1.0, switching + (now - sent).min(LONGEST_TRIP));
+            trips += 1.0;
+            switching += (now - sent).min(LONGEST_TRIP);
         }
         let switches = 2.0 * trips;
-        println!(
-            "{} {}",
-            switching.as_nanos() as f64 / switches,
-            switches / (now - began).as_secs_f64()
-        );
+        let switch_ns = switching.as_nanos() as f64 / switches;
+        let per_second = switches / (now - began).as_secs_f64();
+        println!("{switch_ns} {per_second}");
     }
     Ok(())
 }
 
+/// Makes a peer wait for `wait`, `waits` times, with many brief waits in between. This process must
+/// be on `cpu`, as `SCHED_FIFO` with `priority`.
 pub fn plant_waits(
     peer: &Path,
     waits: u32,
     wait: Duration,
-    (cpu, priority): (usize, i32),
+    cpu: usize,
+    priority: i32,
     migrate_to: Option<usize>,
 ) -> Result<()> {
-    let (pid, mut trip) = echo(peer, || set_fifo(priority - 1).unwrap())?;
+    let (pid, mut echo) = start_echo(peer, || set_fifo(priority - 1).unwrap())?;
     for _ in 0..waits {
         thread::sleep(Duration::from_millis(50));
         pin(Pid::from_raw(pid), cpu)?;
-        (0..1000).try_for_each(|_| trip.send().and_then(|()| trip.receive()))?;
-        // By now the peer is asleep.
+        for _ in 0..1000 {
+            echo.send()?;
+            echo.receive()?;
+        }
+        // This lets the peer go to sleep, so that the next byte wakes it.
         thread::sleep(Duration::from_millis(10));
-        trip.send()?;
+        echo.send()?;
         let until = Instant::now() + wait;
         while Instant::now() < until {}
-        migrate_to.map(|cpu| pin(Pid::from_raw(pid), cpu)).transpose()?;
-        trip.receive()?;
+        if let Some(other_cpu) = migrate_to {
+            pin(Pid::from_raw(pid), other_cpu)?;
+        }
+        echo.receive()?;
     }
     Ok(())
 }
 
-struct Trip(PipeWriter, PipeReader);
-
-/// Starts a process in the cgroup `peer` that sends every byte back.
-fn echo(peer: &Path, prepare: impl FnOnce()) -> Result<(i32, Trip)> {
-    let ((mut requests, ask), (answers, mut answer)) = (io::pipe()?, io::pipe()?);
-    let pid = fork_into(peer, || {
-        prepare();
-        while requests.read_exact(&mut [0]).and_then(|()| answer.write_all(&[0])).is_ok() {}
-    })?;
-    Ok((pid, Trip(ask, answers)))
+/// Our ends of the pipes to a process that sends every byte back.
+struct Echo {
+    requests: PipeWriter,
+    answers: PipeReader,
 }
 
-impl Trip {
+/// Starts a process in the cgroup `peer` that sends every byte back.
+fn start_echo(peer: &Path, prepare: impl FnOnce()) -> Result<(i32, Echo)> {
+    let (mut peer_input, requests) = io::pipe()?;
+    let (answers, mut peer_output) = io::pipe()?;
+    let pid = fork_into(peer, || {
+        prepare();
+        while peer_input.read_exact(&mut [0]).and_then(|()| peer_output.write_all(&[0])).is_ok() {}
+    })?;
+    Ok((pid, Echo { requests, answers }))
+}
+
+impl Echo {
     fn send(&mut self) -> io::Result<()> {
-        self.0.write_all(&[0])
+        self.requests.write_all(&[0])
     }
 
     fn receive(&mut self) -> io::Result<()> {
-        self.1.read_exact(&mut [0])
+        self.answers.read_exact(&mut [0])
     }
 }
 
 /// Takes exactly one page fault.
 pub fn fault() {
-    let (access, flags) = (libc::PROT_READ, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
     // SAFETY: the page is new, is read only if it was mapped, and is then given back.
     unsafe {
-        let page = libc::mmap(null_mut(), 1, access, flags, -1, 0);
+        let page = libc::mmap(null_mut(), 1, libc::PROT_READ, flags, -1, 0);
         assert_ne!(page, libc::MAP_FAILED);
         page.cast::<u8>().read_volatile();
         libc::munmap(page, 1);

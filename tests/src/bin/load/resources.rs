@@ -13,6 +13,12 @@ use cgmeter_tests::profile::{BLOCK_BYTES, DATAGRAM_BYTES};
 use cgmeter_tests::wait_until;
 use clap::Subcommand;
 
+/// Writing a byte this often touches every page, whatever the page size.
+const SMALLEST_PAGE_BYTES: usize = 4096;
+
+/// How much of the disk `seek` reads from.
+const SEEK_MIB: u64 = 64;
+
 #[derive(Subcommand)]
 pub enum Work {
     /// Read blocks one at a time, past the page cache
@@ -50,6 +56,7 @@ pub enum Work {
     Join { pid: u32 },
 }
 
+/// A buffer that is aligned as `O_DIRECT` needs.
 #[repr(align(4096))]
 struct Block([u8; BLOCK_BYTES]);
 
@@ -60,24 +67,32 @@ impl Work {
         match self {
             Self::ReadDisk { disk, blocks } => {
                 let disk = open(&disk, libc::O_DIRECT)?;
-                offsets(blocks).try_for_each(|at| disk.read_exact_at(&mut block.0, at))?;
+                for offset in offsets(blocks) {
+                    disk.read_exact_at(&mut block.0, offset)?;
+                }
             }
             Self::WriteDisk { disk, blocks, flush } => {
                 let disk = open(&disk, libc::O_DIRECT)?;
-                for at in offsets(blocks) {
-                    disk.write_all_at(&block.0, at)?;
-                    flush.then(|| disk.sync_data()).transpose()?;
+                for offset in offsets(blocks) {
+                    disk.write_all_at(&block.0, offset)?;
+                    if flush {
+                        disk.sync_data()?;
+                    }
                 }
             }
             Self::DirtyDisk { disk, blocks } => {
                 let disk = open(&disk, 0)?;
-                offsets(blocks).try_for_each(|at| disk.write_all_at(&block.0, at))?;
+                for offset in offsets(blocks) {
+                    disk.write_all_at(&block.0, offset)?;
+                }
             }
             Self::Touch { mib, rounds } => {
                 rustix::thread::disable_transparent_huge_pages(true)?;
                 let mut memory = vec![0_u8; mib << 20];
                 for round in 1..=rounds {
-                    memory.chunks_mut(4096).for_each(|page| page[0] = round);
+                    for page in memory.chunks_mut(SMALLEST_PAGE_BYTES) {
+                        page[0] = round;
+                    }
                     std::hint::black_box(&mut memory);
                 }
             }
@@ -85,8 +100,11 @@ impl Work {
                 std::hint::black_box(vec![1_u8; mib << 20]);
             },
             Self::Reread { disk, mib } => {
-                let (disk, mut chunk) = (File::open(disk)?, vec![0; 1 << 20]);
-                (0..mib).try_for_each(|at| disk.read_exact_at(&mut chunk, at << 20))?;
+                let disk = File::open(disk)?;
+                let mut chunk = vec![0; 1 << 20];
+                for offset_mib in 0..mib {
+                    disk.read_exact_at(&mut chunk, offset_mib << 20)?;
+                }
                 rustix::fs::fadvise(&disk, 0, None, rustix::fs::Advice::Random)?;
                 println!("ready");
                 read_at_random(&disk, mib)?;
@@ -94,8 +112,10 @@ impl Work {
             Self::Seek { disk, threads } => {
                 let disk = open(&disk, libc::O_DIRECT)?;
                 std::thread::scope(|scope| {
-                    (1..threads).for_each(|_| drop(scope.spawn(|| read_at_random(&disk, 64))));
-                    read_at_random(&disk, 64)
+                    for _ in 1..threads {
+                        scope.spawn(|| read_at_random(&disk, SEEK_MIB));
+                    }
+                    read_at_random(&disk, SEEK_MIB)
                 })?;
             }
             Self::Flood => {
@@ -109,7 +129,7 @@ impl Work {
             Self::Join { pid } => {
                 let namespace = File::open(format!("/proc/{pid}/ns/net"))?;
                 rustix::thread::move_into_link_name_space(namespace.as_fd(), None)?;
-                stay();
+                report_done_and_sleep();
             }
         }
         Ok(())
@@ -121,12 +141,15 @@ fn open(disk: &Path, flags: i32) -> Result<File> {
 }
 
 fn read_at_random(disk: &File, mib: u64) -> Result<()> {
-    let (mut block, size) = (Box::new(Block([0; BLOCK_BYTES])), BLOCK_BYTES as u64);
+    let mut block = Box::new(Block([0; BLOCK_BYTES]));
+    let block_bytes = BLOCK_BYTES as u64;
+    let blocks = (mib << 20) / block_bytes;
     loop {
-        disk.read_exact_at(&mut block.0, size * fastrand::u64(..(mib << 20) / size))?;
+        disk.read_exact_at(&mut block.0, block_bytes * fastrand::u64(..blocks))?;
     }
 }
 
+/// Enters a new network namespace, prints a line, and waits for the test to put `veth0` there.
 fn socket_behind_a_veth() -> Result<UdpSocket> {
     // SAFETY: it takes no pointer.
     ensure!(unsafe { libc::unshare(libc::CLONE_NEWNET) } == 0, std::io::Error::last_os_error());
@@ -145,11 +168,11 @@ fn exchange(datagrams: u32) -> Result<()> {
         socket.send_to(&[0; DATAGRAM_BYTES], "10.0.0.1:7")?;
         socket.recv(&mut [0])?;
     }
-    stay();
+    report_done_and_sleep();
     Ok(())
 }
 
-fn stay() {
+fn report_done_and_sleep() {
     println!("done");
     std::thread::sleep(Duration::MAX);
 }
