@@ -11,25 +11,25 @@ use cgmeter_model::text::escape_controls;
 use env_logger::Target;
 use log::{Level, LevelFilter};
 
-/// The most lines to keep for a reader who is behind.
-const BACKLOG: usize = 4096;
+/// How many lines may wait for a slow reader of standard error. Further lines are dropped.
+const MAX_QUEUED_LINES: usize = 4096;
 
-/// How long such a reader gets at the end.
-const GRACE: Duration = Duration::from_secs(1);
+/// How long the process waits at exit for the queued lines to be written.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 static QUEUE: OnceLock<SyncSender<Message>> = OnceLock::new();
-static DROPPED: AtomicU64 = AtomicU64::new(0);
+static DROPPED_LINES: AtomicU64 = AtomicU64::new(0);
 
 enum Message {
     Text(Vec<u8>),
-    /// Dropped once all before it is written.
+    /// The writer drops this sender once it has written every earlier message.
     Flush(mpsc::Sender<()>),
 }
 
-/// Standard error, by way of the queue if there is one.
+/// Standard error. After [`never_block`], what is written goes through the queue.
 pub struct Stderr;
 
-/// Only our own records are logged, since an HTTP library's could hold a header.
+/// Starts the log. It takes only our own records, since an HTTP library's could hold a secret header.
 pub fn start(level: LevelFilter) {
     env_logger::Builder::new()
         .filter_module("cgmeter", level)
@@ -48,7 +48,7 @@ pub fn start(level: LevelFilter) {
 
 /// From now on the log is written on a thread of its own, so that a full pipe holds nothing up.
 pub fn never_block() -> io::Result<()> {
-    let (queue, messages) = mpsc::sync_channel(BACKLOG);
+    let (queue, messages) = mpsc::sync_channel(MAX_QUEUED_LINES);
     let write = move || {
         for message in messages {
             match message {
@@ -64,14 +64,15 @@ pub fn never_block() -> io::Result<()> {
 }
 
 pub fn dropped_lines() -> u64 {
-    DROPPED.load(Ordering::Relaxed)
+    DROPPED_LINES.load(Ordering::Relaxed)
 }
 
 /// Waits a moment for what is queued to be written.
 pub fn finish() {
     let (done, is_done) = mpsc::channel();
-    if QUEUE.get().is_some_and(|queue| queue.try_send(Message::Flush(done)).is_ok()) {
-        let _ = is_done.recv_timeout(GRACE);
+    let Some(queue) = QUEUE.get() else { return };
+    if queue.try_send(Message::Flush(done)).is_ok() {
+        let _ = is_done.recv_timeout(FLUSH_TIMEOUT);
     }
 }
 
@@ -79,7 +80,7 @@ impl Write for Stderr {
     fn write(&mut self, text: &[u8]) -> io::Result<usize> {
         let Some(queue) = QUEUE.get() else { return io::stderr().write(text) };
         if queue.try_send(Message::Text(text.to_vec())).is_err() {
-            DROPPED.fetch_add(1, Ordering::Relaxed);
+            DROPPED_LINES.fetch_add(1, Ordering::Relaxed);
         }
         Ok(text.len())
     }

@@ -47,9 +47,12 @@ use tokio::task::LocalSet;
 use crate::cli::Command;
 use crate::commands::{BadSettings, diff, doctor, manual, report, run, save, stat, top, why};
 
+/// The exit status for wrong settings. It is the one that clap gives for a malformed command line.
+const USAGE_ERROR: u8 = 2;
+
 fn main() -> ExitCode {
     let status = try_main().unwrap_or_else(|err| {
-        // A list of candidates has many lines, and is worth keeping so.
+        // Each line is escaped by itself, so that a list of candidates keeps its line breaks.
         let lines: Vec<_> = format!("{err:#}")
             .lines()
             .map(|line| text::escape_controls(line).into_owned())
@@ -57,7 +60,7 @@ fn main() -> ExitCode {
         let message = format!("cgmeter: error: {}\n", lines.join("\n"));
         // If standard error is gone too, only the exit status is left.
         let _ = logging::Stderr.write_all(message.as_bytes());
-        ExitCode::from(if err.is::<BadSettings>() { 2 } else { 1 })
+        if err.is::<BadSettings>() { ExitCode::from(USAGE_ERROR) } else { ExitCode::FAILURE }
     });
     logging::finish();
     status
@@ -74,7 +77,9 @@ fn try_main() -> Result<ExitCode> {
     }
     let cli = cli::parse(&args, &|name| env::var(name).ok()).map_err(BadSettings)?;
     logging::start(cli.log_level);
-    cli.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+    for warning in &cli.warnings {
+        log::warn!("{warning}");
+    }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let status = match &cli.command {
         Command::Run(args) => LocalSet::new().block_on(&runtime, run::run(args)),
@@ -90,7 +95,7 @@ fn try_main() -> Result<ExitCode> {
         Command::Completions { shell } => manual::completions(*shell),
         Command::Manual { dir } => manual::manual(dir),
     };
-    // A name lookup may still be blocking one of its threads.
+    // A DNS lookup may still be blocking one of the runtime's threads, so do not wait for them.
     runtime.shutdown_background();
     status
 }

@@ -73,7 +73,7 @@ pub struct EventArgs {
     pub tables: TableArgs,
 }
 
-/// Where names get their meanings.
+/// Where the tables of event names come from.
 #[derive(Args)]
 pub struct TableArgs {
     /// More names: a tree or JSON file of perf's, Intel's or Arm's, or an s390 .ctr file

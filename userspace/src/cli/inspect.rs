@@ -55,7 +55,7 @@ pub struct SourceArgs {
     pub measure: MeasureArgs,
 }
 
-/// Most options of measuring are of no use during an incident, and would bury the few that are.
+/// Hides most options from `why --help`. During an incident they would bury the few that matter.
 fn hide_if_rare(arg: Arg) -> Arg {
     const USUAL: [&str; 9] = [
         "workload",

@@ -7,25 +7,28 @@
 use std::collections::BTreeMap;
 use std::error::Error as _;
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use cgmeter_export::Protocol;
 use cgmeter_export::settings_file;
 use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
-use clap::{Arg, ArgAction, CommandFactory, FromArgMatches};
+use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches};
 use toml::{Spanned, Value};
 
 use super::Cli;
 use super::variables::Environment;
 
-/// Values by long flag.
+/// A known key is suggested for an unknown one if at most this many edits lie between them.
+const MAX_TYPO_DISTANCE: usize = 3;
+
+/// The settings from the file or the environment, by long flag.
 type Layer = BTreeMap<String, Setting>;
 
 pub struct Setting {
     values: Vec<String>,
-    /// A variable's name, or a file, line and key.
+    /// Where it was set, for error messages: a variable's name, or a file, line and key.
     origin: String,
 }
 
@@ -35,55 +38,70 @@ impl Setting {
     }
 }
 
-/// Exits for `--help`, and for a command line that is malformed in itself.
+/// Combines the flags, the environment and the file. It exits the process for `--help`, and for
+/// a malformed command line.
 pub fn parse(args: &[OsString], env: &dyn Fn(&str) -> Option<String>) -> Result<Cli> {
     let env = &|name: &str| Some(env(name)?.trim().to_owned()).filter(|value| !value.is_empty());
     let matches = matches(Cli::command(), args)?;
     let mut built = Cli::command();
     built.build();
-    let (mut command, mut flags, mut names) = (&built, &matches, Vec::new());
-    while let Some((name, inner)) = flags.subcommand() {
-        (command, flags) = (command.find_subcommand(name).context("no such command")?, inner);
+    // Descend to the subcommand that was given, such as `events list`.
+    let mut command = &built;
+    let mut flags = &matches;
+    let mut names = Vec::new();
+    while let Some((name, inner_flags)) = flags.subcommand() {
+        command = command.find_subcommand(name).context("no such command")?;
+        flags = inner_flags;
         names.push(name);
     }
 
-    let path = flags.get_one("config").cloned().or_else(|| env("CGMETER_CONFIG").map(Into::into));
-    let mut layer =
-        path.map_or(Ok(Layer::new()), |path: std::path::PathBuf| file(&path, &built))?;
-    let in_variables = ["CGMETER_OTLP", "OTEL_EXPORTER_OTLP", "OTEL_EXPORTER_OTLP_METRICS"]
-        .map(|prefix| env(&format!("{prefix}_PROTOCOL")));
-    let in_file = layer.get("otlp-protocol").and_then(|setting| setting.values.first().cloned());
-    let may_be_grpc = flags.try_get_one("otlp_protocol").ok().flatten() == Some(&Protocol::Grpc)
-        || in_variables
-            .iter()
-            .chain([&in_file])
-            .flatten()
-            .any(|it| it.eq_ignore_ascii_case("grpc"));
+    let path: Option<PathBuf> =
+        flags.get_one("config").cloned().or_else(|| env("CGMETER_CONFIG").map(Into::into));
+    let mut layer = match path {
+        Some(path) => read_file(&path, &built)?,
+        None => Layer::new(),
+    };
+    let may_be_grpc = mentions_grpc(flags, env, &layer);
     let mut environment = Environment { variable: env, may_be_grpc, warnings: Vec::new() };
     for (long, setting) in environment.settings(command) {
-        displace(&mut layer, &long);
+        remove_overridden(&mut layer, &long);
         layer.insert(long, setting);
     }
     for (long, arg) in options(command) {
         if flags.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine) {
-            displace(&mut layer, long);
+            remove_overridden(&mut layer, long);
         }
     }
 
-    // The first release's files and variables have these for `top` and `why` alone, and its `stat` measures.
+    // A `from` or `since` in a file or a variable is meant for `top` and `why`. It must not stop
+    // `stat` from measuring, so `stat` takes those two only as flags.
     if names == ["stat"] {
-        layer.retain(|long, _| !["from", "since"].contains(&&**long));
+        layer.remove("from");
+        layer.remove("since");
     }
 
     let mut cli = Cli::command();
     for (long, arg) in options(command) {
         let Some(Setting { values, origin }) = layer.remove(long) else { continue };
         let values = checked(arg, values).context(origin)?;
-        let (id, default) = (arg.get_id(), |arg: Arg| arg.default_values(values));
-        cli = mut_arg(cli, if arg.is_global_set() { &[] } else { &names }, id, default);
+        let subcommands: &[&str] = if arg.is_global_set() { &[] } else { &names };
+        cli = mut_arg(cli, subcommands, arg.get_id(), |arg| arg.default_values(values));
     }
     let parsed = Cli::from_arg_matches(&self::matches(cli, args)?)?;
     Ok(Cli { warnings: environment.warnings, ..parsed })
+}
+
+/// Whether a flag, a variable or the file sets the OTLP protocol to gRPC.
+fn mentions_grpc(flags: &ArgMatches, env: &dyn Fn(&str) -> Option<String>, file: &Layer) -> bool {
+    let is_grpc = |protocol: &String| protocol.eq_ignore_ascii_case("grpc");
+    let in_flags = flags.try_get_one("otlp_protocol").ok().flatten() == Some(&Protocol::Grpc);
+    let in_variables = ["CGMETER_OTLP", "OTEL_EXPORTER_OTLP", "OTEL_EXPORTER_OTLP_METRICS"]
+        .iter()
+        .filter_map(|prefix| env(&format!("{prefix}_PROTOCOL")))
+        .any(|protocol| is_grpc(&protocol));
+    let in_file =
+        file.get("otlp-protocol").and_then(|setting| setting.values.first()).is_some_and(is_grpc);
+    in_flags || in_variables || in_file
 }
 
 /// Changes an argument of the subcommand that `names` leads to.
@@ -101,12 +119,12 @@ fn mut_arg(
     }
 }
 
-fn matches(command: clap::Command, args: &[OsString]) -> Result<clap::ArgMatches> {
+fn matches(command: clap::Command, args: &[OsString]) -> Result<ArgMatches> {
     command.try_get_matches_from(args).map_err(|err| {
-        // clap would quote the value, which may be a secret.
         if err.kind() != ErrorKind::ValueValidation {
             err.exit();
         }
+        // clap's own report of an invalid value would quote the value, which may be a secret.
         let flag = err.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
         anyhow!("{}: {}", flag.split(' ').next().unwrap_or_default(), reason(&err))
     })
@@ -118,9 +136,9 @@ pub fn options(command: &clap::Command) -> impl Iterator<Item = (&str, &Arg)> {
     longs.filter(|(long, _)| !["help", "version", "config"].contains(long))
 }
 
-/// Removes what a stronger layer's `long` overrides. Within one layer the exact
-/// endpoint beats the general one, but not across layers.
-fn displace(weaker: &mut Layer, long: &str) {
+/// Removes from `weaker` what a stronger layer overrides by setting `long`. Within one layer
+/// `otlp-metrics-endpoint` beats `otlp-endpoint`, but across layers the stronger layer wins.
+fn remove_overridden(weaker: &mut Layer, long: &str) {
     weaker.remove(long);
     if long == "otlp-endpoint" {
         weaker.remove("otlp-metrics-endpoint");
@@ -130,31 +148,38 @@ fn displace(weaker: &mut Layer, long: &str) {
     }
 }
 
-/// One file can serve every command, so a key is known if any of them has it.
-fn file(path: &Path, cli: &clap::Command) -> Result<Layer> {
+/// Reads the settings file. One file can serve every command, so a key is known if any of them has it.
+fn read_file(path: &Path, cli: &clap::Command) -> Result<Layer> {
     let text = settings_file::read(path).context("--config")?;
-    let place = |at: usize| {
-        let line = 1 + text.bytes().take(at).filter(|byte| *byte == b'\n').count();
+    let place = |offset: usize| {
+        let line = 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
         format!("{}:{line}", path.display())
     };
     // Only the message: toml's own report would quote the line, secrets and all.
     let table: BTreeMap<Spanned<String>, Value> = toml::from_str(&text).map_err(|err| {
         anyhow!("{}: {}", place(err.span().map_or(0, |span| span.start)), err.message())
     })?;
-    let commands = cli.get_subcommands().flat_map(|it| it.get_subcommands().chain([it]));
+    let commands =
+        cli.get_subcommands().flat_map(|command| command.get_subcommands().chain([command]));
     let known: Vec<_> = commands.flat_map(options).map(|(long, _)| long).collect();
 
     let mut layer = Layer::new();
     for (key, value) in table {
-        let (place, key) = (place(key.span().start), key.into_inner());
+        let place = place(key.span().start);
+        let key = key.into_inner();
         if !known.contains(&key.as_str()) {
             let distance = |long: &&&str| strsim::damerau_levenshtein(long, &key.to_lowercase());
-            match known.iter().min_by_key(distance).filter(|long| distance(long) <= 3) {
+            match known
+                .iter()
+                .min_by_key(distance)
+                .filter(|long| distance(long) <= MAX_TYPO_DISTANCE)
+            {
                 Some(nearest) => bail!("{place}: unknown key `{key}`; did you mean `{nearest}`?"),
                 None => bail!("{place}: unknown key `{key}`; keys are the long flags' names"),
             }
         }
-        // As with a variable. A template often leaves an empty string for what it does not set.
+        // An empty value counts as unset, as in a variable. A template often leaves an empty string
+        // for what it does not set.
         if value.as_str().is_some_and(|text| text.trim().is_empty()) {
             continue;
         }
@@ -177,7 +202,7 @@ fn scalar(value: Value) -> Result<String> {
     }
 }
 
-/// The values, once `arg`'s parser has accepted each.
+/// Returns the values if `arg`'s parser accepts each of them.
 pub fn checked(arg: &Arg, mut values: Vec<String>) -> Result<Vec<String>> {
     let repeatable =
         matches!(arg.get_action(), ArgAction::Append) || arg.get_value_delimiter().is_some();
@@ -232,7 +257,8 @@ mod tests {
 
     #[test]
     fn a_flag_beats_the_environment_which_beats_the_file() {
-        let (env, config) = ([("OTEL_METRIC_EXPORT_INTERVAL", "2000")], "interval = '3s'");
+        let env = [("OTEL_METRIC_EXPORT_INTERVAL", "2000")];
+        let config = "interval = '3s'";
         let interval = |flags, env| run(flags, env, config).unwrap().interval.as_secs();
         assert_eq!(interval(&["--interval=1s"], &env), 1);
         assert_eq!(interval(&[], &env), 2);
@@ -252,14 +278,14 @@ mod tests {
     fn endpoints_combine_as_the_specification_says() {
         let general = ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://a:1/base/");
         let exact = ("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT", "http://b:2/exact");
-        let (grpc, bare) = ("--otlp-protocol=grpc", "--otlp-endpoint=c:443");
+
         let check = |flags, env, expected: &str| assert_eq!(url(flags, env, "").unwrap(), expected);
         check(&[], std::slice::from_ref(&general), "http://a:1/base/v1/metrics");
         let both = [general, exact];
         check(&[], &both, "http://b:2/exact");
         check(&["--otlp-endpoint=http://c/v1/metrics"], &both, "http://c/v1/metrics");
         check(&[], &[("OTEL_METRICS_EXPORTER", "otlp")], "http://localhost:4318/v1/metrics");
-        let flags = [grpc, bare];
+        let flags = ["--otlp-protocol=grpc", "--otlp-endpoint=c:443"];
         check(&flags, &[], "https://c/");
         check(&flags, &[("OTEL_EXPORTER_OTLP_INSECURE", "TRUE")], "http://c:443/");
         check(&["--otlp-endpoint=http://fd00::7:4318"], &[], "http://[fd00::7]:4318/v1/metrics");
@@ -321,7 +347,7 @@ mod tests {
             ("OTEL_METRICS_EXPORTER", "prometheus"),
             ("OTEL_EXPORTER_PROMETHEUS_HOST", "127.0.0.2"),
         ];
-        let address = |env| run(&[], env, "").unwrap().address().map(|it| it.to_string());
+        let address = |env| run(&[], env, "").unwrap().address().map(|address| address.to_string());
         assert_eq!(address(&env).unwrap(), "127.0.0.2:9464");
         assert_eq!(address(&env[..1]).unwrap(), "127.0.0.1:9464");
         assert_eq!(address(&env[1..]), None);

@@ -1,5 +1,4 @@
-//! The command line. Every flag can also come from the environment or a file; `layers`
-//! sees to that.
+//! The command line. [`layers`] lets every flag also come from the environment or from a file.
 
 mod events;
 mod inspect;
@@ -13,11 +12,12 @@ mod values;
 mod variables;
 
 use std::ffi::OsString;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cgmeter_collect::LookPolicy;
 use cgmeter_collect::accounting::Policy;
 use cgmeter_collect::workload::Filter;
 use cgmeter_model::{Buckets, MOST_CULPRITS};
@@ -32,6 +32,9 @@ pub use self::otlp::{Exporter, OtlpArgs};
 pub use self::past::{DiffArgs, ExtractArgs, FromArgs, PeriodArgs};
 pub use self::times::{TimeArg, time as parse_time};
 use crate::view::Format;
+
+/// OpenTelemetry's default port for the Prometheus exporter.
+const PROMETHEUS_PORT: u16 = 9464;
 
 /// Charges CPU time, PMU counters and scheduler delay to cgroups
 #[derive(Parser)]
@@ -54,7 +57,7 @@ pub struct Cli {
     )]
     pub log_level: LevelFilter,
 
-    /// About the settings, for when the log has started.
+    /// Warnings about the settings, kept until the log has started.
     #[arg(skip)]
     pub warnings: Vec<String>,
 }
@@ -235,8 +238,10 @@ pub struct MeasureArgs {
 impl RunArgs {
     /// Where to listen, if anywhere.
     pub fn address(&self) -> Option<SocketAddr> {
-        let serves = self.otlp.exporter.contains(&Exporter::Prometheus);
-        self.listen.or(serves.then(|| ([127, 0, 0, 1], 9464).into()))
+        if self.listen.is_none() && self.otlp.exporter.contains(&Exporter::Prometheus) {
+            return Some((Ipv4Addr::LOCALHOST, PROMETHEUS_PORT).into());
+        }
+        self.listen
     }
 }
 
@@ -252,6 +257,9 @@ impl MeasureArgs {
         let mut filter =
             Filter::new(&self.include, &self.exclude).context("--include or --exclude")?;
         filter.split = GlobSet::new(&self.naming.split).context("--split")?;
+        // Attaching a hook interrupts every CPU, including those that must stay quiet.
+        let may_attach_hooks = !self.no_closer_look && self.quiet_cpus.is_empty();
+        let looks = if may_attach_hooks { LookPolicy::WhenStalled } else { LookPolicy::Never };
         Ok(cgmeter_collect::Settings {
             schema: events.schema(buckets).into(),
             selection: events.into(),
@@ -265,11 +273,7 @@ impl MeasureArgs {
             },
             max_cgroups: self.max_cgroups,
             budget: self.overhead_budget.0,
-            // Attaching a hook interrupts every CPU.
-            looks: match self.no_closer_look || !self.quiet_cpus.is_empty() {
-                true => cgmeter_collect::LookPolicy::Never,
-                false => cgmeter_collect::LookPolicy::WhenStalled,
-            },
+            looks,
             reports_cost: false,
             quiet_cpus: self.quiet_cpus.iter().cloned().flatten().collect(),
             cgroup_root: self.cgroup_root.clone(),

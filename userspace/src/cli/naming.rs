@@ -9,6 +9,9 @@ use clap::Args;
 
 use super::values;
 
+/// The most sources of names, counting the kubelet's log folder and each runtime's socket.
+const MAX_NAME_SOURCES: usize = 64;
+
 #[derive(Args)]
 pub struct NamingArgs {
     /// Whether a row is a container, VM or service with all below it, one cgroup, or a whole pod
@@ -46,9 +49,12 @@ impl NamingArgs {
         sources
             .extend(self.docker_socket.iter().map(|path| NameSource::Docker(self.on_host(path))));
         sources.extend(self.cri_socket.iter().map(|path| NameSource::Cri(self.on_host(path))));
-        ensure!(sources.len() <= 64, "--docker-socket and --cri-socket take at most 63 sockets");
+        ensure!(
+            sources.len() <= MAX_NAME_SOURCES,
+            "--docker-socket and --cri-socket take at most 63 sockets"
+        );
 
-        let mut labels: Vec<_> = self.container_label.iter().map(|it| it.trim().into()).collect();
+        let mut labels: Vec<_> = self.container_label.iter().map(|key| key.trim().into()).collect();
         labels.retain(|key: &String| !key.is_empty());
         labels.sort_unstable();
         labels.dedup();
@@ -65,6 +71,9 @@ impl NamingArgs {
 
     /// Where we can reach what the host has at `path`.
     pub fn on_host(&self, path: &Path) -> PathBuf {
+        if self.host_root == Path::new("/") || path.starts_with(&self.host_root) {
+            return path.to_owned();
+        }
         // `/var/run` is a link to `/run`, which would lead out of the host's root.
         let prefixes = [
             ("/var/run", "run"),
@@ -72,11 +81,12 @@ impl NamingArgs {
             ("/var/log", "var/log"),
             ("/var/lib", "var/lib"),
         ];
-        let moved = prefixes.into_iter().find_map(|(prefix, below_root)| {
-            Some(self.host_root.join(below_root).join(path.strip_prefix(prefix).ok()?))
-        });
-        let applies = self.host_root != Path::new("/") && !path.starts_with(&self.host_root);
-        moved.filter(|_| applies).unwrap_or_else(|| path.to_owned())
+        for (prefix, below_root) in prefixes {
+            if let Ok(rest) = path.strip_prefix(prefix) {
+                return self.host_root.join(below_root).join(rest);
+            }
+        }
+        path.to_owned()
     }
 }
 

@@ -64,7 +64,7 @@ pub struct OtlpArgs {
 
     /// Whether sums run from the start or from the previous export
     #[arg(long, value_name = "KIND", default_value = "cumulative", ignore_case = true)]
-    otlp_temporality: Preference,
+    otlp_temporality: TemporalityPreference,
 
     /// The wait histogram's form
     #[arg(long, value_name = "KIND", default_value = "explicit", ignore_case = true)]
@@ -104,7 +104,7 @@ enum Compression {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Preference {
+enum TemporalityPreference {
     Cumulative,
     /// `lowmemory` is the same
     #[value(alias = "lowmemory")]
@@ -127,12 +127,12 @@ impl OtlpArgs {
         if !by_default && !self.exporter.contains(&Exporter::Otlp) {
             return Ok(None);
         }
-        let http = self.otlp_protocol == Protocol::Http;
-        let default = if http { "http://localhost:4318" } else { "http://localhost:4317" };
+        let is_http = self.otlp_protocol == Protocol::Http;
+        let default = if is_http { "http://localhost:4318" } else { "http://localhost:4317" };
         let Endpoint { mut url, has_scheme, socket } =
             endpoint.cloned().map_or(values::endpoint(default), Ok)?;
         ensure!(
-            has_scheme || !http,
+            has_scheme || !is_http,
             "the OTLP endpoint (--otlp-endpoint, OTEL_EXPORTER_OTLP_ENDPOINT) must start with \
              http:// or https://, unless the protocol is grpc"
         );
@@ -143,7 +143,7 @@ impl OtlpArgs {
                 .ok()
                 .context("bad endpoint")?;
         }
-        if http && self.otlp_metrics_endpoint.is_none() {
+        if is_http && self.otlp_metrics_endpoint.is_none() {
             let base = url.path().trim_end_matches('/');
             url.set_path(&format!(
                 "{}{METRICS_PATH}",
@@ -155,6 +155,10 @@ impl OtlpArgs {
             (None, None) => None,
             _ => bail!("mutual TLS needs both --otlp-client-certificate and --otlp-client-key"),
         };
+        let mut headers = HeaderMap::new();
+        for list in &self.otlp_headers {
+            headers.extend(list.clone());
+        }
         Ok(Some(Destination {
             protocol: self.otlp_protocol,
             url,
@@ -163,10 +167,7 @@ impl OtlpArgs {
                 points: self.otlp_max_points.map_or(usize::MAX, |points| points as usize),
                 bytes: self.otlp_max_bytes,
             },
-            headers: self.otlp_headers.iter().fold(HeaderMap::new(), |mut all, more| {
-                all.extend(more.clone());
-                all
-            }),
+            headers,
             gzip: self.otlp_compression == Compression::Gzip,
             timeout: self.otlp_timeout,
             tls: TlsFiles { authority: self.otlp_certificate.clone(), identity },
@@ -175,8 +176,8 @@ impl OtlpArgs {
 
     pub fn temporality(&self) -> Temporality {
         match self.otlp_temporality {
-            Preference::Cumulative => Temporality::Cumulative,
-            Preference::Delta => Temporality::Delta,
+            TemporalityPreference::Cumulative => Temporality::Cumulative,
+            TemporalityPreference::Delta => Temporality::Delta,
         }
     }
 
@@ -189,6 +190,7 @@ impl OtlpArgs {
             self.resource_attributes.iter().flat_map(|list| list.0.clone()).collect();
         extra.extend(self.service_name.clone().map(|name| KeyValue::new("service.name", name)));
         extra.extend(self.node_name.clone().map(|name| KeyValue::new("host.name", name)));
+        // An empty name counts as unset.
         let is_name = |pair: &KeyValue| ["service.name", "host.name"].contains(&pair.key.as_str());
         extra.retain(|pair| !is_name(pair) || !pair.value.as_str().trim().is_empty());
         let given = extra.iter().rfind(|pair| pair.key.as_str() == "host.name");

@@ -1,4 +1,4 @@
-//! The arguments for keeping the past, and those of the commands that only read it.
+//! The arguments for making a recording, and those of the commands that read recorded intervals.
 
 use std::path::PathBuf;
 use std::time::Duration;

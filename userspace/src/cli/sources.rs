@@ -13,7 +13,7 @@ use super::{MeasureArgs, StatArgs};
 use crate::view::Format;
 use crate::view::profile::Extras;
 
-/// The read-only sockets of the modular daemon and of the monolithic one.
+/// The read-only sockets of libvirt's modular daemon and of the monolithic one.
 const LIBVIRT_SOCKETS: [&str; 2] =
     ["/run/libvirt/virtqemud-sock-ro", "/run/libvirt/libvirt-sock-ro"];
 
@@ -41,7 +41,7 @@ pub struct OptInArgs {
 }
 
 impl StatArgs {
-    /// `Some` if the VM profile replaces the usual CSV.
+    /// The VM profile's optional columns, or `None` if the output is not the VM profile's CSV.
     pub fn profile(&self) -> Result<Option<Extras>> {
         let applies = self.measure.is_vm_profile() && self.format == Format::Csv;
         let Extras { with_others, with_coverage, with_pressure } = self.extras;
@@ -60,9 +60,10 @@ impl MeasureArgs {
     }
 
     pub(super) fn source_settings(&self) -> Result<SourceSettings> {
-        let (args, sysfs_root) = (&self.sources, &self.events.tables.sysfs_root);
-        let all = args.source.is_empty() && self.is_vm_profile();
-        let enabled = if all { Source::value_variants() } else { &args.source };
+        let args = &self.sources;
+        let sysfs_root = &self.events.tables.sysfs_root;
+        let wants_all = args.source.is_empty() && self.is_vm_profile();
+        let enabled = if wants_all { Source::value_variants() } else { &args.source };
         ensure!(
             !args.resctrl_create || enabled.contains(&Source::Resctrl),
             "--resctrl-create needs the source `resctrl`; add it to --source, or pass --preset vm-profile"

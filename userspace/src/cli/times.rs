@@ -10,12 +10,13 @@ use regex::Regex;
 use super::values;
 use crate::view::times::local_zone;
 
+/// Captures an optional date, an optional time of day, and the rest, which names a zone.
 const PATTERN: &str = r"^(?:([0-9]{4}-[0-9]{2}-[0-9]{2})[Tt ]*)?([0-9]{1,2}:[0-9]{2}(?::[0-9]{2}(?:\.[0-9]+)?)?)? *(.*)$";
 
 #[derive(Clone, Debug)]
 pub enum TimeArg {
     Ago(Duration),
-    /// On whichever day fits.
+    /// A time of day with no date. [`TimeArg::resolve`] chooses the day.
     OfDay(civil::Time, TimeZone),
     UnixNs(u64),
 }
@@ -33,16 +34,14 @@ fn parse(text: &str, local: &TimeZone) -> Result<TimeArg> {
     }
     let unknown = || format!("`{text}` is not a time such as `10m`, `03:00` or `2026-12-25 03:00`");
     let parts = Regex::new(PATTERN)?.captures(text).with_context(unknown)?;
-    let date = parts
-        .get(1)
-        .map(|it| it.as_str().parse::<civil::Date>())
-        .transpose()
-        .ok()
-        .with_context(unknown)?;
-    let padded = parts.get(2).map(|it| {
-        format!("{}{}", if it.as_str().find(':') == Some(1) { "0" } else { "" }, it.as_str())
-    });
-    let time = padded.map(|it| it.parse::<civil::Time>()).transpose().ok().with_context(unknown)?;
+    let date = match parts.get(1) {
+        Some(date) => Some(date.as_str().parse::<civil::Date>().ok().with_context(unknown)?),
+        None => None,
+    };
+    let time = match parts.get(2) {
+        Some(time) => Some(time_of_day(time.as_str()).with_context(unknown)?),
+        None => None,
+    };
     match (date, time) {
         (Some(date), time) => {
             unix_ns(date.to_datetime(time.unwrap_or_default()), &zone(&parts[3], local)?)
@@ -53,8 +52,14 @@ fn parse(text: &str, local: &TimeZone) -> Result<TimeArg> {
     }
 }
 
+/// Accepts `3:00` as well as `03:00`, though jiff needs two digits for the hour.
+fn time_of_day(text: &str) -> Option<civil::Time> {
+    let padding = if text.find(':') == Some(1) { "0" } else { "" };
+    format!("{padding}{text}").parse().ok()
+}
+
 impl TimeArg {
-    /// A time of day is the last such at or before `latest_unix_ns`.
+    /// The time in Unix nanoseconds. A time of day means its last occurrence at or before `latest_unix_ns`.
     pub fn resolve(&self, now_unix_ns: u64, latest_unix_ns: u64) -> Result<u64> {
         match self {
             Self::Ago(ago) => Ok(now_unix_ns.saturating_sub(ago.as_nanos() as u64)),
@@ -80,7 +85,8 @@ fn unix_ns(time: civil::DateTime, zone: &TimeZone) -> Result<u64> {
     unix_ns.map(i64::cast_unsigned).with_context(|| format!("{time} is not between 1970 and 2262"))
 }
 
-/// An abbreviation can mean several zones, so only those that cgmeter prints here are taken.
+/// The zone that `name` stands for. An abbreviation such as `IST` can mean several zones, so only
+/// the local zone's own abbreviations are accepted.
 fn zone(name: &str, local: &TimeZone) -> Result<TimeZone> {
     let unknown = || format!("`{name}` is not a zone such as `UTC`, `+01:00` or `Europe/Paris`");
     if name.is_empty() {
@@ -92,10 +98,11 @@ fn zone(name: &str, local: &TimeZone) -> Result<TimeZone> {
             format!("1970-01-01T00:00{name}").parse().ok().with_context(unknown)?;
         return Ok(TimeZone::fixed(Offset::from_seconds((-epoch.as_second()).try_into()?)?));
     }
+    // One time in each quarter of the last year finds both standard time and summer time.
     let seasons =
         [0, 91, 182, 273].map(|days| Timestamp::now() - SignedDuration::from_hours(24 * days));
     let mut seasons = seasons.into_iter().map(|time| local.to_offset_info(time));
-    if let Some(season) = seasons.find(|it| it.abbreviation().eq_ignore_ascii_case(name)) {
+    if let Some(season) = seasons.find(|season| season.abbreviation().eq_ignore_ascii_case(name)) {
         return Ok(TimeZone::fixed(season.offset()));
     }
     ensure!(name.contains('/'), unknown());

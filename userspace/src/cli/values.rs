@@ -17,6 +17,9 @@ use percent_encoding::percent_decode_str;
 
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 
+const MIN_REQUEST_BYTES: u64 = 1000;
+const MIN_RECORDING_BYTES: u64 = 1_000_000;
+
 pub fn duration(text: &str) -> Result<Duration> {
     let parsed = humantime::parse_duration(text.trim());
     let duration =
@@ -51,18 +54,22 @@ pub fn budget(text: &str) -> Result<OverheadBudget> {
 }
 
 pub fn request_bytes(text: &str) -> Result<usize> {
-    let size = text.trim().parse::<bytesize::ByteSize>().ok().filter(|size| size.0 >= 1000);
-    let size =
-        size.with_context(|| format!("`{text}` is not a size from 1kB up, such as `512KiB`"))?;
-    Ok(size.0.try_into()?)
+    let bytes = bytes_at_least(text, MIN_REQUEST_BYTES)
+        .with_context(|| format!("`{text}` is not a size from 1kB up, such as `512KiB`"))?;
+    Ok(bytes.try_into()?)
 }
 
 pub fn record_bytes(text: &str) -> Result<u64> {
-    let size = text.trim().parse::<bytesize::ByteSize>().ok().filter(|size| size.0 >= 1_000_000);
-    Ok(size.with_context(|| format!("`{text}` is not a size from 1MB up, such as `1GiB`"))?.0)
+    bytes_at_least(text, MIN_RECORDING_BYTES)
+        .with_context(|| format!("`{text}` is not a size from 1MB up, such as `1GiB`"))
 }
 
-/// Only the agent may write.
+fn bytes_at_least(text: &str, min_bytes: u64) -> Option<u64> {
+    let size: bytesize::ByteSize = text.trim().parse().ok()?;
+    (size.0 >= min_bytes).then_some(size.0)
+}
+
+/// The mode of a recording's files. The group and others may read them, but only the agent may write.
 pub fn record_mode(text: &str) -> Result<u32> {
     let mode = u32::from_str_radix(text.trim(), 8).ok().filter(|mode| mode & !0o044 == 0o600);
     mode.with_context(|| format!("`{text}` is not one of the modes `600`, `640`, `604` and `644`"))
@@ -108,7 +115,8 @@ pub struct Endpoint {
 }
 
 pub fn endpoint(text: &str) -> Result<Endpoint> {
-    let (text, has_scheme) = (text.trim(), text.contains("://"));
+    let text = text.trim();
+    let has_scheme = text.contains("://");
     if let Some(path) = text.strip_prefix("unix://").or(text.strip_prefix("unix:")) {
         ensure!(!path.is_empty(), "the socket's path is missing");
         return Ok(Endpoint { socket: Some(path.into()), ..endpoint("http://localhost")? });
@@ -116,10 +124,11 @@ pub fn endpoint(text: &str) -> Result<Endpoint> {
     let (scheme, rest) = text.split_once("://").unwrap_or(("https", text));
     let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
     // Kubernetes puts no brackets round the address in `http://$(NODE_IP):4318`.
-    let url = match authority.rsplit_once(':').filter(|(host, _)| host.parse::<Ipv6Addr>().is_ok())
-    {
-        Some((host, port)) => format!("{scheme}://[{host}]:{port}{path}"),
-        None => format!("{scheme}://{rest}"),
+    let url = match authority.rsplit_once(':') {
+        Some((host, port)) if host.parse::<Ipv6Addr>().is_ok() => {
+            format!("{scheme}://[{host}]:{port}{path}")
+        }
+        _ => format!("{scheme}://{rest}"),
     };
     let url = reqwest::Url::parse(&url).map_err(|err| anyhow!("not a URL: {err}"))?;
     ensure!(
@@ -137,13 +146,15 @@ pub fn listen_address(text: &str) -> Result<SocketAddr> {
     found.with_context(|| format!("`{text}` is not an address such as `127.0.0.1:9464` or `:9464`"))
 }
 
-/// What could be either a path or a host is a path, so that a slip of the pen is sent nowhere.
+/// A recording's path or an agent's address. Text that could be either is taken as a path, so that
+/// a mistyped path is never sent over the network.
 pub fn location(text: &str) -> Result<Location> {
     let first = text.trim().split('/').next().unwrap_or_default();
     let has_port = first.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
     let is_file_name = [".cgmeter", ".db", ".sqlite", ".rec"].iter().any(|end| text.ends_with(end));
     let looks_like_a_path = text.starts_with(['.', '~']) || text.contains('/') || is_file_name;
-    if Path::new(text).exists() || (looks_like_a_path && !has_port && !text.contains("://")) {
+    let looks_like_an_address = has_port || text.contains("://");
+    if Path::new(text).exists() || (looks_like_a_path && !looks_like_an_address) {
         return Ok(Location::Path(text.into()));
     }
     agent_address(text).map(Location::Agent)

@@ -1,13 +1,14 @@
-//! The variables that stand for flags: ours, which must be right, and OpenTelemetry's.
+//! The environment variables that stand for flags: our own `CGMETER_*`, and OpenTelemetry's `OTEL_*`.
 //!
-//! Operators inject the latter into every pod, with values that are meant for other programs. So, as
-//! the specification says, one that is not understood gets a warning and is then taken as unset.
+//! A wrong value in one of ours is an error. Operators inject OpenTelemetry's into every pod, with
+//! values that are meant for other programs. So, as the specification says, one that is not
+//! understood gets a warning and is then taken as unset.
 
 use anyhow::{Result, ensure};
 use clap::Arg;
 
 use super::layers::{Setting, checked, options};
-use super::values;
+use super::{PROMETHEUS_PORT, values};
 
 /// The flags that `OTEL_EXPORTER_OTLP_[METRICS_]SUFFIX` sets, by suffix.
 pub const OTLP_VARIABLES: [(&str, &str); 8] = [
@@ -34,7 +35,7 @@ pub const OTEL_VARIABLES: [(&str, &str); 8] = [
 ];
 
 pub struct Environment<'a> {
-    /// It gives no empty values.
+    /// Looks a variable up by name. An empty variable counts as unset.
     pub variable: &'a dyn Fn(&str) -> Option<String>,
     /// Whether OTLP may go over gRPC, whose endpoints need no scheme.
     pub may_be_grpc: bool,
@@ -42,16 +43,21 @@ pub struct Environment<'a> {
 }
 
 impl Environment<'_> {
-    /// By long flag. They are in the order of `options`, so the general endpoint precedes the exact one.
+    /// The settings that the environment gives `command`, each with its long flag. They are in the
+    /// order of [`options`], so `otlp-endpoint` comes before `otlp-metrics-endpoint`.
     pub fn settings(&mut self, command: &clap::Command) -> Vec<(String, Setting)> {
-        let (is_run, mut settings) = (command.get_name() == "run", Vec::new());
+        let is_run = command.get_name() == "run";
+        let mut settings = Vec::new();
         for (long, arg) in options(command) {
-            let origin = format!("CGMETER_{}", long.to_uppercase().replace('-', "_"));
-            let own = (self.variable)(&origin).map(|value| Setting::of(value, origin));
-            let setting = own.or_else(|| is_run.then(|| self.standard(long, arg))?);
-            settings.extend(setting.map(|setting| (long.to_owned(), setting)));
+            let name = format!("CGMETER_{}", long.to_uppercase().replace('-', "_"));
+            if let Some(value) = (self.variable)(&name) {
+                settings.push((long.to_owned(), Setting::of(value, name)));
+            } else if is_run && let Some(setting) = self.otel_setting(long, arg) {
+                settings.push((long.to_owned(), setting));
+            }
         }
-        if (self.variable)("OTEL_SDK_DISABLED").is_some_and(|it| it.eq_ignore_ascii_case("true")) {
+        let sdk_disabled = (self.variable)("OTEL_SDK_DISABLED");
+        if sdk_disabled.is_some_and(|value| value.eq_ignore_ascii_case("true")) {
             let off = Setting::of("none".to_owned(), "OTEL_SDK_DISABLED".to_owned());
             settings.push(("exporter".to_owned(), off));
         }
@@ -59,9 +65,9 @@ impl Environment<'_> {
     }
 
     /// The first of OpenTelemetry's variables for a flag that is set and understood.
-    fn standard(&mut self, long: &str, arg: &Arg) -> Option<Setting> {
-        for (origin, value) in self.candidates(long) {
-            let value = self.in_our_terms(long, arg, value);
+    fn otel_setting(&mut self, long: &str, arg: &Arg) -> Option<Setting> {
+        for (origin, value) in self.otel_variables(long) {
+            let value = self.in_flag_syntax(long, arg, value);
             match self.check(long, arg, &value) {
                 Ok(()) => return Some(Setting::of(value, origin)),
                 Err(err) => self.warnings.push(format!("ignoring {origin}: {err}")),
@@ -70,7 +76,8 @@ impl Environment<'_> {
         None
     }
 
-    fn candidates(&self, long: &str) -> Vec<(String, String)> {
+    /// The names and values of OpenTelemetry's variables that are set for a flag, most specific first.
+    fn otel_variables(&self, long: &str) -> Vec<(String, String)> {
         if long == "listen" {
             return Vec::from_iter(self.prometheus_address());
         }
@@ -84,20 +91,23 @@ impl Environment<'_> {
     }
 
     fn prometheus_address(&self) -> Option<(String, String)> {
-        (self.variable)("OTEL_METRICS_EXPORTER")
-            .filter(|it| it.to_lowercase().contains("prometheus"))?;
-        let [host, port] = ["HOST", "PORT"]
-            .map(|part| (self.variable)(&format!("OTEL_EXPORTER_PROMETHEUS_{part}")));
-        host.as_ref().or(port.as_ref())?;
-        let address = format!(
-            "{}:{}",
-            host.as_deref().unwrap_or("localhost"),
-            port.as_deref().unwrap_or("9464")
-        );
+        let exporters = (self.variable)("OTEL_METRICS_EXPORTER")?;
+        if !exporters.to_lowercase().contains("prometheus") {
+            return None;
+        }
+        let host = (self.variable)("OTEL_EXPORTER_PROMETHEUS_HOST");
+        let port = (self.variable)("OTEL_EXPORTER_PROMETHEUS_PORT");
+        if host.is_none() && port.is_none() {
+            return None;
+        }
+        let host = host.as_deref().unwrap_or("localhost");
+        let port = port.unwrap_or_else(|| PROMETHEUS_PORT.to_string());
+        let address = format!("{host}:{port}");
         Some(("OTEL_EXPORTER_PROMETHEUS_HOST and _PORT".to_owned(), address))
     }
 
-    fn in_our_terms(&mut self, long: &str, arg: &Arg, value: String) -> String {
+    /// Rewrites the value of one of OpenTelemetry's variables as the flag would take it.
+    fn in_flag_syntax(&mut self, long: &str, arg: &Arg, value: String) -> String {
         match long {
             "interval" | "otlp-timeout" if value.parse::<u64>().is_ok() => value + "ms",
             // An exporter that we lack does not stop the others.
@@ -105,13 +115,13 @@ impl Environment<'_> {
                 let (known, unknown): (Vec<_>, Vec<_>) = value
                     .split(',')
                     .map(str::trim)
-                    .partition(|it| checked(arg, vec![it.to_string()]).is_ok());
+                    .partition(|name| checked(arg, vec![name.to_string()]).is_ok());
                 if known.is_empty() {
                     return value;
                 }
-                let ignored =
-                    unknown.iter().map(|it| format!("ignoring `{it}` in OTEL_METRICS_EXPORTER"));
-                self.warnings.extend(ignored);
+                for name in unknown {
+                    self.warnings.push(format!("ignoring `{name}` in OTEL_METRICS_EXPORTER"));
+                }
                 known.join(",")
             }
             _ => value,

@@ -1,4 +1,5 @@
-//! The cgroups and processes of a verification. Only SIGKILL leaves any behind: empty cgroups.
+//! The cgroups and processes of a verification. They are removed when it ends. After a SIGKILL,
+//! empty cgroups are left behind.
 
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -20,11 +21,11 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A cgroup below the root, and those of the workloads below that.
 pub struct OwnCgroups {
     dir: PathBuf,
-    /// From the hierarchy's root.
+    /// The cgroup's path from the hierarchy's root.
     pub path: String,
 }
 
-/// A workload that is ready, and asleep in its cgroup. It is killed when this goes.
+/// A workload that is ready, and asleep in its cgroup. It is killed when this is dropped.
 pub struct Worker {
     child: Child,
     lines: BufReader<ChildStdout>,
@@ -63,7 +64,8 @@ impl OwnCgroups {
             .spawn()
             .context("starting a workload")?;
         let lines = BufReader::new(child.stdout.take().context("a workload has no output")?);
-        let (dir, path) = (self.dir.join(name), format!("{}/{name}", self.path));
+        let dir = self.dir.join(name);
+        let path = format!("{}/{name}", self.path);
         let mut worker = Worker { child, lines, dir, path, before: KernelAccount::default() };
         worker.move_to(&self.dir.join("setup"))?;
         worker.start().await?;
@@ -99,9 +101,10 @@ impl Worker {
     /// Waits for the work to be done.
     pub async fn finish(&mut self) -> Result<(OwnCount, KernelAccount)> {
         let own = serde_json::from_str(&self.next_line().await?)?;
-        let (before, after) = (self.before, self.account()?);
-        let cpu_ns = after.cpu_ns.saturating_sub(before.cpu_ns);
-        Ok((own, KernelAccount { cpu_ns, wait_ns: after.wait_ns.saturating_sub(before.wait_ns) }))
+        let after = self.account()?;
+        let cpu_ns = after.cpu_ns.saturating_sub(self.before.cpu_ns);
+        let wait_ns = after.wait_ns.saturating_sub(self.before.wait_ns);
+        Ok((own, KernelAccount { cpu_ns, wait_ns }))
     }
 
     async fn next_line(&mut self) -> Result<String> {
@@ -116,7 +119,8 @@ impl Worker {
         moved.with_context(|| format!("moving a workload to {}", dir.display()))
     }
 
-    /// CPU time is from `cpu.stat`, or under cgroup v1 from `schedstat`, as the wait always is.
+    /// The kernel's totals so far. The wait is from `schedstat`. CPU time is from `cpu.stat`, or
+    /// under cgroup v1 from `schedstat` too.
     fn account(&self) -> Result<KernelAccount> {
         let path = format!("/proc/{}/schedstat", self.pid()?);
         let schedstat = fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?;

@@ -1,7 +1,7 @@
 //! Compares what was measured with what the workloads are known to have done. It does no I/O.
 
 use cgmeter_collect::probe::{Abilities, HAS_EXACT_LOOP};
-use cgmeter_model::{Interval, Row, Schema, seconds};
+use cgmeter_model::{Interval, Row, Schema, Workload, seconds};
 use serde::Serialize;
 
 use super::worker::Work;
@@ -25,9 +25,22 @@ const BLAME_TOLERANCE: f64 = 0.15;
 const LARGE_SET_MISSES: [f64; 2] = [0.4, 8.0];
 const SMALL_SET_MISSES: [f64; 2] = [0.0, 0.05];
 
-/// The least coverage that says anything of a steady loop, and of a workload of milliseconds.
+/// The least coverage at which a count is checked: for a steady loop, and for a workload that
+/// lasts only milliseconds.
 const STEADY_COVERAGE: f64 = 0.1;
 const BRIEF_COVERAGE: f64 = 0.9;
+
+/// Above this coverage a count is held to [`COUNT_TOLERANCE`], and otherwise it is an estimate.
+const FULL_COVERAGE: f64 = 0.99;
+
+/// The longest scheduler tick, at `CONFIG_HZ=100`.
+const MAX_TICK_SECONDS: f64 = 0.01;
+
+/// A counter that gives no more than a cycle for this much CPU time is not really counting.
+const MAX_NS_PER_CYCLE: u64 = 1000;
+
+/// If the long loop waited more than this many times what the trial explains, other work had the CPU.
+const MAX_WAIT_RATIO: u64 = 3;
 
 #[derive(Debug, Serialize)]
 pub struct Check {
@@ -71,7 +84,8 @@ impl Measured<'_> {
     pub(super) fn judge(&self, trials: &Trials, bpf_scheduler: Option<&str>) -> Vec<Check> {
         let loops = || trials.loops.as_ref().map_err(String::clone);
         let faults = trials.faults.as_ref().map_err(String::clone);
-        let set = |at: usize| trials.loads.as_ref().map(|sets| &sets[at]).map_err(String::clone);
+        let set =
+            |index: usize| trials.loads.as_ref().map(|sets| &sets[index]).map_err(String::clone);
         let comparisons = [
             ("working events read", "", loops().and_then(|it| self.events_read(&it.long))),
             ("instructions, long loop", "", loops().and_then(|it| self.instructions(&it.long))),
@@ -88,10 +102,11 @@ impl Measured<'_> {
         checks.into_iter().chain([self.read_cost()]).collect()
     }
 
-    /// The other checks pass over an event that has no count. This one does not, if it is known to
-    /// work: a software event always does, and so does what the task's own counter has counted.
+    /// Checks that each event that is known to work has a count. The other checks skip an event with
+    /// none. A software event always works, and so do cycles if the task's own counter counted them.
     fn events_read(&self, of: &Finished) -> Outcome {
-        let has_cycles = of.own.cycles.is_some_and(|cycles| cycles > of.kernel.cpu_ns / 1000);
+        let has_cycles =
+            of.own.cycles.is_some_and(|cycles| cycles > of.kernel.cpu_ns / MAX_NS_PER_CYCLE);
         let mut working =
             if has_cycles { vec!["cycles", "page-faults"] } else { vec!["page-faults"] };
         working.retain(|event| {
@@ -101,8 +116,12 @@ impl Measured<'_> {
             return Err("no event is known to work".to_owned());
         }
         let read = working.iter().filter(|event| self.count(of, event, 0.0).is_ok()).count();
-        let (measured, allowed) = (read as f64, [working.len() as f64; 2]);
-        Ok(Agreement { measured, allowed, coverage: None, against: working.join(" and ") })
+        Ok(Agreement {
+            measured: read as f64,
+            allowed: [working.len() as f64; 2],
+            coverage: None,
+            against: working.join(" and "),
+        })
     }
 
     fn instructions(&self, of: &Finished) -> Outcome {
@@ -143,23 +162,23 @@ impl Measured<'_> {
         Ok(Agreement::of_count(count, coverage, pages as u64, "the pages that were touched"))
     }
 
-    /// The kernel books up to a tick, of at most 10 ms, to the wrong side of a task's move.
+    /// When a task moves between cgroups, the kernel may charge up to a tick to the wrong one.
     fn cpu_time(&self, Loops { long, .. }: &Loops) -> Agreement {
-        let ours_ns = self.row(long).map_or(0, |row| row.usage.cpu_ns());
+        let measured_ns = self.row(long).map_or(0, |row| row.usage.cpu_ns());
         let mut figure =
-            Agreement::of_time(ours_ns, long.kernel.cpu_ns, TIME_TOLERANCE, "cpu.stat");
-        figure.allowed[1] += 0.01;
+            Agreement::of_time(measured_ns, long.kernel.cpu_ns, TIME_TOLERANCE, "cpu.stat");
+        figure.allowed[1] += MAX_TICK_SECONDS;
         figure
     }
 
     fn wait(&self, Loops { long, .. }: &Loops) -> Agreement {
-        let ours_ns = self.row(long).map_or(0, |row| row.usage.wait_ns());
-        Agreement::of_time(ours_ns, long.kernel.wait_ns, TIME_TOLERANCE, "schedstat")
+        let measured_ns = self.row(long).map_or(0, |row| row.usage.wait_ns());
+        Agreement::of_time(measured_ns, long.kernel.wait_ns, TIME_TOLERANCE, "schedstat")
     }
 
     fn blame(
         &self,
-        Loops { long, short, taken_ns }: &Loops,
+        Loops { long, short, steal_and_irq_ns }: &Loops,
         bpf_scheduler: Option<&str>,
     ) -> Outcome {
         if !self.abilities.kernel.run_queues {
@@ -170,16 +189,18 @@ impl Measured<'_> {
                 "under the BPF scheduler `{name}`, a wait may have no known cause"
             ));
         }
-        if long.kernel.wait_ns > 3 * (short.kernel.cpu_ns + taken_ns) {
+        if long.kernel.wait_ns > MAX_WAIT_RATIO * (short.kernel.cpu_ns + steal_and_irq_ns) {
             return Err("other work left the two loops too few samples".to_owned());
         }
         let culprits = self.row(long).into_iter().flat_map(|row| &row.culprits);
-        let ours =
-            culprits.filter(|it| it.workload.path().is_some_and(|it| it.to_string() == short.path));
-        let (ours_ns, against) =
-            (ours.map(|it| it.wait_ns).sum(), "the CPU time of the loop beside it");
-        let mut figure = Agreement::of_time(ours_ns, short.kernel.cpu_ns, BLAME_TOLERANCE, against);
-        figure.allowed[1] += seconds(*taken_ns);
+        let measured_ns = culprits
+            .filter(|culprit| short.is(&culprit.workload))
+            .map(|culprit| culprit.wait_ns)
+            .sum();
+        let against = "the CPU time of the loop beside it";
+        let mut figure =
+            Agreement::of_time(measured_ns, short.kernel.cpu_ns, BLAME_TOLERANCE, against);
+        figure.allowed[1] += seconds(*steal_and_irq_ns);
         Ok(figure)
     }
 
@@ -194,45 +215,59 @@ impl Measured<'_> {
     }
 
     /// An event's count for a workload, and its coverage.
-    fn count(&self, of: &Finished, event: &str, least_coverage: f64) -> Result<(f64, f64), String> {
-        why_uncountable(&self.interval.schema, self.abilities, event).map_or(Ok(()), Err)?;
-        let at =
-            self.interval.schema.events.iter().position(|it| it.name == event).unwrap_or_default();
-        if !self.interval.health.counting[at] {
+    fn count(&self, of: &Finished, event: &str, min_coverage: f64) -> Result<(f64, f64), String> {
+        let schema = &self.interval.schema;
+        if let Some(why) = why_uncountable(schema, self.abilities, event) {
+            return Err(why);
+        }
+        let index = schema.events.iter().position(|known| known.name == event).unwrap_or_default();
+        if !self.interval.health.counting[index] {
             return Err(
                 "it opens but does not count: the PMU is taken, or a hypervisor filters it".into(),
             );
         }
         // With no row, nothing at all was charged to it.
         let Some(Row { usage, .. }) = self.row(of) else { return Ok((0.0, 1.0)) };
-        let counted = usage.event(at).map(|totals| (totals.count as f64, usage.coverage(totals)));
-        let counted = counted.filter(|(_, coverage)| *coverage >= least_coverage);
-        counted.ok_or_else(|| "it had a counter for too little of the time".to_owned())
+        match usage.event(index) {
+            Some(totals) if usage.coverage(totals) >= min_coverage => {
+                Ok((totals.count as f64, usage.coverage(totals)))
+            }
+            _ => Err("it had a counter for too little of the time".to_owned()),
+        }
     }
 
     fn row(&self, of: &Finished) -> Option<&Row> {
-        let is_it =
-            |row: &&Row| row.workload.path().is_some_and(|path| path.to_string() == of.path);
-        self.interval.rows.iter().find(is_it)
+        self.interval.rows.iter().find(|row| of.is(&row.workload))
+    }
+}
+
+impl Finished {
+    fn is(&self, workload: &Workload) -> bool {
+        workload.path().is_some_and(|path| path.to_string() == self.path)
     }
 }
 
 pub fn why_uncountable(schema: &Schema, abilities: &Abilities, event: &str) -> Option<String> {
-    let at = schema.events.iter().position(|it| it.name == event)?;
-    abilities.uncountable[at].as_ref().map(ToString::to_string)
+    let index = schema.events.iter().position(|it| it.name == event)?;
+    abilities.uncountable[index].as_ref().map(ToString::to_string)
 }
 
 impl Agreement {
     fn of_count(measured: f64, coverage: f64, known: u64, against: &str) -> Self {
-        let tolerance = if coverage > 0.99 { COUNT_TOLERANCE } else { ESTIMATE_TOLERANCE };
+        let tolerance = if coverage > FULL_COVERAGE { COUNT_TOLERANCE } else { ESTIMATE_TOLERANCE };
         let allowed =
             [1.0 - tolerance, 1.0 + tolerance].map(|share| (share * known as f64).round());
         Self { measured, allowed, coverage: Some(coverage), against: against.to_owned() }
     }
 
-    fn of_time(ours_ns: u64, known_ns: u64, tolerance: f64, against: &str) -> Self {
+    fn of_time(measured_ns: u64, known_ns: u64, tolerance: f64, against: &str) -> Self {
         let allowed = [1.0 - tolerance, 1.0 + tolerance].map(|share| share * seconds(known_ns));
-        Self { measured: seconds(ours_ns), allowed, coverage: None, against: against.to_owned() }
+        Self {
+            measured: seconds(measured_ns),
+            allowed,
+            coverage: None,
+            against: against.to_owned(),
+        }
     }
 }
 
@@ -242,21 +277,25 @@ impl Check {
             Ok(Agreement { measured, allowed: allowed @ [least, most], coverage, against }) => {
                 let status =
                     if (least..=most).contains(&measured) { Status::Ok } else { Status::Wrong };
-                let (measured, allowed) = (Some(measured), Some(allowed));
-                Self { check, status, unit, measured, allowed, coverage, detail: against }
-            }
-            Err(detail) => {
-                let (measured, allowed, coverage) = (None, None, None);
                 Self {
                     check,
-                    status: Status::NotChecked,
+                    status,
                     unit,
-                    measured,
-                    allowed,
+                    measured: Some(measured),
+                    allowed: Some(allowed),
                     coverage,
-                    detail,
+                    detail: against,
                 }
             }
+            Err(detail) => Self {
+                check,
+                status: Status::NotChecked,
+                unit,
+                measured: None,
+                allowed: None,
+                coverage: None,
+                detail,
+            },
         }
     }
 }
@@ -264,7 +303,7 @@ impl Check {
 #[cfg(test)]
 mod tests {
     use cgmeter_collect::probe::KernelFeatures;
-    use cgmeter_model::{Buckets, Culprit, EventCount, Field, Key, Span, Usage, Workload};
+    use cgmeter_model::{Buckets, Culprit, EventCount, Field, Key, Span, Usage};
 
     use super::*;
     use crate::verify::cgroups::KernelAccount;
@@ -281,17 +320,17 @@ mod tests {
             (Work::Loads { bytes: 1 << 17, loads: 1000 }, [0, 0, 4, 0]),
             (Work::Loads { bytes: 1 << 28, loads: 1000 }, [0, 0, 1100, 0]),
         ];
-        let finished = |at: usize| Finished {
-            path: format!("/{at}"),
-            work: works[at].0,
-            own: OwnCount { cycles: Some(works[at].1[0]), slowdown: None },
+        let finished = |index: usize| Finished {
+            path: format!("/{index}"),
+            work: works[index].0,
+            own: OwnCount { cycles: Some(works[index].1[0]), slowdown: None },
             kernel: KernelAccount { cpu_ns: SECOND, wait_ns: SECOND },
         };
-        let row = |at: usize| {
+        let row = |index: usize| {
             let mut usage = Usage::of(SECOND, SECOND);
-            usage.events = works[at].1.map(|count| EventCount::new(count, SECOND)).into();
+            usage.events = works[index].1.map(|count| EventCount::new(count, SECOND)).into();
             Row::new(
-                Workload::new(Key::Cgroup(format!("/{at}").as_str().into())).into(),
+                Workload::new(Key::Cgroup(format!("/{index}").as_str().into())).into(),
                 Span::default(),
                 usage,
             )
@@ -304,7 +343,7 @@ mod tests {
         spoil(&mut interval.rows);
 
         let trials = Trials {
-            loops: Ok(Loops { long: finished(0), short: finished(1), taken_ns: 0 }),
+            loops: Ok(Loops { long: finished(0), short: finished(1), steal_and_irq_ns: 0 }),
             faults: Ok(finished(2)),
             loads: Ok([finished(3), finished(4)]),
         };

@@ -1,4 +1,5 @@
-//! A pointer chase beside a stream of writes: what we estimate, against what the chase measures for itself.
+//! Checks the estimate of a slowdown. A pointer chase runs beside a stream of writes, and our
+//! estimate is compared with the slowdown that the chase measures for itself.
 
 use std::time::Duration;
 
@@ -14,31 +15,23 @@ use super::worker::{Job, Work};
 use super::{Trial, large_set_bytes};
 use crate::view::figures::percent;
 
-/// A turn begins after a second, and takes two.
+/// The length of the trial. The collector starts sampling after a second, and samples for two.
 const LENGTH_NS: u64 = 3_400_000_000;
 
-/// It overflows a core's own caches, and fits in the one that they share.
+/// The chase's working set overflows a core's own caches, and fits in the one that they share.
 const CHASED_BYTES: usize = 4 << 20;
 
 /// A smaller slowdown can be lost in the noise of so short a trial.
 const SURE_SLOWDOWN: f64 = 0.15;
 
-/// The chase goes by the clock, and we by who really runs.
+/// The chase takes the stream to be running whenever its schedule says so, while the estimate uses
+/// when it really ran. So they may differ by this share of the slowdown, or by [`MIN_TOLERANCE`].
 const TOLERANCE: f64 = 0.3;
-const LEAST_TOLERANCE: f64 = 0.05;
+const MIN_TOLERANCE: f64 = 0.05;
 
-/// `settings` say which event is progress.
+/// Runs the trial with the chase on `cpu`. `settings` say which event counts as progress.
 pub async fn compare(mut settings: Settings, cgroups: &OwnCgroups, cpu: u32) -> Trial<Agreement> {
-    let domains = cache_domains(&settings.sysfs_root, &host::online_cpus()?);
-    let other = domains.iter().find_map(|domain| {
-        let own_core = domain.cores[domain.cpus.binary_search(&cpu).ok()?];
-        let usable = domain
-            .cpus
-            .iter()
-            .zip(&domain.cores)
-            .filter(|(it, _)| **it != cpu && super::may_use(**it, &settings.quiet_cpus));
-        usable.min_by_key(|(_, core)| **core == own_core).map(|(other, _)| *other)
-    });
+    let other = cpu_sharing_cache(cpu, &settings)?;
     let (Some(other), Some(bytes)) = (other, large_set_bytes(cpu)) else {
         return Ok(Err(
             "it takes two CPUs that share a cache, and memory to overflow that".to_owned()
@@ -57,16 +50,16 @@ pub async fn compare(mut settings: Settings, cgroups: &OwnCgroups, cpu: u32) -> 
         interval: Some(Duration::from_millis(500)),
         duration: Some(Duration::from_nanos(LENGTH_NS)),
     };
-    let (mut running, mut total) =
-        (Running::spawn(Collector::start(settings)?, schedule)?, IntervalTotal::default());
+    let mut running = Running::spawn(Collector::start(settings)?, schedule)?;
+    let mut total = IntervalTotal::default();
     chase.start().await?;
     stream.start().await?;
     while let Some(interval) = running.intervals.recv().await {
         total.add(interval);
     }
     running.join()?;
-    let (own, total) =
-        (chase.finish().await?.0.slowdown, total.finish().context("nothing was measured")?);
+    let (chase_count, _) = chase.finish().await?;
+    let total = total.finish().context("nothing was measured")?;
     let row = total.rows.iter().find(|row| row.workload.id() == chase.path);
     let Some(found) =
         row.and_then(|row| row.details.interference.as_ref()).filter(|it| it.examined_ns != 0)
@@ -77,11 +70,27 @@ pub async fn compare(mut settings: Settings, cgroups: &OwnCgroups, cpu: u32) -> 
             .unwrap_or("there were too few samples".to_owned())));
     };
     let estimated = found.slowdowns.iter().find(|it| it.workload.id() == stream.path);
-    let own = own.ok_or_else(|| "the chase ran too little to time itself".to_owned());
-    Ok(own.and_then(|own| judge(estimated.map(|it| it.estimate.share), own)))
+    let Some(own) = chase_count.slowdown else {
+        return Ok(Err("the chase ran too little to time itself".to_owned()));
+    };
+    Ok(judge(estimated.map(|slowdown| slowdown.estimate.share), own))
 }
 
-/// Our turn covers only some of the chase's run, so it may find anything between the chase's extremes.
+/// Another usable CPU that shares a cache with `cpu`, on a different core if there is one.
+fn cpu_sharing_cache(cpu: u32, settings: &Settings) -> anyhow::Result<Option<u32>> {
+    let domains = cache_domains(&settings.sysfs_root, &host::online_cpus()?);
+    Ok(domains.iter().find_map(|domain| {
+        let own_core = domain.cores[domain.cpus.binary_search(&cpu).ok()?];
+        let usable =
+            domain.cpus.iter().zip(&domain.cores).filter(|(other, _)| {
+                **other != cpu && super::may_use(**other, &settings.quiet_cpus)
+            });
+        usable.min_by_key(|(_, core)| **core == own_core).map(|(other, _)| *other)
+    }))
+}
+
+/// The samples cover only part of the chase's run, so the estimate may lie anywhere between the
+/// least and the greatest slowdown that the chase saw.
 fn judge(estimated: Option<f64>, [least, most]: [f64; 2]) -> Outcome {
     let lost = format!("{} to {}", percent(least), percent(most));
     if estimated.is_none() && least < SURE_SLOWDOWN {
@@ -89,7 +98,7 @@ fn judge(estimated: Option<f64>, [least, most]: [f64; 2]) -> Outcome {
             "this machine has none that is large and steady: the chase lost {lost} beside a stream, and we blamed nobody"
         ));
     }
-    let tolerance = |own: f64| (TOLERANCE * own).max(LEAST_TOLERANCE);
+    let tolerance = |own: f64| (TOLERANCE * own).max(MIN_TOLERANCE);
     Ok(Agreement {
         measured: estimated.unwrap_or(0.0),
         allowed: [(least - tolerance(least)).max(0.0), most + tolerance(most)],

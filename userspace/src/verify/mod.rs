@@ -24,26 +24,36 @@ pub use self::checks::{Check, Status};
 use self::worker::{Job, OwnCount, Work};
 pub use self::worker::{WORKER_COMMAND, work};
 
-/// What is counted. Kernel work on a loop's behalf is not of known length, hence `:u`.
+/// The events to count. Instructions are those of user mode alone, because nobody knows how many
+/// the kernel executes on a loop's behalf.
 pub const EVENTS: &str = "cycles,instructions:u,llc-misses,page-faults";
 
-/// The workloads that have not finished so long after the programs were loaded are left unchecked.
+/// How long the workloads have, from when the BPF programs are loaded. Late ones are left unchecked.
 const DEADLINE: Duration = Duration::from_secs(15);
 
 /// The CPU time of the shorter loop. The other takes twice that.
 const SHORT_LOOP: Duration = Duration::from_millis(700);
 
-/// 32 MiB of small pages, or 128 MiB of 64 KiB ones.
+/// The page-fault workload touches this much memory, but at least [`MIN_FAULTS`] pages. With
+/// 64 KiB pages that makes 128 MiB.
 const FAULTED_BYTES: usize = 32 << 20;
-const LEAST_FAULTS: usize = 2048;
+const MIN_FAULTS: usize = 2048;
+
+/// How many loads are made from each of the two working sets.
 const LOADS: u64 = 2_000_000;
 
-/// It fits the level 2 cache of any server's CPU.
+/// The small working set fits the level 2 cache of any server's CPU.
 const SMALL_SET_BYTES: usize = 128 << 10;
 
-/// The large working set is four times the last-level cache, within these bounds. The least allows
-/// for a system-level cache that the firmware does not declare.
+/// The large working set is four times the last-level cache, within these bounds. The lower one
+/// allows for a system-level cache that the firmware does not declare.
 const LARGE_SET_BYTES: [usize; 2] = [256 << 20, 2 << 30];
+
+/// When memory is short the large working set shrinks, but never below this.
+const MIN_SHRUNK_SET_BYTES: usize = 64 << 20;
+
+/// How long the CPUs are watched to find the idlest.
+const IDLE_SAMPLE: Duration = Duration::from_millis(100);
 
 /// A workload that has done its job.
 struct Finished {
@@ -66,25 +76,27 @@ struct Loops {
     long: Finished,
     short: Finished,
     /// What interrupts and a hypervisor took from that CPU meanwhile.
-    taken_ns: u64,
+    steal_and_irq_ns: u64,
 }
 
 struct Runner<'a> {
     cgroups: &'a OwnCgroups,
     cpu: u32,
     cycles_config: u64,
-    /// Those that have finished, which must stay until the measurement has ended.
-    resting: Vec<Worker>,
+    /// These workers must stay alive until the measurement has ended.
+    finished_workers: Vec<Worker>,
 }
 
-/// It measures twice, so it takes two of the same settings. They must have the schema of [`EVENTS`].
+/// Runs every check. The slowdown check needs a collector of its own, so `both` holds two copies
+/// of the same settings. They must have the schema of [`EVENTS`].
 pub async fn run(mut both: [Settings; 2], machine: &Machine) -> Result<Vec<Check>> {
     host::check_privileges()?;
     let cgroups = OwnCgroups::make(&Hierarchy::find(both[0].cgroup_root.as_deref())?.mount)?;
     let cpu = idlest_cpu(&both[0].quiet_cpus).await?;
     for settings in &mut both {
         settings.filter = Filter::new(&[Filter::parse_glob(&cgroups.path)?], &[])?;
-        (settings.group_by, settings.sources.enabled) = (GroupBy::Cgroup, Vec::new());
+        settings.group_by = GroupBy::Cgroup;
+        settings.sources.enabled = Vec::new();
         Arc::make_mut(&mut settings.selection).progress = None;
     }
     let [settings, mut for_interference] = both;
@@ -96,13 +108,13 @@ pub async fn run(mut both: [Settings; 2], machine: &Machine) -> Result<Vec<Check
 
     let deadline = Instant::now() + DEADLINE;
     let cycles_config = machine.cycles_config(cpu);
-    let mut runner = Runner { cgroups: &cgroups, cpu, cycles_config, resting: Vec::new() };
+    let mut runner = Runner { cgroups: &cgroups, cpu, cycles_config, finished_workers: Vec::new() };
     let trials = Trials {
-        loops: in_time(deadline, runner.loops()).await?,
-        faults: in_time(deadline, runner.faults()).await?,
+        loops: before_deadline(deadline, runner.loops()).await?,
+        faults: before_deadline(deadline, runner.faults()).await?,
         loads: match checks::why_uncountable(&schema, &abilities, "llc-misses") {
             Some(why) => Err(why),
-            None => in_time(deadline, runner.loads()).await?,
+            None => before_deadline(deadline, runner.loads()).await?,
         },
     };
     running.stop();
@@ -113,19 +125,19 @@ pub async fn run(mut both: [Settings; 2], machine: &Machine) -> Result<Vec<Check
     let mut checks = measured.judge(&trials, bpf_scheduler.as_deref());
 
     let position = |name| schema.events.iter().position(|event| event.name == name);
-    let instructions = position("instructions:u").filter(|at| interval.health.counting[*at]);
+    let instructions = position("instructions:u").filter(|index| interval.health.counting[*index]);
     Arc::make_mut(&mut for_interference.selection).progress =
         instructions.or(position("page-faults"));
     let slowdown =
-        in_time(deadline, interference::compare(for_interference, &cgroups, cpu)).await?;
+        before_deadline(deadline, interference::compare(for_interference, &cgroups, cpu)).await?;
     checks.push(Check::of("slowdown", "1", slowdown));
     Ok(checks)
 }
 
-/// What a trial gives: a fault of ours, or else its result or the reason that there is none.
+/// The outer error is a failure of cgmeter's. The inner one says why this host cannot run the trial.
 type Trial<T> = Result<Result<T, String>>;
 
-async fn in_time<T>(deadline: Instant, trial: impl Future<Output = Trial<T>>) -> Trial<T> {
+async fn before_deadline<T>(deadline: Instant, trial: impl Future<Output = Trial<T>>) -> Trial<T> {
     let late = || Ok(Err("this host is too busy for the workload to finish in time".to_owned()));
     timeout_at(deadline, trial).await.unwrap_or_else(|_| late())
 }
@@ -133,23 +145,21 @@ async fn in_time<T>(deadline: Instant, trial: impl Future<Output = Trial<T>>) ->
 impl Runner<'_> {
     async fn loops(&mut self) -> Trial<Loops> {
         let instructions = instructions_in(SHORT_LOOP);
-        let works =
-            [2 * instructions, instructions].map(|instructions| Work::Loop { instructions });
-        let mut long = self.prepare("long-loop", works[0]).await?;
-        let mut short = self.prepare("short-loop", works[1]).await?;
-        let taken_ns =
-            |cpu| host::cpu_times().get(&cpu).map_or(0, |it| it.steal_ns + it.interrupt_ns);
-        let before_ns = taken_ns(self.cpu);
+        let long_work = Work::Loop { instructions: 2 * instructions };
+        let short_work = Work::Loop { instructions };
+        let mut long = self.prepare("long-loop", long_work).await?;
+        let mut short = self.prepare("short-loop", short_work).await?;
+        let before_ns = steal_and_irq_ns(self.cpu);
         long.start().await?;
         short.start().await?;
-        let (short, long) =
-            (self.finish(short, works[1]).await?, self.finish(long, works[0]).await?);
-        let taken_ns = taken_ns(self.cpu).saturating_sub(before_ns);
-        Ok(Ok(Loops { long, short, taken_ns }))
+        let short = self.finish(short, short_work).await?;
+        let long = self.finish(long, long_work).await?;
+        let steal_and_irq_ns = steal_and_irq_ns(self.cpu).saturating_sub(before_ns);
+        Ok(Ok(Loops { long, short, steal_and_irq_ns }))
     }
 
     async fn faults(&mut self) -> Trial<Finished> {
-        let pages = LEAST_FAULTS.max(FAULTED_BYTES / rustix::param::page_size());
+        let pages = MIN_FAULTS.max(FAULTED_BYTES / rustix::param::page_size());
         self.alone("faults", Work::Faults { pages }).await.map(Ok)
     }
 
@@ -175,18 +185,24 @@ impl Runner<'_> {
     }
 
     async fn finish(&mut self, mut worker: Worker, work: Work) -> Result<Finished> {
-        let ((own, kernel), path) = (worker.finish().await?, worker.path.clone());
-        self.resting.push(worker);
+        let (own, kernel) = worker.finish().await?;
+        let path = worker.path.clone();
+        self.finished_workers.push(worker);
         Ok(Finished { path, work, own, kernel })
     }
 }
 
-/// Of the CPUs that we may use and that are not set apart, the one with least to do.
+/// The time that a hypervisor and interrupts have taken from `cpu` since boot.
+fn steal_and_irq_ns(cpu: u32) -> u64 {
+    host::cpu_times().get(&cpu).map_or(0, |times| times.steal_ns + times.interrupt_ns)
+}
+
+/// The idlest CPU that is in our affinity mask and is neither quiet nor isolated.
 async fn idlest_cpu(quiet: &[u32]) -> Result<u32> {
     let mut cpus = host::online_cpus()?;
     cpus.retain(|cpu| may_use(*cpu, quiet));
     let before = host::cpu_times();
-    tokio::time::sleep(Duration::from_millis(100)).await;
+    tokio::time::sleep(IDLE_SAMPLE).await;
     let after = host::cpu_times();
     let idle_ns = |cpu: &u32| after.get(cpu)?.idle_ns.checked_sub(before.get(cpu)?.idle_ns);
     cpus.into_iter().max_by_key(idle_ns).context("every CPU that we may use is quiet or isolated")
@@ -194,34 +210,37 @@ async fn idlest_cpu(quiet: &[u32]) -> Result<u32> {
 
 fn may_use(cpu: u32, quiet: &[u32]) -> bool {
     let is_allowed = (cpu as usize) < rustix::thread::CpuSet::MAX_CPU
-        && sched_getaffinity(None).is_ok_and(|it| it.is_set(cpu as usize));
+        && sched_getaffinity(None).is_ok_and(|allowed| allowed.is_set(cpu as usize));
     is_allowed && !quiet.contains(&cpu) && !host::isolated_cpus().contains(&cpu)
 }
 
 /// How many instructions of the loop take about `time` here.
 fn instructions_in(time: Duration) -> u64 {
-    const SAMPLE: u64 = 10_000_000;
-    let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-    let began = used();
-    execute_instructions(SAMPLE);
-    let samples = time.as_nanos() / (used() - began).as_nanos().max(1);
-    SAMPLE * samples.max(1) as u64
+    const SAMPLE_INSTRUCTIONS: u64 = 10_000_000;
+    let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+    let before = cpu_time();
+    execute_instructions(SAMPLE_INSTRUCTIONS);
+    let sample_ns = (cpu_time() - before).as_nanos().max(1);
+    let samples = time.as_nanos() / sample_ns;
+    SAMPLE_INSTRUCTIONS * samples.max(1) as u64
 }
 
 /// A power of two that is at least twice the largest cache, and at most a quarter of free memory.
 fn large_set_bytes(cpu: u32) -> Option<usize> {
-    let kib = |text: &str| {
+    let parse_kib_as_bytes = |text: &str| {
         Some(text.trim().trim_end_matches(['K', 'k', 'B', ' ']).parse::<usize>().ok()? << 10)
     };
     let caches =
         fs::read_dir(format!("/sys/devices/system/cpu/cpu{cpu}/cache")).into_iter().flatten();
-    let sizes =
-        caches.filter_map(|dir| kib(&fs::read_to_string(dir.ok()?.path().join("size")).ok()?));
+    let sizes = caches.filter_map(|dir| {
+        parse_kib_as_bytes(&fs::read_to_string(dir.ok()?.path().join("size")).ok()?)
+    });
     let cache_bytes = sizes.max().unwrap_or(0);
     let meminfo = fs::read_to_string("/proc/meminfo").ok()?;
-    let free_bytes = meminfo.lines().find_map(|line| kib(line.strip_prefix("MemAvailable:")?))?;
+    let free_bytes =
+        meminfo.lines().find_map(|line| parse_kib_as_bytes(line.strip_prefix("MemAvailable:")?))?;
     let [least, most] = LARGE_SET_BYTES;
     let wanted = (4 * cache_bytes).next_power_of_two().clamp(least, most);
     let bytes = wanted.min(1 << (free_bytes / 4).checked_ilog2()?);
-    (bytes >= (2 * cache_bytes).max(64 << 20)).then_some(bytes)
+    (bytes >= (2 * cache_bytes).max(MIN_SHRUNK_SET_BYTES)).then_some(bytes)
 }

@@ -24,7 +24,17 @@ const CACHE_LINE_BYTES: usize = 64;
 
 /// The stream is on or off for this long at a time.
 const SLOT_NS: u64 = 5_000_000;
-const LOADS_A_STEP: u64 = 1000;
+
+/// The stream writes this much between two readings of the clock.
+const STREAM_CHUNK_BYTES: usize = 256 << 10;
+
+/// The chase makes this many loads between two readings of the clock.
+const LOADS_PER_STEP: u64 = 1000;
+
+/// A step of the chase that takes this long was preempted, and is left out.
+const PREEMPTED_STEP_NS: u64 = SLOT_NS / 8;
+
+/// The chase measures its slowdown separately in this many parts of its run.
 const CHASE_PARTS: u64 = 8;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -48,8 +58,8 @@ pub enum Work {
         bytes: usize,
         loads: u64,
     },
-    /// Such loads for a while, which it times while a [`Stream`](Self::Stream) is on and while it is off. It takes a page fault
-    /// after every so many, so that its progress shows with no PMU.
+    /// Makes the same kind of loads for `ns`, and compares its speed while a [`Stream`](Self::Stream) is
+    /// on and while it is off. It takes a page fault at each step, so that its progress shows with no PMU.
     Chase {
         bytes: usize,
         ns: u64,
@@ -64,7 +74,7 @@ pub enum Work {
 /// What a workload says of its own work.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct OwnCount {
-    /// By a counter that follows the task, if it could have one.
+    /// Cycles from a per-task counter, if one could be opened.
     pub cycles: Option<u64>,
     /// The share of its speed that a chase lost while the stream was on, at least and at most.
     pub slowdown: Option<[f64; 2]>,
@@ -77,13 +87,15 @@ pub fn work(job: &str) -> Result<()> {
     let mut cpus = CpuSet::new();
     cpus.set(cpu as usize);
     sched_setaffinity(None, &cpus)?;
-    let (mut memory, counter) = (work.prepare()?, work.cycle_counter(cycles_config));
+    let mut memory = work.prepare()?;
+    let counter = work.cycle_counter(cycles_config);
     println!("ready");
 
     wait_for_input()?;
     let counter = counter.filter(|counter| counter.enable(true).is_ok());
     let slowdown = work.run(&mut memory);
-    let cycles = counter.and_then(|counter| counter.read()).filter(|(_, it)| it.running_ns != 0);
+    let cycles =
+        counter.and_then(|counter| counter.read()).filter(|(_, times)| times.running_ns != 0);
     let scaled = |(count, Times { enabled_ns, running_ns })| rescale(count, enabled_ns, running_ns);
     println!("{}", serde_json::to_string(&OwnCount { cycles: cycles.map(scaled), slowdown })?);
     Ok(wait_for_input()?)
@@ -95,7 +107,7 @@ impl Work {
             Self::Loop { .. } => Vec::new(),
             Self::Faults { pages } => {
                 rustix::thread::disable_transparent_huge_pages(true)?;
-                // Zeros of this size are mapped, and not touched.
+                // The allocator maps this many zeros without touching them.
                 vec![0; pages * rustix::param::page_size()]
             }
             Self::Chase { bytes, .. } => {
@@ -107,19 +119,27 @@ impl Work {
     }
 
     fn cycle_counter(self, config: u64) -> Option<PerfGroup> {
+        if !matches!(self, Self::Loop { .. }) {
+            return None;
+        }
         let mut cycles = Encoding::CYCLES;
-        (cycles.config[0], cycles.exclude.guest) = (config, true);
-        matches!(self, Self::Loop { .. }).then(|| PerfGroup::of_this_thread(cycles).ok())?
+        cycles.config[0] = config;
+        cycles.exclude.guest = true;
+        PerfGroup::of_this_thread(cycles).ok()
     }
 
     fn run(self, memory: &mut [u8]) -> Option<[f64; 2]> {
         match self {
             Self::Loop { instructions } => execute_instructions(instructions),
             Self::Faults { .. } => {
-                memory.iter_mut().step_by(rustix::param::page_size()).for_each(|byte| *byte = 1);
+                for byte in memory.iter_mut().step_by(rustix::param::page_size()) {
+                    *byte = 1;
+                }
                 black_box(memory);
             }
-            Self::Loads { loads, .. } => drop(load_at_random(memory, 0, loads)),
+            Self::Loads { loads, .. } => {
+                load_at_random(memory, 0, loads);
+            }
             Self::Chase { ns, .. } => return chase(memory, ns),
             Self::Stream { ns, .. } => stream(memory, mono_ns() + ns),
         }
@@ -127,7 +147,7 @@ impl Work {
     }
 }
 
-/// Goes on from `line`, and returns the last.
+/// Makes dependent loads, starting at the cache line `line`. Returns the line to continue from.
 fn load_at_random(memory: &[u8], mut line: usize, loads: u64) -> usize {
     let memory = black_box(memory);
     let lines = memory.len() / CACHE_LINE_BYTES;
@@ -141,51 +161,76 @@ fn load_at_random(memory: &[u8], mut line: usize, loads: u64) -> usize {
 
 /// Returns the least and the greatest slowdown among the parts of its run. In a VM they can be far apart.
 fn chase(memory: &[u8], ns: u64) -> Option<[f64; 2]> {
-    let (began_ns, part_ns) = (mono_ns(), ns / CHASE_PARTS);
-    let slowdowns = (1..=CHASE_PARTS).filter_map(|it| chase_until(memory, began_ns + it * part_ns));
-    let mut slowdowns: Vec<_> = slowdowns.map(|it| it.max(0.0)).collect();
+    let began_mono_ns = mono_ns();
+    let part_ns = ns / CHASE_PARTS;
+    let mut slowdowns = Vec::new();
+    for part in 1..=CHASE_PARTS {
+        if let Some(slowdown) = chase_until(memory, began_mono_ns + part * part_ns) {
+            slowdowns.push(slowdown.max(0.0));
+        }
+    }
     slowdowns.sort_by(f64::total_cmp);
     Some([*slowdowns.first()?, *slowdowns.last()?])
 }
 
-/// Returns its slowdown, if it ran both with the stream and without.
+/// The steps that the chase made in one state of the stream, and the time that they took.
+#[derive(Default)]
+struct Steps {
+    count: u64,
+    elapsed_ns: u64,
+}
+
+impl Steps {
+    fn per_ns(&self) -> f64 {
+        self.count as f64 / self.elapsed_ns as f64
+    }
+}
+
+/// Returns the chase's slowdown, if it ran both with the stream and without.
 fn chase_until(memory: &[u8], end_mono_ns: u64) -> Option<f64> {
-    let (mut line, mut now_ns, mut steps, mut times_ns) = (0, mono_ns(), [0.0; 2], [0.0; 2]);
-    while now_ns < end_mono_ns {
+    let mut line = 0;
+    let mut now_mono_ns = mono_ns();
+    let mut alone = Steps::default();
+    let mut beside_stream = Steps::default();
+    while now_mono_ns < end_mono_ns {
         // Reading a page of zeros takes a fault, and no memory.
         for page in black_box(vec![0_u8; 2 * FAULTED_BYTES]).chunks(rustix::param::page_size()) {
-            line = load_at_random(memory, line + usize::from(page[0]), LOADS_A_STEP);
-            let (is_on, before_ns) =
-                (usize::from(is_streaming(now_ns)), std::mem::replace(&mut now_ns, mono_ns()));
-            // A longer step was preempted.
-            if now_ns - before_ns < SLOT_NS / 8 {
-                (steps[is_on], times_ns[is_on]) =
-                    (steps[is_on] + 1.0, times_ns[is_on] + (now_ns - before_ns) as f64);
+            line = load_at_random(memory, line + usize::from(page[0]), LOADS_PER_STEP);
+            let steps = if is_streaming(now_mono_ns) { &mut beside_stream } else { &mut alone };
+            let began_mono_ns = now_mono_ns;
+            now_mono_ns = mono_ns();
+            let step_ns = now_mono_ns - began_mono_ns;
+            if step_ns < PREEMPTED_STEP_NS {
+                steps.count += 1;
+                steps.elapsed_ns += step_ns;
             }
-            if now_ns >= end_mono_ns {
+            if now_mono_ns >= end_mono_ns {
                 break;
             }
         }
     }
-    let speeds: [f64; 2] = [0, 1].map(|is_on| steps[is_on] / times_ns[is_on]);
-    (!steps.contains(&0.0)).then(|| 1.0 - speeds[1] / speeds[0])
+    if alone.count == 0 || beside_stream.count == 0 {
+        return None;
+    }
+    Some(1.0 - beside_stream.per_ns() / alone.per_ns())
 }
 
 fn stream(memory: &mut [u8], end_mono_ns: u64) {
-    for chunk in
-        (0..memory.len()).step_by(256 << 10).cycle().take_while(|_| mono_ns() < end_mono_ns)
-    {
+    for offset in (0..memory.len()).step_by(STREAM_CHUNK_BYTES).cycle() {
+        if mono_ns() >= end_mono_ns {
+            break;
+        }
         while !is_streaming(mono_ns()) {
             std::thread::sleep(std::time::Duration::from_nanos(SLOT_NS - mono_ns() % SLOT_NS));
         }
-        black_box(&mut memory[chunk..][..256 << 10])
-            .iter_mut()
-            .step_by(CACHE_LINE_BYTES)
-            .for_each(|byte| *byte ^= 1);
+        let chunk = black_box(&mut memory[offset..][..STREAM_CHUNK_BYTES]);
+        for byte in chunk.iter_mut().step_by(CACHE_LINE_BYTES) {
+            *byte ^= 1;
+        }
     }
 }
 
-/// Both workloads go by this, so neither need tell the other.
+/// Whether the stream is on at this time. Both workloads compute it, so they need not communicate.
 fn is_streaming(mono_ns: u64) -> bool {
     fastrand::Rng::with_seed(mono_ns / SLOT_NS).bool()
 }
