@@ -14,7 +14,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         let (expected, name) = line.split_once("  ").ok_or("malformed sources.sha256")?;
         let source = ebpf.join(name);
         println!("cargo::rerun-if-changed={}", source.display());
-        if !fs::read(source).is_ok_and(|text| format!("{:x}", Sha256::digest(text)) == expected) {
+        let digest = fs::read(source).map(|text| format!("{:x}", Sha256::digest(text)));
+        if !digest.is_ok_and(|digest| digest == expected) {
             println!("cargo::error=ebpf/{name} has changed; run `cargo xtask build`");
         }
     }

@@ -35,7 +35,9 @@ pub fn uncountable_columns(
     let cpus = host::online_cpus()?;
     let verdicts: Vec<_> = plan.columns.iter().map(|event| why_uncountable(event, &cpus)).collect();
     for (event, why) in plan.columns.iter().zip(&verdicts) {
-        if let (true, Some(why)) = (event.required, why) {
+        if event.required
+            && let Some(why) = why
+        {
             bail!("cannot count {event}: {why}");
         }
     }
@@ -49,7 +51,7 @@ pub fn uncountable_columns(
             };
             if !runs {
                 let names: Vec<_> =
-                    members.iter().map(|&c| plan.columns[c].name.as_str()).collect();
+                    members.iter().map(|&column| plan.columns[column].name.as_str()).collect();
                 let names = names.join(",");
                 bail!(
                     "the free counters cannot count `{{{names}}}` at once; `:W` lets it be split"
@@ -60,6 +62,7 @@ pub fn uncountable_columns(
     Ok(verdicts)
 }
 
+/// Why none of the `online` CPUs can count the event, or `None` if one can.
 pub fn why_uncountable(event: &Event, online: &[u32]) -> Option<Uncountable> {
     if let Some(why) = &event.unavailable {
         return Some(Uncountable::Unavailable(why.clone()));
@@ -68,7 +71,7 @@ pub fn why_uncountable(event: &Event, online: &[u32]) -> Option<Uncountable> {
     for counter in &event.counters {
         let cpus = counter.cpus.as_deref().unwrap_or(online);
         for &cpu in cpus.iter().filter(|cpu| online.contains(cpu)) {
-            let err = perf::try_open(counter, cpu).err()?;
+            let Err(err) = perf::try_open(counter, cpu) else { return None };
             first.get_or_insert_with(|| explain(&err, counter, cpu));
         }
     }
@@ -97,9 +100,10 @@ fn explain(err: &io::Error, counter: &Counter, cpu: u32) -> Uncountable {
             cycles.exclude.guest = counter.encoding.exclude.guest;
             // On a hybrid CPU the plain `cycles` opens on only one kind of core.
             let has_pmu = counter.cpus.is_some() || PerfGroup::of(&[cycles], cpu, false).is_ok();
-            match has_pmu || !on_core {
-                true => Uncountable::NotOnThisCpu,
-                false => Uncountable::Unavailable(NO_PMU.to_owned()),
+            if has_pmu || !on_core {
+                Uncountable::NotOnThisCpu
+            } else {
+                Uncountable::Unavailable(NO_PMU.to_owned())
             }
         }
         _ => Uncountable::Other(err.to_string()),

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use log::{Level, Log, Metadata, Record, warn};
 
+/// How many warnings are passed on in each [`PERIOD`].
 const BURST: u64 = 5;
 const PERIOD: Duration = Duration::from_secs(60);
 
@@ -35,8 +36,11 @@ impl Log for BpfLog {
 
     fn log(&self, record: &Record<'_>) {
         let is_limited = record.level() <= Level::Warn && !log::log_enabled!(Level::Debug);
-        let limit = self.0.lock().ok().filter(|_| is_limited);
-        match limit.map_or(1, |mut limit| limit.count(Instant::now())) {
+        let count = match self.0.lock() {
+            Ok(mut limit) if is_limited => limit.count(Instant::now()),
+            _ => 1,
+        };
+        match count {
             ..=BURST => log::logger().log(record),
             count if count == BURST + 1 => warn!(
                 "leaving out the BPF programs' warnings for a minute; `cgmeter.agent.drops` counts \
@@ -66,7 +70,8 @@ mod tests {
 
     #[test]
     fn the_count_starts_again_a_minute_after_its_first_warning() {
-        let (mut limit, start) = (RateLimit::default(), Instant::now());
+        let mut limit = RateLimit::default();
+        let start = Instant::now();
         let counts =
             [0, 1, 59, 60, 119, 120].map(|at| limit.count(start + Duration::from_secs(at)));
         assert_eq!(counts, [1, 2, 3, 1, 2, 1]);

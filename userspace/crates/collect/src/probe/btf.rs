@@ -11,6 +11,10 @@ const PATH: &str = "/sys/kernel/btf/vmlinux";
 
 const MAGIC: u16 = 0xeb9f;
 
+/// With `kind_flag` set, a member's offset has the size of a bit field above its low 24 bits.
+const BIT_OFFSET_BITS: u32 = 24;
+const BIT_OFFSET_MASK: u32 = (1 << BIT_OFFSET_BITS) - 1;
+
 /// The `BTF_KIND_*` numbers.
 mod kind {
     pub const INT: u32 = 1;
@@ -38,6 +42,7 @@ pub struct KernelTypes {
     bytes: Vec<u8>,
     /// Where each type's record starts. Ids count from 1.
     records: Vec<usize>,
+    /// Where the string section starts.
     strings: usize,
 }
 
@@ -75,12 +80,16 @@ impl KernelTypes {
     }
 
     fn parse(bytes: Vec<u8>) -> Option<Self> {
-        let header = bytes.starts_with(&MAGIC.to_ne_bytes()).then(|| words::<6>(&bytes))??;
+        if !bytes.starts_with(&MAGIC.to_ne_bytes()) {
+            return None;
+        }
+        let header = words::<6>(&bytes)?;
         let [_, header_len, types, types_len, strings, _] = header.map(|word| word as usize);
-        let (mut at, mut records) = (header_len + types, Vec::new());
+        let mut at = header_len + types;
+        let mut records = Vec::new();
         while at < header_len + types + types_len {
             records.push(at);
-            at += BtfType::HEAD + BtfType::parse(bytes.get(at..)?)?.rest.len();
+            at += BtfType::HEAD_BYTES + BtfType::parse(bytes.get(at..)?)?.rest.len();
         }
         Some(Self { bytes, records, strings: header_len + strings })
     }
@@ -96,7 +105,7 @@ impl KernelTypes {
 
     /// For a one-bit field, the offset of the 32-bit word that holds it, and its bit in that.
     pub fn flag(&self, structure: &str, path: &str) -> Result<(u32, u32)> {
-        let bits = self.find(structure, path).and_then(|it| Some(8 * it.offset + it.bit?));
+        let bits = self.find(structure, path).and_then(|field| Some(8 * field.offset + field.bit?));
         let bits = bits.with_context(|| format!("this kernel has no flag `{structure}.{path}`"))?;
         let bit = if cfg!(target_endian = "little") { bits % 32 } else { 31 - bits % 32 };
         Ok((bits / 32 * 4, 1 << bit))
@@ -117,7 +126,8 @@ impl KernelTypes {
     /// The value of an enumerator.
     pub fn constant(&self, enumeration: &str, name: &str) -> Result<u32> {
         let mut values = self.named(kind::ENUM, enumeration).into_iter().flat_map(BtfType::items);
-        let value = values.find_map(|[found, value]| self.is(found, name).then_some(value));
+        let value =
+            values.find_map(|[found, value]| self.string_equals(found, name).then_some(value));
         value.with_context(|| format!("this kernel has no `{name}`"))
     }
 
@@ -134,24 +144,35 @@ impl KernelTypes {
         })
     }
 
-    /// It looks inside anonymous members too.
+    /// Finds a member of `outer` by its name, inside anonymous members too.
     fn member<'a>(&'a self, outer: Member<'a>, wanted: &str) -> Option<Member<'a>> {
-        let has_members = [kind::STRUCT, kind::UNION].contains(&outer.record.kind);
-        outer.record.items().filter(|_| has_members).find_map(|[name, id, bits]| {
-            let is_bit_field = bits % 8 != 0 || (outer.record.has_bit_fields && bits >> 24 != 0);
-            let bits = if outer.record.has_bit_fields { bits & 0xff_ffff } else { bits };
-            let (offset, bit) = (outer.offset + bits / 8, is_bit_field.then_some(bits % 8));
+        if ![kind::STRUCT, kind::UNION].contains(&outer.record.kind) {
+            return None;
+        }
+        outer.record.items().find_map(|[name, id, placement]| {
+            let has_bit_size = outer.record.has_bit_fields && placement >> BIT_OFFSET_BITS != 0;
+            let bits =
+                if outer.record.has_bit_fields { placement & BIT_OFFSET_MASK } else { placement };
+            let is_bit_field = bits % 8 != 0 || has_bit_size;
+            let offset = outer.offset + bits / 8;
+            let bit = is_bit_field.then_some(bits % 8);
             let field = Member { record: self.resolve(id)?, offset, bit };
             match name {
                 0 => self.member(field, wanted),
-                _ => self.is(name, wanted).then_some(field),
+                _ => self.string_equals(name, wanted).then_some(field),
             }
         })
     }
 
     fn element<'a>(&'a self, array: Member<'a>, index: u32) -> Option<Member<'a>> {
-        let [id, _, len] = words(array.record.rest).filter(|_| array.record.kind == kind::ARRAY)?;
-        let record = self.resolve(id).filter(|_| index < len)?;
+        if array.record.kind != kind::ARRAY {
+            return None;
+        }
+        let [id, _, len] = words(array.record.rest)?;
+        if index >= len {
+            return None;
+        }
+        let record = self.resolve(id)?;
         Some(Member { record, offset: array.offset + index * self.size_of(record)?, bit: None })
     }
 
@@ -169,8 +190,8 @@ impl KernelTypes {
     /// The type, without its typedefs and qualifiers.
     fn resolve(&self, id: u32) -> Option<BtfType<'_>> {
         use kind::{CONST, RESTRICT, TYPE_TAG, TYPEDEF, VOLATILE};
-        let record =
-            BtfType::parse(&self.bytes[*self.records.get(id.checked_sub(1)? as usize)?..])?;
+        let start = *self.records.get(id.checked_sub(1)? as usize)?;
+        let record = BtfType::parse(&self.bytes[start..])?;
         match record.kind {
             TYPEDEF | VOLATILE | CONST | RESTRICT | TYPE_TAG => self.resolve(record.size_or_type),
             _ => Some(record),
@@ -179,22 +200,25 @@ impl KernelTypes {
 
     fn named(&self, kind: u32, name: &str) -> Option<BtfType<'_>> {
         let mut records = self.records.iter().filter_map(|&at| BtfType::parse(&self.bytes[at..]));
-        records.find(|record| record.kind == kind && self.is(record.name, name))
+        records.find(|record| record.kind == kind && self.string_equals(record.name, name))
     }
 
-    fn is(&self, string: u32, text: &str) -> bool {
+    /// Whether the string at the offset `string` in the string section is `text`.
+    fn string_equals(&self, string: u32, text: &str) -> bool {
         let from_there = self.bytes.get(self.strings + string as usize..).unwrap_or_default();
         from_there.strip_prefix(text.as_bytes()).is_some_and(|rest| rest.starts_with(b"\0"))
     }
 }
 
 impl<'a> BtfType<'a> {
-    const HEAD: usize = 12;
+    const HEAD_BYTES: usize = 12;
 
     fn parse(bytes: &'a [u8]) -> Option<Self> {
         use kind::*;
         let [name, info, size_or_type] = words(bytes)?;
-        let (kind, items) = (info >> 24 & 0x7f, (info & 0xff_ffff) as usize);
+        // From its top bit down, `info` holds `kind_flag`, the kind and `vlen`.
+        let kind = info >> 24 & 0x7f;
+        let items = (info & 0xff_ffff) as usize;
         let len = match kind {
             PTR | FWD | TYPEDEF | VOLATILE | CONST | RESTRICT | FUNC | FLOAT | TYPE_TAG => 0,
             INT | VAR | DECL_TAG => 4,
@@ -203,7 +227,7 @@ impl<'a> BtfType<'a> {
             STRUCT | UNION | DATASEC | ENUM64 => 12 * items,
             _ => return None,
         };
-        let rest = bytes.get(Self::HEAD..Self::HEAD + len)?;
+        let rest = bytes.get(Self::HEAD_BYTES..Self::HEAD_BYTES + len)?;
         Some(Self { name, kind, has_bit_fields: info >> 31 != 0, size_or_type, rest })
     }
 
@@ -239,7 +263,8 @@ mod tests {
             &[name("state"), ENUM << 24 | 1, 4, name("on"), 7],
         ]
         .concat();
-        let (magic, len) = (bytemuck::cast([MAGIC, 0]), 4 * types.len() as u32);
+        let magic = bytemuck::cast([MAGIC, 0]);
+        let len = 4 * types.len() as u32;
         let words = [&[magic, 24, 0, len, len, STRINGS.len() as u32], &types[..]].concat();
         [bytemuck::cast_slice(&words), STRINGS.as_bytes()].concat()
     }

@@ -19,12 +19,14 @@ pub struct CostMeter {
 }
 
 impl Probe {
-    /// Must come before [`begin`](Self::begin). It takes some tenths of a second, so the commands
-    /// that do not report the cost go without.
+    /// Times the short path of `sched_switch`, and must be called before [`begin`](Self::begin). It
+    /// takes some tenths of a second, so the commands that do not report the cost go without.
     pub fn measure_fixed_cost(&mut self) -> Result<()> {
-        let (programs, cpus, mut link) = (&mut self.programs, &self.cpus, None);
+        let programs = &mut self.programs;
+        let cpus = &self.cpus;
+        let mut link = None;
         let measured = fixed_cost::measure_ns(|attach| {
-            link.take();
+            drop(link.take());
             if attach {
                 cpus.set_states(&CpuState::never_sampling())?;
                 link = Some(programs.link("sched_switch")?);
@@ -37,7 +39,7 @@ impl Probe {
         Ok(())
     }
 
-    /// As of the last reading.
+    /// What the probe has cost, as of the last reading.
     pub fn cost(&self) -> Cost {
         let InterruptTotals { counts, ns } = self.cpus.interrupts.sent.clone();
         let count = |reason: Reason| (reason.to_string(), *counts.get(&reason).unwrap_or(&0));
@@ -46,10 +48,14 @@ impl Probe {
         Cost { interrupts, interrupt_ns: ns, progress_ns, ..self.meter.cost.clone() }
     }
 
-    /// For each online CPU, as of the last reading.
+    /// How many switches each online CPU has made, as of the last reading.
     pub fn switches_by_cpu(&self) -> Vec<u64> {
         let spent = |number| self.meter.last.get(number as usize).copied().unwrap_or_default();
-        self.cpus.numbers().map(spent).map(|it| it.short_switches + it.full_switches).collect()
+        self.cpus
+            .numbers()
+            .map(spent)
+            .map(|cost| cost.short_switches + cost.full_switches)
+            .collect()
     }
 
     /// The hook on wakeups is another short program, and runs about once for each switch.
@@ -62,23 +68,28 @@ impl Probe {
 impl CostMeter {
     pub fn update(&mut self, states: &[CpuState]) {
         self.last.resize(states.len(), ProgramCost::default());
-        let (cost, mut reads_ns) = (&mut self.cost, Vec::new());
+        let cost = &mut self.cost;
+        let mut reads_ns = Vec::new();
         for (CpuState { budget, group, .. }, last) in states.iter().zip(&mut self.last) {
-            let new = |field: fn(&ProgramCost) -> u64| {
+            let increase = |field: fn(&ProgramCost) -> u64| {
                 let now = field(&budget.spent);
                 now.checked_sub(field(last)).unwrap_or(now)
             };
-            let switches = new(|spent| spent.short_switches) + new(|spent| spent.full_switches);
-            cost.reads += new(|spent| spent.reads);
-            cost.read_ns += new(|spent| spent.read_ns);
+            let switches =
+                increase(|spent| spent.short_switches) + increase(|spent| spent.full_switches);
+            cost.reads += increase(|spent| spent.reads);
+            cost.read_ns += increase(|spent| spent.read_ns);
             cost.switches += switches;
-            cost.full_switches += new(|spent| spent.full_switches);
-            cost.full_ns += new(|spent| spent.full_ns);
-            cost.switch_ns += new(|spent| spent.full_ns) + switches * cost.fixed_ns.unwrap_or(0);
+            cost.full_switches += increase(|spent| spent.full_switches);
+            cost.full_ns += increase(|spent| spent.full_ns);
+            cost.switch_ns +=
+                increase(|spent| spent.full_ns) + switches * cost.fixed_ns.unwrap_or(0);
             cost.wakeup_ns += switches * budget.wakeup_ns;
-            cost.stall_ns += new(|spent| spent.untimed_ns);
+            cost.stall_ns += increase(|spent| spent.untimed_ns);
             *last = budget.spent;
-            reads_ns.extend((group.len != 0).then_some(budget.read_ns));
+            if group.len != 0 {
+                reads_ns.push(budget.read_ns);
+            }
         }
         reads_ns.sort_unstable();
         cost.each_read_ns = reads_ns.get(reads_ns.len() / 2).copied();

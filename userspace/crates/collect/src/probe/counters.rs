@@ -31,7 +31,7 @@ pub struct OpenGroup {
     pub members: Vec<usize>,
     /// Whether other programs leave it no room, though it was packed as small as it can be.
     pub is_starved: bool,
-    /// As of the last check at which it had run.
+    /// The group's times at the last check that found it to have run.
     times: Times,
 }
 
@@ -71,8 +71,8 @@ impl CpuCounters {
     /// Whether [`fault`](Self::fault) is worth its two interrupts, given the program's count of
     /// incomplete readings.
     pub fn needs_check(&mut self, incomplete_reads: u64) -> bool {
-        let has_more = std::mem::replace(&mut self.incomplete_reads, incomplete_reads);
-        let has_more = has_more != incomplete_reads && !self.groups.is_empty();
+        let before = std::mem::replace(&mut self.incomplete_reads, incomplete_reads);
+        let has_more = before != incomplete_reads && !self.groups.is_empty();
         has_more || self.groups.iter().any(|group| group.is_starved)
     }
 
@@ -92,16 +92,15 @@ impl CpuCounters {
             if index == self.active && group.perf.times()?.enabled_ns == now.enabled_ns {
                 return Some("they froze when the CPU went offline");
             }
-            if now.running_ns != group.times.running_ns {
+            let has_run = now.running_ns != group.times.running_ns;
+            let waited_ns = now.enabled_ns.saturating_sub(group.times.enabled_ns);
+            if has_run {
                 group.times = now;
-                if std::mem::take(&mut group.is_starved)
-                    && let Some(crowding) = &mut self.crowding
-                {
+                let was_starved = std::mem::take(&mut group.is_starved);
+                if was_starved && let Some(crowding) = &mut self.crowding {
                     crowding.retry_at = Instant::now();
                 }
-            } else if now.enabled_ns.saturating_sub(group.times.enabled_ns) > STARVED_NS
-                && !group.is_starved
-            {
+            } else if waited_ns > STARVED_NS && !group.is_starved {
                 return Some("another program holds the counters that a group needs");
             }
         }

@@ -23,8 +23,11 @@ fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
 
 fn x86(cpuinfo: &str) -> Option<String> {
     let number = |key| field(cpuinfo, key)?.parse::<u32>().ok();
-    let (vendor, family) = (field(cpuinfo, "vendor_id")?, number("cpu family")?);
-    Some(format!("{vendor}-{family}-{:X}-{:X}", number("model")?, number("stepping").unwrap_or(0)))
+    let vendor = field(cpuinfo, "vendor_id")?;
+    let family = number("cpu family")?;
+    let model = number("model")?;
+    let stepping = number("stepping").unwrap_or(0);
+    Some(format!("{vendor}-{family}-{model:X}-{stepping:X}"))
 }
 
 fn power(cpuinfo: &str) -> Option<String> {
@@ -45,9 +48,13 @@ fn s390(sysinfo: &str, service_levels: &str) -> Option<String> {
 #[cfg(target_arch = "x86_64")]
 fn tsc_hz() -> Option<f64> {
     use std::arch::x86_64::__cpuid;
+    const TSC_LEAF: u32 = 0x15;
+    const FREQUENCY_LEAF: u32 = 0x16;
+    // Leaf 0 gives the highest leaf that this CPU has.
     let leaf = |leaf| (__cpuid(0).eax >= leaf).then(|| __cpuid(leaf));
-    let exact = leaf(0x15).map(|tsc| f64::from(tsc.ecx) * f64::from(tsc.ebx) / f64::from(tsc.eax));
-    let base = leaf(0x16).map(|mhz| f64::from(mhz.eax) * 1e6);
+    let exact =
+        leaf(TSC_LEAF).map(|tsc| f64::from(tsc.ecx) * f64::from(tsc.ebx) / f64::from(tsc.eax));
+    let base = leaf(FREQUENCY_LEAF).map(|mhz| f64::from(mhz.eax) * 1e6);
     [exact, base].into_iter().flatten().find(|hz| hz.is_normal())
 }
 

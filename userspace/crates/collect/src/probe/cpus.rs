@@ -19,6 +19,9 @@ use super::programs::Programs;
 use super::sys::RawMap;
 use super::{host, mono_ns, perf};
 
+/// [`CpuCounters::fault`] reads the active group twice, and each read interrupts its CPU.
+const INTERRUPTS_PER_CHECK: u64 = 2;
+
 pub struct Cpus {
     pub plan: Plan,
     pub interrupts: Interrupts,
@@ -36,7 +39,7 @@ pub struct Cpus {
 
 #[derive(Default)]
 struct MeasuredCpu {
-    /// `None` until they could be opened.
+    /// `None` until the counters could be opened.
     counters: Option<CpuCounters>,
     flushed_mono_ns: u64,
 }
@@ -44,8 +47,9 @@ struct MeasuredCpu {
 /// The tasks that have changed cgroup, perhaps while they were running, and where each went.
 #[derive(Default)]
 pub struct Moves {
-    /// By the address of the task.
+    /// Single threads, by the address of their `task_struct`.
     pub threads: HashMap<u64, CgroupId>,
+    /// Whole processes, by their tgid.
     pub processes: HashMap<u64, CgroupId>,
 }
 
@@ -102,10 +106,12 @@ impl Cpus {
         Ok(states)
     }
 
-    /// Only while `sched_switch` is detached.
+    /// Overwrites every CPU's state. `sched_switch` must be detached, as it writes them too.
     pub fn set_states(&self, state: &CpuState) -> Result<()> {
-        let set = |&number| self.states.set(number, bytemuck::bytes_of(state));
-        Ok(self.possible.iter().try_for_each(set)?)
+        for &number in &self.possible {
+            self.states.set(number, bytemuck::bytes_of(state))?;
+        }
+        Ok(())
     }
 
     pub fn contention(&self) -> Contention {
@@ -135,10 +141,14 @@ impl Cpus {
         self.open_missing_counters(programs)
     }
 
-    /// Goes on past a CPU that fails, and returns the first error.
+    /// Flushes every CPU that is not quiet. It goes on past one that fails, and returns the first error.
     pub fn flush_all(&mut self, programs: &mut Programs, reason: Reason) -> Result<()> {
-        let numbers = self.interruptible().into_iter();
-        numbers.map(|number| self.flush(programs, number, reason, None)).fold(Ok(()), Result::and)
+        let mut outcome = Ok(());
+        for number in self.interruptible() {
+            let flushed = self.flush(programs, number, reason, None);
+            outcome = outcome.and(flushed);
+        }
+        outcome
     }
 
     /// Flushes the CPUs that are charging a moved task to the cgroup that it has left. Any other
@@ -169,7 +179,9 @@ impl Cpus {
             });
             if next != counters.active && !has_idled {
                 self.pause(programs, number, Reason::Turn)?;
-                self.counters_mut(number).into_iter().for_each(|counters| counters.active = next);
+                if let Some(counters) = self.counters_mut(number) {
+                    counters.active = next;
+                }
                 self.activate(programs, number, Reason::Turn)?;
             }
         }
@@ -185,10 +197,11 @@ impl Cpus {
             let Some((counters, state)) = cpu.zip(states.get(number as usize)) else { continue };
             let mut fault = None;
             if counters.needs_check(state.incomplete_reads) {
-                self.interrupts.count(number, Reason::Setup, 2);
+                self.interrupts.count(number, Reason::Setup, INTERRUPTS_PER_CHECK);
                 fault = counters.fault();
             }
-            let crowding = counters.crowding.as_mut().filter(|it| it.retry_at <= Instant::now());
+            let crowding =
+                counters.crowding.as_mut().filter(|crowding| crowding.retry_at <= Instant::now());
             if let Some(fault) = fault {
                 self.close_for_reopening(programs, number, fault)?;
             } else if let Some(crowding) = crowding {
@@ -197,12 +210,14 @@ impl Cpus {
             }
         }
         for (group, numbers) in retries {
-            numbers.chunks(AT_ONCE).try_for_each(|it| self.look_for_room(programs, &group, it))?;
+            for batch in numbers.chunks(AT_ONCE) {
+                self.look_for_room(programs, &group, batch)?;
+            }
         }
         self.open_missing_counters(programs)
     }
 
-    /// After a change of plan, which quiet CPUs must follow too.
+    /// Reopens every CPU's counters after a change of plan, which quiet CPUs must follow too.
     pub fn reopen_all(&mut self, programs: &mut Programs, why: &str) -> Result<()> {
         for number in Vec::from_iter(self.online.keys().copied()) {
             self.close_for_reopening(programs, number, why)?;
@@ -217,18 +232,21 @@ impl Cpus {
         group: &[usize],
         numbers: &[u32],
     ) -> Result<()> {
-        let paused = numbers.iter().try_for_each(|&it| self.pause(programs, it, Reason::Setup));
+        let paused =
+            numbers.iter().try_for_each(|&number| self.pause(programs, number, Reason::Setup));
         let fits = paused.and_then(|()| Ok(self.trials().brief().run(group, numbers)?));
         for (at, &number) in numbers.iter().enumerate() {
-            match fits.as_ref().is_ok_and(|fits| fits[at] == Fit::Runs) {
-                true => self.close_for_reopening(programs, number, "there is more room now")?,
-                false => self.activate(programs, number, Reason::Setup)?,
+            if fits.as_ref().is_ok_and(|fits| fits[at] == Fit::Runs) {
+                self.close_for_reopening(programs, number, "there is more room now")?;
+            } else {
+                self.activate(programs, number, Reason::Setup)?;
             }
         }
         fits.map(drop)
     }
 
-    /// A CPU whose counters cannot be opened for now still has its time and waits measured.
+    /// Opens counters on the CPUs that have none. Where that fails for now, CPU time and waits are
+    /// still measured.
     fn open_missing_counters(&mut self, programs: &mut Programs) -> Result<()> {
         let missing = self.online.iter().filter(|(_, cpu)| cpu.counters.is_none());
         let mut numbers: Vec<_> = missing.map(|(number, _)| *number).collect();
@@ -237,7 +255,8 @@ impl Cpus {
         let pinned = !programs.timed_reads;
         for (number, packing) in self.trials().pack(&numbers).context("trying counters")? {
             let counters = CpuCounters::open(&self.plan, number, packing, pinned);
-            // With no group to freeze, nothing would tell us if the CPU came straight back.
+            // A group that has frozen shows that its CPU was offline. One that left during the trials may
+            // have no group, and nothing would tell us if it came straight back.
             if perf::has_left(number) {
                 continue;
             }
@@ -298,11 +317,14 @@ impl Cpus {
         if !self.interrupts.timed(number, reason, flush)? {
             return self.drop_offline(number);
         }
-        self.online.entry(number).and_modify(|cpu| cpu.flushed_mono_ns = mono_ns());
+        if let Some(cpu) = self.online.get_mut(&number) {
+            cpu.flushed_mono_ns = mono_ns();
+        }
         Ok(())
     }
 
-    /// Clearing the CPU's state keeps its time offline from being charged to idle.
+    /// Forgets a CPU that has gone offline. Its state is cleared, or its time offline would be
+    /// charged to idle.
     fn drop_offline(&mut self, number: u32) -> Result<()> {
         debug!("CPU {number} is offline");
         self.close(number);
@@ -330,7 +352,7 @@ impl Cpus {
             self.interrupts.count(number, Reason::Setup, group.perf.events());
         }
         for slot in &self.slots {
-            // An empty slot is an error too.
+            // This fails for a slot that is already empty, which does no harm.
             let _ = slot.delete(slot_index(&self.possible, number));
         }
     }
@@ -357,6 +379,7 @@ impl Moves {
         self.threads.is_empty() && self.processes.is_empty()
     }
 
+    /// Whether the CPU is running a moved task, and is not known to charge its new cgroup.
     fn concern(&self, state: &CpuState) -> bool {
         let destinations = [self.threads.get(&state.task), self.processes.get(&state.tgid)];
         let owner = (state.is_observed != 0).then_some(state.slice.owner);
@@ -364,8 +387,8 @@ impl Moves {
     }
 }
 
-/// aya makes a perf event array only as long as there are possible CPUs, which is too short for
-/// their numbers if those have gaps.
+/// A CPU's index in the perf event arrays. aya makes those only as long as there are possible CPUs,
+/// which is too short to index by the CPUs' numbers if those have gaps.
 fn slot_index(possible: &[u32], number: u32) -> u32 {
     possible.partition_point(|other| *other < number) as u32
 }
@@ -384,7 +407,8 @@ mod tests {
 
     #[test]
     fn a_move_concerns_only_a_cpu_that_still_charges_the_task_to_its_old_cgroup() {
-        let (old, new) = (CgroupId(2), CgroupId(3));
+        let old = CgroupId(2);
+        let new = CgroupId(3);
         let moves = Moves { threads: [(0xa0, new)].into(), processes: [(77, new)].into() };
         let concern = |(task, tgid, owner)| {
             let slice = Slice { owner, ..Zeroable::zeroed() };

@@ -3,6 +3,9 @@
 use cgmeter_abi::{EventSums, SHORT_WAIT_NS, SamplingTotals, SchedTotals, WAIT_BUCKETS};
 use cgmeter_model::{EventCount, Field, Usage, rescale};
 
+/// [`SamplingTotals`] as an array, since all its fields are summed alike.
+type SamplingWords = [u64; size_of::<SamplingTotals>() / size_of::<u64>()];
+
 /// A cgroup's charges, with what the short path skipped still apart from the samples. The two can
 /// be in different shards.
 #[derive(Default)]
@@ -12,31 +15,33 @@ pub struct RowDelta {
 }
 
 impl RowDelta {
-    /// Every sum in the kernel wraps, so each difference does too.
+    /// Adds the difference between two readings of a row. Every sum in the kernel wraps, so each
+    /// difference does too.
     pub fn add(&mut self, before: &[u64], after: &[u64]) {
-        let ((sched0, events0), (sched1, events1)) = (split(before), split(after));
-        let fields = fields(sched0).into_iter().zip(fields(sched1));
+        let (sched_before, events_before) = split(before);
+        let (sched_after, events_after) = split(after);
+        let fields = fields(sched_before).into_iter().zip(fields(sched_after));
         let mut usage: Usage = fields
             .map(|((field, before), (_, after))| (field, after.wrapping_sub(before)))
             .collect();
-        usage.charged_ns = sched1.held_ns.wrapping_sub(sched0.held_ns);
-        let last = (0..WAIT_BUCKETS).rfind(|&i| sched1.waits[i] != sched0.waits[i]);
-        let buckets = 0..last.map_or(0, |last| last + 1);
-        usage.waits =
-            buckets.map(|i| sched1.waits[i].wrapping_sub(sched0.waits[i]).into()).collect();
+        usage.charged_ns = sched_after.held_ns.wrapping_sub(sched_before.held_ns);
+        let new_waits =
+            |bucket: usize| sched_after.waits[bucket].wrapping_sub(sched_before.waits[bucket]);
+        let last_used = (0..WAIT_BUCKETS).rfind(|&bucket| new_waits(bucket) != 0);
+        let buckets = 0..last_used.map_or(0, |last| last + 1);
+        usage.waits = buckets.map(|bucket| new_waits(bucket).into()).collect();
         let event = |(before, after): (&EventSums, &EventSums)| EventCount {
             count: after.totals.count.wrapping_sub(before.totals.count),
             counted_ns: after.totals.counted_ns.wrapping_sub(before.totals.counted_ns),
             imputed_ns: after.imputed_ns.wrapping_sub(before.imputed_ns),
         };
-        usage.events = events0.iter().zip(events1).map(event).collect();
+        usage.events = events_before.iter().zip(events_after).map(event).collect();
         self.usage.absorb(usage);
 
-        let words = |totals: &SchedTotals| bytemuck::cast::<_, [u64; 6]>(totals.sampling);
-        let sums = bytemuck::cast_mut::<_, [u64; 6]>(&mut self.sampling);
-        for (sum, (before, after)) in
-            sums.iter_mut().zip(words(sched0).into_iter().zip(words(sched1)))
-        {
+        let words = |totals: &SchedTotals| bytemuck::cast::<_, SamplingWords>(totals.sampling);
+        let sums = bytemuck::cast_mut::<_, SamplingWords>(&mut self.sampling);
+        let pairs = words(sched_before).into_iter().zip(words(sched_after));
+        for (sum, (before, after)) in sums.iter_mut().zip(pairs) {
             *sum += after.wrapping_sub(before);
         }
     }
@@ -52,7 +57,8 @@ impl RowDelta {
         convert_to_cpu_time(&mut usage, held_ns);
         if sampling.skipped_waits != 0 || sampling.imputed_waits != 0 {
             place_skipped_waits(&mut usage.waits, &sampling, bounds_ns);
-            usage.set(Field::SkippedWaits, Some(sampling.skipped_waits).filter(|it| *it != 0));
+            let skipped_waits = (sampling.skipped_waits != 0).then_some(sampling.skipped_waits);
+            usage.set(Field::SkippedWaits, skipped_waits);
         }
         usage
     }
@@ -64,7 +70,10 @@ impl RowDelta {
 fn convert_to_cpu_time(usage: &mut Usage, held_ns: u64) {
     // A reading can catch a slice in one field and not yet in the other.
     usage.charged_ns = if usage.cpu_ns() == 0 { held_ns } else { usage.cpu_ns() };
-    for event in usage.events.iter_mut().filter(|_| held_ns != 0) {
+    if held_ns == 0 {
+        return;
+    }
+    for event in &mut usage.events {
         event.counted_ns = rescale(event.counted_ns, usage.charged_ns, held_ns);
         event.imputed_ns = rescale(event.imputed_ns, usage.charged_ns, held_ns);
     }
@@ -85,8 +94,10 @@ fn place_skipped_waits(waits: &mut Vec<u64>, sampling: &SamplingTotals, bounds_n
         let mut rest =
             (rest_weight + sampling.skipped_waits).saturating_sub(sampling.imputed_waits);
         for count in short {
-            let weight = std::mem::replace(count, rescale(rest, *count, rest_weight));
-            (rest, rest_weight) = (rest - *count, rest_weight - weight);
+            let weight = *count;
+            *count = rescale(rest, weight, rest_weight);
+            rest -= *count;
+            rest_weight -= weight;
         }
     }
     waits.truncate(waits.iter().rposition(|count| *count != 0).map_or(0, |last| last + 1));
@@ -160,7 +171,9 @@ mod tests {
     #[test]
     fn events_are_scaled_to_the_time_between_switches_and_not_to_the_cpu_time() {
         let mut row = KernelRow::zeroed();
-        (row.sched.cpu_ns, row.sched.held_ns, row.events[0].totals.counted_ns) = (1_000, 50, 50);
+        row.sched.cpu_ns = 1_000;
+        row.sched.held_ns = 50;
+        row.events[0].totals.counted_ns = 50;
         let coverage = |row: &KernelRow| {
             let usage = between(&KernelRow::zeroed(), row);
             usage.coverage(usage.events[0])
@@ -169,7 +182,8 @@ mod tests {
         row.sched.sampling.skipped_cpu_ns = 950;
         assert_eq!(coverage(&row), 0.05);
         // The samples were on the CPU for half of their CPU time.
-        (row.sched.sampling.imputed_cpu_ns, row.sched.sampling.imputed_held_ns) = (950, 450);
+        row.sched.sampling.imputed_cpu_ns = 950;
+        row.sched.sampling.imputed_held_ns = 450;
         assert_eq!(coverage(&row), 0.1);
     }
 
@@ -186,7 +200,8 @@ mod tests {
             row.sched.waits.fill(u32::MAX - headroom);
             row.sched.cpu_ns = u64::MAX - u64::from(headroom);
             row.events[0].totals.count = u64::MAX - u64::from(headroom);
-            let (mut total, mut waits) = (Usage::default(), vec![0; WAIT_BUCKETS]);
+            let mut total = Usage::default();
+            let mut waits = vec![0; WAIT_BUCKETS];
             for &(amount, bucket) in &charges {
                 let before = row;
                 row.sched.waits[bucket] = row.sched.waits[bucket].wrapping_add(amount);

@@ -18,7 +18,7 @@ pub enum GuestsExcluded {
 
 /// Changes the plan to leave guests out, if it must.
 pub fn exclude_if_needed(plan: &mut Plan, sysfs: &Path, online: &[u32]) -> Option<GuestsExcluded> {
-    // In this order, since even a trial could keep a VM from starting.
+    // The mediated PMU is checked first, since even a trial could keep a VM from starting.
     let why = if plan.uses_core_pmu() && host::has_mediated_pmu(sysfs) {
         GuestsExcluded::MediatedPmu
     } else if availability::refuses_to_count_guests(plan, online) {

@@ -21,19 +21,22 @@ pub fn kernel_release() -> String {
 /// Adds the kernel's age to an error that it may explain. Vendors backport what we need, so the
 /// version alone never causes one.
 pub fn mention_age(err: anyhow::Error) -> anyhow::Error {
-    match KernelVersion::current().is_ok_and(|version| version < KernelVersion::new(5, 15, 0)) {
-        true => {
-            let release = kernel_release();
-            anyhow!("{err:#}; Linux {release} may be too old, so try 5.15 or later")
-        }
-        false => err,
+    if KernelVersion::current().is_ok_and(|version| version < KernelVersion::new(5, 15, 0)) {
+        let release = kernel_release();
+        anyhow!("{err:#}; Linux {release} may be too old, so try 5.15 or later")
+    } else {
+        err
     }
 }
 
 pub fn check_privileges() -> Result<()> {
     let needed = [(CapabilitySet::BPF, "CAP_BPF"), (CapabilitySet::PERFMON, "CAP_PERFMON")];
-    let lacks = |(capability, name)| (!has(capability | CapabilitySet::SYS_ADMIN)).then_some(name);
-    let missing: Vec<_> = needed.into_iter().filter_map(lacks).collect();
+    let mut missing = Vec::new();
+    for (capability, name) in needed {
+        if !has_any_capability(capability | CapabilitySet::SYS_ADMIN) {
+            missing.push(name);
+        }
+    }
     ensure!(
         missing.is_empty(),
         "this process lacks {}; run it with sudo, or grant it CAP_BPF and CAP_PERFMON",
@@ -50,7 +53,7 @@ pub fn read_layout(v1_controller: Option<&str>) -> Result<Layout> {
 pub fn explain_denied_counter() -> String {
     let level = fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap_or_default();
     match level.trim().parse::<i32>() {
-        Ok(level @ 3..) if !has(CapabilitySet::SYS_ADMIN) => format!(
+        Ok(level @ 3..) if !has_any_capability(CapabilitySet::SYS_ADMIN) => format!(
             "kernel.perf_event_paranoid is {level}; set it to 2 or less, or grant CAP_SYS_ADMIN"
         ),
         _ => "perf_event_open is denied; grant CAP_PERFMON, and allow the call in any seccomp \
@@ -103,7 +106,7 @@ fn cpus(which: &str) -> Result<Vec<u32>> {
     cpu_list(list.trim()).with_context(|| format!("{path} is not a list of CPUs"))
 }
 
-/// `2-5,8`, as `--quiet-cpus` takes it. `cpus` must be in order.
+/// Writes a list such as `2-5,8`, as `--quiet-cpus` takes it. `cpus` must be in order.
 pub fn format_cpus(cpus: &[u32]) -> String {
     let range = |run: &[u32]| match run {
         [first, .., last] => format!("{first}-{last}"),
@@ -115,8 +118,10 @@ pub fn format_cpus(cpus: &[u32]) -> String {
 /// The name of the BPF scheduler that is running under sched_ext, if one is.
 pub fn bpf_scheduler(sysfs: &Path) -> Option<String> {
     let read = |file| fs::read_to_string(sysfs.join("kernel/sched_ext").join(file)).ok();
-    let name = || read("root/ops").unwrap_or_default().trim().to_owned();
-    (read("state")?.trim() == "enabled").then(name)
+    if read("state")?.trim() != "enabled" {
+        return None;
+    }
+    Some(read("root/ops").unwrap_or_default().trim().to_owned())
 }
 
 /// Whether KVM gives its guests the whole PMU. It then refuses to start a VM while any event
@@ -128,7 +133,7 @@ pub fn has_mediated_pmu(sysfs: &Path) -> bool {
     })
 }
 
-fn has(any_of: CapabilitySet) -> bool {
+fn has_any_capability(any_of: CapabilitySet) -> bool {
     rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.intersects(any_of))
 }
 
@@ -148,7 +153,7 @@ pub struct CpuTimes {
     pub interrupt_ns: u64,
 }
 
-/// By the CPU's number.
+/// Each online CPU's times since boot, by its number.
 pub fn cpu_times() -> HashMap<u32, CpuTimes> {
     let of_line = |line: &str| {
         let (number, fields) = line.strip_prefix("cpu")?.split_once(' ')?;
@@ -167,9 +172,18 @@ impl CpuTimes {
     }
 
     fn parse(fields: &str) -> Option<Self> {
+        // The positions of the fields that follow the CPU's name.
+        const IDLE: usize = 3;
+        const IRQ: usize = 5;
+        const SOFTIRQ: usize = 6;
+        const STEAL: usize = 7;
         let tick_ns = 1_000_000_000 / rustix::param::clock_ticks_per_second();
         let ns = |index| Some(fields.split_whitespace().nth(index)?.parse::<u64>().ok()? * tick_ns);
-        Some(Self { idle_ns: ns(3)?, steal_ns: ns(7)?, interrupt_ns: ns(5)? + ns(6)? })
+        Some(Self {
+            idle_ns: ns(IDLE)?,
+            steal_ns: ns(STEAL)?,
+            interrupt_ns: ns(IRQ)? + ns(SOFTIRQ)?,
+        })
     }
 }
 

@@ -12,19 +12,19 @@ pub const HAS_EXACT_LOOP: bool = cfg!(any(
     target_arch = "s390x"
 ));
 
-/// Executes this many instructions, in turns of two.
+/// Executes this many instructions, two in each iteration of a loop.
 pub fn execute_instructions(instructions: u64) {
-    let turns = (instructions / 2).max(1);
+    let iterations = (instructions / 2).max(1);
     // SAFETY: each loop only counts a register down.
     unsafe {
         std::cfg_select! {
-            target_arch = "x86_64" => { asm!("2: dec {0}", "jnz 2b", inout(reg) turns => _); }
-            target_arch = "aarch64" => { asm!("2: subs {0}, {0}, #1", "b.ne 2b", inout(reg) turns => _); }
+            target_arch = "x86_64" => { asm!("2: dec {0}", "jnz 2b", inout(reg) iterations => _); }
+            target_arch = "aarch64" => { asm!("2: subs {0}, {0}, #1", "b.ne 2b", inout(reg) iterations => _); }
             target_arch = "powerpc64" => {
-                asm!("2: addic. {0}, {0}, -1", "bne 2b", inout(reg) turns => _, out("cr0") _, out("xer") _);
+                asm!("2: addic. {0}, {0}, -1", "bne 2b", inout(reg) iterations => _, out("cr0") _, out("xer") _);
             }
-            target_arch = "s390x" => { asm!("2: aghi {0}, -1", "jne 2b", inout(reg) turns => _); }
-            _ => { (0..turns).for_each(|_| asm!("")); }
+            target_arch = "s390x" => { asm!("2: aghi {0}, -1", "jne 2b", inout(reg) iterations => _); }
+            _ => { for _ in 0..iterations { asm!(""); } }
         }
     }
 }

@@ -30,7 +30,7 @@ pub struct Interrupts {
     uncharged_ns: HashMap<u32, u64>,
 }
 
-/// To all CPUs, since the start.
+/// The interrupts that have been sent to all CPUs since the start.
 #[derive(Clone, Debug, Default)]
 pub struct InterruptTotals {
     pub counts: BTreeMap<Reason, u64>,
@@ -50,9 +50,10 @@ impl Interrupts {
         }
     }
 
-    /// Counts one such call, and times it.
+    /// Makes one system call that acts on `cpu`, and counts and times it.
     pub fn timed<T>(&mut self, cpu: u32, reason: Reason, call: impl FnOnce() -> T) -> T {
-        let (from, began) = (sched_getcpu(), Instant::now());
+        let from = sched_getcpu();
+        let began = Instant::now();
         let result = call();
         if from != cpu as usize && from == sched_getcpu() {
             self.latest_ns.truncate(TIMED - 1);
@@ -62,8 +63,8 @@ impl Interrupts {
         result
     }
 
-    /// What one takes from its CPU: at most the time until it is answered. This is the quickest of
-    /// the latest, as the others may have had to wake the CPU.
+    /// What one interrupt takes from its CPU, which is at most the time until it is answered. This is
+    /// the quickest of the latest, as the others may have had to wake the CPU.
     pub fn each_ns(&self) -> u64 {
         self.latest_ns.iter().copied().min().unwrap_or(0)
     }
@@ -72,7 +73,7 @@ impl Interrupts {
         self.uncharged_ns.remove(&cpu).unwrap_or(0)
     }
 
-    /// The budget starts when counting does.
+    /// Forgets the interrupts of the setup, since the budget starts when counting does.
     pub fn reset_uncharged(&mut self) {
         self.uncharged_ns.clear();
     }

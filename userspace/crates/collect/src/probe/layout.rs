@@ -12,7 +12,7 @@ pub struct Layout {
     pub features: KernelFeatures,
     pub in_iowait_mask: u32,
     pub in_memstall_mask: u32,
-    /// It fails on a kernel that cannot tell whose a block request is.
+    /// This is an error on a kernel that cannot tell whose a block request is.
     pub block: Result<BlockOffsets>,
 }
 
@@ -62,8 +62,11 @@ impl Layout {
         let [task_cfs_rq, cfs_rq_rq, rq_clock, rq_clock_task, rq_cpu] =
             queue_offsets(types).unwrap_or_default();
         let features = KernelFeatures::of(types);
-        let delayed = features.delayed_dequeue.then_some("se.sched_delayed");
-        let delayed = delayed.map(|path| types.offset("task_struct", path, 1)).transpose()?;
+        let task_sched_delayed = if features.delayed_dequeue {
+            types.offset("task_struct", "se.sched_delayed", 1)?
+        } else {
+            0
+        };
         // Before Linux 6.6 there is only the sum by the load-tracking clock, which runs slow
         // below full frequency. Before 5.19 that has another name.
         let throttled = ["self", "pelt", "task"].into_iter().find_map(|clock| {
@@ -85,7 +88,7 @@ impl Layout {
             task_state: int("task_struct", "__state")?,
             task_bpf_storage: word("task_struct", "bpf_storage")?,
             task_start_time: word("task_struct", "start_time")?,
-            task_sched_delayed: delayed.unwrap_or(0),
+            task_sched_delayed,
             task_flags: int("task_struct", "flags")?,
             task_in_iowait,
             task_in_memstall,

@@ -1,5 +1,6 @@
-//! The hooks of a closer look. They are loaded at the start, since loading takes memory that may be
-//! short when they are needed, and attached only for the look.
+//! The extra hooks that are attached for a moment to find the cause of a stall, which is called a
+//! closer look. They are loaded at the start, since loading takes memory that may be short when
+//! they are needed.
 
 use std::collections::HashMap;
 use std::ffi::CStr;
@@ -15,7 +16,8 @@ use super::sys::RawMap;
 use super::usage::BLOCK_HOOKS;
 use super::{Probe, mono_ns};
 
-/// In this order, and detached in the reverse, so that no wakeup is judged without its context.
+/// These are attached in this order and detached in the reverse, so that no wakeup is seen without
+/// the interrupt that it happened in.
 const WAKEUP_HOOKS: [&str; 8] = [
     "irq_handler_exit",
     "irq_handler_entry",
@@ -27,10 +29,11 @@ const WAKEUP_HOOKS: [&str; 8] = [
     "sched_waking",
 ];
 
+/// The cache of function names is emptied when it holds this many.
 const MOST_FUNCTION_NAMES: usize = 4096;
 
 pub struct LookHooks {
-    /// Those that this kernel has accepted.
+    /// The hooks that this kernel has accepted.
     loaded: Vec<&'static str>,
     links: Vec<BtfTracePointLink>,
     has_stacks: bool,
@@ -45,21 +48,24 @@ pub struct LookHooks {
 impl LookHooks {
     pub fn load(programs: &mut Programs, btf: &Btf, has_block: Result<()>) -> Result<Self> {
         let mut missing = Vec::new();
-        let mut is_ok = |what, result: Result<()>| {
-            result.map_err(|err| missing.push(format!("cannot see {what}: {err:#}"))).is_ok()
+        let mut is_visible = |what, result: Result<()>| {
+            if let Err(err) = &result {
+                missing.push(format!("cannot see {what}: {err:#}"));
+            }
+            result.is_ok()
         };
         let mut loaded = Vec::new();
-        if is_ok("who uses a disk", has_block.and_then(|()| programs.load_hooks(&BLOCK_HOOKS, btf)))
-        {
+        let block = has_block.and_then(|()| programs.load_hooks(&BLOCK_HOOKS, btf));
+        if is_visible("who uses a disk", block) {
             loaded.extend(BLOCK_HOOKS);
         }
-        if is_ok("softirqs, or who wakes whom", programs.load_hooks(&WAKEUP_HOOKS, btf)) {
+        if is_visible("softirqs, or who wakes whom", programs.load_hooks(&WAKEUP_HOOKS, btf)) {
             loaded.extend(WAKEUP_HOOKS);
         }
         let names = programs.get::<RawTracePoint>("name_function")?.load().map_err(explain);
         let stacks = names.and_then(|()| programs.load_task_iterator("sample_stacks", btf));
         Ok(Self {
-            has_stacks: is_ok("where tasks are blocked", stacks),
+            has_stacks: is_visible("where tasks are blocked", stacks),
             loaded,
             links: Vec::new(),
             state: programs.take_raw_map("LOOK")?,
@@ -87,7 +93,10 @@ impl Probe {
     }
 
     pub fn end_look(&mut self) {
-        while self.look.links.pop().is_some() {}
+        // Dropping a link detaches its program, and the last to be attached goes first.
+        while let Some(link) = self.look.links.pop() {
+            drop(link);
+        }
     }
 
     /// What a look cannot see on this kernel, and why.
@@ -95,7 +104,7 @@ impl Probe {
         &self.look.missing
     }
 
-    /// Where the stalled tasks are in the kernel, or `all` tasks.
+    /// Samples the kernel stacks of the stalled tasks, or of `all` tasks.
     pub fn sample_stacks(&mut self, all: bool) -> Result<Vec<SampledTask>> {
         self.look.set_state(all)?;
         if self.look.has_stacks { self.programs.iterate("sample_stacks") } else { Ok(Vec::new()) }

@@ -15,7 +15,7 @@ pub enum Change {
 }
 
 impl Probe {
-    /// Readable when there are [`changes`](Self::changes).
+    /// A descriptor that is readable when there are [`changes`](Self::changes).
     pub fn changes_fd(&self) -> BorrowedFd<'_> {
         self.notices.as_fd()
     }
@@ -24,7 +24,8 @@ impl Probe {
     /// [`flush_moved`](Self::flush_moved).
     pub fn changes(&mut self) -> Vec<Change> {
         self.logger.flush();
-        let (mut changes, mut has_migrated_sleeper) = (Vec::new(), false);
+        let mut changes = Vec::new();
+        let mut has_migrated_sleeper = false;
         while let Some(record) = self.notices.next() {
             let Some((head, name)) = record.split_at_checked(size_of::<Notice>()) else { continue };
             let Notice { kind, cgroup: id, parent, mono_ns, task, tgid } =
@@ -33,8 +34,12 @@ impl Probe {
             match kind {
                 Notice::MKDIR => changes.push(Change::Made { id, parent, name, mono_ns }),
                 Notice::RMDIR => changes.push(Change::Removed { id, mono_ns }),
-                Notice::ATTACH if tgid != 0 => drop(self.moves.processes.insert(tgid, id)),
-                Notice::ATTACH => drop(self.moves.threads.insert(task, id)),
+                Notice::ATTACH if tgid != 0 => {
+                    self.moves.processes.insert(tgid, id);
+                }
+                Notice::ATTACH => {
+                    self.moves.threads.insert(task, id);
+                }
                 _ => has_migrated_sleeper = true,
             }
         }
@@ -55,7 +60,7 @@ impl Probe {
         self.errors.extend(self.cpus.flush_moved(&mut self.programs, &moves).err());
     }
 
-    /// The same for every CPU, when it is not known which tasks were moved.
+    /// Makes every CPU look up its task's cgroup afresh, since it is not known which were moved.
     pub fn flush_after_lost_notices(&mut self) {
         self.errors.extend(self.cpus.flush_all(&mut self.programs, Reason::Move).err());
     }

@@ -36,6 +36,7 @@ struct MapDefinition {
 /// The hash maps that otherwise allocate each element as it is inserted.
 const GROWING_MAPS: [&str; 2] = ["ROWS", "USAGE"];
 
+/// A copy of the object with this kernel's offsets, and with rows as long as the events need.
 pub fn fitted(config: &Config, preallocate: bool) -> Result<Vec<u8>> {
     let elf = object::File::parse(OBJECT).map_err(|err| anyhow!("{err}"))?;
     let mut object = OBJECT.to_vec();
@@ -50,8 +51,11 @@ pub fn fitted(config: &Config, preallocate: bool) -> Result<Vec<u8>> {
     };
     let row_size = KernelRow::size_with(config.events as usize) as u32;
     set("ROWS", offset_of!(MapDefinition, value_size), row_size)?;
-    for map in GROWING_MAPS.into_iter().filter(|_| preallocate) {
-        set(map, offset_of!(MapDefinition, map_flags), 0)?;
+    if preallocate {
+        for map in GROWING_MAPS {
+            // This clears `BPF_F_NO_PREALLOC`.
+            set(map, offset_of!(MapDefinition, map_flags), 0)?;
+        }
     }
     Ok(object)
 }
@@ -71,10 +75,10 @@ fn definition(elf: &object::File<'_>, map: &str) -> Option<usize> {
 
 /// Does what a CO-RE relocation would, so that reading a kernel field is one instruction.
 fn fill_in_offsets(code: &mut [Instruction], offsets: &Offsets) -> Result<()> {
-    const CLASS: u8 = 0b111;
+    const CLASS_MASK: u8 = 0b111;
     const BPF_LDX: u8 = 1;
     let offsets: &[u32] = bytemuck::cast_slice(std::slice::from_ref(offsets));
-    for load in code.iter_mut().filter(|it| it.code & CLASS == BPF_LDX) {
+    for load in code.iter_mut().filter(|instruction| instruction.code & CLASS_MASK == BPF_LDX) {
         if let Ok(place) = usize::try_from(i32::from(load.offset) - PLACEHOLDER as i32) {
             let offset = offsets.get(place / size_of::<u32>()).context("an unknown placeholder")?;
             load.offset = i16::try_from(*offset).map_err(|_| {

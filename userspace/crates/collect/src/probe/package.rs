@@ -30,10 +30,11 @@ struct BoxCounters {
 }
 
 impl Packages {
-    /// Starts those that can be counted. The kernel multiplexes those that do not fit a box.
+    /// Starts the package events that can be counted. The kernel multiplexes those that do not fit a box.
     pub fn start(plan: &Plan, uncountable: &[Option<Uncountable>]) -> Self {
         let mut counters_of_boxes = BTreeMap::<_, Vec<_>>::new();
-        let polled = plan.columns.iter().enumerate().filter(|(_, e)| e.scope == Scope::Package);
+        let polled =
+            plan.columns.iter().enumerate().filter(|(_, event)| event.scope == Scope::Package);
         for (column, event) in polled.filter(|(column, _)| uncountable[*column].is_none()) {
             for counter in &event.counters {
                 for &cpu in counter.cpus.iter().flatten() {
@@ -43,27 +44,30 @@ impl Packages {
                             warn!("cannot count {event} on {} of CPU {cpu}: {err}", counter.pmu);
                         });
                     let package = plan.packages.get(&cpu).copied().unwrap_or(0);
-                    let meter = BoxCounters { group: group.ok(), last: Default::default() };
-                    counters_of_boxes.entry((package, column)).or_default().push(meter);
+                    let counters = BoxCounters { group: group.ok(), last: Default::default() };
+                    counters_of_boxes.entry((package, column)).or_default().push(counters);
                 }
             }
         }
         Self { columns: plan.columns.len(), counters_of_boxes }
     }
 
-    /// It changes nothing, so a reading that is not used loses nothing.
+    /// Reads every box. This changes no state, so a reading that is thrown away loses no counts.
     pub fn read(&self) -> BoxReadings {
         let counters_of_boxes = self.counters_of_boxes.values().flatten();
-        BoxReadings(counters_of_boxes.map(|meter| meter.group.as_ref()?.read()).collect())
+        BoxReadings(counters_of_boxes.map(|counters| counters.group.as_ref()?.read()).collect())
     }
 
     /// Each package's estimates since the last readings that were passed here. Its usage has
     /// nothing but events, and their counted time is out of the interval's length.
     pub fn usages(&mut self, readings: BoxReadings, interval_ns: u64) -> BTreeMap<u32, Usage> {
-        let (mut usages, mut readings) = (BTreeMap::<_, Usage>::new(), readings.0.into_iter());
+        let mut usages = BTreeMap::<_, Usage>::new();
+        let mut readings = readings.0.into_iter();
         for (&(package, column), counters_of_boxes) in &mut self.counters_of_boxes {
-            let deltas: Vec<_> =
-                counters_of_boxes.iter_mut().map(|it| it.delta(readings.next()?)).collect();
+            let deltas: Vec<_> = counters_of_boxes
+                .iter_mut()
+                .map(|counters| counters.delta(readings.next()?))
+                .collect();
             let Usage { events, charged_ns, .. } = usages.entry(package).or_default();
             *charged_ns = interval_ns;
             events.resize(self.columns, EventCount::default());
@@ -83,13 +87,16 @@ impl BoxCounters {
     }
 }
 
-/// Scales each box by its own running time. One box that did not run leaves no sum.
+/// Scales each box by its own running time. If any box did not run, the sum is unknown.
 fn sum(deltas: &[BoxDelta], interval_ns: u64) -> Option<EventCount> {
     let mut totals = EventCount::new(0, interval_ns);
     for delta in deltas {
         let (count, Times { enabled_ns, running_ns }) = (*delta)?;
-        let scale = |value: u64, above: u64, below: u64| {
-            u64::try_from((u128::from(value) * u128::from(above)).checked_div(below.into())?).ok()
+        let scale = |value: u64, numerator: u64, denominator: u64| {
+            u64::try_from(
+                (u128::from(value) * u128::from(numerator)).checked_div(denominator.into())?,
+            )
+            .ok()
         };
         totals.count = totals.count.checked_add(scale(count, enabled_ns, running_ns)?)?;
         totals.counted_ns = totals.counted_ns.min(scale(interval_ns, running_ns, enabled_ns)?);

@@ -24,6 +24,9 @@ const TRIAL_TIMEOUT: Duration = Duration::from_millis(40);
 /// is late waits this long, and shows what to expect of the others.
 const FIRST_TRIAL_TIMEOUT: Duration = Duration::from_millis(500);
 
+/// How often to check whether the groups on trial have run.
+const POLL_PERIOD: Duration = Duration::from_millis(2);
+
 /// CPUs that try a group at once. It bounds the descriptors that a trial takes.
 pub const AT_ONCE: usize = 64;
 
@@ -45,6 +48,7 @@ pub enum Fit {
     Runs,
     /// It fits an empty PMU, but not the counters that are free.
     Crowded,
+    /// `perf_event_open` does not accept the group.
     Refused,
 }
 
@@ -60,7 +64,8 @@ impl<'a> GroupTrials<'a> {
         Self { plan, interrupts, timeout: None }
     }
 
-    /// For trials during which nothing is counted, and which will be made again.
+    /// Uses the short timeout from the start. That suits trials during which nothing is counted, and
+    /// which will be made again.
     pub fn brief(self) -> Self {
         Self { timeout: Some(TRIAL_TIMEOUT), ..self }
     }
@@ -69,23 +74,24 @@ impl<'a> GroupTrials<'a> {
     /// they have just as much room: that way a crowded CPU costs the others nothing.
     pub fn pack(&mut self, cpus: &[u32]) -> io::Result<Vec<(u32, Packing)>> {
         let mut packed = Vec::new();
-        for mut left in self.plan.alike(cpus) {
-            while let Some(&first) = left.first() {
+        for mut unpacked in self.plan.alike(cpus) {
+            while let Some(&first) = unpacked.first() {
                 let (groups, crowded_out) = self.search(first)?;
                 if perf::has_left(first) {
-                    // What it refused says nothing of the others.
-                    left.remove(0);
+                    // What a CPU refused as it went offline says nothing of the others.
+                    unpacked.remove(0);
                     continue;
                 }
-                let mut fits = vec![Vec::new(); left.len()];
+                let mut fits = vec![Vec::new(); unpacked.len()];
                 for group in groups.iter().chain(&crowded_out) {
-                    let results = fits.iter_mut().zip(self.run(group, &left)?);
-                    results.for_each(|(of_cpu, fit)| of_cpu.push(fit));
+                    for (of_cpu, fit) in fits.iter_mut().zip(self.run(group, &unpacked)?) {
+                        of_cpu.push(fit);
+                    }
                 }
                 let groups = groups.into_iter().zip(fits[0].iter().copied()).collect();
                 let packing = Packing { groups, crowded_out };
                 let mut agreements = fits.iter().map(|of_cpu| *of_cpu == fits[0]);
-                let alike = left.extract_if(.., |_| agreements.next() == Some(true));
+                let alike = unpacked.extract_if(.., |_| agreements.next() == Some(true));
                 packed.extend(alike.map(|cpu| (cpu, packing.clone())));
             }
         }
@@ -94,7 +100,8 @@ impl<'a> GroupTrials<'a> {
 
     /// Starts the group on each of `cpus`, and says what came of it.
     pub fn run(&mut self, members: &[usize], cpus: &[u32]) -> io::Result<Vec<Fit>> {
-        let needs_counters = members.iter().any(|&c| self.plan.columns[c].is_on_the_core_pmu());
+        let needs_counters =
+            members.iter().any(|&column| self.plan.columns[column].is_on_the_core_pmu());
         let mut fits = Vec::new();
         for cpus in cpus.chunks(AT_ONCE) {
             let mut waiting = Vec::new();
@@ -105,11 +112,8 @@ impl<'a> GroupTrials<'a> {
                     continue;
                 };
                 // Closing each event interrupts the CPU, and so does starting the group.
-                self.interrupts.count(
-                    cpu,
-                    Reason::Setup,
-                    group.events() + u64::from(needs_counters),
-                );
+                let interrupts = group.events() + u64::from(needs_counters);
+                self.interrupts.count(cpu, Reason::Setup, interrupts);
                 if needs_counters {
                     group.enable(true)?;
                     waiting.push((fits.len(), cpu, group));
@@ -117,12 +121,15 @@ impl<'a> GroupTrials<'a> {
                 fits.push(Fit::Runs);
             }
             self.wait_for_turns(&mut waiting);
-            waiting.into_iter().for_each(|(at, ..)| fits[at] = Fit::Crowded);
+            for (at, _, _group) in waiting {
+                fits[at] = Fit::Crowded;
+            }
         }
         Ok(fits)
     }
 
-    /// Leaves in `waiting` the groups that never ran.
+    /// Waits for the groups to get on the PMU, and leaves in `waiting` those that never did. Each
+    /// comes with the index of its result, and its CPU.
     fn wait_for_turns(&mut self, waiting: &mut Vec<(usize, u32, PerfGroup)>) {
         let began = Instant::now();
         loop {
@@ -134,37 +141,43 @@ impl<'a> GroupTrials<'a> {
                 !has_run
             });
             if waiting.is_empty() || waited > self.timeout.unwrap_or(FIRST_TRIAL_TIMEOUT) {
-                if waited > TRIAL_TIMEOUT {
-                    self.timeout.get_or_insert(if waiting.is_empty() {
-                        2 * waited
-                    } else {
-                        TRIAL_TIMEOUT
-                    });
+                if waited > TRIAL_TIMEOUT && self.timeout.is_none() {
+                    self.timeout =
+                        Some(if waiting.is_empty() { 2 * waited } else { TRIAL_TIMEOUT });
                 }
                 return;
             }
-            sleep(Duration::from_millis(2));
+            sleep(POLL_PERIOD);
         }
     }
 
-    /// Few groups that will run on `cpu`, and the smallest that another program left no room for.
+    /// Packs the columns into few groups that will run on `cpu`. It also returns the smallest group
+    /// that another program left no room for.
     fn search(&mut self, cpu: u32) -> io::Result<(Vec<GroupColumns>, Option<GroupColumns>)> {
-        let (plan, mut countable) = (self.plan, Vec::new());
+        let plan = self.plan;
+        let mut countable = Vec::new();
         for column in plan.counted_columns(cpu) {
-            let opened = plan.counter(column, cpu).map(|counter| perf::try_open(counter, cpu));
-            if opened.map(unless_refused).transpose()?.flatten().is_some() {
+            let Some(counter) = plan.counter(column, cpu) else { continue };
+            if unless_refused(perf::try_open(counter, cpu))?.is_some() {
                 self.interrupts.count(cpu, Reason::Setup, 1);
                 countable.push(column);
             }
         }
-        let (mut crowded_out, mut failure) = (None::<GroupColumns>, Ok(()));
+        let mut crowded_out = None::<GroupColumns>;
+        let mut failure = Ok(());
         let groups = plan.pack(cpu, &countable, &mut |members| {
-            let fit = self.run(members, &[cpu]).map_err(|err| failure = Err(err));
+            let fits = match self.run(members, &[cpu]) {
+                Ok(fits) => fits,
+                Err(err) => {
+                    failure = Err(err);
+                    return false;
+                }
+            };
             let is_smaller = crowded_out.as_ref().is_none_or(|group| members.len() < group.len());
-            if fit.as_deref() == Ok(&[Fit::Crowded]) && is_smaller {
+            if fits == [Fit::Crowded] && is_smaller {
                 crowded_out = Some(members.to_vec());
             }
-            fit.as_deref() == Ok(&[Fit::Runs])
+            fits == [Fit::Runs]
         });
         failure.map(|()| (groups, crowded_out))
     }
@@ -172,7 +185,8 @@ impl<'a> GroupTrials<'a> {
 
 /// The groups that `cpu` would take turns with, unless we may not open counters.
 pub fn try_groups(plan: &Plan, sysfs: &Path, cpu: u32) -> Option<Vec<GroupColumns>> {
-    let (mut plan, _reservation) = (plan.clone(), PmuReservation::for_plan(plan));
+    let _reservation = PmuReservation::for_plan(plan);
+    let mut plan = plan.clone();
     guests::exclude_if_needed(&mut plan, sysfs, &[cpu]);
     let is_denied = |event| {
         matches!(availability::why_uncountable(event, &[cpu]), Some(Uncountable::Denied(_)))

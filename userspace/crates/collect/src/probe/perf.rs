@@ -15,7 +15,7 @@ use super::sys::{self, Target};
 
 /// Events that the kernel puts on the PMU together or not at all.
 pub struct PerfGroup {
-    /// The first is the leader.
+    /// The open events, of which the first is the leader.
     fds: Vec<OwnedFd>,
     /// For each member, which of `fds` counts it. Members that are alike share one.
     sources: Vec<usize>,
@@ -46,19 +46,20 @@ impl PerfGroup {
 
     /// Opens a group that the BPF programs will not read.
     pub fn of(encodings: &[Encoding], cpu: u32, pinned: bool) -> io::Result<Self> {
-        Self::on(encodings, Target::Cpu(cpu), pinned)
+        Self::open_on(encodings, Target::Cpu(cpu), pinned)
     }
 
     /// Opens a counter for the calling thread, stopped.
     pub fn of_this_thread(encoding: Encoding) -> io::Result<Self> {
-        Self::on(&[encoding], Target::ThisThread, false)
+        Self::open_on(&[encoding], Target::ThisThread, false)
     }
 
-    fn on(encodings: &[Encoding], target: Target, pinned: bool) -> io::Result<Self> {
-        let (mut fds, mut sources) = (Vec::<OwnedFd>::new(), Vec::new());
+    fn open_on(encodings: &[Encoding], target: Target, pinned: bool) -> io::Result<Self> {
+        let mut fds = Vec::<OwnedFd>::new();
+        let mut sources = Vec::new();
         for (member, &encoding) in encodings.iter().enumerate() {
-            if let Some(twin) = encodings[..member].iter().position(|other| *other == encoding) {
-                sources.push(sources[twin]);
+            if let Some(earlier) = encodings[..member].iter().position(|other| *other == encoding) {
+                sources.push(sources[earlier]);
                 continue;
             }
             let mut attr = attr(encoding);
@@ -82,9 +83,9 @@ impl PerfGroup {
     /// The leader's count and times. `None` for a pinned group that has lost its place.
     pub fn read(&self) -> Option<(u64, Times)> {
         let mut words = [0_u64; 3];
-        let read = rustix::io::read(&self.fds[0], bytemuck::bytes_of_mut(&mut words)).ok()?;
+        let bytes_read = rustix::io::read(&self.fds[0], bytemuck::bytes_of_mut(&mut words)).ok()?;
         let [count, enabled_ns, running_ns] = words;
-        (read != 0).then_some((count, Times { enabled_ns, running_ns }))
+        (bytes_read != 0).then_some((count, Times { enabled_ns, running_ns }))
     }
 
     pub fn times(&self) -> Option<Times> {
@@ -118,9 +119,13 @@ impl PmuReservation {
     pub fn for_plan(plan: &Plan) -> Self {
         let mut cycles = Encoding::CYCLES;
         cycles.exclude.guest = true;
-        let open = |cpu: &u32| PerfGroup::of(&[cycles], *cpu, false).ok();
-        let cpus = plan.uses_core_pmu().then(host::online_cpus).and_then(Result::ok);
-        Self { _event: cpus.and_then(|cpus| open(cpus.first()?)) }
+        if plan.uses_core_pmu()
+            && let Ok(cpus) = host::online_cpus()
+            && let Some(&cpu) = cpus.first()
+        {
+            return Self { _event: PerfGroup::of(&[cycles], cpu, false).ok() };
+        }
+        Self { _event: None }
     }
 }
 
@@ -144,14 +149,14 @@ pub fn is_transient(err: &io::Error) -> bool {
 
 /// The most descriptors that counting on `cpus` CPUs can take.
 pub fn descriptors(plan: &Plan, cpus: usize) -> usize {
-    let of = |event: &Event| match event.scope {
+    let of_event = |event: &Event| match event.scope {
         Scope::Cpu => cpus * usize::from(!event.counters.is_empty()),
         Scope::Package => event.counters.iter().flat_map(|counter| &counter.cpus).flatten().count(),
     };
     // Each group may repeat a leader or a clock, and any group but the last has several events.
     let repeats =
         if plan.has_repeated_columns() { cpus * plan.columns.len().div_ceil(2) } else { 0 };
-    plan.columns.iter().map(of).sum::<usize>() + repeats
+    plan.columns.iter().map(of_event).sum::<usize>() + repeats
 }
 
 fn attr(Encoding { pmu_type, config, exclude }: Encoding) -> perf_event_attr {

@@ -34,7 +34,7 @@ pub struct MapSizes {
     pub preallocate_rows: bool,
     /// One more than the highest number that a CPU can ever have.
     pub cpus: u32,
-    /// The same, if progress is sampled.
+    /// Equal to `cpus` if progress is sampled, and otherwise 1.
     pub sampled_cpus: u32,
     pub pairs: u32,
     pub details: u32,
@@ -71,7 +71,8 @@ impl Programs {
             programs.get::<RawTracePoint>("flush")?.load()?;
             anyhow::Ok(programs)
         };
-        // Any other failure is no reason to pin counters.
+        // Counters that are read without times must be pinned, so only a refusal by the kernel is a
+        // reason to fall back on that.
         let is_refusal = |err: &anyhow::Error| {
             matches!(err.downcast_ref(), Some(ProgramError::LoadError { io_error, .. })
                 if !super::perf::is_transient(io_error))
@@ -190,10 +191,12 @@ impl Programs {
     }
 }
 
-/// Leaves the CPU for a moment. A sleep that is over before the thread has left does not, and
-/// that is usual for a short one at real-time priority, where timers have no slack.
+/// Gives up the CPU for a moment. A short sleep can be over before the thread has been switched
+/// out, which is usual at real-time priority, where timers have no slack. So this sleeps for longer
+/// and longer until there has been a switch.
 pub fn sleep_briefly() -> io::Result<()> {
-    let (before, mut length) = (sys::voluntary_switches()?, Duration::from_micros(10));
+    let before = sys::voluntary_switches()?;
+    let mut length = Duration::from_micros(10);
     while sys::voluntary_switches()? == before {
         std::thread::sleep(length);
         length *= 2;
@@ -205,7 +208,9 @@ pub fn sleep_briefly() -> io::Result<()> {
 /// with the verifier's log, is logged at the level `debug`.
 pub fn explain(err: impl Into<anyhow::Error>) -> anyhow::Error {
     let err = err.into();
-    format!("{err:#}").lines().for_each(|line| debug!("{line}"));
+    for line in format!("{err:#}").lines() {
+        debug!("{line}");
+    }
     let mut causes = err.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
     if causes.any(|cause| cause.raw_os_error() == Some(libc::EPERM)) {
         return anyhow!(
@@ -232,7 +237,8 @@ pub fn explain(err: impl Into<anyhow::Error>) -> anyhow::Error {
 /// The last line of a verifier's log, but for its statistics.
 fn verifier_error(log: &str) -> Option<&str> {
     let statistics = ["processed ", "stack depth ", "verification time ", "subprog "];
-    log.lines().rfind(|line| !line.is_empty() && !statistics.iter().any(|it| line.starts_with(it)))
+    let is_statistic = |line: &str| statistics.iter().any(|prefix| line.starts_with(prefix));
+    log.lines().rfind(|line| !line.is_empty() && !is_statistic(line))
 }
 
 #[cfg(test)]
@@ -247,7 +253,9 @@ mod tests {
             schedstat.split_whitespace().nth(2).unwrap().parse::<u64>().unwrap()
         };
         let before = arrivals();
-        (0..100).for_each(|_| super::sleep_briefly().unwrap());
+        for _ in 0..100 {
+            super::sleep_briefly().unwrap();
+        }
         assert!(arrivals() >= before + 100);
     }
 }

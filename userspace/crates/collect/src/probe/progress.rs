@@ -24,27 +24,39 @@ use super::{Probe, Uncountable, mono_ns};
 const AT_SWITCH: &str = "progress_at_switch";
 const AT_TICK: &str = "progress_at_tick";
 
-/// The timer's period is the shortest that the budget allows, within these.
-const PERIODS_NS: [u64; 2] = [1_000_000, 8_000_000];
+/// The timer's period is the shortest that the budget allows, within these bounds.
+const SHORTEST_PERIOD_NS: u64 = 1_000_000;
+const LONGEST_PERIOD_NS: u64 = 8_000_000;
 
-/// How many switches may end a sample: at least this many in a period, and at most in a millisecond. With the tick,
-/// that fills a ring in 73 ms at the soonest.
+/// A context switch can end a sample too. At least this many may do so in each period of the timer,
+/// and at most this many in a millisecond.
 const SWITCHES: u64 = 6;
+
+/// How often to read the rings. The switches and the timer fill one in 73 ms at the soonest.
 pub const DRAIN_PERIOD: Duration = Duration::from_millis(40);
 
 /// So many of a ring's oldest samples may be overwritten while it is copied.
-const UNSAFE_SAMPLES: u64 = 16;
+const OVERWRITABLE_SAMPLES: u64 = 16;
 
-/// A sample's work beyond its readings, and a switch that ends none: the kernel's call of one more program.
+/// What a sample costs, apart from reading the counters.
 const SAMPLE_NS: u64 = 150;
+
+/// What a switch that ends no sample costs, which is the kernel's call of one more program.
 const SKIPPED_SWITCH_NS: u64 = 40;
+
+/// A timer interrupts its CPU when it is opened, started and closed.
+const INTERRUPTS_PER_TIMER: u64 = 3;
+
+/// Stands in for an allowance of zero or less, which then gives a period that is too long.
+const LEAST_ALLOWANCE: f64 = 1e-9;
 
 #[derive(Clone, Copy)]
 pub struct ProgressOptions {
     /// The columns of the progress event, cycles and `llc-misses`.
     pub columns: [Option<usize>; PROGRESS_EVENTS],
-    /// The share of the time in which it samples, and of the budget that is set aside for it.
+    /// The share of the time in which progress is sampled.
     pub duty: f64,
+    /// The share of the budget that is set aside for sampling.
     pub budget_share: f64,
 }
 
@@ -55,23 +67,25 @@ pub struct ProgressSampler {
     controls: RawMap<u32>,
     rings: RawMap<u32>,
     turn: Option<Turn>,
-    /// Samples that were overwritten before they were read, and an estimate of what all have cost.
+    /// How many samples were overwritten before they were read.
     pub lost: u64,
+    /// An estimate of what all the samples have cost.
     pub cost_ns: u64,
 }
 
 struct Turn {
-    /// Each with how many samples its ring had had at the last look.
+    /// Each sampled CPU, and how many samples had been written to its ring when it was last read.
     cpus: Vec<(u32, u64)>,
     sample_ns: u64,
-    /// The share of one CPU that the timers and the skipped switches of all take.
+    /// What the timers and the skipped switches of all CPUs take together, as a share of one CPU.
     standing_cost: f64,
     drained_mono_ns: u64,
     _links: (BtfTracePointLink, Vec<PerfEventLink>),
 }
 
 impl ProgressOptions {
-    /// The same with the columns that are really read, or why there can be no sampling.
+    /// These options with each alias replaced by the column that is really read, or the reason why
+    /// there can be no sampling.
     pub(super) fn usable(
         self,
         plan: &Plan,
@@ -85,7 +99,10 @@ impl ProgressOptions {
             ));
         }
         let original = |column| {
-            plan.aliases.iter().find(|(alias, _)| *alias == column).map_or(column, |it| it.1)
+            plan.aliases
+                .iter()
+                .find(|(alias, _)| *alias == column)
+                .map_or(column, |&(_, original)| original)
         };
         let columns = self.columns.map(|column| column.map(original));
         if cpus > 1 {
@@ -118,9 +135,9 @@ impl ProgressSampler {
 }
 
 impl Probe {
-    /// Samples `cpus`, with a timer on those of them that are `busy`. `switch_rates` has every CPU's switches a
-    /// second. All together should make at most one sample in `spacing_ns`. The inner error says why the budget does
-    /// not allow it.
+    /// Starts to sample `cpus`, with a timer on those of them that are `busy`. `switch_rates` has
+    /// every CPU's switches a second. All the CPUs together should make at most one sample in
+    /// `spacing_ns`. The inner error says why the budget does not allow sampling.
     pub fn begin_progress(
         &mut self,
         cpus: &[u32],
@@ -128,57 +145,58 @@ impl Probe {
         switch_rates: &[f64],
         spacing_ns: u64,
     ) -> Result<Result<(), &'static str>> {
-        let (read_ns, interrupt_ns) =
-            (self.cost().each_read_ns.unwrap_or(0), self.cpus.interrupts.each_ns());
+        let read_ns = self.cost().each_read_ns.unwrap_or(0);
+        let interrupt_ns = self.cpus.interrupts.each_ns();
         let Ok(sampler) = &mut self.progress else { return Ok(Ok(())) };
-        let skipping = switch_rates.iter().map(|rate| rate * SKIPPED_SWITCH_NS as f64 / 1e9);
-        let allowance = sampler.allowance - skipping.clone().fold(0.0, f64::max);
+        let skipped_switch_costs =
+            switch_rates.iter().map(|rate| rate * SKIPPED_SWITCH_NS as f64 / 1e9);
+        let allowance = sampler.allowance - skipped_switch_costs.clone().fold(0.0, f64::max);
         // The leader is read twice. A tick is taken to cost as much as an interrupt that we send.
         let sample_ns = SAMPLE_NS + 2 * read_ns;
-        let period_ns = PERIODS_NS[0]
-            .max(((interrupt_ns + (1 + SWITCHES) * sample_ns) as f64 / allowance.max(1e-9)) as u64);
-        if period_ns > PERIODS_NS[1] {
+        let period_cost_ns = interrupt_ns + (1 + SWITCHES) * sample_ns;
+        let affordable_period_ns = (period_cost_ns as f64 / allowance.max(LEAST_ALLOWANCE)) as u64;
+        let period_ns = SHORTEST_PERIOD_NS.max(affordable_period_ns);
+        if period_ns > LONGEST_PERIOD_NS {
             return Ok(Err(
                 "the overhead budget is too small for it, at this host's rate of switches and cost of interrupts",
             ));
         }
         let spacing_ns = spacing_ns * cpus.len() as u64;
-        let period_ns = ((1 + SWITCHES) * spacing_ns).clamp(period_ns, PERIODS_NS[1]);
+        let period_ns = ((1 + SWITCHES) * spacing_ns).clamp(period_ns, LONGEST_PERIOD_NS);
         let affordable_ns = ((allowance * period_ns as f64) as u64).saturating_sub(interrupt_ns);
         let samples = (affordable_ns / sample_ns).min(period_ns / spacing_ns);
         let switches =
-            samples.saturating_sub(1).clamp(SWITCHES, SWITCHES * period_ns / PERIODS_NS[0]);
+            samples.saturating_sub(1).clamp(SWITCHES, SWITCHES * period_ns / SHORTEST_PERIOD_NS);
         log::debug!(
             "a sample of progress every {period_ns} ns, and at up to {switches} switches in between"
         );
-        let columns = sampler.options.columns.map(|column| column.map_or(u64::MAX, |it| it as u64));
+        let columns =
+            sampler.options.columns.map(|column| column.map_or(u64::MAX, |index| index as u64));
         let control = ProgressControl { turn: mono_ns(), period_ns, switches, columns };
 
         let mut timers = Vec::new();
         for &cpu in busy {
             let program = self.programs.get::<PerfEvent>(AT_TICK)?;
-            let (clock, scope) = (
-                PerfEventConfig::Software(SoftwareEvent::CpuClock),
-                PerfEventScope::AllProcessesOneCpu { cpu },
-            );
-            let link = program.attach(clock, scope, SamplePolicy::Period(period_ns), false);
-            timers.push(
-                program
-                    .take_link(link.with_context(|| format!("starting a timer on CPU {cpu}"))?)?,
-            );
-            // To open it, to start it and to close it.
-            self.cpus.interrupts.count(cpu, Reason::Setup, 3);
+            let clock = PerfEventConfig::Software(SoftwareEvent::CpuClock);
+            let scope = PerfEventScope::AllProcessesOneCpu { cpu };
+            let link = program
+                .attach(clock, scope, SamplePolicy::Period(period_ns), false)
+                .with_context(|| format!("starting a timer on CPU {cpu}"))?;
+            timers.push(program.take_link(link)?);
+            self.cpus.interrupts.count(cpu, Reason::Setup, INTERRUPTS_PER_TIMER);
         }
         let written = |cpu: &u32| Ok((*cpu, sampler.rings.get::<ProgressRing>(*cpu)?.written));
         sampler.turn = Some(Turn {
             cpus: cpus.iter().map(written).collect::<Result<_>>()?,
             sample_ns,
-            standing_cost: skipping.sum::<f64>()
+            standing_cost: skipped_switch_costs.sum::<f64>()
                 + (busy.len() as u64 * interrupt_ns) as f64 / period_ns as f64,
             drained_mono_ns: mono_ns(),
             _links: (self.programs.link(AT_SWITCH)?, timers),
         });
-        cpus.iter().try_for_each(|cpu| sampler.controls.set(*cpu, bytemuck::bytes_of(&control)))?;
+        for &cpu in cpus {
+            sampler.controls.set(cpu, bytemuck::bytes_of(&control))?;
+        }
         Ok(Ok(()))
     }
 
@@ -194,12 +212,14 @@ impl Probe {
         for (cpu, read) in &mut turn.cpus {
             let ring =
                 rings.get::<ProgressRing>(*cpu).context("reading the samples of progress")?;
-            let first =
-                (*read).max((ring.written + UNSAFE_SAMPLES).saturating_sub(RING_SAMPLES as u64));
-            (first..ring.written)
-                .for_each(|at| take(*cpu, &ring.samples[at as usize % RING_SAMPLES]));
-            (*lost, *cost_ns) =
-                (*lost + first - *read, *cost_ns + (ring.written - *read) * turn.sample_ns);
+            let oldest_intact =
+                (ring.written + OVERWRITABLE_SAMPLES).saturating_sub(RING_SAMPLES as u64);
+            let first = oldest_intact.max(*read);
+            for at in first..ring.written {
+                take(*cpu, &ring.samples[at as usize % RING_SAMPLES]);
+            }
+            *lost += first - *read;
+            *cost_ns += (ring.written - *read) * turn.sample_ns;
             *read = ring.written;
         }
         Ok(())
@@ -207,9 +227,12 @@ impl Probe {
 
     pub fn end_progress(&mut self) -> Result<()> {
         let Ok(sampler) = &mut self.progress else { return Ok(()) };
-        let mut cpus = sampler.turn.take().into_iter().flat_map(|turn| turn.cpus);
-        Ok(cpus.try_for_each(|(cpu, _)| {
-            sampler.controls.set(cpu, bytemuck::bytes_of(&ProgressControl::zeroed()))
-        })?)
+        let Some(Turn { cpus, _links: links, .. }) = sampler.turn.take() else { return Ok(()) };
+        // The programs are detached before their controls are cleared.
+        drop(links);
+        for (cpu, _) in cpus {
+            sampler.controls.set(cpu, bytemuck::bytes_of(&ProgressControl::zeroed()))?;
+        }
+        Ok(())
     }
 }

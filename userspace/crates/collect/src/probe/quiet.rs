@@ -18,13 +18,17 @@ pub fn uncharged_ns(
     state: &CpuState,
     now_ns: u64,
 ) -> impl Iterator<Item = (CgroupId, u64)> + use<> {
-    let owner = match (state.task, state.is_observed, state.tgid) {
-        (0, ..) | (_, 0, 1..) => None,
-        (.., 0) => Some(CgroupId::IDLE),
-        _ => Some(state.slice.owner),
+    let came_by_short_path = state.is_observed == 0 && state.tgid != 0;
+    let owner = if state.task == 0 || came_by_short_path {
+        None
+    } else if state.tgid == 0 {
+        Some(CgroupId::IDLE)
+    } else {
+        Some(state.slice.owner)
     };
     let running_ns = now_ns.saturating_sub(state.skew.mono_ns(state.switched_rq_ns));
-    owner.map(|it| (it, running_ns)).into_iter().chain([(CgroupId::IDLE, state.skipped_idle_ns)])
+    let running = owner.map(|owner| (owner, running_ns));
+    running.into_iter().chain([(CgroupId::IDLE, state.skipped_idle_ns)])
 }
 
 impl UnflushedTime {
@@ -35,7 +39,9 @@ impl UnflushedTime {
         deltas: &mut HashMap<CgroupId, Usage>,
         running: impl Iterator<Item = (CgroupId, u64)>,
     ) {
-        deltas.iter_mut().for_each(|(id, delta)| self.deduct(*id, delta));
+        for (id, delta) in deltas.iter_mut() {
+            self.deduct(*id, delta);
+        }
         let mut running_ns = HashMap::<_, u64>::new();
         for (owner, ns) in running {
             *running_ns.entry(owner).or_default() += ns;
@@ -48,7 +54,8 @@ impl UnflushedTime {
         }
     }
 
-    /// For a cgroup's last charges. A slice that outlasts its row is charged as unattributed.
+    /// Adjusts a cgroup's last charges. The kernel charges a slice that outlasts its row as
+    /// unattributed, so what is left to deduct moves there.
     pub fn retire(&mut self, id: CgroupId, delta: &mut Usage) {
         self.deduct(id, delta);
         let left_ns = self.reported_ns.remove(&id).unwrap_or(0);
@@ -57,9 +64,9 @@ impl UnflushedTime {
 
     fn deduct(&mut self, id: CgroupId, delta: &mut Usage) {
         if let Some(reported_ns) = self.reported_ns.get_mut(&id) {
-            let both_ns = delta.cpu_ns().min(*reported_ns);
-            *reported_ns -= both_ns;
-            delta.set(Field::CpuNs, delta.cpu_ns() - both_ns);
+            let duplicate_ns = delta.cpu_ns().min(*reported_ns);
+            *reported_ns -= duplicate_ns;
+            delta.set(Field::CpuNs, delta.cpu_ns() - duplicate_ns);
         }
     }
 }
@@ -70,7 +77,8 @@ mod tests {
 
     #[test]
     fn a_long_slice_is_reported_as_it_passes_and_only_once() {
-        let (owner, mut time) = (CgroupId(2), UnflushedTime::default());
+        let owner = CgroupId(2);
+        let mut time = UnflushedTime::default();
         // The time of each reading, when the slice in progress began, and the kernel's charge.
         let readings = [(100, 50, 0), (200, 50, 0), (300, 280, 230), (400, 0, 70)];
         let reported = readings.map(|(now_ns, since_mono_ns, cpu_ns)| {

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use bytemuck::Zeroable;
@@ -17,9 +17,14 @@ use super::sys::RawMap;
 /// that CPUs do not contend for its cache lines.
 const BUSY_SWITCHES: u64 = 5_000;
 
-/// The most rows to spend on that.
+/// The most rows to spend on shards.
 const SHARD_BUDGET: usize = 8_192;
 
+/// How often to try an insert again for lack of memory, and how long to pause before each try.
+const INSERT_RETRIES: u32 = 100;
+const INSERT_PAUSE: Duration = Duration::from_millis(1);
+
+/// The rows that belong to no cgroup, and are never freed.
 const PERMANENT: [CgroupId; 2] = [CgroupId::UNATTRIBUTED, CgroupId::IDLE];
 
 pub struct Rows {
@@ -110,7 +115,9 @@ impl Rows {
                 self.unreported.entry(key.cgroup()).or_default().add(before, words);
                 match last {
                     Some(last) => last.copy_from_slice(words),
-                    None => drop(self.last.insert(key, words.into())),
+                    None => {
+                        self.last.insert(key, words.into());
+                    }
                 }
             }
         };
@@ -119,13 +126,19 @@ impl Rows {
         let deltas: HashMap<_, _> =
             deltas.map(|(id, delta)| (id, delta.into_usage(&self.wait_bounds_ns))).collect();
 
+        self.shard_busiest(&deltas, rows);
+        Ok(deltas)
+    }
+
+    /// Shards the cgroups that switch most often, as far as there is room beside the `rows` in use.
+    fn shard_busiest(&mut self, deltas: &HashMap<CgroupId, Usage>, rows: usize) {
         // Shards are only for speed, and must leave most of the map to new cgroups.
         let shards = usize::from(self.shards);
         let budget = SHARD_BUDGET.saturating_sub(self.sharded.len() * shards);
         let mut room = budget.min((self.capacity / 4).saturating_sub(rows));
         let elapsed = std::mem::replace(&mut self.read_at, Instant::now()).elapsed();
         let least = BUSY_SWITCHES * elapsed.as_secs().max(1);
-        let switches = deltas.iter().map(|(id, it)| (it.switches(), *id));
+        let switches = deltas.iter().map(|(id, usage)| (usage.switches(), *id));
         let mut busy: Vec<_> = switches.filter(|(switches, _)| *switches >= least).collect();
         busy.sort_unstable();
         for (_, id) in busy.into_iter().rev() {
@@ -135,7 +148,6 @@ impl Rows {
                 let _ = self.shard(id);
             }
         }
-        Ok(deltas)
     }
 
     /// Frees a cgroup's rows, and returns their usage since the last reading.
@@ -155,23 +167,27 @@ impl Rows {
     fn shard(&mut self, id: CgroupId) -> io::Result<()> {
         self.sharded.insert(id);
         let mut digest = ShardMasks::zeroed();
-        self.sharded.iter().for_each(|id| digest.insert(*id, self.shards));
+        for &sharded in &self.sharded {
+            digest.insert(sharded, self.shards);
+        }
         self.digest.set(0, bytemuck::bytes_of(&digest))?;
-        (0..self.shards).try_for_each(|shard| self.insert(id, shard))
+        for shard in 0..self.shards {
+            self.insert(id, shard)?;
+        }
+        Ok(())
     }
 
-    /// The kernel's allocator caches a row or two for each CPU and refills from an interrupt, so a
-    /// run of inserts can empty it. If an earlier cgroup got no row even so, memory is really
-    /// short.
+    /// Inserts a row of zeros. The kernel's allocator caches a row or two for each CPU and refills
+    /// from an interrupt, so a run of inserts can empty it, and it is worth trying again. If an
+    /// earlier cgroup got no row even so, memory is really short.
     fn insert(&self, id: CgroupId, shard: u8) -> io::Result<()> {
-        let mut retries = 0..if self.rowless.is_empty() { 100 } else { 0 };
+        let mut retries_left = if self.rowless.is_empty() { INSERT_RETRIES } else { 0 };
         loop {
             match self.map.insert_zeroed(RowKey::new(id, shard)) {
                 Err(err) if err.kind() == io::ErrorKind::AlreadyExists => return Ok(()),
-                Err(err)
-                    if err.kind() == io::ErrorKind::OutOfMemory && retries.next().is_some() =>
-                {
-                    std::thread::sleep(std::time::Duration::from_millis(1));
+                Err(err) if err.kind() == io::ErrorKind::OutOfMemory && retries_left > 0 => {
+                    retries_left -= 1;
+                    std::thread::sleep(INSERT_PAUSE);
                 }
                 result => return result,
             }

@@ -7,8 +7,8 @@ use cgmeter_abi::KernelRow;
 /// The rows to make room for, unless the user says otherwise.
 const DEFAULT_MAX_CGROUPS: u32 = 60_000;
 
-/// Where all rows must be allocated at the start, the default is as many as fit in this, but no
-/// fewer than the least.
+/// Where all rows must be allocated at the start, the default is as many as fit in this many bytes,
+/// but no fewer than [`LEAST_MAX_CGROUPS`].
 const PREALLOCATED_BYTES: usize = 16 << 20;
 const LEAST_MAX_CGROUPS: u32 = 4_096;
 
@@ -24,19 +24,24 @@ const MOST_PAIRS: u32 = 65_536;
 /// Room for a second's stalls of two thousand cgroups or so, at 112 bytes each.
 pub const MOST_STALL_SUMS: u32 = 4_096;
 
-/// How CPUs map to shards: neighbours share one when there are more than 32.
+/// The most rows that one busy cgroup is spread over.
+const MOST_SHARDS: u32 = 32;
+
+/// How CPUs map to shards: neighbours share one when there are more than [`MOST_SHARDS`].
 #[derive(Clone, Copy)]
 pub struct Sharding {
+    /// A CPU's number is shifted right by this to give its shard.
     pub shift: u32,
-    /// A power of two. A CPU that comes later, with a higher number, shares one of them.
+    /// How many shards there are, a power of two. A CPU that comes online later, with a higher
+    /// number, shares one of them.
     pub shards: u8,
 }
 
 impl Sharding {
-    /// It goes by the CPUs that are online, as a VM may declare hundreds that never will be.
+    /// Goes by the CPUs that are online, as a VM may declare hundreds that never will be.
     pub fn for_cpus(online: &[u32]) -> Self {
         let cpus = online.last().map_or(1, |last| last + 1).next_power_of_two();
-        let shards = cpus.min(32);
+        let shards = cpus.min(MOST_SHARDS);
         Self { shift: (cpus / shards).ilog2(), shards: shards as u8 }
     }
 
@@ -48,9 +53,10 @@ impl Sharding {
 
 pub fn default_max_cgroups(events: usize, preallocated: bool) -> u32 {
     let affordable = PREALLOCATED_BYTES / (KernelRow::size_with(events) + ELEMENT_BYTES);
-    match preallocated {
-        true => (affordable as u32).clamp(LEAST_MAX_CGROUPS, DEFAULT_MAX_CGROUPS),
-        false => DEFAULT_MAX_CGROUPS,
+    if preallocated {
+        (affordable as u32).clamp(LEAST_MAX_CGROUPS, DEFAULT_MAX_CGROUPS)
+    } else {
+        DEFAULT_MAX_CGROUPS
     }
 }
 
@@ -61,12 +67,17 @@ pub fn max_pairs(cpus: usize) -> u32 {
 
 /// Room for a second's exits, long waits and findings of a closer look, at 112 bytes each.
 pub fn max_details(cpus: usize) -> u32 {
-    (cpus as u32 * 256).clamp(4_096, 32_768)
+    const PER_CPU: u32 = 256;
+    const LEAST: u32 = 4_096;
+    const MOST: u32 = 32_768;
+    (cpus as u32 * PER_CPU).clamp(LEAST, MOST)
 }
 
 /// Room for the block requests in flight, at 96 bytes each. Each CPU also holds on to up to 128.
 pub fn max_requests(cpus: usize) -> u32 {
-    2_048 + cpus as u32 * 192
+    const SHARED: u32 = 2_048;
+    const PER_CPU: u32 = 192;
+    SHARED + cpus as u32 * PER_CPU
 }
 
 /// How often to take the samples so that `cpus` cannot fill the map.

@@ -1,5 +1,5 @@
 //! Attaches the hook that takes sleep off `run_delay`, for as long as this kernel is seen to need it.
-//! `sleepers` in the BPF programs tells how it can.
+//! The module `sleepers` of the BPF programs explains how sleep gets into `run_delay`.
 
 use anyhow::Result;
 use cgmeter_abi::MigratedSleepers;
@@ -12,22 +12,23 @@ use super::sys::RawMap;
 pub const MIGRATIONS: &str = "sched_migrate_task";
 pub const WAKEUPS: &str = "sched_wakeup";
 
-/// How many migrated sleepers must wake with an exact `run_delay`, and none without, for the
-/// kernel to be trusted.
+/// The kernel is trusted once this many tasks that were migrated asleep have woken with an exact
+/// `run_delay`, and none with a wrong one.
 const EXACT_WAKEUPS_NEEDED: u64 = 16;
 
 /// Whether the kernel can mistake sleep for a wait, as far as is known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SleepInRunDelay {
-    /// It has no delayed dequeue, or has shown that it does not. No hook is attached.
+    /// The kernel has no delayed dequeue, or has shown that it counts rightly. No hook is attached.
     Never,
     /// No task has been migrated as it slept, so nothing is wrong yet. Migrations are watched.
     Unprovoked,
-    /// Wakeups are corrected, and migrations watched, until it is known.
+    /// Wakeups are corrected, and migrations watched, until there is enough evidence.
     Suspected,
-    /// It does, and wakeups are corrected.
+    /// The kernel has counted sleep as a wait, and wakeups are corrected.
     Corrected,
-    /// It may, and the correction needs `CONFIG_FAIR_GROUP_SCHED` to find the run queue's clock.
+    /// The kernel may count sleep as a wait, but lacks `CONFIG_FAIR_GROUP_SCHED`, which the
+    /// correction needs to find the run queue's clock.
     Uncorrected,
 }
 
@@ -46,7 +47,7 @@ impl SleepCorrection {
         Ok(Self { state, evidence: programs.take_raw_map("SLEEPERS")? })
     }
 
-    /// Whether its two programs must be loaded, and the first attached.
+    /// Whether evidence is still needed. Both programs must then be loaded, and [`MIGRATIONS`] attached.
     pub fn is_undecided(&self) -> bool {
         matches!(self.state, SleepInRunDelay::Unprovoked | SleepInRunDelay::Suspected)
     }
@@ -60,11 +61,16 @@ impl SleepCorrection {
             return Ok(());
         }
         let next = self.state.after(self.evidence.get(0)?);
+        if next == self.state {
+            return Ok(());
+        }
         match next {
-            _ if next == self.state => return Ok(()),
             SleepInRunDelay::Suspected => programs.attach(&[WAKEUPS])?,
             SleepInRunDelay::Corrected => programs.unload(MIGRATIONS)?,
-            _ => programs.unload(MIGRATIONS).and_then(|()| programs.unload(WAKEUPS))?,
+            _ => {
+                programs.unload(MIGRATIONS)?;
+                programs.unload(WAKEUPS)?;
+            }
         }
         debug!("sleep in run_delay: {next:?}");
         self.state = next;

@@ -1,4 +1,5 @@
-//! The system calls that no dependency wraps for us. This is the agent's only `unsafe`.
+//! The system calls that no dependency wraps for us. Apart from the loop in `instructions`, this is
+//! the agent's only `unsafe`.
 
 #![expect(unsafe_code, reason = "system calls")]
 
@@ -23,15 +24,17 @@ pub fn perf_event_open(
     leader: Option<BorrowedFd<'_>>,
 ) -> io::Result<OwnedFd> {
     attr.size = size_of_val(&attr) as u32;
-    let (leader, flags) = (leader.map_or(-1, |fd| fd.as_raw_fd()), PERF_FLAG_FD_CLOEXEC.into());
+    let leader = leader.map_or(-1, |fd| fd.as_raw_fd());
+    let flags = PERF_FLAG_FD_CLOEXEC.into();
     let (pid, cpu) = match target {
         Target::Cpu(cpu) => (-1, cpu.cast_signed()),
         Target::ThisThread => (0, -1),
     };
     // SAFETY: `attr` is as large as it says.
     let fd = unsafe { perf_event_open_sys::perf_event_open(&mut attr, pid, cpu, leader, flags) };
+    check(fd.into())?;
     // SAFETY: the descriptor is new, so nothing else owns it.
-    check(fd.into()).map(|()| unsafe { OwnedFd::from_raw_fd(fd) })
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
 /// Starts or stops the group that `leader` leads.
@@ -141,8 +144,11 @@ impl<K: Pod> RawMap<K> {
     fn batches(&self, command: BpfCommand, mut visit: impl FnMut(K, &[u64])) -> io::Result<()> {
         const BATCH: usize = 256;
         let words = self.value_words();
-        let (mut keys, mut values) = (vec![K::zeroed(); BATCH], vec![0; BATCH * words]);
-        let (mut cursor, mut in_batch) = (0_u32, 0);
+        let mut keys = vec![K::zeroed(); BATCH];
+        let mut values = vec![0; BATCH * words];
+        let mut cursor = 0_u32;
+        // A null address starts at the beginning. Every later call goes on from the cursor.
+        let mut in_batch = 0;
         loop {
             let out_batch = address(&raw mut cursor);
             let mut attr = BatchAttr {
@@ -171,7 +177,8 @@ impl<K: Pod> RawMap<K> {
 
     fn element(&self, command: BpfCommand, key: K, value: &mut [u8], flags: u64) -> io::Result<()> {
         assert!(value.len() >= self.value_size);
-        let (key, value) = (address(&raw const key), address(value.as_mut_ptr()));
+        let key = address(&raw const key);
+        let value = address(value.as_mut_ptr());
         let mut attr = ElementAttr { map_fd: self.fd(), padding: 0, key, value, flags };
         // SAFETY: the key and the value are as large as the map's.
         unsafe { bpf(command, &mut attr) }
@@ -213,7 +220,8 @@ pub fn voluntary_switches() -> io::Result<libc::c_long> {
     let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
     // SAFETY: it writes one `rusage`.
     let result = unsafe { libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage) };
-    check(result.into()).map(|()| usage.ru_nvcsw)
+    check(result.into())?;
+    Ok(usage.ru_nvcsw)
 }
 
 /// Gives freed memory back to the kernel. Loading programs leaves megabytes.

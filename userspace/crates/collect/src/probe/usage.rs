@@ -20,7 +20,7 @@ use super::sys::{self, Plain, RawMap};
 /// Block requests in flight. More than this many go untimed, and are counted.
 const MAX_REQUESTS: u32 = 32_768;
 
-/// Starts first, or the first completions would count as lost.
+/// The hooks on a request's start are attached first, or the first completions would count as lost.
 pub const BLOCK_HOOKS: [&str; 3] = ["block_getrq", "block_bio_frontmerge", "block_rq_complete"];
 
 pub struct UsageProbe {
@@ -28,8 +28,9 @@ pub struct UsageProbe {
     map: RawMap<CgroupId>,
     last: HashMap<CgroupId, UsageTotals>,
     exit_hook: &'static str,
-    /// Why each part that was asked for is not running.
-    census_error: Option<String>,
+    /// Why the tasks cannot be listed, if they cannot.
+    list_error: Option<String>,
+    /// Why block I/O is not timed, if that was asked for.
     pub block_error: Option<String>,
     pub kernel_has_delays: bool,
 }
@@ -42,7 +43,7 @@ pub struct Wanted {
 }
 
 impl UsageProbe {
-    /// `config` is the main programs', whose idea of a task's cgroup these share.
+    /// `config` is that of the main programs, so that both agree on which cgroup a task is in.
     pub fn start(config: &Config, wanted: Wanted, max_cgroups: u32) -> Result<Self> {
         let probe = Self::load(config, wanted, max_cgroups);
         sys::trim_heap();
@@ -52,7 +53,8 @@ impl UsageProbe {
     fn load(config: &Config, wanted: Wanted, max_cgroups: u32) -> Result<Self> {
         let types = KernelTypes::read()?;
         let features = KernelFeatures::of(&types);
-        let (task, block) = (task_offsets(&types), block_offsets(&types));
+        let task = task_offsets(&types);
+        let block = block_offsets(&types);
         drop(types);
         let profile = ProfileConfig {
             since_mono_ns: super::mono_ns(),
@@ -77,20 +79,26 @@ impl UsageProbe {
         let exit_hook = if features.storage_can_sleep { "do_exit" } else { "sched_process_exit" };
         let list_tasks = task.and_then(|_| {
             programs.load_task_iterator("list_tasks", &btf)?;
-            hook(&mut programs, wanted.tasks.then_some(exit_hook).as_slice(), &btf)
+            if wanted.tasks {
+                load_and_attach(&mut programs, &[exit_hook], &btf)?;
+            }
+            Ok(())
         });
-        let block =
-            wanted.block.then(|| block.and_then(|_| hook(&mut programs, &BLOCK_HOOKS, &btf)));
+        let block = if wanted.block {
+            block.and_then(|_| load_and_attach(&mut programs, &BLOCK_HOOKS, &btf))
+        } else {
+            Ok(())
+        };
 
         let map = programs.take_raw_map("USAGE")?;
         map.insert_zeroed(CgroupId::UNATTRIBUTED)?;
-        let error = |result: Option<Result<()>>| Some(format!("{:#}", result?.err()?));
+        let error = |result: Result<()>| result.err().map(|err| format!("{err:#}"));
         Ok(Self {
             programs,
             map,
             last: HashMap::new(),
             exit_hook,
-            census_error: error(Some(list_tasks)),
+            list_error: error(list_tasks),
             block_error: error(block),
             kernel_has_delays: profile.task.task_delays != 0,
         })
@@ -98,7 +106,7 @@ impl UsageProbe {
 
     /// Lists every task, and with task accounting brings its charges up to date.
     pub fn list_tasks(&mut self) -> Result<Vec<ListedTask>> {
-        if let Some(why) = &self.census_error {
+        if let Some(why) = &self.list_error {
             bail!("{why}");
         }
         self.programs.iterate("list_tasks")
@@ -121,11 +129,8 @@ impl UsageProbe {
         let skipped = |name| {
             let fd = self.programs.ebpf.program(name)?.fd().ok()?.as_fd().as_raw_fd();
             let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).ok()?;
-            info.lines()
-                .find_map(|line| line.strip_prefix("recursion_misses:"))?
-                .trim()
-                .parse()
-                .ok()
+            let misses = info.lines().find_map(|line| line.strip_prefix("recursion_misses:"))?;
+            misses.trim().parse().ok()
         };
         [self.exit_hook, "block_rq_complete"].map(|name| skipped(name).unwrap_or(0))
     }
@@ -136,8 +141,8 @@ impl UsageProbe {
     }
 }
 
-/// Attaches none unless the kernel accepts all.
-fn hook(programs: &mut Programs, names: &[&str], btf: &Btf) -> Result<()> {
+/// Attaches none of the programs unless the kernel accepts them all.
+fn load_and_attach(programs: &mut Programs, names: &[&str], btf: &Btf) -> Result<()> {
     programs.load_hooks(names, btf)?;
     programs.attach(names)
 }

@@ -1,0 +1,144 @@
+//! Reads what the programs have accumulated: each cgroup's usage, the stalls, the samples of blame
+//! and the counts of what was dropped.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use cgmeter_abi::stalls::{ActiveTask, SumKey};
+use cgmeter_abi::{BlamePair, CgroupId, Losses, OngoingWait};
+use cgmeter_model::Usage;
+
+use super::interrupts::Reason;
+use super::{Probe, mono_ns, quiet, sizes};
+
+/// What happened since the previous reading.
+pub struct Reading {
+    /// When the CPUs were flushed.
+    pub mono_ns: u64,
+    pub deltas: HashMap<CgroupId, Usage>,
+    /// Each cgroup's runnable tasks that have waited and not been charged for it.
+    pub waiting: HashMap<CgroupId, Vec<OngoingWait>>,
+    /// The living tasks that have run or waited.
+    pub active: Vec<ActiveTask>,
+}
+
+impl Probe {
+    /// Stops measuring a cgroup, and returns its usage since the last reading.
+    pub fn retire(&mut self, id: CgroupId) -> Usage {
+        // A task that has been moved out may still have something to be charged here.
+        if self.settling.has_moves {
+            self.settle();
+        }
+        let mut delta = self.rows.retire(id);
+        self.unflushed.retire(id, &mut delta);
+        self.fill_in_aliases(&mut delta);
+        delta
+    }
+
+    /// Reads what has happened since the last reading. It fails only if the kernel's totals cannot
+    /// be read, and then the next reading includes what this one would have had.
+    pub fn read(&mut self) -> Result<Reading> {
+        // A CPU is charged from its first switch, so one that has just come must be flushed too.
+        self.errors.extend(self.cpus.follow_hotplug(&mut self.programs).err());
+        self.settle();
+        self.cpus.wakeup_ns = self.wakeup_cost_ns();
+        self.errors.extend(self.cpus.flush_all(&mut self.programs, Reason::Read).err());
+        let mono_ns = mono_ns();
+        // The rows are read first, so that a wait or a slice which ends in between is in neither the
+        // rows nor the CPUs' states. In the other order it would be in both.
+        let mut deltas = self.rows.read()?;
+        let states = self.cpus.states();
+        let states = self.or_keep_error(states);
+        let quiet_states = self.cpus.quiet.iter().filter_map(|&cpu| states.get(cpu as usize));
+        let running = quiet_states
+            .flat_map(|state| quiet::uncharged_ns(state, mono_ns))
+            .map(|(owner, ns)| (self.rows.row_charged_for(owner), ns));
+        self.unflushed.adjust(&mut deltas, running);
+        for delta in deltas.values_mut() {
+            self.fill_in_aliases(delta);
+        }
+        if !states.is_empty() {
+            self.meter.update(&states);
+        }
+
+        let mut waiting = HashMap::<_, Vec<_>>::new();
+        let ongoing_waits = self.programs.sweep();
+        for task in self.or_keep_error(ongoing_waits) {
+            waiting.entry(task.cgroup).or_default().push(task);
+        }
+        let active = self.programs.iterate("list_active");
+        let active = self.or_keep_error(active);
+        self.errors.extend(self.cpus.repair(&mut self.programs, &states).err());
+        Ok(Reading { mono_ns, deltas, waiting, active })
+    }
+
+    /// Takes the stalls, the exits, and what a closer look has found.
+    pub fn sums(&mut self) -> Vec<(SumKey, [u64; 2])> {
+        let mut sums = Vec::new();
+        for map in &self.sums {
+            let drained = map.drain(|key, words| sums.push((key, [words[0], words[1]])));
+            self.errors.extend(drained.context("reading the stalls").err());
+        }
+        sums
+    }
+
+    /// Takes the samples of blame. For each cgroup that waited, they list the cgroups that held its
+    /// CPU, each with a weight in nanoseconds.
+    pub fn samples(&mut self) -> HashMap<CgroupId, Vec<(CgroupId, u64)>> {
+        let mut samples = HashMap::<_, Vec<_>>::new();
+        let keep = |BlamePair { waiter, holder }, weight_ns: &[u64]| {
+            samples.entry(waiter).or_default().push((holder, weight_ns[0]));
+        };
+        self.errors.extend(self.pairs.drain(keep).context("reading the samples of blame").err());
+        samples
+    }
+
+    /// How often the samples must be taken for none to be lost.
+    pub fn sample_period(&self) -> Duration {
+        sizes::sample_period(self.max_pairs, self.cpu_count())
+    }
+
+    /// Everything that the programs have dropped since they were loaded.
+    pub fn losses(&self) -> Result<Losses> {
+        let per_cpu = self.losses.get(&0, 0).context("reading the counts of losses")?;
+        let sum = |field: fn(&Losses) -> u64| per_cpu.iter().map(|cpu| field(&cpu.0)).sum();
+        Ok(Losses {
+            notices: sum(|lost| lost.notices),
+            rowless_charges: sum(|lost| lost.rowless_charges),
+            untracked_switches: sum(|lost| lost.untracked_switches),
+            last_switches: sum(|lost| lost.last_switches),
+            pairs: sum(|lost| lost.pairs),
+            stalls: sum(|lost| lost.stalls),
+            details: sum(|lost| lost.details),
+        })
+    }
+
+    /// Unwraps the result of a step that a reading can do without, and keeps its error for
+    /// [`take_errors`](Self::take_errors).
+    fn or_keep_error<T: Default>(&mut self, result: Result<T>) -> T {
+        result.unwrap_or_else(|err| {
+            self.errors.push(err);
+            T::default()
+        })
+    }
+
+    /// Charges what the short path has skipped.
+    fn settle(&mut self) {
+        let settled = self
+            .cpus
+            .states()
+            .and_then(|states| self.settling.settle(&mut self.programs, &states, &self.cpus.quiet));
+        self.errors.extend(settled.err());
+    }
+
+    /// Copies each count to the columns that are other names for the same event.
+    fn fill_in_aliases(&self, delta: &mut Usage) {
+        for &(alias, original) in &self.cpus.plan.aliases {
+            // An alias comes after its original, so this checks both indices.
+            if alias < delta.events.len() {
+                delta.events[alias] = delta.events[original];
+            }
+        }
+    }
+}
