@@ -1,4 +1,4 @@
-//! `--include`, `--exclude` and `--split`.
+//! The patterns of `--include`, `--exclude` and `--split`, which choose cgroups by their paths.
 
 use globset::{Glob, GlobBuilder, GlobSet};
 
@@ -20,18 +20,20 @@ pub struct Matched {
 
 impl Filter {
     pub fn new(include: &[Glob], exclude: &[Glob]) -> Result<Self, globset::Error> {
-        let (include, exclude) = (GlobSet::new(include)?, GlobSet::new(exclude)?);
+        let include = GlobSet::new(include)?;
+        let exclude = GlobSet::new(exclude)?;
         Ok(Self { include, exclude, split: GlobSet::empty() })
     }
 
-    /// A backslash is literal, since systemd puts them in names.
+    /// Parses a pattern of `--include` or `--exclude`. A backslash is literal, since systemd puts
+    /// them in names.
     pub fn parse_glob(pattern: &str) -> Result<Glob, globset::Error> {
         let trimmed = pattern.strip_suffix('/').filter(|rest| !rest.is_empty());
         GlobBuilder::new(trimmed.unwrap_or(pattern)).backslash_escape(false).build()
     }
 
-    /// Here `*` stays within one name, or a pattern for jobs would split each job's parts off too.
-    /// At the start it also stands for any cgroups above.
+    /// Parses a pattern of `--split`. Here `*` stays within one name, or a pattern for jobs would
+    /// split each job's parts off too. At the start it also stands for any cgroups above.
     pub fn parse_split(pattern: &str) -> Result<Glob, globset::Error> {
         let above = if pattern.starts_with('*') { "**/" } else { "" };
         let pattern = format!("{above}{}", pattern.trim_end_matches('/'));

@@ -45,8 +45,10 @@ impl Hierarchy {
         let mountinfo = fs::read("/proc/self/mountinfo").context("reading the list of mounts")?;
         let mut visible = mounts::parse(&mountinfo);
         let stat = |mount: &Mount| fs::metadata(&mount.point).ok();
-        visible.retain(|mount| stat(mount).is_some_and(|it| it.dev() == mount.device));
-        let is_whole = |mount: &Mount| stat(mount).is_some_and(|it| CgroupId(it.ino()) == ROOT);
+        // A mount that another covers is still listed, but its path leads to the other's device.
+        visible.retain(|mount| stat(mount).is_some_and(|point| point.dev() == mount.device));
+        let is_whole =
+            |mount: &Mount| stat(mount).is_some_and(|point| CgroupId(point.ino()) == ROOT);
         let whole: Vec<_> = visible.iter().filter(|mount| is_whole(mount)).cloned().collect();
         if let Some(under) = under {
             let shown = under.display();
@@ -59,7 +61,7 @@ impl Hierarchy {
             );
         }
 
-        // Of each version, a mount that is whole if there is one.
+        // Whole mounts go first, so that the searches below prefer them.
         visible.sort_by_key(|mount| !whole.contains(mount));
         let open = |mount: &Mount, controller| {
             ensure!(
@@ -100,21 +102,27 @@ impl Hierarchy {
 
     /// On a hybrid host that we follow by cgroup2, the v1 hierarchy that could be followed instead.
     pub fn v1_alternative(&self) -> Option<Self> {
+        if self.v1.is_some() {
+            return None;
+        }
         let open = |controller| {
             let mount = self.whole.iter().find(|mount| mount.has(controller))?;
             Self::open(&mount.point, Some(controller), self.whole.clone()).ok()
         };
-        V1_CONTROLLERS.into_iter().filter(|_| self.v1.is_none()).find_map(open)
+        V1_CONTROLLERS.into_iter().find_map(open)
     }
 
-    /// On a hybrid host, older runtimes leave their containers out of cgroup2.
+    /// Whether this hierarchy has a running container, VM or job that `v2` lacks. On a hybrid host,
+    /// older runtimes leave their containers out of cgroup2.
     pub fn has_container_missing_from(&self, v2: Option<&Self>) -> bool {
-        let (mut tree, listing) = (Tree::new(Filter::default()), self.walk().unwrap_or_default());
+        let mut tree = Tree::new(Filter::default());
+        let listing = self.walk().unwrap_or_default();
         tree.reconcile(&listing, 0);
         listing.entries.iter().filter_map(|entry| tree.get(entry.id)).any(|cgroup| {
             let identity = &cgroup.pending.identity;
             let is_missing = || {
-                v2.is_none_or(|v2| identity.path.below(&v2.mount).try_exists().is_ok_and(|is| !is))
+                let Some(v2) = v2 else { return true };
+                matches!(identity.path.below(&v2.mount).try_exists(), Ok(false))
             };
             let processes = || fs::read(cgroup.path.below(&self.mount).join("cgroup.procs"));
             matches!(identity.kind, Kind::Container | Kind::Sandbox | Kind::Vm | Kind::Job)

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
-/// As many as the kernel follows in one lookup.
+/// The most links to follow in one lookup, which is the kernel's limit too.
 const MOST_LINKS: u32 = 40;
 
 #[derive(Clone, Default)]
@@ -13,11 +13,13 @@ impl HostRoot {
     /// `path`, with its links followed as the host would follow them. One that is not below the
     /// root stays as it is. `openat2` can do this, but `RestrictSUIDSGID` in our unit forbids it.
     pub fn resolve(&self, path: &Path) -> PathBuf {
-        let Some(rest) = path.strip_prefix(&self.0).ok().filter(|_| self.0.parent().is_some())
-        else {
+        let Ok(rest) = path.strip_prefix(&self.0) else { return path.to_owned() };
+        let is_our_own_root = self.0.parent().is_none();
+        if is_our_own_root {
             return path.to_owned();
-        };
-        let (mut reached, mut links_left) = (self.0.clone(), MOST_LINKS);
+        }
+        let mut reached = self.0.clone();
+        let mut links_left = MOST_LINKS;
         self.follow(&mut reached, rest, &mut links_left);
         reached
     }
@@ -26,7 +28,9 @@ impl HostRoot {
         for component in path.components() {
             match component {
                 Component::RootDir => reached.clone_from(&self.0),
-                Component::ParentDir if *reached != self.0 => drop(reached.pop()),
+                Component::ParentDir if *reached != self.0 => {
+                    reached.pop();
+                }
                 Component::Normal(name) => match fs::read_link(reached.join(name)) {
                     Ok(target) if *links_left > 0 => {
                         *links_left -= 1;

@@ -12,7 +12,7 @@ use super::ROOT;
 
 #[derive(Default)]
 pub struct Listing {
-    /// Parents first.
+    /// Each cgroup comes after its parent.
     pub entries: Vec<ListedCgroup>,
     /// The cgroups whose children we may not list.
     pub denied: Vec<CgroupId>,
@@ -27,7 +27,8 @@ pub struct ListedCgroup {
 
 impl Listing {
     pub fn below(root: BorrowedFd<'_>) -> Result<Self> {
-        let (mut listing, mut dir) = (Self::default(), open_dir(root, c".")?);
+        let mut listing = Self::default();
+        let mut dir = open_dir(root, c".")?;
         // For `dir` and each cgroup above it, the children that are yet to be visited.
         let mut levels = vec![children(dir.as_fd(), ROOT)?];
         while let Some(unvisited) = levels.last_mut() {
@@ -68,15 +69,17 @@ fn enter(
     if children.is_empty() {
         return Ok(None);
     }
-    // A directory that we may read but not search has no way out.
+    // The walk leaves by `..`, which fails in a directory that we may read but not search.
     open_dir(dir.as_fd(), c"..")?;
     Ok(Some((dir, children)))
 }
 
-/// cgroupfs ignores `NAME_MAX`, and a buffer too small for one name ends the listing.
+/// Lists the cgroups directly below `dir`.
 fn children(dir: BorrowedFd<'_>, parent: CgroupId) -> rustix::io::Result<Vec<ListedCgroup>> {
+    // cgroupfs ignores `NAME_MAX`, and a buffer too small for one name ends the listing.
     let mut buffer = Vec::with_capacity(4 * NAME_BYTES);
-    let (mut listing, mut found) = (RawDir::new(dir, buffer.spare_capacity_mut()), Vec::new());
+    let mut listing = RawDir::new(dir, buffer.spare_capacity_mut());
+    let mut found = Vec::new();
     while let Some(entry) = listing.next().transpose()? {
         let name = entry.file_name();
         if entry.file_type() == FileType::Directory && ![c".", c".."].contains(&name) {

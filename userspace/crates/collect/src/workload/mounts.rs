@@ -26,6 +26,7 @@ impl Mount {
 
 /// The cgroup mounts in `/proc/self/mountinfo`.
 pub fn parse(mountinfo: &[u8]) -> Vec<Mount> {
+    // ID PARENT MAJOR:MINOR ROOT POINT OPTIONS [TAG...] - TYPE SOURCE SUPER_OPTIONS
     let mount = |line: &[u8]| {
         let mut fields = line.split(|byte| *byte == b' ');
         let (major, minor) = str::from_utf8(fields.nth(2)?).ok()?.split_once(':')?;
@@ -55,7 +56,7 @@ fn lists(list: &str, item: &str) -> bool {
     list.split(',').any(|listed| listed == item)
 }
 
-/// `mountinfo` writes blanks and backslashes as `\ooo`.
+/// Undoes the octal `\ooo` that `mountinfo` writes for blanks and backslashes.
 fn unescape(field: &[u8]) -> PathBuf {
     let mut parts = field.split(|byte| *byte == b'\\');
     let mut bytes = parts.next().unwrap_or_default().to_vec();

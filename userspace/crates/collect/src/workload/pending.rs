@@ -6,7 +6,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cgmeter_model::{Attribute, AttributeValue, CgroupPath, Key, Workload};
 
-use super::identity::{Identity, Kind, is_uuid};
+use super::identity::{CONTAINER_ID_DIGITS, Identity, Kind, is_uuid};
+
+/// How much of a container's id stands for its name, as in `docker ps`.
+const SHORT_ID_DIGITS: usize = 12;
 
 /// Shared between the collector and the threads that look names up. Its lock is never
 /// held over I/O, so that they cannot delay the collector.
@@ -45,16 +48,16 @@ pub struct Names {
 /// One source's answer about one workload.
 #[derive(Debug, PartialEq)]
 pub enum Reply {
-    /// It may know more soon.
+    /// The source may know more soon.
     SoFar(Names),
-    /// It will know no more, but another source may.
+    /// The source will know no more, but another may.
     Final(Names),
-    /// It runs the workload, so no other source has anything to add.
+    /// The source runs the workload, so no other has anything to add.
     Whole(Names),
 }
 
 impl Reply {
-    /// Its name in Docker or Podman, which a user can change.
+    /// The container's name in Docker or Podman, which a user can change.
     pub fn container_name(&self) -> Option<&str> {
         let (Self::SoFar(names) | Self::Final(names) | Self::Whole(names)) = self;
         names.container.as_deref()
@@ -90,16 +93,21 @@ impl PendingWorkload {
     /// late for that.
     pub fn expect(&self, sources: u64, deadline_mono_ns: u64) -> bool {
         let mut lookup = self.lookup();
-        if !lookup.wanted {
-            (lookup.awaited, lookup.deadline_mono_ns) = (sources, deadline_mono_ns);
+        if lookup.wanted {
+            return false;
         }
-        !lookup.wanted
+        lookup.awaited = sources;
+        lookup.deadline_mono_ns = deadline_mono_ns;
+        true
     }
 
-    /// If that is not the container's name already, the workload starts new series under it.
+    /// Gives the container a name. If it had another, the workload starts new series under this one.
     pub(super) fn rename(&self, name: &str) {
         let Lookup { names, workload, .. } = &mut *self.lookup();
-        let Some(old) = workload.as_ref() else { return names.container = Some(name.to_owned()) };
+        let Some(old) = workload.as_ref() else {
+            names.container = Some(name.to_owned());
+            return;
+        };
         if old.attribute("container.name").is_some_and(|old| old != name) {
             names.container = Some(name.to_owned());
             *workload = Some(self.describe(names).into());
@@ -136,7 +144,8 @@ impl PendingWorkload {
     fn describe(&self, names: &Names) -> Workload {
         let Identity { kind, runtime, container_id, pod, unit, ecs_task, .. } = &*self.identity;
         let (image, tag) = names.image.as_deref().and_then(split_image).unzip();
-        let (namespace, pod_name) = names.pod.as_ref().map(|(a, b)| (&**a, &**b)).unzip();
+        let (namespace, pod_name) =
+            names.pod.as_ref().map(|(namespace, name)| (namespace.as_str(), name.as_str())).unzip();
         let runtime_key = match kind {
             Kind::Container | Kind::Sandbox => "container.runtime.name",
             _ => "cgmeter.workload.runtime",
@@ -162,24 +171,27 @@ impl PendingWorkload {
             Some((key.into(), AttributeValue::Text(text?.into())))
         };
         let mut attributes: Vec<_> = texts.into_iter().filter_map(known).collect();
-        let tags = tag.flatten().map(|tag| AttributeValue::List(vec![tag.to_owned()]));
-        attributes.extend(tags.map(|tags| ("container.image.tags".into(), tags)));
+        if let Some(tag) = tag.flatten() {
+            let tags = AttributeValue::List(vec![tag.to_owned()]);
+            attributes.push(("container.image.tags".into(), tags));
+        }
         attributes.extend(names.labels.iter().cloned());
-        let (kind, name) = (kind.as_str().into(), self.name(names));
+        let kind = kind.as_str().into();
+        let name = self.name(names);
         Workload { key: self.key(), kind, name, attributes, renames: 0 }
     }
 
     fn name(&self, names: &Names) -> String {
         let Identity { path, kind, container_id, pod, name, .. } = &*self.identity;
         let is_sandbox = names.is_sandbox || *kind == Kind::Sandbox;
-        let own = (names.pod_container.as_deref())
-            .or((is_sandbox && names.pod.is_some()).then_some("sandbox"))
+        let sandbox = (is_sandbox && names.pod.is_some()).then_some("sandbox");
+        let own = names
+            .pod_container
+            .as_deref()
+            .or(sandbox)
             .or(names.container.as_deref())
             .or(name.as_deref())
-            // Ids of other lengths can differ only at their ends.
-            .or(container_id
-                .as_deref()
-                .map(|id| id.get(..12).filter(|_| id.len() == 64).unwrap_or(id)));
+            .or(container_id.as_deref().map(short_id));
         match (&names.pod, own, pod) {
             (Some((_, pod)), None, _) if *kind == Kind::Pod => pod.clone(),
             (Some((_, pod)), None, _) if self.identity.is_split => format!("{pod}/{}", path.name()),
@@ -188,6 +200,12 @@ impl PendingWorkload {
             (None, own, _) => own.map_or_else(|| path.name(), str::to_owned),
         }
     }
+}
+
+/// The start of a container's id. An id of an unusual length stays whole, as those can differ only
+/// at their ends.
+fn short_id(id: &str) -> &str {
+    if id.len() == CONTAINER_ID_DIGITS { id.get(..SHORT_ID_DIGITS).unwrap_or(id) } else { id }
 }
 
 /// An image's name and tag. A bare digest has neither.

@@ -22,11 +22,11 @@ pub struct Tree {
     cgroups: HashMap<CgroupId, Cgroup>,
     /// How many cgroups roll up to each path. A removed one can overlap with its successor.
     paths: HashMap<CgroupPath, u32>,
-    /// In order of removal, so children come before their parents.
+    /// The removed cgroups in order of removal, so children come before their parents.
     removed: VecDeque<CgroupId>,
     /// Containers and pods whose names have yet to be asked for.
     unnamed: Vec<Arc<PendingWorkload>>,
-    /// Whether any cgroup has been past those limits.
+    /// Whether any cgroup has been past [`MAX_DEPTH`] or [`MAX_PATH_BYTES`].
     pub has_rolled_up_by_depth: bool,
 }
 
@@ -71,14 +71,13 @@ impl Tree {
     }
 
     pub fn grouped(filter: Filter, group_by: GroupBy) -> Self {
-        let (cgroups, paths, removed, unnamed) = Default::default();
         let mut tree = Self {
             filter,
             group_by,
-            cgroups,
-            paths,
-            removed,
-            unnamed,
+            cgroups: HashMap::new(),
+            paths: HashMap::new(),
+            removed: VecDeque::new(),
+            unnamed: Vec::new(),
             has_rolled_up_by_depth: false,
         };
         tree.insert(ROOT, None, CgroupPath::root(), None);
@@ -89,7 +88,7 @@ impl Tree {
         self.cgroups.get(&id)
     }
 
-    /// The cgroup whose life is that of the workload which `id` rolls up to.
+    /// The topmost cgroup of the workload that `id` rolls up to. The workload lives as long as it does.
     pub fn owner(&self, id: CgroupId) -> Option<(CgroupId, &Cgroup)> {
         let cgroup = self.get(id)?;
         // After a lost notice, a parent can be forgotten before its child.
@@ -101,7 +100,7 @@ impl Tree {
         self.paths.contains_key(path)
     }
 
-    /// Whether one that has not been removed does.
+    /// Whether any cgroup that has not been removed rolls up to `path`.
     pub fn has_living(&self, path: &CgroupPath) -> bool {
         let removed = self.removed.iter().filter_map(|id| self.get(*id));
         let removed = removed.filter(|cgroup| cgroup.pending.path == *path).count();
@@ -110,11 +109,15 @@ impl Tree {
 
     /// The topmost cgroup of each included workload that has no other below it.
     pub fn innermost_workloads(&self) -> impl Iterator<Item = &Cgroup> {
-        let owners =
-            || self.iter().filter(|(id, it)| it.owner == *id && it.removed_mono_ns.is_none());
+        let owners = || {
+            self.iter()
+                .filter(|(id, cgroup)| cgroup.owner == *id && cgroup.removed_mono_ns.is_none())
+        };
         let outer: HashSet<_> =
-            owners().filter_map(|(_, it)| Some(self.get(it.parent?)?.owner)).collect();
-        owners().filter(move |(id, it)| it.included && !outer.contains(id)).map(|(_, it)| it)
+            owners().filter_map(|(_, cgroup)| Some(self.get(cgroup.parent?)?.owner)).collect();
+        owners()
+            .filter(move |(id, cgroup)| cgroup.included && !outer.contains(id))
+            .map(|(_, cgroup)| cgroup)
     }
 
     /// The workloads that have come since the last call, and may have names to look up.
@@ -140,9 +143,14 @@ impl Tree {
         if parent.depth < MAX_DEPTH && path.as_bytes().len() <= MAX_PATH_BYTES {
             self.insert(entry.id, Some(entry.parent), path, made_mono_ns);
         } else {
-            let (depth, removed_mono_ns) = (MAX_DEPTH, None);
-            let part = Cgroup { depth, made_mono_ns, removed_mono_ns, ..parent.clone() };
-            self.keep(entry.id, Cgroup { parent: Some(entry.parent), ..part });
+            let part = Cgroup {
+                parent: Some(entry.parent),
+                depth: MAX_DEPTH,
+                made_mono_ns,
+                removed_mono_ns: None,
+                ..parent.clone()
+            };
+            self.keep(entry.id, part);
             self.has_rolled_up_by_depth = true;
         }
         true
@@ -160,18 +168,24 @@ impl Tree {
     /// Makes the tree agree with a listing of the whole hierarchy. What is known to lie below a
     /// cgroup that could not be listed is taken to be there still.
     pub fn reconcile(&mut self, listing: &Listing, now_mono_ns: u64) {
-        let listed: HashSet<_> = listing.entries.iter().map(|it| it.id).chain([ROOT]).collect();
+        let listed: HashSet<_> =
+            listing.entries.iter().map(|entry| entry.id).chain([ROOT]).collect();
         let mut unlisted: Vec<_> =
             self.cgroups.keys().copied().filter(|id| !listed.contains(id)).collect();
         // Ids count up, so this puts parents first.
         unlisted.sort_unstable();
         let mut hidden: HashSet<_> = listing.denied.iter().copied().collect();
-        let is_gone = |id: &CgroupId| {
-            let is_hidden = self.cgroups[id].parent.is_some_and(|parent| hidden.contains(&parent));
-            hidden.extend(is_hidden.then_some(*id));
-            !is_hidden
-        };
-        for id in unlisted.into_iter().filter(is_gone).collect::<Vec<_>>().into_iter().rev() {
+        let mut gone = Vec::new();
+        for id in unlisted {
+            let is_hidden = self.cgroups[&id].parent.is_some_and(|parent| hidden.contains(&parent));
+            if is_hidden {
+                hidden.insert(id);
+            } else {
+                gone.push(id);
+            }
+        }
+        // Children are removed before their parents.
+        for id in gone.into_iter().rev() {
             self.mark_removed(id, now_mono_ns);
         }
         for entry in &listing.entries {
@@ -201,8 +215,11 @@ impl Tree {
     ) {
         let above = parent.and_then(|parent| self.cgroups.get(&parent));
         // The pattern `/` means the root alone, not everything below it.
-        let inherited = above.filter(|_| parent != Some(ROOT)).map(|above| above.matched);
-        let matched = self.filter.matched(&path, inherited.unwrap_or_default());
+        let inherited = match above {
+            Some(above) if parent != Some(ROOT) => above.matched,
+            _ => Matched::default(),
+        };
+        let matched = self.filter.matched(&path, inherited);
         let included = self.filter.admits(matched);
 
         let identity = match above.map(|above| &above.identity) {
@@ -224,13 +241,18 @@ impl Tree {
             _ => (id, Arc::new(own)),
         };
 
-        if included && owner == id && (identity.container_id.is_some() || identity.pod.is_some()) {
+        let may_have_names = identity.container_id.is_some() || identity.pod.is_some();
+        if included && owner == id && may_have_names {
             self.unnamed.push(pending.clone());
         }
         // A pod's cgroup is made before its volumes are ready, which can take minutes, and
         // its name turns up only with its sandbox.
-        let is_pod = |above: &&Cgroup| above.included && above.identity.kind == Kind::Pod;
-        self.unnamed.extend(above.filter(is_pod).map(|pod| pod.pending.clone()));
+        if let Some(above) = above
+            && above.included
+            && above.identity.kind == Kind::Pod
+        {
+            self.unnamed.push(above.pending.clone());
+        }
 
         let cgroup = Cgroup {
             path,
@@ -286,7 +308,8 @@ mod tests {
 
     /// A service with a worker and a pod with a container, as 2 to 8.
     fn node(filter: Filter, group_by: GroupBy) -> Tree {
-        let (pod, container) = (format!("pod{}", "a".repeat(32)), "b".repeat(64));
+        let pod = format!("pod{}", "a".repeat(32));
+        let container = "b".repeat(64);
         let stray = format!("kubepods-{pod}.slice:cri-containerd:{container}");
         let mut tree = Tree::grouped(filter, group_by);
         let services = [entry(2, 1, "a.service"), entry(3, 2, "worker"), entry(4, 2, &stray)];
@@ -364,7 +387,8 @@ mod tests {
     #[test]
     fn what_lies_below_a_cgroup_that_cannot_be_listed_is_not_taken_for_removed() {
         let mut tree = Tree::new(Filter::default());
-        let (private, public) = (|| entry(2, 1, "private"), entry(5, 1, "public"));
+        let private = || entry(2, 1, "private");
+        let public = entry(5, 1, "public");
         tree.reconcile(&listing([private(), entry(3, 2, "a"), entry(4, 3, "b"), public]), 0);
         tree.reconcile(&Listing { denied: vec![CgroupId(2)], ..listing([private()]) }, 0);
         assert_eq!([tree.pop_removed(0), tree.pop_removed(0)], [Some(CgroupId(5)), None]);

@@ -1,6 +1,6 @@
 //! The jobs of batch systems, each of which lays its cgroups out in its own way.
 
-use super::{Component, Identity, Kind, between, is_number, is_uuid};
+use super::{Component, Identity, Kind, is_number, is_uuid};
 
 impl Component<'_> {
     pub(super) fn job(&self) -> Option<Identity> {
@@ -8,21 +8,27 @@ impl Component<'_> {
     }
 
     fn nomad_task(&self) -> Option<Identity> {
-        [self.parent, self.grandparent].iter().find(|it| ["nomad.slice", "nomad"].contains(it))?;
-        self.stem().split_once('.').filter(|(allocation, _)| is_uuid(allocation))?;
-        Some(self.job_of("nomad", self.stem()))
+        let is_nomad = |name: &str| name == "nomad.slice" || name == "nomad";
+        if !is_nomad(self.parent) && !is_nomad(self.grandparent) {
+            return None;
+        }
+        let (allocation, _task) = self.stem().split_once('.')?;
+        is_uuid(allocation).then(|| self.job_of("nomad", self.stem()))
     }
 
     fn slurm_job(&self) -> Option<Identity> {
-        let unit = Some(self.parent).filter(|parent| parent.ends_with("slurmstepd.scope"));
+        let on_v2 = self.parent.ends_with("slurmstepd.scope");
         let on_v1 = self.grandparent.starts_with("slurm") && self.parent.starts_with("uid_");
-        let is_sluid = self.name.len() == 14
-            && between(self.name, "s", "").is_some_and(|digits| {
-                digits.bytes().all(|digit| digit.is_ascii_digit() || digit.is_ascii_uppercase())
-            });
-        let number = self.name.strip_prefix("job_").filter(|number| is_number(number));
-        let job = number.or(is_sluid.then_some(self.name)).filter(|_| unit.is_some() || on_v1)?;
-        Some(Identity { unit: unit.map(str::to_owned), ..self.job_of("slurm", job) })
+        if !on_v2 && !on_v1 {
+            return None;
+        }
+        let job = match self.name.strip_prefix("job_") {
+            Some(number) if is_number(number) => number,
+            _ if is_sluid(self.name) => self.name,
+            _ => return None,
+        };
+        let unit = on_v2.then(|| self.parent.to_owned());
+        Some(Identity { unit, ..self.job_of("slurm", job) })
     }
 
     /// PBS and Torque name a job `NUMBER.SERVER`, and HTCondor names it for its slot.
@@ -41,8 +47,16 @@ impl Component<'_> {
         }
     }
 
-    /// Some are named like units, but systemd has not made them.
+    /// A job has no unit. Some are named like units, but systemd has not made them.
     fn job_of(&self, runtime: &'static str, name: &str) -> Identity {
         Identity { unit: None, ..self.begin(Kind::Job, Some(runtime)).named(name) }
     }
+}
+
+/// Whether `name` is a SLUID, Slurm's other id for a job: an `s`, and then digits and capitals.
+fn is_sluid(name: &str) -> bool {
+    const DIGITS: usize = 13;
+    let Some(digits) = name.strip_prefix('s') else { return false };
+    digits.len() == DIGITS
+        && digits.bytes().all(|digit| digit.is_ascii_digit() || digit.is_ascii_uppercase())
 }

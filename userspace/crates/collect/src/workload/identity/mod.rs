@@ -49,6 +49,18 @@ pub struct Pod {
     pub qos: &'static str,
 }
 
+/// The hexadecimal digits in the id that most runtimes give a container.
+pub const CONTAINER_ID_DIGITS: usize = 64;
+
+/// The length of the id that BuildKit gives a step of a build.
+const BUILDKIT_ID_CHARS: usize = 25;
+
+/// The hexadecimal digits in the hash that a static pod has for a UID.
+const STATIC_POD_HASH_DIGITS: usize = 32;
+
+/// The length of a UUID in its usual form, with hyphens.
+const UUID_CHARS: usize = 36;
+
 /// What stands before a container's id, and the runtime that puts it there.
 const CONTAINER_PREFIXES: [(&str, &str); 6] = [
     ("docker", "docker"),
@@ -74,13 +86,15 @@ impl Identity {
         Self::new(CgroupPath::root(), Kind::Root)
     }
 
-    /// What the cgroup at `path` begins, or `None` if it is just a part of `self`, to
-    /// which its parent belongs. The innermost container wins.
+    /// The identity that begins at the cgroup at `path`, whose parent belongs to `self`. It is `None`
+    /// if that cgroup is just a part of `self`. The innermost container wins.
     pub fn child(&self, path: &CgroupPath) -> Option<Self> {
         let mut names = path.as_bytes().rsplit(|byte| *byte == b'/');
-        let [name, parent, grandparent] =
-            [(); 3].map(|()| str::from_utf8(names.next().unwrap_or_default()).unwrap_or_default());
-        let place = Component { path, name, parent, grandparent, outer: self };
+        let mut next_name = || str::from_utf8(names.next().unwrap_or_default()).unwrap_or_default();
+        let name = next_name();
+        let parent = next_name();
+        let grandparent = next_name();
+        let component = Component { path, name, parent, grandparent, outer: self };
         let rules = [
             Component::pod,
             Component::container,
@@ -91,28 +105,39 @@ impl Identity {
             Component::job,
             Component::unit,
         ];
-        rules.into_iter().find_map(|rule| rule(&place))
+        rules.into_iter().find_map(|rule| rule(&component))
     }
 
     /// The workload that `--split` makes of the cgroup at `path`, whose parent belongs to `self`.
     pub fn split(&self, path: &CgroupPath) -> Self {
-        let as_unit = || Self::root().child(path).filter(|it| it.unit.is_some());
+        let as_unit = || Self::root().child(path).filter(|identity| identity.unit.is_some());
         let own = self.child(path).or_else(as_unit).unwrap_or(Self::new(path.clone(), Kind::Other));
         Self { is_split: true, pod: own.pod.clone().or(self.pod.clone()), ..own }
     }
 
     pub fn of_pod(pod: &Arc<Pod>) -> Self {
-        let unit = Some(pod.path.name()).filter(|name| name.ends_with(".slice"));
+        let name = pod.path.name();
+        let unit = name.ends_with(".slice").then_some(name);
         Self { pod: Some(pod.clone()), unit, ..Self::new(pod.path.clone(), Kind::Pod) }
     }
 
     fn new(path: CgroupPath, kind: Kind) -> Self {
-        let (runtime, container_id, pod, unit, name, ecs_task) = Default::default();
-        Self { path, kind, runtime, container_id, pod, unit, name, ecs_task, is_split: false }
+        Self {
+            path,
+            kind,
+            runtime: None,
+            container_id: None,
+            pod: None,
+            unit: None,
+            name: None,
+            ecs_task: None,
+            is_split: false,
+        }
     }
 
     fn named(self, name: impl Into<String>) -> Self {
-        Self { name: Some(name.into()).filter(|name| !name.is_empty()), ..self }
+        let name: String = name.into();
+        Self { name: (!name.is_empty()).then_some(name), ..self }
     }
 }
 
@@ -135,8 +160,8 @@ impl Kind {
 }
 
 impl Pod {
-    /// `kubepods-burstable-podUID.slice`, whose UID has `_` for `-`. Each dash in a
-    /// slice's name is a level, so kind's `kubelet-kubepods-…` is one deeper.
+    /// Parses a name such as `kubepods-burstable-podUID.slice`, whose UID has `_` for `-`. Each dash
+    /// in a slice's name is a level, so the slices of kind, which start with `kubelet-`, lie one deeper.
     fn of_slice(slice: &str, path: impl FnOnce() -> CgroupPath) -> Option<Arc<Self>> {
         let (levels, uid) = slice.strip_suffix(".slice")?.rsplit_once("-pod")?;
         let mut levels = levels.rsplit('-');
@@ -169,7 +194,10 @@ impl Component<'_> {
             ("", "libpod_parent" | "kata_overhead") => return None,
             ("", "docker") => found.runtime = Some("docker"),
             ("", _) => {}
-            ("kata_", _) => (found.kind, found.runtime) = (Kind::Sandbox, Some("kata")),
+            ("kata_", _) => {
+                found.kind = Kind::Sandbox;
+                found.runtime = Some("kata");
+            }
             // A runtime that was not told of systemd takes `SLICE:PREFIX:ID` for a name.
             _ if let Some((slice, prefix)) =
                 front.strip_suffix(':').and_then(|front| front.split_once(':')) =>
@@ -192,24 +220,33 @@ impl Component<'_> {
 
     /// Fargate, BuildKit and Cloud Foundry's Garden, whose ids are not 64 hexadecimal digits.
     fn container_with_other_id(&self) -> Option<Identity> {
-        let (mut found, mut id) = (self.begin(Kind::Container, None), self.stem());
+        let mut found = self.begin(Kind::Container, None);
+        let mut id = self.stem();
         let in_task = id.strip_prefix(self.parent).and_then(|rest| rest.strip_prefix('-'));
-        let step = id.rsplit([':', '-']).next().filter(|step| {
-            step.len() == 25 && step.bytes().all(|c| c.is_ascii_digit() || c.is_ascii_lowercase())
-        });
         if self.grandparent == "ecs" && in_task.is_some_and(is_number) {
             found.ecs_task = Some(self.parent.to_owned());
-        } else if let Some(step) = step.filter(|step| {
-            self.parent == "buildkit"
-                || id.trim_end_matches(step).trim_end_matches([':', '-']).ends_with("docker")
-        }) {
-            (found.runtime, id) = (Some("docker"), step);
+        } else if let Some(step) = self.buildkit_step() {
+            found.runtime = Some("docker");
+            id = step;
         } else if [self.parent, self.grandparent].contains(&"garden") && is_garden_handle(id) {
             found.runtime = Some("garden");
         } else {
             return None;
         }
         Some(Identity { container_id: Some(id.to_owned()), ..found })
+    }
+
+    /// The id of the step of a Docker build that this cgroup runs, if it runs one.
+    fn buildkit_step(&self) -> Option<&str> {
+        let stem = self.stem();
+        let step = stem.rsplit([':', '-']).next()?;
+        let is_id = step.len() == BUILDKIT_ID_CHARS
+            && step.bytes().all(|byte| byte.is_ascii_digit() || byte.is_ascii_lowercase());
+        if !is_id {
+            return None;
+        }
+        let front = stem.trim_end_matches(step).trim_end_matches([':', '-']);
+        (self.parent == "buildkit" || front.ends_with("docker")).then_some(step)
     }
 
     fn monitor(&self) -> Option<Identity> {
@@ -231,9 +268,15 @@ impl Component<'_> {
     fn system_container(&self) -> Option<Identity> {
         for (prefix, kind) in [("lxc.payload", Kind::Container), ("lxc.monitor", Kind::Monitor)] {
             // Before version 4, the name was a level of its own.
-            let old = self.parent == prefix || (self.parent == "lxc" && kind == Kind::Container);
-            let name = self.name.strip_prefix(prefix).and_then(|rest| rest.strip_prefix('.'));
-            if let Some(name) = name.or(old.then_some(self.name)).filter(|name| !name.is_empty()) {
+            let is_old_layout =
+                self.parent == prefix || (self.parent == "lxc" && kind == Kind::Container);
+            let name = match self.name.strip_prefix(prefix).and_then(|rest| rest.strip_prefix('.'))
+            {
+                Some(name) => name,
+                None if is_old_layout => self.name,
+                None => continue,
+            };
+            if !name.is_empty() {
                 return Some(self.begin(kind, Some("lxc")).named(name));
             }
         }
@@ -243,9 +286,9 @@ impl Component<'_> {
             _ => return None,
         };
         // Started from a shell, a machine has a scope and no service.
-        let scope = self.parent.strip_suffix(".scope");
-        let scope = scope.filter(|_| self.grandparent == "machine.slice");
-        let scope = scope.filter(|_| self.outer.kind == Kind::Scope);
+        let is_machine_scope =
+            self.grandparent == "machine.slice" && self.outer.kind == Kind::Scope;
+        let scope = if is_machine_scope { self.parent.strip_suffix(".scope") } else { None };
         let name = between(self.parent, "systemd-nspawn@", ".service")
             .or(between(self.parent, "container@", ".service"))
             .or(scope.map(|scope| scope.strip_prefix("machine-").unwrap_or(scope)))?;
@@ -276,7 +319,8 @@ impl Component<'_> {
         Some(found.named(numbered.map_or(machine, |(_, name)| name)))
     }
 
-    /// What is left is a unit or just a cgroup, unless it is a part of something.
+    /// The last rule. A cgroup that no other rule knows is a systemd unit or a plain cgroup, unless
+    /// it is a part of the workload above it.
     fn unit(&self) -> Option<Identity> {
         let unit = split_unit(self.name);
         let stands_alone = match self.outer.kind {
@@ -286,12 +330,16 @@ impl Component<'_> {
             Kind::Service => unit.is_some() && self.parent.starts_with("user@"),
             _ => false,
         };
-        stands_alone.then(|| match unit {
+        if !stands_alone {
+            return None;
+        }
+        Some(match unit {
             None | Some((_, Kind::Other)) => self.begin(Kind::Other, None),
             Some((stem, kind)) => self.begin(kind, None).named(unescape(stem)),
         })
     }
 
+    /// A new identity whose topmost cgroup is this one.
     fn begin(&self, kind: Kind, runtime: Option<&'static str>) -> Identity {
         let unit = split_unit(self.name).map(|_| self.name.to_owned());
         let pod = self.outer.pod.clone();
@@ -346,24 +394,25 @@ fn unescape(name: &str) -> String {
 
 /// Splits off the container id that `name` ends with.
 fn split_id(name: &str) -> Option<(&str, &str)> {
-    name.split_at_checked(name.len().checked_sub(64)?).filter(|(_, id)| is_hex(id, 64))
+    let (front, id) = name.split_at_checked(name.len().checked_sub(CONTAINER_ID_DIGITS)?)?;
+    is_hex(id, CONTAINER_ID_DIGITS).then_some((front, id))
 }
 
 fn between<'a>(text: &'a str, prefix: &str, suffix: &str) -> Option<&'a str> {
     text.strip_prefix(prefix)?.strip_suffix(suffix).filter(|middle| !middle.is_empty())
 }
 
-/// A UUID, or the first 28 characters of one.
+/// Whether `text` is a UUID, or the first 28 characters of one.
 fn is_garden_handle(text: &str) -> bool {
     is_uuid(text) || is_uuid(&format!("{text}00000000"))
 }
 
 fn is_pod_uid(text: &str) -> bool {
-    is_uuid(text) || is_hex(text, 32)
+    is_uuid(text) || is_hex(text, STATIC_POD_HASH_DIGITS)
 }
 
 pub fn is_uuid(text: &str) -> bool {
-    text.len() == 36 && uuid::Uuid::try_parse(text).is_ok()
+    text.len() == UUID_CHARS && uuid::Uuid::try_parse(text).is_ok()
 }
 
 fn is_hex(text: &str, digits: usize) -> bool {

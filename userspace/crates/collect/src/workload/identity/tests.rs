@@ -14,7 +14,8 @@ impl Identity {
     }
 
     fn of_literal(path: &str) -> Self {
-        let (mut identity, mut above) = (Self::root(), CgroupPath::root());
+        let mut identity = Self::root();
+        let mut above = CgroupPath::root();
         for name in path.split('/').filter(|name| !name.is_empty()) {
             above = above.join(name.as_bytes());
             identity = identity.child(&above).unwrap_or(identity);
@@ -27,7 +28,8 @@ impl Identity {
 fn check(path: &str, expected: &str) {
     let Identity { kind, runtime, name, path: top, .. } = Identity::of(path);
     let levels = path.matches('/').count() - top.to_string().matches('/').count();
-    let (runtime, name) = (runtime.unwrap_or("-"), name.as_deref().unwrap_or("-"));
+    let runtime = runtime.unwrap_or("-");
+    let name = name.as_deref().unwrap_or("-");
     assert_eq!(format!("{} {runtime} {name} {levels}", kind.as_str()), expected, "{path}");
 }
 

@@ -64,7 +64,7 @@ struct ContainerStatus {
     labels: HashMap<String, String>,
 }
 
-/// Both `ContainerMetadata` and `ImageSpec` begin so.
+/// Both `ContainerMetadata` and `ImageSpec` begin with a name.
 #[derive(Message)]
 struct Named {
     #[prost(string, tag = 1)]
@@ -78,8 +78,10 @@ pub async fn look_up(socket: &Path, wanted: &[&Identity], naming: &Naming) -> Re
         call(&mut client, "/runtime.v1.RuntimeService/ListPodSandbox", ())
             .await
             .map_err(explain)?;
-    let by_id: HashMap<_, _> = sandboxes.items.iter().map(|it| (&it.id, it)).collect();
-    let by_uid: HashMap<_, _> = sandboxes.items.iter().map(|it| (&it.metadata.uid, it)).collect();
+    let by_id: HashMap<_, _> =
+        sandboxes.items.iter().map(|sandbox| (&sandbox.id, sandbox)).collect();
+    let by_uid: HashMap<_, _> =
+        sandboxes.items.iter().map(|sandbox| (&sandbox.metadata.uid, sandbox)).collect();
     let of_pod = |sandbox: &&PodSandbox| Names {
         pod: Some((sandbox.metadata.namespace.clone(), sandbox.metadata.name.clone())),
         labels: naming.chosen("k8s.pod.label", &sandbox.labels),
@@ -98,7 +100,7 @@ pub async fn look_up(socket: &Path, wanted: &[&Identity], naming: &Naming) -> Re
                 Some(ContainerStatus { metadata, image, labels }) => {
                     let labelled = || by_uid.get(labels.get("io.kubernetes.pod.uid")?).map(of_pod);
                     let mut names = in_pod.or_else(labelled).unwrap_or_default();
-                    names.pod_container = Some(metadata.name).filter(|name| !name.is_empty());
+                    names.pod_container = (!metadata.name.is_empty()).then_some(metadata.name);
                     names.image = Some(image.name);
                     names.labels.extend(naming.chosen("container.label", &labels));
                     Reply::Whole(names)

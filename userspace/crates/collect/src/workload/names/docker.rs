@@ -53,18 +53,20 @@ pub async fn look_up(socket: &Path, wanted: &[&Identity], naming: &Naming) -> Re
     let _ = rustls::crypto::ring::default_provider().install_default();
     let client = Client::builder().unix_socket(socket).redirect(redirect::Policy::none());
     let client = client.tls_certs_only([]).build()?;
-    let mut ids: Vec<_> = wanted.iter().filter_map(|it| it.container_id.as_deref()).collect();
-    let (mut found, mut is_podman) = (HashMap::new(), false);
+    let mut ids: Vec<_> =
+        wanted.iter().filter_map(|identity| identity.container_id.as_deref()).collect();
+    let mut found = HashMap::new();
+    let mut is_podman = false;
 
     for ids in ids.chunks(IDS_PER_REQUEST) {
         let query = [("all", "1".to_owned()), ("filters", json!({ "id": ids }).to_string())];
         let (headers, body) = get(&client, "containers/json", &query).await?;
         is_podman = headers.contains_key("libpod-api-version");
-        for ListedContainer { id, names, image, labels } in serde_json::from_slice::<Vec<_>>(&body)?
-        {
+        let containers: Vec<ListedContainer> = serde_json::from_slice(&body)?;
+        for ListedContainer { id, names, image, labels } in containers {
             // Its other names, like `/web/db`, are links from other containers.
-            let name = (names.iter().flatten().map(|name| name.trim_start_matches('/')))
-                .find(|name| !name.contains('/'));
+            let mut names = names.iter().flatten().map(|name| name.trim_start_matches('/'));
+            let name = names.find(|name| !name.contains('/'));
             found.insert(id, describe(name, image, &labels.unwrap_or_default(), naming));
         }
     }
@@ -73,27 +75,30 @@ pub async fn look_up(socket: &Path, wanted: &[&Identity], naming: &Naming) -> Re
     ids.retain(|id| !found.contains_key(*id));
     let now = SystemTime::now().duration_since(UNIX_EPOCH)?;
     for ids in ids.chunks(IDS_PER_REQUEST) {
+        // Podman says nothing at all if `until` has passed.
+        let end = if is_podman {
+            ("stream", "false".to_owned())
+        } else {
+            ("until", format!("{}.{:09}", now.as_secs(), now.subsec_nanos()))
+        };
         let query = [
             ("since", now.saturating_sub(naming.wait + EVENTS_MARGIN).as_secs().to_string()),
-            // Podman says nothing at all if `until` has passed.
-            match is_podman {
-                true => ("stream", "false".to_owned()),
-                false => ("until", format!("{}.{:09}", now.as_secs(), now.subsec_nanos())),
-            },
+            end,
             ("filters", json!({ "type": ["container"], "container": ids }).to_string()),
         ];
         // A proxy in front of the socket may well allow the list and not the events.
         let (_, body) = get(&client, "events", &query).await.unwrap_or_default();
-        for DockerEvent { actor } in
-            serde_json::Deserializer::from_slice(&body).into_iter().flatten()
-        {
+        let events = serde_json::Deserializer::from_slice(&body).into_iter().flatten();
+        for DockerEvent { actor } in events {
             let mut labels = actor.attributes.unwrap_or_default();
-            let (name, image) = (labels.remove("name"), labels.remove("image"));
+            let name = labels.remove("name");
+            let image = labels.remove("image");
             found.entry(actor.id).or_insert(describe(name.as_deref(), image, &labels, naming));
         }
     }
 
-    // A container's record is older than its cgroup, so one that is unknown is not theirs.
+    // Docker records a container before it makes its cgroup, so one that it does not know by now
+    // belongs to another runtime.
     let reply = |identity: &&Identity| {
         let names = identity.container_id.as_ref().and_then(|id| found.get(id));
         names.cloned().map_or(Reply::Final(Names::default()), Reply::Whole)
@@ -104,10 +109,10 @@ pub async fn look_up(socket: &Path, wanted: &[&Identity], naming: &Naming) -> Re
 fn describe(name: Option<&str>, image: Option<String>, labels: &Labels, naming: &Naming) -> Names {
     // Kubernetes on Docker says in labels what CRI would.
     let kubernetes = |key| labels.get(&format!("io.kubernetes.{key}")).cloned();
-    let is_sandbox = kubernetes("docker.type").is_some_and(|it| it == "podsandbox");
+    let is_sandbox = kubernetes("docker.type").is_some_and(|kind| kind == "podsandbox");
     Names {
         pod: kubernetes("pod.namespace").zip(kubernetes("pod.name")),
-        pod_container: kubernetes("container.name").filter(|_| !is_sandbox),
+        pod_container: if is_sandbox { None } else { kubernetes("container.name") },
         container: name.filter(|name| !name.is_empty()).map(str::to_owned),
         image,
         is_sandbox,
@@ -142,13 +147,15 @@ mod tests {
 
     /// The reply about a container, from a server that answers with each of `bodies` in turn.
     async fn ask(bodies: &[&str]) -> Result<Reply> {
-        let (dir, identity) = (tempfile::tempdir()?, Identity::of("/docker/ID"));
+        let dir = tempfile::tempdir()?;
+        let identity = Identity::of("/docker/ID");
         let id = identity.container_id.as_deref().unwrap();
         let bodies: Vec<_> = bodies.iter().map(|body| body.replace("$ID", id)).collect();
         let socket = dir.path().join("socket");
         let listener = UnixListener::bind(&socket)?;
         std::thread::spawn(move || {
             for (body, mut stream) in bodies.into_iter().zip(listener.incoming().flatten()) {
+                // The request ends with an empty line.
                 BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
                 let _ = write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{body}");
             }

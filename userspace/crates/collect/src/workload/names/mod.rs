@@ -76,7 +76,8 @@ impl Namer {
             let (sender, queue) = mpsc::channel(QUEUE);
             queues.push((source.clone(), sender));
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let (naming, alive) = (naming.clone(), alive.clone());
+            let naming = naming.clone();
+            let alive = alive.clone();
             thread::Builder::new().name("names".to_owned()).spawn(move || {
                 runtime.block_on(serve(&naming, index, queue));
                 drop(alive);
@@ -88,20 +89,28 @@ impl Namer {
 
     /// Has the sources that may know `pending` look it up. It never blocks.
     pub fn ask(&mut self, pending: Arc<PendingWorkload>) {
-        let places = self.queues.iter().enumerate();
-        let places = places.filter(|(_, (source, _))| source.may_know(&pending.identity));
-        let places: Vec<_> = places
-            .filter_map(|(index, (_, queue))| Some((index, queue.try_reserve().ok()?)))
-            .collect();
-        let sources = places.iter().map(|(index, _)| 1 << index).sum();
+        // A bit for each source that is asked, and a place in its queue.
+        let mut sources = 0;
+        let mut permits = Vec::new();
+        for (index, (source, queue)) in self.queues.iter().enumerate() {
+            if source.may_know(&pending.identity)
+                && let Ok(permit) = queue.try_reserve()
+            {
+                sources |= 1 << index;
+                permits.push(permit);
+            }
+        }
         let deadline_mono_ns = mono_ns() + self.wait_ns;
         if sources != 0 && pending.expect(sources, deadline_mono_ns) {
             self.last_deadline_mono_ns = deadline_mono_ns;
-            places.into_iter().for_each(|(_, place)| place.send(pending.clone()));
+            for permit in permits {
+                permit.send(pending.clone());
+            }
         }
     }
 
-    /// Gives each source one last round, and waits for that while any workload would.
+    /// Gives each source one last round of lookups, and waits for those until the latest deadline of
+    /// any workload.
     pub fn finish(&mut self) {
         self.queues.clear();
         let left = Duration::from_nanos(self.last_deadline_mono_ns.saturating_sub(mono_ns()));
@@ -111,7 +120,8 @@ impl Namer {
 }
 
 impl NameSource {
-    /// Says whether it is there to be asked. A host that has no kubelet gets no answer.
+    /// Checks that the source can be reached, and says so in words. It is `None` for the kubelet on
+    /// a host that has none.
     pub fn reach(&self, root: &HostRoot) -> Option<Result<String>> {
         let path = &root.resolve(self.path());
         let (path, reached) = match self {
@@ -165,20 +175,23 @@ impl Naming {
     /// The chosen ones among `labels`, as attributes whose keys start with `prefix`.
     fn chosen(&self, prefix: &str, labels: &HashMap<String, String>) -> Vec<Attribute> {
         let present = self.labels.iter().filter_map(|key| labels.get_key_value(key));
-        present
-            .map(|(key, value)| {
-                (format!("{prefix}.{key}").into(), AttributeValue::Text(value.clone()))
-            })
-            .collect()
+        let attribute = |(key, value): (&String, &String)| {
+            (format!("{prefix}.{key}").into(), AttributeValue::Text(value.clone()))
+        };
+        present.map(attribute).collect()
     }
 }
 
 /// A source's thread: rounds of lookups, for as long as any workload waits for it.
 async fn serve(naming: &Naming, index: usize, mut queue: mpsc::Receiver<Arc<PendingWorkload>>) {
-    let (source, bit) = (&naming.sources[index], 1 << index);
+    let source = &naming.sources[index];
+    let bit = 1 << index;
     let place = source.path().display();
-    let (mut pending, mut pause, mut failing) = (Vec::new(), PAUSE, false);
-    let (mut renamable, mut renames) = (Vec::new(), tokio::time::interval(RENAME_PERIOD));
+    let mut pending = Vec::new();
+    let mut pause = PAUSE;
+    let mut failing = false;
+    let mut renamable = Vec::new();
+    let mut renames = tokio::time::interval(RENAME_PERIOD);
     renames.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         let idle = pending.is_empty();
@@ -199,15 +212,18 @@ async fn serve(naming: &Naming, index: usize, mut queue: mpsc::Receiver<Arc<Pend
                 Ok(replies) => {
                     debug!("asked {place} about {} workloads", replies.len());
                     for (workload, reply) in pending.iter().zip(replies) {
-                        let has_name = reply.container_name().is_some();
-                        renamable.extend(has_name.then(|| Arc::downgrade(workload)));
+                        if reply.container_name().is_some() {
+                            renamable.push(Arc::downgrade(workload));
+                        }
                         workload.add_reply(bit, reply);
                     }
-                    if std::mem::take(&mut failing) {
+                    if failing {
+                        failing = false;
                         info!("{place} gives names again");
                     }
                 }
-                Err(err) if !std::mem::replace(&mut failing, true) => {
+                Err(err) if !failing => {
+                    failing = true;
                     let cause = err.root_cause();
                     warn!("no names from {place}: {cause}; new containers may go by their ids");
                 }
@@ -234,7 +250,9 @@ async fn follow_renames(
     let wanted: Vec<_> = live.iter().map(|workload| &*workload.identity).collect();
     if let Ok(Ok(replies)) = timeout(naming.wait, source.look_up(&wanted, naming)).await {
         for (workload, reply) in live.iter().zip(replies) {
-            reply.container_name().inspect(|name| workload.rename(name));
+            if let Some(name) = reply.container_name() {
+                workload.rename(name);
+            }
         }
     }
 }
