@@ -1,33 +1,45 @@
 //! For each sample of a victim, how many threads of each workload ran beside it on average.
+//! That number is the sample's exposure to the workload.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
 use crate::Run;
 
+/// Samples are compared only within a stretch of this length, in which little else changes.
 const STRETCH_NS: u64 = 40_000_000;
 
-/// Those that ran longest have columns. The rest ran too little to be told from noise.
+/// Only this many workloads get columns: those that ran longest. The rest ran too little to be told
+/// from noise.
 const MOST_NEIGHBOURS: usize = 128;
 
 /// A longer sample says little of who ran beside which part of it.
 const LONGEST_SAMPLE_NS: u32 = 20_000_000;
 
-/// The layout of a sample's exposures: one for each workload elsewhere on the cache, then with SMT one for
-/// each on the same core, and last the share of a millisecond that starting cold is spread over.
+/// A sample's weight is its length in milliseconds, or in millions of cycles.
+const UNITS_PER_WEIGHT: f64 = 1e6;
+
+const NS_PER_MS: f64 = 1e6;
+
+/// The layout of a sample's exposures. First comes a column for each workload's threads elsewhere on
+/// the cache. With SMT, a column follows for each workload's threads on the same core. The last column
+/// stands for starting with a cold cache: in the first sample after a switch it is one over the length
+/// in milliseconds, and in the others zero.
 pub struct Columns {
-    /// The longest running first.
+    /// The workloads that have columns, the longest running first.
     pub workloads: Vec<usize>,
+    /// Each workload's index in `workloads`.
     position: Vec<Option<usize>>,
     pub has_smt: bool,
     pub is_per_cycle: bool,
 }
 
 pub struct Exposures<'a> {
-    /// By their starts.
+    /// The runs, in order of their starts.
     runs: &'a [Run],
-    /// Positions in `runs`, by their ends.
+    /// Indices into `runs`, in order of their ends.
     endings: Vec<u32>,
+    /// For each CPU, the other CPUs of its core.
     siblings: Vec<Vec<usize>>,
     columns: &'a Columns,
 }
@@ -52,40 +64,76 @@ pub struct Sample<'a> {
 #[derive(Clone, Default)]
 struct OpenRun {
     run: Option<usize>,
-    /// Each workload's running time as it began.
+    /// Each workload's running time when this run began.
     totals_ns: Vec<f64>,
-    /// The columns of those that have run on its core since, and for how long.
+    /// The columns of the workloads that have run on the same core since then, and for how long.
     beside: Vec<(usize, f64)>,
+}
+
+/// Each workload's total running time, which is `offset + threads × now` between one start or end of
+/// a run and the next. Its difference over a sample is therefore exact.
+struct RunningTimes {
+    offsets_ns: Vec<f64>,
+    threads: Vec<f64>,
+}
+
+impl RunningTimes {
+    fn new(workloads: usize) -> Self {
+        Self { offsets_ns: vec![0.0; workloads], threads: vec![0.0; workloads] }
+    }
+
+    fn start_thread(&mut self, column: usize, now_ns: f64) {
+        self.offsets_ns[column] -= now_ns;
+        self.threads[column] += 1.0;
+    }
+
+    fn stop_thread(&mut self, column: usize, now_ns: f64) {
+        self.offsets_ns[column] += now_ns;
+        self.threads[column] -= 1.0;
+    }
+
+    fn totals_ns(&self, now_ns: f64) -> impl Iterator<Item = f64> {
+        self.offsets_ns
+            .iter()
+            .zip(&self.threads)
+            .map(move |(offset_ns, threads)| offset_ns + threads * now_ns)
+    }
 }
 
 impl Columns {
     pub fn of(runs: &[Run], cores: &[u32]) -> Self {
-        let mut running_ns =
-            vec![0; runs.iter().map(|run| usize::from(run.workload) + 1).max().unwrap_or(0)];
-        runs.iter().for_each(|run| running_ns[usize::from(run.workload)] += u64::from(run.ns));
-        let mut workloads = Vec::from_iter((0..running_ns.len()).filter(|it| running_ns[*it] != 0));
-        workloads.sort_by_key(|it| Reverse(running_ns[*it]));
-        workloads.truncate(MOST_NEIGHBOURS);
-        let mut position = vec![None; running_ns.len()];
-        workloads.iter().enumerate().for_each(|(at, workload)| position[*workload] = Some(at));
-        let counted = || runs.iter().filter(|run| run.progress.is_some());
-        Self {
-            workloads,
-            position,
-            has_smt: HashSet::<_>::from_iter(cores).len() < cores.len(),
-            is_per_cycle: 2 * counted().filter(|run| run.cycles.is_some()).count()
-                > counted().count(),
+        let workload_count =
+            runs.iter().map(|run| usize::from(run.workload) + 1).max().unwrap_or(0);
+        let mut running_ns = vec![0; workload_count];
+        for run in runs {
+            running_ns[usize::from(run.workload)] += u64::from(run.ns);
         }
+        let mut workloads: Vec<_> =
+            (0..workload_count).filter(|&workload| running_ns[workload] != 0).collect();
+        workloads.sort_by_key(|&workload| Reverse(running_ns[workload]));
+        workloads.truncate(MOST_NEIGHBOURS);
+        let mut position = vec![None; workload_count];
+        for (at, &workload) in workloads.iter().enumerate() {
+            position[workload] = Some(at);
+        }
+
+        let has_smt = HashSet::<_>::from_iter(cores).len() < cores.len();
+        let with_progress = || runs.iter().filter(|run| run.progress.is_some());
+        let with_cycles = with_progress().filter(|run| run.cycles.is_some()).count();
+        let most_have_cycles = 2 * with_cycles > with_progress().count();
+        Self { workloads, position, has_smt, is_per_cycle: most_have_cycles }
     }
 
     pub fn len(&self) -> usize {
         self.cold_start() + 1
     }
 
+    /// The column for starting with a cold cache.
     pub fn cold_start(&self) -> usize {
         self.workloads.len() * (1 + usize::from(self.has_smt))
     }
 
+    /// A workload's columns: none, one, or with SMT two.
     pub fn of_workload(&self, workload: usize) -> impl Iterator<Item = usize> {
         self.position[workload]
             .into_iter()
@@ -114,87 +162,117 @@ impl<'a> Exposures<'a> {
         let mut endings = Vec::from_iter(0..runs.len() as u32);
         endings.sort_by_key(|at| end_ns(&runs[*at as usize]));
         let siblings = |cpu: usize| {
-            (0..cores.len()).filter(|it| *it != cpu && cores[*it] == cores[cpu]).collect()
+            (0..cores.len()).filter(|&other| other != cpu && cores[other] == cores[cpu]).collect()
         };
         Self { runs, endings, siblings: (0..cores.len()).map(siblings).collect(), columns }
     }
 
-    /// Goes through the starts and the ends of all runs in order. A workload's running time up to `t` is then
-    /// `offset + threads × t`, and its difference over a sample is exact.
+    /// Calls `visit` with each block of the victims' samples. It goes through the starts and the ends of
+    /// all runs in order of time.
     pub fn for_each_block(&self, victims: &[usize], mut visit: impl FnMut(&Block<'_>)) {
         let Self { runs, columns, .. } = *self;
-        let (count, origin_ns) =
-            (columns.workloads.len(), runs.first().map_or(0, |first| first.start_ns));
+        let origin_ns = runs.first().map_or(0, |first| first.start_ns);
         let is_victim = columns.by_workload(victims, |_| ());
         let is_sample = |run: &Run| {
             is_victim[usize::from(run.workload)].is_some() && self.weight(run).is_some()
         };
-        let column = |run: &Run| columns.position[usize::from(run.workload)];
-        let (mut offsets_ns, mut threads) = (vec![0.0; count], vec![0.0; count]);
+        let column_of = |run: &Run| columns.position[usize::from(run.workload)];
+        let mut times = RunningTimes::new(columns.workloads.len());
         let mut open = vec![OpenRun::default(); self.siblings.len()];
-        let (mut starts, mut stretch) = (runs.iter().enumerate().peekable(), 0);
-        let (mut samples, mut exposures) = (Vec::new(), Vec::<f32>::new());
+        let mut starts = runs.iter().enumerate().peekable();
+        let mut stretch = 0;
+        let mut samples = Vec::new();
+        let mut exposures = Vec::<f32>::new();
 
-        for (at, run) in self
-            .endings
-            .iter()
-            .map(|at| (*at as usize, &runs[*at as usize]))
-            .filter(|it| it.1.ns != 0)
-        {
-            while let Some((at, next)) = starts.next_if(|(_, next)| next.start_ns < end_ns(run)) {
-                let (now, open) =
-                    ((next.start_ns - origin_ns) as f64, &mut open[usize::from(next.cpu)]);
-                if let Some(column) = column(next).filter(|_| next.ns != 0) {
-                    (offsets_ns[column], threads[column]) =
-                        (offsets_ns[column] - now, threads[column] + 1.0);
+        for &at in &self.endings {
+            let at = at as usize;
+            let run = &runs[at];
+            if run.ns == 0 {
+                continue;
+            }
+
+            // Open every run that starts before this one ends.
+            while let Some((next_at, next)) =
+                starts.next_if(|(_, next)| next.start_ns < end_ns(run))
+            {
+                let now_ns = (next.start_ns - origin_ns) as f64;
+                if let Some(column) = column_of(next)
+                    && next.ns != 0
+                {
+                    times.start_thread(column, now_ns);
                 }
-                open.run = Some(at).filter(|_| next.ns != 0);
-                open.beside.clear();
-                open.totals_ns.clear();
+                let opened = &mut open[usize::from(next.cpu)];
+                opened.run = (next.ns != 0).then_some(next_at);
+                opened.beside.clear();
+                opened.totals_ns.clear();
                 if is_sample(next) {
-                    open.totals_ns.extend(
-                        offsets_ns
-                            .iter()
-                            .zip(&threads)
-                            .map(|(offset, threads)| offset + threads * now),
-                    );
+                    opened.totals_ns.extend(times.totals_ns(now_ns));
                 }
             }
-            let (now, cpu) = ((end_ns(run) - origin_ns) as f64, usize::from(run.cpu));
+
+            // Note for how long this run has shared its core with each that is still open.
+            let cpu = usize::from(run.cpu);
             for &sibling in &self.siblings[cpu] {
                 let Some(other) = open[sibling].run.map(|at| &runs[at]) else { continue };
                 let together_ns = (end_ns(run) - run.start_ns.max(other.start_ns)) as f64;
-                open[cpu].beside.extend(column(other).map(|column| (column, together_ns)));
-                open[sibling].beside.extend(column(run).map(|column| (column, together_ns)));
-            }
-            if (end_ns(run) - origin_ns) / STRETCH_NS != stretch {
-                self.visit_stretch(stretch, &mut samples, &exposures, &mut visit);
-                (stretch, _) = ((end_ns(run) - origin_ns) / STRETCH_NS, exposures.clear());
-            }
-            if open[cpu].run.take_if(|open| *open == at).is_some() && is_sample(run) {
-                let (first, per_ns) = (exposures.len(), 1.0 / f64::from(run.ns));
-                let totals = offsets_ns.iter().zip(&threads).zip(&open[cpu].totals_ns);
-                exposures.extend(totals.map(|((offset, threads), before)| {
-                    ((offset + threads * now - before) * per_ns) as f32
-                }));
-                exposures.resize(first + columns.len(), 0.0);
-                for &(column, ns) in &open[cpu].beside {
-                    exposures[first + column] -= (ns * per_ns) as f32;
-                    exposures[first + count + column] += (ns * per_ns) as f32;
+                if let Some(column) = column_of(other) {
+                    open[cpu].beside.push((column, together_ns));
                 }
-                exposures[first + columns.cold_start()] =
-                    if run.is_first { (1e6 * per_ns) as f32 } else { 0.0 };
-                samples.push((run, first));
+                if let Some(column) = column_of(run) {
+                    open[sibling].beside.push((column, together_ns));
+                }
             }
-            if let Some(column) = column(run) {
-                (offsets_ns[column], threads[column]) =
-                    (offsets_ns[column] + now, threads[column] - 1.0);
+
+            let elapsed_ns = end_ns(run) - origin_ns;
+            if elapsed_ns / STRETCH_NS != stretch {
+                self.visit_stretch(stretch, &mut samples, &exposures, &mut visit);
+                stretch = elapsed_ns / STRETCH_NS;
+                exposures.clear();
+            }
+
+            // Close the run.
+            let now_ns = elapsed_ns as f64;
+            if open[cpu].run == Some(at) {
+                open[cpu].run = None;
+                if is_sample(run) {
+                    samples.push((run, exposures.len()));
+                    self.append_exposures(run, &open[cpu], times.totals_ns(now_ns), &mut exposures);
+                }
+            }
+            if let Some(column) = column_of(run) {
+                times.stop_thread(column, now_ns);
             }
         }
         self.visit_stretch(stretch, &mut samples, &exposures, &mut visit);
     }
 
-    /// Each of `samples` has the place of its exposures. It is left empty.
+    /// Appends a value for each column, for a sample that ends with the running times at `totals_ns`.
+    fn append_exposures(
+        &self,
+        run: &Run,
+        open: &OpenRun,
+        totals_ns: impl Iterator<Item = f64>,
+        exposures: &mut Vec<f32>,
+    ) {
+        let first = exposures.len();
+        let per_ns = 1.0 / f64::from(run.ns);
+        let during_ns =
+            totals_ns.zip(&open.totals_ns).map(|(after_ns, before_ns)| after_ns - before_ns);
+        exposures.extend(during_ns.map(|ns| (ns * per_ns) as f32));
+        exposures.resize(first + self.columns.len(), 0.0);
+
+        let row = &mut exposures[first..];
+        // Time on the same core moves from a workload's first column to its second.
+        for &(column, ns) in &open.beside {
+            row[column] -= (ns * per_ns) as f32;
+            row[self.columns.workloads.len() + column] += (ns * per_ns) as f32;
+        }
+        row[self.columns.cold_start()] =
+            if run.is_first { (NS_PER_MS * per_ns) as f32 } else { 0.0 };
+    }
+
+    /// Groups one stretch's samples into blocks, visits those, and empties `samples`. Each sample comes
+    /// with the index at which its values start in `exposures`.
     fn visit_stretch(
         &self,
         stretch: u64,
@@ -212,11 +290,8 @@ impl<'a> Exposures<'a> {
                     block.iter().map(|(run, _)| count(run).map(f64::from)).sum::<Option<f64>>();
                 sum.filter(|sum| *sum > 0.0).map(|sum| sum / all_weight)
             };
-            let (Some(mean_progress), mean_misses) =
-                (mean(|run| run.progress), mean(|run| run.misses))
-            else {
-                continue;
-            };
+            let Some(mean_progress) = mean(|run| run.progress) else { continue };
+            let mean_misses = mean(|run| run.misses);
             let sample = |&(run, first): &(&Run, usize)| {
                 let above = |count: Option<u32>, mean: f64| {
                     f64::from(count.unwrap_or(0)) / weight(run) / mean - 1.0
@@ -240,8 +315,8 @@ impl<'a> Exposures<'a> {
     /// `None` if the run is no sample of progress.
     fn weight(&self, run: &Run) -> Option<f64> {
         let length = if self.columns.is_per_cycle { run.cycles? } else { run.ns };
-        (run.progress.is_some() && length != 0 && run.ns <= LONGEST_SAMPLE_NS)
-            .then(|| f64::from(length) / 1e6)
+        let is_sample = run.progress.is_some() && length != 0 && run.ns <= LONGEST_SAMPLE_NS;
+        is_sample.then(|| f64::from(length) / UNITS_PER_WEIGHT)
     }
 }
 

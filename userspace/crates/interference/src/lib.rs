@@ -4,8 +4,8 @@
 //! and without it is compared only within one stretch of 40 ms, one thread and one CPU, so that shared
 //! traffic, the victim's own phases and the kind of core all cancel.
 //!
-//! [`exposure`] finds who ran beside each sample. A first pass tries every neighbour by itself, and
-//! [`fit`] then takes the likeliest together. It is a crate of its own so that its simulations run
+//! [`exposure`] finds who ran beside each sample. [`screening`] tries every neighbour by itself, and
+//! [`fit`] then takes the likeliest together. This is a crate of its own so that its simulations run
 //! optimised. It knows no kernel, no clock and no names.
 
 #![forbid(unsafe_code)]
@@ -36,7 +36,7 @@ pub struct Run {
     pub cpu: u16,
     /// Whether the thread had just been switched in.
     pub is_first: bool,
-    /// With no progress, it only says who held the CPU.
+    /// The count of the progress event. A run without one only says who held the CPU.
     pub progress: Option<u32>,
     pub cycles: Option<u32>,
     pub misses: Option<u32>,
@@ -50,11 +50,12 @@ pub struct Estimate {
     pub is_conclusive: bool,
     /// Whether progress was taken for each cycle, which a change of frequency leaves alone.
     pub is_per_cycle: bool,
-    /// The costliest first.
+    /// The neighbours that surely slow it, the costliest first.
     pub effects: Vec<Effect>,
     /// Neighbours that ran nearly throughout, and so gave too little to compare.
     pub always_running: Vec<usize>,
-    /// Whether it is surely slower beside neighbours that always run together, so that none can be named.
+    /// Whether the victim is surely slower beside some neighbours that always run together, so that
+    /// none of them can be named.
     pub has_twins: bool,
 }
 
@@ -73,7 +74,8 @@ pub struct Effect {
     pub misses_factor: Option<f64>,
 }
 
-/// `runs` are those of CPUs that share a cache, and `cores` gives each CPU's core. It sorts `runs`.
+/// Estimates who slows each of the workloads that ran longest. `runs` are those of CPUs that share a
+/// cache, and `cores` gives each CPU's core. It sorts `runs`.
 pub fn estimate(runs: &mut [Run], cores: &[u32]) -> Vec<Estimate> {
     runs.sort_unstable_by_key(|run| run.start_ns);
     let columns = Columns::of(runs, cores);
@@ -82,26 +84,30 @@ pub fn estimate(runs: &mut [Run], cores: &[u32]) -> Vec<Estimate> {
 
     let mut screenings = columns.by_workload(&victims, |victim| Screening::new(victim, &columns));
     exposures.for_each_block(&victims, |block| {
-        screenings[block.victim].iter_mut().for_each(|it| it.add(block))
+        if let Some(screening) = &mut screenings[block.victim] {
+            screening.add(block);
+        }
     });
-    let screening = |victim: usize| screenings[victim].as_ref();
-    let mut fits = columns.by_workload(&victims, |victim| {
-        screening(victim).and_then(|it| JointFit::new(it, &columns))
-    });
-    let suspected = Vec::from_iter(
-        victims.iter().copied().filter(|victim| matches!(fits[*victim], Some(Some(_)))),
-    );
-    if !suspected.is_empty() {
-        exposures.for_each_block(&suspected, |block| {
-            fits[block.victim].iter_mut().flatten().for_each(|it| it.add(block))
+
+    // Only a victim that has suspects gets a fit, which takes a second pass.
+    let mut fits: Vec<Option<JointFit>> =
+        screenings.iter().map(|screening| JointFit::new(screening.as_ref()?, &columns)).collect();
+    let with_suspects: Vec<_> =
+        victims.iter().copied().filter(|&victim| fits[victim].is_some()).collect();
+    if !with_suspects.is_empty() {
+        exposures.for_each_block(&with_suspects, |block| {
+            if let Some(fit) = &mut fits[block.victim] {
+                fit.add(block);
+            }
         });
     }
 
     let estimate = |screening: &Screening| {
-        let fit = fits[screening.victim].as_ref().and_then(Option::as_ref);
+        let fit = fits[screening.victim].as_ref();
         let effects = fit.map(|fit| fit.effects(screening, &columns)).unwrap_or_default();
         let mut always_running = screening.always_running(&columns);
-        always_running.retain(|neighbour| effects.iter().all(|it| it.neighbour != *neighbour));
+        always_running
+            .retain(|neighbour| effects.iter().all(|effect| effect.neighbour != *neighbour));
         Estimate {
             victim: screening.victim,
             is_conclusive: screening.is_conclusive(),

@@ -6,11 +6,15 @@ use crate::exposure::{Block, Columns};
 const LEAST_STRETCHES: usize = 20;
 const LEAST_SAMPLES: usize = 200;
 
-/// A neighbour always runs, or nearly, if it has this many threads running, and they vary less than this within
-/// stretches.
+/// A neighbour counts as always running if its mean number of running threads is above the first of
+/// these, and the variance of that number within blocks is below the second.
 const ALWAYS_THREADS: f64 = 0.5;
 const ALWAYS_VARIANCE: f64 = 0.04;
 
+/// A variance below this may be nothing but rounding.
+const ROUNDING_VARIANCE: f64 = 1e-4;
+
+/// One victim's sums for every column.
 pub struct Screening {
     pub victim: usize,
     weight: f64,
@@ -24,29 +28,30 @@ pub struct Screening {
 
 #[derive(Clone, Copy, Default)]
 struct ColumnSums {
+    /// The weighted sums of the exposure and of its square.
     exposure: f64,
     squares: f64,
-    /// Of the deviations from each block's mean: their squares, and the mean weighted by those.
+    /// The weighted sum of the squared deviations from each block's mean exposure.
     contrast: f64,
+    /// The sum of the blocks' mean exposures, each weighted by its contrast.
     contrasted_exposure: f64,
-    /// Each block's covariance with the progress, and its square.
+    /// The sums of each block's covariance with the progress, and of its square.
     score: f64,
     score_squares: f64,
 }
 
 impl Screening {
     pub fn new(victim: usize, columns: &Columns) -> Self {
-        let (sums, scratch) = (
-            vec![ColumnSums::default(); columns.len()],
-            [(); 3].map(|()| vec![0.0; columns.len()]),
-        );
+        let sums = vec![ColumnSums::default(); columns.len()];
+        let scratch = std::array::from_fn(|_| vec![0.0; columns.len()]);
         Self { victim, weight: 0.0, samples: 0, stretches: 0, last_stretch: None, sums, scratch }
     }
 
     pub fn add(&mut self, block: &Block<'_>) {
         let [exposures, squares, scores] = &mut self.scratch;
         for sample in &block.samples {
-            let (weight, progress) = (sample.weight as f32, sample.progress as f32);
+            let weight = sample.weight as f32;
+            let progress = sample.progress as f32;
             let sums = exposures.iter_mut().zip(squares.iter_mut()).zip(scores.iter_mut());
             for (((exposure, square), score), value) in sums.zip(sample.exposures) {
                 *exposure += weight * value;
@@ -56,18 +61,24 @@ impl Screening {
         }
         let weight = block.weight();
         for (at, sums) in self.sums.iter_mut().enumerate() {
-            let [exposure, square, score] =
-                self.scratch.each_mut().map(|it| f64::from(std::mem::take(&mut it[at])));
+            let [exposure, square, score] = self
+                .scratch
+                .each_mut()
+                .map(|of_block| f64::from(std::mem::take(&mut of_block[at])));
             let contrast = (square - exposure * exposure / weight).max(0.0);
-            (sums.exposure, sums.squares) = (sums.exposure + exposure, sums.squares + square);
+            sums.exposure += exposure;
+            sums.squares += square;
             sums.contrast += contrast;
             sums.contrasted_exposure += contrast * exposure / weight;
-            (sums.score, sums.score_squares) =
-                (sums.score + score, sums.score_squares + score * score);
+            sums.score += score;
+            sums.score_squares += score * score;
         }
-        (self.weight, self.samples) = (self.weight + weight, self.samples + block.samples.len());
-        self.stretches +=
-            usize::from(self.last_stretch.replace(block.stretch) != Some(block.stretch));
+        self.weight += weight;
+        self.samples += block.samples.len();
+        if self.last_stretch != Some(block.stretch) {
+            self.last_stretch = Some(block.stretch);
+            self.stretches += 1;
+        }
     }
 
     pub fn is_conclusive(&self) -> bool {
@@ -76,7 +87,7 @@ impl Screening {
 
     /// Whether the column varied by more than rounding does.
     pub fn has_contrast(&self, column: usize) -> bool {
-        self.sums[column].contrast > 1e-4 * self.weight
+        self.sums[column].contrast > ROUNDING_VARIANCE * self.weight
     }
 
     /// By how many standard errors progress falls with the column.
@@ -93,12 +104,12 @@ impl Screening {
         self.sums[column].exposure / self.weight
     }
 
-    /// Its mean in the blocks that the comparison rests on.
+    /// The column's mean in the blocks that the comparison rests on.
     pub fn contrasted_mean(&self, column: usize) -> f64 {
         self.sums[column].contrasted_exposure / self.sums[column].contrast
     }
 
-    /// How many threads there are when there are any.
+    /// How many of the column's threads run at once, at the times when any does.
     pub fn threads(&self, column: usize) -> f64 {
         (self.sums[column].squares / self.sums[column].exposure).max(1.0)
     }
@@ -108,15 +119,11 @@ impl Screening {
             let sum = |of: fn(&ColumnSums) -> f64| {
                 columns.of_workload(*neighbour).map(|at| of(&self.sums[at])).sum::<f64>()
             };
-            sum(|it| it.exposure) > ALWAYS_THREADS * self.weight
-                && sum(|it| it.contrast) < ALWAYS_VARIANCE * self.weight
+            sum(|sums| sums.exposure) > ALWAYS_THREADS * self.weight
+                && sum(|sums| sums.contrast) < ALWAYS_VARIANCE * self.weight
         };
-        columns
-            .workloads
-            .iter()
-            .copied()
-            .filter(|it| *it != self.victim)
-            .filter(always_runs)
-            .collect()
+        let neighbours =
+            columns.workloads.iter().copied().filter(|&workload| workload != self.victim);
+        neighbours.filter(always_runs).collect()
     }
 }

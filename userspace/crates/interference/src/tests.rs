@@ -7,58 +7,63 @@ use crate::{Effect, Estimate, Run, estimate};
 
 const CASES: u64 = 1000;
 
-/// What `suspects` takes.
+/// The method by correlation names a workload whose correlation is this or lower.
 const CORRELATION: f64 = -0.7;
 
 fn of_victim(runs: &mut [Run], cores: &[u32]) -> Estimate {
-    estimate(runs, cores).into_iter().find(|it| it.victim == VICTIM).unwrap()
+    estimate(runs, cores).into_iter().find(|estimate| estimate.victim == VICTIM).unwrap()
 }
 
-/// A third have it on the victim's core, a third elsewhere, and a third have two. Each slows it by 10 to 40%.
+/// A third of the cases have an antagonist on the victim's core, a third have one elsewhere, and a
+/// third have two. Each slows the victim by 10 to 40%.
 #[test]
 fn the_antagonist_comes_first_and_its_interval_holds_the_truth() {
-    let (mut first, mut both, mut innocent, mut by_correlation, mut held, mut intervals) =
-        (0, 0, 0, 0, 0, 0);
+    let mut first = 0;
+    let mut all_ahead = 0;
+    let mut innocent = 0;
+    let mut by_correlation = 0;
+    let mut held = 0;
+    let mut intervals = 0;
     for seed in 0..CASES {
         let mut rng = Rng::with_seed(seed);
-        let (workload, cpus) =
-            (rng.usize(1..WORKLOADS - 1), [&[1][..], &[9], &[9, 17]][seed as usize % 3]);
+        let workload = rng.usize(1..WORKLOADS - 1);
+        let cpus = [&[1][..], &[9], &[9, 17]][seed as usize % 3];
         let antagonist =
             |(workload, &cpu)| Antagonist { workload, cpu, slowdown: 0.1 + 0.3 * rng.f64() };
         let antagonists = Vec::from_iter((workload..).zip(cpus).map(antagonist));
-        let truth = |workload| antagonists.iter().find(|it| it.workload == workload);
+        let truth =
+            |workload| antagonists.iter().find(|antagonist| antagonist.workload == workload);
         let mut host = Host::simulate(&mut rng, &antagonists);
         by_correlation += u64::from(truth(host.correlations()[0].0).is_some());
         let effects = of_victim(&mut host.runs, &cores()).effects;
-        let leading = effects
-            .iter()
-            .take(antagonists.len())
-            .filter(|it| truth(it.neighbour).is_some())
-            .count();
-        first += u64::from(effects.first().is_some_and(|it| truth(it.neighbour).is_some()));
-        both += u64::from(leading == antagonists.len());
-        innocent += u64::from(effects.iter().any(|it| truth(it.neighbour).is_none()));
-        for (Effect { low, high, .. }, truth) in
-            effects.iter().filter_map(|it| Some((it, truth(it.neighbour)?)))
-        {
-            (held, intervals) =
-                (held + u64::from((*low..=*high).contains(&truth.slowdown)), intervals + 1);
+        let is_guilty = |effect: &Effect| truth(effect.neighbour).is_some();
+        let leading =
+            effects.iter().take(antagonists.len()).filter(|effect| is_guilty(effect)).count();
+        first += u64::from(effects.first().is_some_and(is_guilty));
+        all_ahead += u64::from(leading == antagonists.len());
+        innocent += u64::from(!effects.iter().all(is_guilty));
+        for effect in &effects {
+            if let Some(antagonist) = truth(effect.neighbour) {
+                held += u64::from((effect.low..=effect.high).contains(&antagonist.slowdown));
+                intervals += 1;
+            }
         }
     }
     println!(
-        "of {CASES}: first in {first}, all ahead of any other in {both}, an innocent named in {innocent}"
+        "of {CASES}: first in {first}, all ahead of any other in {all_ahead}, an innocent named in {innocent}"
     );
     println!(
         "{held} of {intervals} intervals hold the truth; by correlation, first in {by_correlation}"
     );
-    assert!(both >= CASES * 95 / 100 && innocent < CASES / 100);
+    assert!(all_ahead >= CASES * 95 / 100 && innocent < CASES / 100);
     // Two and a half standard errors of a share of 95%.
     assert!((held as f64 / intervals as f64 - 0.95).abs() < 0.015);
 }
 
 #[test]
 fn nobody_is_named_where_nobody_slows_it() {
-    let (mut named, mut by_correlation) = (0, 0);
+    let mut named = 0;
+    let mut by_correlation = 0;
     for seed in CASES..2 * CASES {
         let mut host = Host::simulate(&mut Rng::with_seed(seed), &[]);
         by_correlation += u64::from(host.correlations()[0].1 <= CORRELATION);
@@ -80,17 +85,17 @@ fn by_the_millisecond(
     runs: impl Fn(&mut Rng) -> [bool; 2],
     counts: impl Fn([bool; 2]) -> [Option<f64>; 3],
 ) -> Estimate {
-    let (mut rng, mut all) = (Rng::with_seed(1), Vec::new());
+    let mut rng = Rng::with_seed(1);
+    let mut all = Vec::new();
     for start_us in (0..ms).map(|at| 1000 * at) {
         let running = runs(&mut rng);
-        all.extend(
-            [1, 2]
-                .into_iter()
-                .filter(|it| running[it - 1])
-                .map(|it| occupancy(it, it, start_us, 1000)),
-        );
+        for workload in [1, 2] {
+            if running[workload - 1] {
+                all.push(occupancy(workload, workload, start_us, 1000));
+            }
+        }
         let [progress, cycles, misses] =
-            counts(running).map(|it| Some((1e6 * it? * (0.98 + 0.04 * rng.f64())) as u32));
+            counts(running).map(|rate| Some((1e6 * rate? * (0.98 + 0.04 * rng.f64())) as u32));
         all.push(Run {
             progress,
             cycles,
