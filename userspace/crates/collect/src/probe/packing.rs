@@ -121,7 +121,7 @@ impl<'a> GroupTrials<'a> {
                 fits.push(Fit::Runs);
             }
             self.wait_for_turns(&mut waiting);
-            for (at, _, _group) in waiting {
+            for (at, ..) in waiting {
                 fits[at] = Fit::Crowded;
             }
         }
