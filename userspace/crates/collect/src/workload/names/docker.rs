@@ -48,9 +48,7 @@ struct Actor {
 }
 
 pub async fn look_up(socket: &Path, wanted: &[&Identity], naming: &Naming) -> Result<Vec<Reply>> {
-    // reqwest insists on a provider even for plain HTTP. The exporter may have installed it.
-    #[expect(deprecated, reason = "no cipher is ever used here")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    // reqwest insists on a rustls provider even for plain HTTP, and relies on `main` to install it.
     let client = Client::builder().unix_socket(socket).redirect(redirect::Policy::none());
     let client = client.tls_certs_only([]).build()?;
     let mut ids: Vec<_> =
@@ -147,6 +145,9 @@ mod tests {
 
     /// The reply about a container, from a server that answers with each of `bodies` in turn.
     async fn ask(bodies: &[&str]) -> Result<Reply> {
+        // In the binary, `main` does this. Another test may have done it already.
+        #[expect(deprecated, reason = "no cipher is ever used here")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
         let dir = tempfile::tempdir()?;
         let identity = Identity::of("/docker/ID");
         let id = identity.container_id.as_deref().unwrap();
