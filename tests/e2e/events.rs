@@ -9,6 +9,7 @@ use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::load::Process;
 use cgmeter_tests::receiver::{Protocol, Receiver};
 use cgmeter_tests::scenarios::{self, json_lines};
+use cgmeter_tests::task_clock::TaskClock;
 use cgmeter_tests::{close, close_or_off, host};
 use rustix::thread::CapabilitySet;
 use serde_json::json;
@@ -172,9 +173,11 @@ fn an_event_of_one_kind_of_core_is_not_extrapolated_to_the_other() -> Result<()>
     let agent =
         Agent::stat(&format!("--sysfs-root {} -e ticks,cpu_core/ticks/", root.path().display()))?;
     let steal = host::Steal::start()?;
+let task_clock = TaskClock::of_new_children()?;
     Process::load(&both, "burn 200000 --cpu 0")?.finish()?;
     Process::load(&both, &format!("burn 600000 --cpu {last}"))?.finish()?;
-    // Moved only once it is pinned, so that it never runs on a big core in its cgroup.
+    let on_cpu_s = task_clock.seconds()?;
+// Moved only once it is pinned, so that it never runs on a big core in its cgroup.
     let spin = Process::load(&top, &format!("spin --cpu {last}"))?;
     top.wait_for_cpu(0.9)?;
     small.write("cgroup.procs", spin.pid())?;
@@ -182,9 +185,9 @@ fn an_event_of_one_kind_of_core_is_not_extrapolated_to_the_other() -> Result<()>
     let rows: Rows = agent.stop()?.rows()?;
 
     let (both, small) = (rows.of(&both.path), rows.of(&small.path));
-    close("on both kinds", both.count("ticks") / 1e9, both.cpu_s(), 2.0)?;
+    close("on both kinds", both.count("ticks") / 1e9, on_cpu_s, 2.0)?;
     let coverage = both.0[0].event("cpu_core/ticks/").context("absent")?.coverage;
-    close("on big cores", both.count("cpu_core/ticks/") / 1e9, coverage * both.cpu_s(), 2.0)?;
+    close("on big cores", both.count("cpu_core/ticks/") / 1e9, coverage * on_cpu_s, 2.0)?;
     // Each load also runs for a moment before it is pinned.
     close_or_off("its coverage", coverage, 0.25, 20.0, steal.seconds()? / both.cpu_s())?;
     ensure!(

@@ -12,6 +12,7 @@ pub mod pmu;
 pub mod profile;
 pub mod receiver;
 pub mod scenarios;
+pub mod task_clock;
 pub mod taskstats;
 pub mod tracer;
 

@@ -11,6 +11,7 @@ use crate::agent::{Agent, Rows, cgmeter, output};
 use crate::cgroup::Cgroup;
 use crate::load::Process;
 use crate::receiver::{Protocol, Receiver};
+use crate::task_clock::TaskClock;
 use crate::{close, close_or_above, host, wait_until};
 
 /// Arm's sysfs names, terms, a raw code, and a catalogue that the CPU's id leads to.
@@ -134,9 +135,14 @@ pub fn software_events_exported() -> Result<()> {
 /// Nine events need two groups, and each group's columns must land in their own places.
 pub fn software_events_take_turns() -> Result<()> {
     let quiet = "cs,migrations,faults,minor-faults,major-faults,alignment-faults,emulation-faults";
-    let rows = run(&format!("-e task-clock,{quiet},cpu-clock"), "burn 2000000")?;
+    let cgroup = Cgroup::fresh()?;
+let agent = Agent::stat(&format!("-e task-clock,{quiet},cpu-clock"))?;
+let on_cpu = TaskClock::of_new_children()?;
+Process::load(&cgroup, "burn 2000000")?.finish()?;
+let rows = agent.stop()?.rows()?.of(&cgroup.path);
+ensure!(rows.0.len() == 1, "{:?}", rows.0);
     for clock in ["task-clock", "cpu-clock"] {
-        close(clock, rows.count(clock) / 1e9, rows.cpu_s(), 2.0)?;
+        close(clock, rows.count(clock) / 1e9, on_cpu.seconds()?, 2.0)?;
         let coverage = rows.0[0].event(clock).context("absent")?.coverage;
         ensure!((0.2..0.8).contains(&coverage), "{clock} has a coverage of {coverage}");
     }
