@@ -15,6 +15,7 @@ pub mod scenarios;
 pub mod task_clock;
 pub mod taskstats;
 pub mod tracer;
+pub mod why;
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;

@@ -8,6 +8,7 @@ use serde_json::Value;
 use crate::agent::{Agent, Rows, cgmeter, output, prompt};
 use crate::cgroup::Cgroup;
 use crate::load::{Process, pin};
+use crate::why::without_steal;
 use crate::{close, close_or_off, host, quantile, wait_until};
 
 /// Three threads against one take CPU time 3 to 1. A fourth workload has a CPU of its own.
@@ -121,7 +122,8 @@ pub fn born_during_the_start() -> Result<()> {
 pub fn undisturbed_sleeper() -> Result<()> {
     let sleeper = Cgroup::fresh()?;
     let _load = Process::load(&sleeper, "spin --fifo 60 --burn-us 200 --sleep-us 10000")?;
-    expect_verdict(&observe(&sleeper, "2s")?.1, "none")
+    let verdict = without_steal(|| Ok(observe(&sleeper, "2s")?.1))?;
+expect_verdict(&verdict, "none")
 }
 
 pub fn starved_throughout() -> Result<()> {

@@ -26,7 +26,8 @@ pub use self::sleeps::*;
 use crate::agent::{as_nobody, cgmeter, output};
 use crate::cgroup::Cgroup;
 use crate::load::{Process, pin};
-use crate::{host, wait_for, wait_until};
+use crate::why::without_steal;
+use crate::{host, wait_until};
 
 /// One object of `why --format json`.
 struct Answer(Value);
@@ -52,19 +53,12 @@ fn why(subject: &Cgroup) -> Result<Answer> {
     ask(&format!("{} --duration 2500ms", subject.path))
 }
 
-/// On a shared machine the hypervisor can be the worst cause for a while, which `/proc/stat` then confirms.
 fn ask(args: &str) -> Result<Answer> {
-    wait_for("the hypervisor to leave the CPUs alone", || {
-        let steal = host::Steal::start()?;
-        let json = output(&mut agent(&format!("why {args} --format json")))?.succeeded()?.stdout;
-        let answer = Answer::parse(&json)?;
-        let is_steal = answer.0["verdict"] == "steal";
-        answer.require(
-            "real steal",
-            !is_steal || answer.0["causes"][0]["seconds"].as_f64() <= Some(steal.seconds()?),
-        )?;
-        Ok((!is_steal).then_some(answer))
-    })
+let answer = without_steal(|| {
+let json = output(&mut agent(&format!("why {args} --format json")))?.succeeded()?.stdout;
+Ok(Answer::parse(&json)?.0)
+})?;
+Ok(Answer(answer))
 }
 
 /// It may be stalled, but by nobody else and at no limit.
