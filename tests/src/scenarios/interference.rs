@@ -75,16 +75,18 @@ impl Stage {
         found["slowdown"].as_f64().context("no slowdown")
     }
 
-    /// Expects samples enough, no blame, and a note with these words.
-    fn clears(&self, seconds: u32, words: &str) -> Result<()> {
-        let answer = self.why(&format!("--duration {seconds}s {BY_FAULTS}"))?;
-        ensure!(
-            answer["interference"] == serde_json::json!([]) && answer["verdict"] != "interference",
-            "{answer}"
-        );
-        ensure!(answer["notes"].to_string().contains(words), "{answer}");
-        Ok(())
-    }
+    /// Expects that the victim's progress was sampled and nobody is blamed. Returns the answer.
+fn blames_nobody(&self, seconds: u32) -> Result<Value> {
+let answer = self.why(&format!("--duration {seconds}s {BY_FAULTS}"))?;
+// With too few samples, this is null.
+ensure!(answer["interference"] == serde_json::json!([]), "{answer}");
+ensure!(answer["verdict"] != "interference", "{answer}");
+Ok(answer)
+}
+}
+
+fn has_note(answer: &Value, words: &str) -> bool {
+answer["notes"].to_string().contains(words)
 }
 
 pub fn slowed_by_a_tenth() -> Result<()> {
@@ -113,20 +115,30 @@ fn slowed_by(percent: u32) -> Result<()> {
     )
 }
 
+/// The victim changes pace at random, which must cast no suspicion on a neighbour, named or not.
 pub fn phases_of_its_own() -> Result<()> {
-    Stage::start("slowed PAGE 0 --phases", "neighbour --page PAGE")?.clears(5, "")
+let answer = Stage::start("slowed PAGE 0 --phases", "neighbour --page PAGE")?.blames_nobody(5)?;
+ensure!(!has_note(&answer, "It is slower"), "{answer}");
+// Only an all-clear has this note, and steal can rightly be a cause.
+if answer["verdict"] == "none" {
+ensure!(has_note(&answer, "no neighbour was shown to slow it"), "{answer}");
+}
+Ok(())
 }
 
 pub fn slowed_by_its_own_calls() -> Result<()> {
-    Stage::start("slowed PAGE 30 --calls FIFO", "neighbour --page PAGE --called FIFO")?
-        .clears(4, "one wakes the other")
+    let stage = Stage::start("slowed PAGE 30 --calls FIFO", "neighbour --page PAGE --called FIFO")?;
+let answer = stage.blames_nobody(4)?;
+ensure!(has_note(&answer, "one wakes the other"), "{answer}");
+Ok(())
 }
 
 pub fn beside_one_that_always_runs() -> Result<()> {
     let mut stage = Stage::start("slowed PAGE 0", "spin")?;
     // With the decoy gone, nothing else takes its CPU for long.
     stage.loads.pop();
-    stage.clears(4, "antagonist always runs beside it")?;
+    let answer = stage.blames_nobody(4)?;
+ensure!(has_note(&answer, "antagonist always runs beside it"), "{answer}");
     let without_a_counter = stage.why("--duration 300ms -e cs")?;
     ensure!(without_a_counter["interference"].is_null(), "{without_a_counter}");
     Ok(())
