@@ -4,6 +4,7 @@
 //! A [scenario](scenarios) runs unchanged on this machine's kernel or in a guest.
 
 pub mod agent;
+pub mod bpf_stats;
 pub mod cgroup;
 pub mod hook;
 pub mod host;

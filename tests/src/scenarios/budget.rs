@@ -1,9 +1,13 @@
 //! What a switch costs, and the overhead budget against known counts of work.
 
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 
 use crate::agent::{Agent, cgmeter};
+use crate::bpf_stats::ProgramTimer;
 use crate::cgroup::Cgroup;
 use crate::hook::{AgentPrograms, EmptyProgram};
 use crate::load::Process;
@@ -22,7 +26,7 @@ pub fn storm_within_budget() -> Result<()> {
     let agent = Agent::start(&mut cgmeter(&flags))?;
     let steal = host::Steal::start()?;
     let (calm_wait_s, calm_switches) = run_out(&worker, &format!("burn 500000 --cpu {cpu}"))?;
-    let began = std::time::Instant::now();
+    let began = Instant::now();
     let storm = format!("ping-pong {} {trips} --faults 1 --cpu {cpu}", peer.dir.display());
     let (wait_s, switches) = run_out(&worker, &storm)?;
     let storm_s = began.elapsed().as_secs_f64();
@@ -59,6 +63,53 @@ pub fn storm_within_budget() -> Result<()> {
     )?;
     let ours = ["voluntary", "involuntary"].map(|kind| format!("cgmeter.sched.switches{{{kind}}}"));
     close("switches", ours.iter().map(|series| total(series)).sum(), calm_switches + switches, 0.01)
+}
+
+/// The default budget holds in a storm, by the kernel's timing of the programs and not by the agent's.
+pub fn budget_holds_by_the_kernels_clock() -> Result<()> {
+const BUDGET_PERCENT: f64 = 1.0;
+let (own, peer, cpu) = (Cgroup::fresh()?, Cgroup::fresh()?, host::last_cpu()?);
+let storm = format!("ping-pong {} 2000000000 --cpu {cpu}", peer.dir.display());
+let _storm = Process::load(&own, &storm)?;
+peer.wait_for_cpu(0.05)?;
+
+let budgeted = percent_beyond_the_fixed_cost("", 31)?;
+let unbudgeted = percent_beyond_the_fixed_cost("--overhead-budget off", 5)?;
+println!("beyond the fixed cost: {budgeted:.2}% of a CPU, and {unbudgeted:.2}% with no budget");
+ensure!(unbudgeted > 2.0 * BUDGET_PERCENT, "the storm is too weak to test the budget");
+ensure!(budgeted <= BUDGET_PERCENT, "that is over the budget of {BUDGET_PERCENT}%");
+Ok(())
+}
+
+/// The share of a CPU that an agent's programs take, less what they would take on the short path alone.
+///
+/// Each round times both, one just after the other, so a drift in the machine's speed cancels out.
+/// The median leaves out the few rounds in which the hypervisor took the CPU from a program.
+fn percent_beyond_the_fixed_cost(flags: &str, rounds: usize) -> Result<f64> {
+const TURN: Duration = Duration::from_millis(20);
+let agent = Agent::stat(&format!("-e page-faults,cpu-clock {flags}"))?;
+let timer = ProgramTimer::start(&agent)?;
+let mut programs = AgentPrograms::take_from(agent)?;
+let time_a_turn = || {
+let began = Instant::now();
+let before = timer.read()?;
+sleep(TURN);
+let elapsed_ns = began.elapsed().as_nanos() as f64;
+let runs = timer.read()?.since(before);
+ensure!(runs.count > 0.0, "the kernel timed no run of the programs");
+Ok((runs, elapsed_ns))
+};
+// The first turn spends whatever credit the budget has saved.
+programs.attached(time_a_turn)?;
+let mut percents = Vec::new();
+for _ in 0..rounds {
+let (fixed, _) = programs.attached_never_sampling(time_a_turn)?;
+let (runs, elapsed_ns) = programs.attached(time_a_turn)?;
+let beyond_ns = runs.time_ns - runs.count * fixed.mean_ns();
+percents.push(100.0 * beyond_ns / elapsed_ns);
+}
+println!("TMP {percents:.2?}");
+Ok(quantile(percents, 0.5))
 }
 
 /// Runs a load of one thread to its end. Returns the kernel's sums of its waits and switches.

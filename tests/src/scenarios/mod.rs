@@ -40,7 +40,7 @@ scenarios! {
     blame: blame_follows_cpu_time, quota_alone, quota_beside_a_neighbour, quota_on_migrating_sleepers,
         quota_across_migrations, own_threads, undisturbed_sleeper, starved_throughout,
         born_during_the_start;
-    budget: storm_within_budget, calm_keeps_its_coverage, storm_on_a_pmu, instructions_per_switch,
+    budget: storm_within_budget, budget_holds_by_the_kernels_clock, calm_keeps_its_coverage, storm_on_a_pmu, instructions_per_switch,
         instructions_in_the_fixed_cost;
     storms: totals_in_a_storm, samples_in_a_storm, long_waits_in_a_storm, moves_in_a_storm, brief_runs;
     profile: known_usage, known_usage_on_v1, delays_are_off, vm_at_work;
