@@ -15,6 +15,15 @@ use rustix::process::Signal;
 
 const CPU: &str = "cgmeter.cpu.time";
 
+/// What an agent holds on to.
+#[derive(Debug)]
+struct Footprint {
+    resident_mib: f64,
+    kernel_mib: f64,
+    descriptors: usize,
+}
+
+/// Starts an agent that exports to a new receiver.
 pub fn export(flags: &str) -> Result<(Receiver, Agent)> {
     let receiver = Receiver::start(Protocol::Http)?;
     let flags = format!("run -e cpu-clock --interval 300ms {flags} {}", receiver.flags());
@@ -26,32 +35,40 @@ pub fn export(flags: &str) -> Result<(Receiver, Agent)> {
 pub fn churn(parent: &Cgroup, count: usize, burn_us: u32) -> Result<()> {
     let maker = Cgroup::fresh()?;
     Process::load(&maker, &format!("churn {} {count} {burn_us}", parent.dir.display()))?
-        .finish()
-        .map(drop)
+        .finish()?;
+    Ok(())
 }
 
 pub fn burn(cgroup: &Cgroup, ms: u32) -> Result<()> {
-    Process::load(cgroup, &format!("burn {ms}000"))?.finish().map(drop)
+    Process::load(cgroup, &format!("burn {ms}000"))?.finish()?;
+    Ok(())
 }
 
 /// Allows for steal, and for the moments at each process's entry and exit that the agent
 /// and `cpu.stat` divide differently.
 pub fn check_cpu(measured_s: f64, cgroup: &Cgroup, steal: &Steal, processes: usize) -> Result<()> {
-    let (expected_s, edges_s) = (cgroup.cpu_s()?, 0.005 + 1e-4 * processes as f64);
+    let expected_s = cgroup.cpu_s()?;
+    let edges_s = 0.005 + 1e-4 * processes as f64;
     let percent = (2.0 + 100.0 * edges_s / expected_s).round();
     close_or_above("cpu_s", measured_s, expected_s, percent, steal.seconds()?)
 }
 
 #[test]
 fn ten_thousand_brief_cgroups_are_all_named_and_leave_nothing_behind() -> Result<()> {
-    let ((receiver, agent), top, steal) = (export("")?, Cgroup::fresh()?, Steal::start()?);
+    let (receiver, agent) = export("")?;
+    let top = Cgroup::fresh()?;
+    let steal = Steal::start()?;
     let settle = |parent: &Cgroup, count| {
         receiver.wait_until("every stale marker", |store| {
-            store.below(&parent.path).filter(|it| it.has_ended()).count() == count
+            store.below(&parent.path).filter(|resource| resource.has_ended()).count() == count
         })?;
         // The agent gives memory back once a second.
         receiver.endure(Mood::Accept, 8)?;
-        anyhow::Ok((agent.resident_mib()?, agent.kernel_mib()?, agent.descriptors()?.len() as f64))
+        anyhow::Ok(Footprint {
+            resident_mib: agent.resident_mib()?,
+            kernel_mib: agent.kernel_mib()?,
+            descriptors: agent.descriptors()?.len(),
+        })
     };
     // The first few let the allocators find their size.
     let warm_up = Cgroup::fresh()?;
@@ -59,9 +76,11 @@ fn ten_thousand_brief_cgroups_are_all_named_and_leave_nothing_behind() -> Result
     let before = settle(&warm_up, 1000)?;
     churn(&top, 10_000, 1000)?;
     let after = settle(&top, 10_000)?;
-    println!("resident MiB, kernel MiB and descriptors went from {before:.1?} to {after:.1?}");
+    println!("the agent went from {before:.1?} to {after:.1?}");
     // A row for each would be 6 MiB, and an account for each 20. A sweep holds two descriptors.
-    ensure!(after.0 < before.0 + 5.0 && after.1 < before.1 + 1.0 && after.2 <= before.2 + 3.0);
+    ensure!(after.resident_mib < before.resident_mib + 5.0);
+    ensure!(after.kernel_mib < before.kernel_mib + 1.0);
+    ensure!(after.descriptors <= before.descriptors + 3);
     agent.stop()?;
 
     let store = &receiver.state().store;
@@ -71,8 +90,13 @@ fn ten_thousand_brief_cgroups_are_all_named_and_leave_nothing_behind() -> Result
         ensure!(first.value == 0.0 && last.value >= 0.0005 && marker.stale, "{samples:?}");
         ensure!(resource.get("cgmeter.workload.name").starts_with("brief-"));
     }
-    check_cpu(store.below(&top.path).map(|it| it.total(CPU)).sum(), &top, &steal, 10_000)?;
-    // Less than any one of them. A long stall can leave the last moment of one unnamed.
+    check_cpu(
+        store.below(&top.path).map(|resource| resource.total(CPU)).sum(),
+        &top,
+        &steal,
+        10_000,
+    )?;
+    // A long stall can leave the last moment of a cgroup unnamed, which is less than any one of them used.
     let lost_s =
         store.total("unattributed", "cgmeter.host.cpu.time") + store.total("overflow", CPU);
     ensure!(lost_s < 0.0005, "{lost_s} s have no name");
@@ -81,7 +105,8 @@ fn ten_thousand_brief_cgroups_are_all_named_and_leave_nothing_behind() -> Result
 
 #[test]
 fn a_minimum_lifetime_folds_brief_cgroups_into_their_parent() -> Result<()> {
-    let (top, steal) = (Cgroup::fresh()?, Steal::start()?);
+    let top = Cgroup::fresh()?;
+    let steal = Steal::start()?;
     let (receiver, agent) = export("--min-lifetime 1h")?;
     churn(&top, 500, 1000)?;
     agent.stop()?;
@@ -93,14 +118,18 @@ fn a_minimum_lifetime_folds_brief_cgroups_into_their_parent() -> Result<()> {
 
 #[test]
 fn a_path_that_is_made_again_never_doubles_or_falls() -> Result<()> {
-    let ((receiver, agent), top, steal) = (export("")?, Cgroup::fresh()?, Steal::start()?);
+    let (receiver, agent) = export("")?;
+    let top = Cgroup::fresh()?;
+    let steal = Steal::start()?;
     let path = format!("{}/again", top.path);
     // Several lives to an interval, and then pauses of every length up to a stale marker's.
     for pause in [0, 0, 0, 0, 0, 0, 1, 2, 3, 4, 0] {
         burn(&top.child("again")?, 20)?;
         receiver.endure(Mood::Accept, pause)?;
     }
-    receiver.wait_until("its end", |store| store.find(&path).is_some_and(|it| it.has_ended()))?;
+    receiver.wait_until("its end", |store| {
+        store.find(&path).is_some_and(|resource| resource.has_ended())
+    })?;
     agent.stop()?;
     let store = &receiver.state().store;
     check_cpu(store.total(&path, CPU), &top, &steal, 11)?;
@@ -109,22 +138,26 @@ fn a_path_that_is_made_again_never_doubles_or_falls() -> Result<()> {
 
 #[test]
 fn workloads_past_the_limit_go_to_overflow() -> Result<()> {
-    let (top, steal) = (Cgroup::fresh()?, Steal::start()?);
+    let top = Cgroup::fresh()?;
+    let steal = Steal::start()?;
     let (receiver, agent) = export(&format!("--max-workloads 3 --include {}", top.path))?;
     let cgroups = (0..8).map(|n| top.child(n.to_string())).collect::<Result<Vec<_>>>()?;
-    cgroups.iter().try_for_each(|cgroup| burn(cgroup, 30))?;
+    for cgroup in &cgroups {
+        burn(cgroup, 30)?;
+    }
     agent.stop()?.said_once(&["overflow", "--max-workloads"])?;
     let store = &receiver.state().store;
     ensure!(
         store.below(&top.path).count() == 3 && store.health("drops{max_workloads}") >= Some(5.0)
     );
-    let named_s: f64 = store.below(&top.path).map(|it| it.total(CPU)).sum();
+    let named_s: f64 = store.below(&top.path).map(|resource| resource.total(CPU)).sum();
     check_cpu(named_s + store.total("overflow", CPU), &top, &steal, 8)
 }
 
 #[test]
 fn a_full_map_gives_unattributed_work_until_there_is_room() -> Result<()> {
-    let (top, existing) = (Cgroup::fresh()?, host::count_cgroups()?);
+    let top = Cgroup::fresh()?;
+    let existing = host::count_cgroups()?;
     let (receiver, agent) = export(&format!("--max-cgroups {}", existing + 50))?;
     let fillers = (0..100).map(|n| top.child(n.to_string())).collect::<Result<Vec<_>>>()?;
     let late = top.child("late")?;
@@ -149,12 +182,15 @@ fn a_full_map_gives_unattributed_work_until_there_is_room() -> Result<()> {
 
 #[test]
 fn a_full_ring_is_counted_and_followed_by_a_rescan() -> Result<()> {
-    let ((receiver, agent), top, steal) = (export("")?, Cgroup::fresh()?, Steal::start()?);
+    let (receiver, agent) = export("")?;
+    let top = Cgroup::fresh()?;
+    let steal = Steal::start()?;
     agent.process.freeze()?;
     for number in 0..400 {
         top.child(format!("{number:03000}"))?;
     }
-    let (lasting, brief) = (top.child("l".repeat(3500))?, top.child("b".repeat(3500))?);
+    let lasting = top.child("l".repeat(3500))?;
+    let brief = top.child("b".repeat(3500))?;
     burn(&lasting, 50)?;
     burn(&brief, 50)?;
     drop(brief);
@@ -170,15 +206,19 @@ fn a_full_ring_is_counted_and_followed_by_a_rescan() -> Result<()> {
 
 #[test]
 fn a_filtered_cgroup_leaks_into_no_other() -> Result<()> {
-    let (top, cpu) = (Cgroup::fresh()?, host::last_cpu()?);
-    let (shown, steal) = (top.child("shown")?, Steal::start()?);
+    let top = Cgroup::fresh()?;
+    let cpu = host::last_cpu()?;
+    let shown = top.child("shown")?;
+    let steal = Steal::start()?;
     let hidden = shown.child("hidden")?;
     let agent = Agent::stat(&format!("-e cpu-clock --include {} --exclude */hidden", top.path))?;
     let spin = |cgroup| Process::load(cgroup, &format!("spin --cpu {cpu}"));
     let sibling = top.child("sibling")?;
     let loads = [spin(&hidden)?, spin(&sibling)?];
     sibling.wait_for_cpu(0.4)?;
-    loads.iter().try_for_each(Process::freeze)?;
+    for load in &loads {
+        load.freeze()?;
+    }
     let stat = agent.stop()?;
     let rows = stat.rows()?.filter(|row| row.kind != "idle");
     ensure!(!stat.stdout.contains("hidden") && rows.0.len() == 1, "{}", stat.stdout);
@@ -188,7 +228,8 @@ fn a_filtered_cgroup_leaks_into_no_other() -> Result<()> {
 
 #[test]
 fn threads_are_charged_to_their_threaded_cgroups() -> Result<()> {
-    let (top, steal) = (Cgroup::fresh()?, Steal::start()?);
+    let top = Cgroup::fresh()?;
+    let steal = Steal::start()?;
     let threaded = top.child("threaded")?;
     threaded.write("cgroup.type", "threaded")?;
     let agent = Agent::stat("-e cpu-clock")?;
@@ -208,9 +249,11 @@ fn threads_are_charged_to_their_threaded_cgroups() -> Result<()> {
 fn any_name_stays_plain_text_in_every_output() -> Result<()> {
     let top = Cgroup::fresh()?;
     let stat = |format| Agent::start(&mut cgmeter(&format!("stat -e cs --format {format}")));
-    let (agents, (receiver, pusher)) = ([stat("json")?, stat("csv")?, stat("table")?], export("")?);
+    let agents = [stat("json")?, stat("csv")?, stat("table")?];
+    let (receiver, pusher) = export("")?;
     // The kernel refuses a newline in a name; the unit tests cover one.
     ensure!(fs::create_dir(top.dir.join("a\nb")).is_err());
+    // Each name as it is made, as JSON and OTLP have it, and as CSV and the table do.
     let names: [(&[u8], &str, &str); 6] = [
         (b"a b,\"c\" 'd'", "a b,\"c\" 'd'", "a b,\"c\" 'd'"),
         (b"\x1b[2J\x07\r\t", "\x1b[2J\x07\r\t", r"\u{1b}[2J\u{7}\r\t"),
@@ -229,14 +272,18 @@ fn any_name_stays_plain_text_in_every_output() -> Result<()> {
     let deepest = deep.last().context("no depth")?;
     burn(deepest, 1)?;
     let [json, csv, table] = agents.map(|agent| agent.stop().map(|finished| finished.stdout));
-    let (rows, csv, table) = (Rows::parse(&json?)?, csv?, table?);
+    let rows = Rows::parse(&json?)?;
+    let csv = csv?;
+    let table = table?;
     pusher.stop()?;
 
     let cells =
         csv::Reader::from_reader(csv.as_bytes()).into_records().collect::<Result<Vec<_>, _>>()?;
     let deep_name = &deepest.path[top.path.len() + 1..];
-    for (exact, escaped) in
-        names.map(|(_, a, b)| (a, b)).into_iter().chain([(deep_name, deep_name)])
+    for (exact, escaped) in names
+        .map(|(_, exact, escaped)| (exact, escaped))
+        .into_iter()
+        .chain([(deep_name, deep_name)])
     {
         let [exact, escaped] = [exact, escaped].map(|name| format!("{}/{name}", top.path));
         ensure!(rows.of(&exact).cpu_s() > 0.0, "JSON lacks {escaped}");

@@ -173,11 +173,11 @@ fn an_event_of_one_kind_of_core_is_not_extrapolated_to_the_other() -> Result<()>
     let agent =
         Agent::stat(&format!("--sysfs-root {} -e ticks,cpu_core/ticks/", root.path().display()))?;
     let steal = host::Steal::start()?;
-let task_clock = TaskClock::of_new_children()?;
+    let task_clock = TaskClock::of_new_children()?;
     Process::load(&both, "burn 200000 --cpu 0")?.finish()?;
     Process::load(&both, &format!("burn 600000 --cpu {last}"))?.finish()?;
     let on_cpu_s = task_clock.seconds()?;
-// Moved only once it is pinned, so that it never runs on a big core in its cgroup.
+    // Moved only once it is pinned, so that it never runs on a big core in its cgroup.
     let spin = Process::load(&top, &format!("spin --cpu {last}"))?;
     top.wait_for_cpu(0.9)?;
     small.write("cgroup.procs", spin.pid())?;

@@ -16,12 +16,16 @@ use serde::Deserialize;
 use crate::load::{Process, pin, set_fifo};
 use crate::{binary, host, wait_for, wait_until};
 
+const BYTES_PER_MIB: f64 = 1_048_576.0;
+
+/// A running `cgmeter`, with all that it has printed so far.
 pub struct Agent {
     pub process: Process,
     stdout: Capture,
     stderr: Capture,
 }
 
+/// A command that has exited.
 pub struct Finished {
     pub status: ExitStatus,
     pub stdout: String,
@@ -52,6 +56,7 @@ pub struct Row {
     pub stalls: Option<Vec<Stall>>,
 }
 
+/// The part of a wait that is blamed on one cause.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Part {
     pub cause: String,
@@ -85,13 +90,14 @@ pub fn cgmeter(args: &str) -> Command {
     command
 }
 
-/// Keeps the agent on CPU 0 and ahead of everything else there.
+/// Runs the agent on CPU 0 as a real-time task, so that no workload delays its readings.
 pub fn prompt(mut command: Command) -> Command {
     // SAFETY: the closure makes two system calls and does not allocate.
     unsafe { command.pre_exec(|| pin(None, 0).and_then(|()| set_fifo(50))) };
     command
 }
 
+/// Runs the command with these limits on its open files.
 pub fn with_open_files(mut command: Command, soft: u64, hard: u64) -> Command {
     let limit = Rlimit { current: Some(soft), maximum: Some(hard) };
     // SAFETY: the closure makes one system call and does not allocate.
@@ -99,17 +105,18 @@ pub fn with_open_files(mut command: Command, soft: u64, hard: u64) -> Command {
     command
 }
 
-/// Runs it as a user who has only these capabilities.
+/// Runs the command as a user who has only these capabilities.
 pub fn as_nobody(mut command: Command, capabilities: CapabilitySet) -> Command {
     let drop_root = move || {
         let nobody = Uid::from_raw(65534);
         rustix::thread::set_keep_capabilities(true)?;
         rustix::thread::set_thread_res_uid(nobody, nobody, nobody)?;
-        let (effective, permitted, inheritable) = (capabilities, capabilities, capabilities);
-        rustix::thread::set_capabilities(
-            None,
-            CapabilitySets { effective, permitted, inheritable },
-        )?;
+        let sets = CapabilitySets {
+            effective: capabilities,
+            permitted: capabilities,
+            inheritable: capabilities,
+        };
+        rustix::thread::set_capabilities(None, sets)?;
         for capability in capabilities.iter() {
             rustix::thread::configure_capability_in_ambient_set(capability, true)?;
         }
@@ -184,15 +191,17 @@ impl Agent {
         Ok(host::field(format!("/proc/{}/status", self.process.pid()), "VmHWM:")? / 1024.0)
     }
 
-    /// The kernel's own figure for its maps and programs.
+    /// The memory of the agent's BPF maps and programs, as the kernel reports it.
     pub fn kernel_mib(&self) -> Result<f64> {
-        let entries = fs::read_dir(format!("/proc/{}/fdinfo", self.process.pid()))?.flatten();
-        let object = |entry: fs::DirEntry| {
+        // By id, since an object can have more than one descriptor.
+        let mut bytes_by_id = BTreeMap::new();
+        for entry in fs::read_dir(format!("/proc/{}/fdinfo", self.process.pid()))?.flatten() {
             let field = |key| host::field(entry.path(), key).ok().map(|value| value as u64);
-            Some(((field("map_id:"), field("prog_id:")), field("memlock:")?))
-        };
-        let bytes: u64 = entries.filter_map(object).collect::<BTreeMap<_, _>>().into_values().sum();
-        Ok(bytes as f64 / f64::from(1 << 20))
+            if let Some(bytes) = field("memlock:") {
+                bytes_by_id.insert((field("map_id:"), field("prog_id:")), bytes);
+            }
+        }
+        Ok(bytes_by_id.into_values().sum::<u64>() as f64 / BYTES_PER_MIB)
     }
 
     /// What each open descriptor is, such as `anon_inode:[perf_event]`.
@@ -263,6 +272,7 @@ impl Rows {
         Self(self.0.iter().filter(|row| keep(row)).cloned().collect())
     }
 
+    /// The rows of the cgroup with this path.
     pub fn of(&self, path: &str) -> Self {
         self.filter(|row| row.cgroup.as_deref() == Some(path))
     }
@@ -296,6 +306,7 @@ impl Rows {
         self.sum(|row| row.event(event).map_or(0.0, |event| event.count))
     }
 
+    /// The rows of each interval.
     pub fn intervals(&self) -> Vec<&[Row]> {
         self.0.chunk_by(|a, b| a.time == b.time).collect()
     }

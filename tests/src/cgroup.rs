@@ -9,11 +9,13 @@ use anyhow::{Context, Result};
 
 use crate::{host, wait_until};
 
+const BYTES_PER_MIB: f64 = 1_048_576.0;
+
 pub struct Cgroup {
     pub dir: PathBuf,
     /// From the hierarchy's root, as the agent reports it.
     pub path: String,
-    /// On a hybrid host, the cgroup of the same path that has its controller.
+    /// On a hybrid host, the directory of the same path in the v1 hierarchy that has its controller.
     pub v1_twin: Option<PathBuf>,
 }
 
@@ -30,8 +32,9 @@ impl Cgroup {
         let name = name.as_ref();
         let mut child =
             Self::make(self.dir.join(name), format!("{}/{}", self.path, name.display()))?;
-        child.v1_twin = self.v1_twin.as_ref().map(|twin| twin.join(name));
-        child.v1_twin.as_ref().map(fs::create_dir).transpose()?;
+        if let Some(parent_twin) = &self.v1_twin {
+            fs::create_dir(child.v1_twin.insert(parent_twin.join(name)))?;
+        }
         Ok(child)
     }
 
@@ -43,9 +46,10 @@ impl Cgroup {
     /// A fresh cgroup that has this controller, under cgroup v1 or v2.
     pub fn controlled(controller: &str) -> Result<Self> {
         let mut cgroup = Self::fresh()?;
-        let has_twin =
-            cgroup.make_twin(if controller == "io" { "blkio" } else { controller })?.is_some();
-        if !has_twin && !cgroup.dir.join(format!("{controller}.max")).exists() {
+        let v1_name = if controller == "io" { "blkio" } else { controller };
+        if let Some(mount) = host::v1_mount(v1_name)? {
+            fs::create_dir(cgroup.v1_twin.insert(mount.join(&cgroup.path[1..])))?;
+        } else if !cgroup.dir.join(format!("{controller}.max")).exists() {
             let control = host::cgroup2_mount()?.join("cgroup.subtree_control");
             host::reconfigure(&control.to_string_lossy(), &format!("+{controller}"))?;
         }
@@ -55,7 +59,8 @@ impl Cgroup {
     /// A fresh cgroup that may use `quota_us` of every 100 ms.
     pub fn limited(quota_us: u32) -> Result<Self> {
         let cgroup = Self::controlled("cpu")?;
-        cgroup.limit_cpu(quota_us).map(|()| cgroup)
+        cgroup.limit_cpu(quota_us)?;
+        Ok(cgroup)
     }
 
     pub fn limit_cpu(&self, quota_us: u32) -> Result<()> {
@@ -65,7 +70,7 @@ impl Cgroup {
         }
     }
 
-    /// `disk` is a name in `/dev`.
+    /// Limits its read requests on `disk`, which is a name in `/dev`.
     pub fn limit_reads(&self, disk: &str, per_second: u32) -> Result<()> {
         let device = fs::read_to_string(format!("/sys/block/{disk}/dev"))?;
         match &self.v1_twin {
@@ -77,12 +82,12 @@ impl Cgroup {
         }
     }
 
-    /// A fresh cgroup that can tell its [`kernel_mib`](Self::kernel_mib).
+    /// A fresh cgroup that has the memory controller.
     pub fn metered() -> Result<Self> {
         Self::controlled("memory")
     }
 
-    /// For one that is [`metered`](Self::metered). It covers the kernel's memory too.
+    /// The cgroup must be [`metered`](Self::metered). The limit covers the kernel's memory too.
     pub fn limit_memory(&self, mib: u32) -> Result<()> {
         match &self.v1_twin {
             Some(twin) => Ok(fs::write(twin.join("memory.limit_in_bytes"), format!("{mib}M"))?),
@@ -94,14 +99,7 @@ impl Cgroup {
     pub fn peak_mib(&self) -> Option<f64> {
         let v1 = self.v1_twin.as_ref().map(|twin| twin.join("memory.max_usage_in_bytes"));
         let bytes = fs::read_to_string(v1.unwrap_or(self.dir.join("memory.peak"))).ok()?;
-        Some(bytes.trim().parse::<f64>().ok()? / f64::from(1 << 20))
-    }
-
-    /// `None` unless the controller is on cgroup v1.
-    fn make_twin(&mut self, controller: &str) -> Result<Option<&PathBuf>> {
-        self.v1_twin = host::v1_mount(controller)?.map(|mount| mount.join(&self.path[1..]));
-        self.v1_twin.as_ref().map(fs::create_dir).transpose()?;
-        Ok(self.v1_twin.as_ref())
+        Some(bytes.trim().parse::<f64>().ok()? / BYTES_PER_MIB)
     }
 
     /// All that the kernel has allocated on its processes' behalf.
@@ -112,15 +110,16 @@ impl Cgroup {
             }
             None => host::field(self.dir.join("memory.stat"), "kernel")?,
         };
-        Ok(bytes / f64::from(1 << 20))
+        Ok(bytes / BYTES_PER_MIB)
     }
 
     /// The kernel's own account of its throttling: the seconds, and the periods.
     pub fn throttled(&self) -> Result<(f64, f64)> {
         let stat = self.v1_twin.as_ref().unwrap_or(&self.dir).join("cpu.stat");
-        let v1_s = || host::field(&stat, "throttled_time").map(|ns| ns / 1e9);
-        let seconds =
-            host::field(&stat, "throttled_usec").map(|us| us / 1e6).or_else(|_| v1_s())?;
+        let seconds = match self.v1_twin {
+            Some(_) => host::field(&stat, "throttled_time")? / 1e9,
+            None => host::field(&stat, "throttled_usec")? / 1e6,
+        };
         Ok((seconds, host::field(&stat, "nr_throttled")?))
     }
 
@@ -150,6 +149,7 @@ impl Drop for Cgroup {
     }
 }
 
+/// Removes a cgroup and all below it. Returns whether it is gone.
 fn remove_tree(dir: &Path) -> bool {
     if fs::remove_dir(dir).is_ok() {
         return true;

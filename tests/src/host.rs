@@ -8,6 +8,11 @@ use anyhow::{Context, Result, ensure};
 /// When a running task changes cgroup, `cpu.stat` gives the new one its time since the last tick.
 pub const TICK_S: f64 = 0.004;
 
+/// Positions in a CPU's line of `/proc/stat`, where its name is at 0.
+const IRQ_COLUMN: usize = 6;
+const SOFTIRQ_COLUMN: usize = 7;
+const STEAL_COLUMN: usize = 8;
+
 pub fn cgroup2_mount() -> Result<PathBuf> {
     mount(|kind, _| kind == "cgroup2")?.context("no cgroup2 mount")
 }
@@ -16,14 +21,23 @@ pub fn v1_mount(controller: &str) -> Result<Option<PathBuf>> {
     mount(|kind, options| kind == "cgroup" && options.split(',').any(|option| option == controller))
 }
 
+/// The first mount for whose file system type and options `is_wanted` holds.
 fn mount(is_wanted: impl Fn(&str, &str) -> bool) -> Result<Option<PathBuf>> {
     let mounts = fs::read_to_string("/proc/self/mounts")?;
-    let mut fields = mounts.lines().map(|line| line.split(' ').collect::<Vec<_>>());
-    Ok(fields.find(|fields| is_wanted(fields[2], fields[3])).map(|fields| fields[1].into()))
+    for line in mounts.lines() {
+        let fields: Vec<_> = line.split(' ').collect();
+        if let [_, dir, kind, options, ..] = fields[..]
+            && is_wanted(kind, options)
+        {
+            return Ok(Some(dir.into()));
+        }
+    }
+    Ok(None)
 }
 
 pub fn cpus() -> Result<usize> {
     let stat = fs::read_to_string("/proc/stat")?;
+    // The first such line is the sum of the others.
     Ok(stat.lines().filter(|line| line.starts_with("cpu")).count() - 1)
 }
 
@@ -32,33 +46,53 @@ pub fn last_cpu() -> Result<usize> {
     Ok(cpus()? - 1)
 }
 
-/// Measures how long the hypervisor keeps our CPUs from us. That is in the time from switch to
-/// switch, and in nobody's CPU time.
-pub struct Steal(f64);
+/// Measures how long the hypervisor keeps this machine's CPUs from running, summed over them.
+///
+/// Steal is part of every wait, and of the time from switch to switch that `cpu-clock` counts. With
+/// `CONFIG_PARAVIRT_TIME_ACCOUNTING` it is part of no task's CPU time.
+pub struct Steal {
+    at_start_s: f64,
+}
 
 impl Steal {
     pub fn start() -> Result<Self> {
-        let stat = fs::read_to_string("/proc/stat")?;
-        let ticks: f64 = stat.split_whitespace().nth(8).context("no steal time")?.parse()?;
-        Ok(Self(ticks / rustix::param::clock_ticks_per_second() as f64))
+        Ok(Self { at_start_s: stat_s("cpu", STEAL_COLUMN)? })
     }
 
-    /// The most that it can have been, as the kernel reports whole ticks.
+    /// The most that the steal since the start can have been, as the kernel reports whole ticks.
     pub fn seconds(&self) -> Result<f64> {
-        Ok(self.reported_s()? + 1.0 / rustix::param::clock_ticks_per_second() as f64)
+        Ok(self.reported_s()? + stat_tick_s())
     }
 
+    /// The steal since the start, as `/proc/stat` has it.
     pub fn reported_s(&self) -> Result<f64> {
-        Ok(Self::start()?.0 - self.0)
+        Ok(stat_s("cpu", STEAL_COLUMN)? - self.at_start_s)
     }
 }
 
 /// The time that interrupts have taken from all CPUs since boot. With
-/// `CONFIG_IRQ_TIME_ACCOUNTING` that is in nobody's CPU time either.
+/// `CONFIG_IRQ_TIME_ACCOUNTING` that is part of no task's CPU time.
 pub fn interrupt_s() -> Result<f64> {
+    Ok(stat_s("cpu", IRQ_COLUMN)? + stat_s("cpu", SOFTIRQ_COLUMN)?)
+}
+
+/// The time that interrupts have taken from one CPU since boot.
+pub fn interrupt_s_on(cpu: usize) -> Result<f64> {
+    let name = format!("cpu{cpu}");
+    Ok(stat_s(&name, IRQ_COLUMN)? + stat_s(&name, SOFTIRQ_COLUMN)?)
+}
+
+/// One column of the line of `/proc/stat` that starts with `name`, in seconds.
+fn stat_s(name: &str, column: usize) -> Result<f64> {
     let stat = fs::read_to_string("/proc/stat")?;
-    let ticks = stat.split_whitespace().skip(6).take(2).map(str::parse::<f64>);
-    Ok(ticks.sum::<Result<f64, _>>()? / rustix::param::clock_ticks_per_second() as f64)
+    let line = stat.lines().find(|line| line.split(' ').next() == Some(name));
+    let line = line.with_context(|| format!("/proc/stat has no line `{name}`"))?;
+    let ticks: f64 = line.split_whitespace().nth(column).context("a short /proc/stat")?.parse()?;
+    Ok(ticks * stat_tick_s())
+}
+
+fn stat_tick_s() -> f64 {
+    1.0 / rustix::param::clock_ticks_per_second() as f64
 }
 
 /// Changes a setting of the whole machine, which only a guest may do.

@@ -25,8 +25,10 @@ use std::{env, thread};
 
 use anyhow::{Result, ensure};
 
-/// Long enough for an emulator on a busy machine. Only a failing test waits it out.
+/// How long a test waits for a condition. It is long enough for an emulator on a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(120);
+
+const POLL_PERIOD: Duration = Duration::from_millis(20);
 
 /// One of the built binaries: where `cargo xtask test` has put it, or else beside this one.
 pub fn binary(name: &str) -> PathBuf {
@@ -44,10 +46,11 @@ pub fn wait_for<T>(what: &str, mut check: impl FnMut() -> Result<Option<T>>) -> 
             return Ok(found);
         }
         ensure!(Instant::now() < deadline, "gave up waiting for {what}");
-        thread::sleep(Duration::from_millis(20));
+        thread::sleep(POLL_PERIOD);
     }
 }
 
+/// Polls until `check` returns true.
 pub fn wait_until(what: &str, mut check: impl FnMut() -> Result<bool>) -> Result<()> {
     wait_for(what, || Ok(check()?.then_some(())))
 }
@@ -80,6 +83,7 @@ pub fn close_or_off(
     judge(what, measured, expected, percent, -slack..=slack)
 }
 
+/// `excused` is how far `measured` may rightly be from `expected`, on top of `percent`.
 fn judge(
     what: &str,
     measured: f64,
@@ -87,20 +91,22 @@ fn judge(
     percent: f64,
     excused: RangeInclusive<f64>,
 ) -> Result<()> {
-    let (least, extra) = excused.into_inner();
-    let off = 100.0 * (measured / expected - 1.0);
-    let mut line =
-        format!("{what}: {measured:.4} against {expected:.4} ({off:+.3}%, {percent}% allowed");
-    line += &if extra == 0.0 { ")".to_owned() } else { format!(" and {extra:.3} more)") };
+    let (excused_below, excused_above) = excused.into_inner();
+    let off_percent = 100.0 * (measured / expected - 1.0);
+    let mut allowed = format!("{percent}% allowed");
+    if excused_above != 0.0 {
+        allowed += &format!(" and {excused_above:.3} more");
+    }
+    let line =
+        format!("{what}: {measured:.4} against {expected:.4} ({off_percent:+.3}%, {allowed})");
     println!("{line}");
     let margin = expected * percent / 100.0;
-    ensure!(
-        expected > 0.0 && (least - margin..=margin + extra).contains(&(measured - expected)),
-        line
-    );
+    let allowed_errors = excused_below - margin..=excused_above + margin;
+    ensure!(expected > 0.0 && allowed_errors.contains(&(measured - expected)), line);
     Ok(())
 }
 
+/// The value at the nearest rank. There must be at least one.
 pub fn quantile(mut values: Vec<f64>, quantile: f64) -> f64 {
     values.sort_by(f64::total_cmp);
     values[((values.len() - 1) as f64 * quantile).round() as usize]

@@ -84,7 +84,8 @@ impl Process {
     /// Leaves it unreaped, so that the kernel's figures for it can still be read.
     pub fn wait_for_exit(&self) -> Result<()> {
         let ended = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-        Ok(waitid(WaitId::Pid(Pid::from_child(&self.0)), ended).map(drop)?)
+        waitid(WaitId::Pid(Pid::from_child(&self.0)), ended)?;
+        Ok(())
     }
 
     pub fn threads(&self) -> Result<Vec<u32>> {
@@ -106,8 +107,9 @@ impl Process {
 
     /// The sum of a field of the threads' `status`.
     pub fn status_sum(&self, key: &str) -> Result<f64> {
-        let of = |tid| crate::host::field(format!("/proc/{}/task/{tid}/status", self.pid()), key);
-        self.threads()?.into_iter().map(of).sum()
+        let of_thread =
+            |tid| crate::host::field(format!("/proc/{}/task/{tid}/status", self.pid()), key);
+        self.threads()?.into_iter().map(of_thread).sum()
     }
 
     fn read_threads(&self, file: &str) -> Result<Vec<String>> {
@@ -119,7 +121,8 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         // Both fail only if it has been reaped already.
-        let _ = (self.0.kill(), self.0.wait());
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }
 
@@ -128,7 +131,7 @@ pub fn enter<'a>(cgroup: &Cgroup, command: &'a mut Command) -> Result<&'a mut Co
     for dir in cgroup.v1_twin.iter().chain([&cgroup.dir]) {
         let procs = File::options().write(true).open(dir.join("cgroup.procs"))?;
         let enter = move || {
-            // Asking makes the kernel book the time so far to the cgroup that is being left.
+            // Reading this clock makes the kernel charge the time so far to the old cgroup.
             let _ = clock_gettime(ClockId::ThreadCPUTime);
             (&procs).write_all(b"0")
         };
@@ -142,6 +145,7 @@ pub fn schedstat_wait_s(schedstat: &str) -> Result<f64> {
     Ok(schedstat.split(' ').nth(1).context("a short schedstat")?.parse::<f64>()? / 1e9)
 }
 
+/// Keeps a thread on one CPU. `None` is the calling thread.
 pub fn pin(thread: Option<Pid>, cpu: usize) -> std::io::Result<()> {
     let mut set = rustix::thread::CpuSet::new();
     set.set(cpu);

@@ -10,10 +10,12 @@ use crate::{close, close_or_above, close_or_off, wait_until};
 
 /// Contending, sleeping and many-threaded workloads share one CPU.
 pub fn agrees_with_the_kernel() -> Result<()> {
-    let (top, cpu) = (Cgroup::fresh()?, host::last_cpu()?);
-    let (agent, steal) =
-        (Agent::stat("-e cpu-clock,context-switches --interval 500ms")?, Steal::start()?);
-    let (mut workloads, interrupt_s) = (Vec::new(), host::interrupt_s()?);
+    let top = Cgroup::fresh()?;
+    let cpu = host::last_cpu()?;
+    let agent = Agent::stat("-e cpu-clock,context-switches --interval 500ms")?;
+    let steal = Steal::start()?;
+    let mut workloads = Vec::new();
+    let interrupt_s = host::interrupt_s()?;
     for (name, args) in [
         ("contending", "--threads 3"),
         ("sleeping", "--threads 4 --burn-us 20000 --sleep-us 40000"),
@@ -22,20 +24,34 @@ pub fn agrees_with_the_kernel() -> Result<()> {
         let cgroup = top.child(name)?;
         workloads.push((Process::load(&cgroup, &format!("spin --cpu {cpu} {args}"))?, cgroup));
     }
-    workloads.iter().try_for_each(|(_, cgroup)| cgroup.wait_for_cpu(1.5))?;
-    workloads.iter().try_for_each(|(load, _)| load.freeze())?;
+    for (_, cgroup) in &workloads {
+        cgroup.wait_for_cpu(1.5)?;
+    }
+    for (load, _) in &workloads {
+        load.freeze()?;
+    }
     let rows = agent.stop()?.rows()?;
+    // `cpu-clock` includes steal and interrupts, which CPU time can leave out.
     let taken_s = steal.seconds()? + host::interrupt_s()? - interrupt_s;
 
     // An emulator that loses its own CPU reports no steal, and can stall on either side of a switch.
     // The bounds for a real kernel are the README's.
-    let (percent, of_wait) = if host::require_guest().is_ok() { (5.0, 2.0) } else { (1.0, 0.1) };
+    let is_emulated = host::require_guest().is_ok();
+    let clock_percent = if is_emulated { 5.0 } else { 1.0 };
+    let wait_percent = if is_emulated { 2.0 } else { 0.1 };
     for (load, cgroup) in &workloads {
-        let (ours, path) = (rows.of(&cgroup.path), &cgroup.path);
+        let ours = rows.of(&cgroup.path);
+        let path = &cgroup.path;
         close_or_off(&format!("{path} cpu_s"), ours.cpu_s(), cgroup.cpu_s()?, 0.1, host::TICK_S)?;
-        close(&format!("{path} wait_s"), ours.wait_s(), load.wait_s()?, of_wait)?;
+        close(&format!("{path} wait_s"), ours.wait_s(), load.wait_s()?, wait_percent)?;
         let clock_s = ours.count("cpu-clock") / 1e9;
-        close_or_above(&format!("{path} cpu-clock"), clock_s, ours.cpu_s(), percent, taken_s)?;
+        close_or_above(
+            &format!("{path} cpu-clock"),
+            clock_s,
+            ours.cpu_s(),
+            clock_percent,
+            taken_s,
+        )?;
         for (kind, key) in [("voluntary", "voluntary"), ("involuntary", "nonvoluntary")] {
             let expected = load.status_sum(&format!("{key}_ctxt_switches:"))?;
             // The process may switch a few times before it has entered its cgroup.
@@ -57,6 +73,7 @@ pub fn agrees_with_the_kernel() -> Result<()> {
     Ok(())
 }
 
+/// A task that keeps its CPU for whole intervals is still reported in each of them.
 pub fn never_switching_task() -> Result<()> {
     let cgroup = Cgroup::fresh()?;
     let _load = Process::load(&cgroup, &format!("spin --fifo 1 --cpu {}", host::last_cpu()?))?;
@@ -65,18 +82,20 @@ pub fn never_switching_task() -> Result<()> {
     let agent =
         Agent::start(&mut prompt(cgmeter("stat --format json -e cpu-clock --interval 100ms")))?;
     // The kernel takes the CPU from a real-time task once a second, for others' sake.
-    let undisturbed = |agent: &Agent| {
+    let rows_with_no_switch = |agent: &Agent| {
         let rows = agent.rows()?.of(&cgroup.path);
         anyhow::Ok(rows.filter(|row| row.switches.values().sum::<f64>() + row.wait_s == 0.0))
     };
-    wait_until("intervals with no switch", || Ok(undisturbed(&agent)?.0.len() >= 8))?;
-    let (undisturbed, rows) = (undisturbed(&agent)?, agent.stop()?.rows()?);
+    wait_until("intervals with no switch", || Ok(rows_with_no_switch(&agent)?.0.len() >= 8))?;
+    let undisturbed = rows_with_no_switch(&agent)?;
+    let rows = agent.stop()?.rows()?;
 
     ensure!(rows.of(&cgroup.path).0.len() == rows.intervals().len(), "an interval lacks the task");
     // An interval ends a moment after its CPUs are flushed, which a hypervisor can stretch.
     let mut shares: Vec<_> = undisturbed.0.iter().map(|row| row.cpu_s / row.interval_s).collect();
     shares.sort_by(f64::total_cmp);
-    let (median, steal_s) = (shares[shares.len() / 2], steal.reported_s()?);
+    let median = shares[shares.len() / 2];
+    let steal_s = steal.reported_s()?;
     close_or_off("the median share of an interval", median, 1.0, 2.0, steal_s / rows.elapsed_s())?;
     let clock_s = undisturbed.count("cpu-clock") / 1e9;
     close_or_above("cpu-clock", clock_s, undisturbed.cpu_s(), 1.0, steal_s)
@@ -95,7 +114,8 @@ pub fn moved_task() -> Result<()> {
         cgroup.wait_for_cpu(seconds)?;
     }
     load.freeze()?;
-    let (rows, steal_s) = (agent.stop()?.rows()?, steal.reported_s()?);
+    let rows = agent.stop()?.rows()?;
+    let steal_s = steal.reported_s()?;
     for cgroup in &cgroups {
         let off_s = rows.of(&cgroup.path).cpu_s() - cgroup.cpu_s()?;
         println!("{} is off by {:.1} ms", cgroup.path, off_s * 1e3);
@@ -107,9 +127,12 @@ pub fn moved_task() -> Result<()> {
 /// Threads, and then their process, end long before the only reading.
 pub fn exiting_tasks() -> Result<()> {
     let cgroup = Cgroup::fresh()?;
-    let (agent, steal) = (Agent::stat("-e cpu-clock")?, Steal::start()?);
+    let agent = Agent::stat("-e cpu-clock")?;
+    let steal = Steal::start()?;
     let load = Process::load(&cgroup, &format!("waves 4 6 30000 --cpu {}", host::last_cpu()?))?;
-    let (wait_s, cpu_s, path) = (load.finish()?.parse()?, cgroup.cpu_s()?, cgroup.path.clone());
+    let wait_s = load.finish()?.parse()?;
+    let cpu_s = cgroup.cpu_s()?;
+    let path = cgroup.path.clone();
     drop(cgroup);
     let rows = agent.stop()?.rows()?.of(&path);
     close_or_above("cpu_s", rows.cpu_s(), cpu_s, 2.0, steal.seconds()?)?;

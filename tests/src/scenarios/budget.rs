@@ -19,16 +19,20 @@ const FAULTS: &str = "cgmeter.perf.events{page-faults}";
 /// Two cgroups switch as fast as they can. A calm and wholly counted phase comes first,
 /// with no faults, so an estimate that leant on the counted time would be far too low.
 pub fn storm_within_budget() -> Result<()> {
-    let (top, cpu, trips) = (Cgroup::fresh()?, host::last_cpu()?, 400_000.0);
-    let (worker, peer) = (top.child("worker")?, top.child("peer")?);
+    let top = Cgroup::fresh()?;
+    let cpu = host::last_cpu()?;
+    let trips = 400_000.0;
+    let worker = top.child("worker")?;
+    let peer = top.child("peer")?;
     let receiver = Receiver::start(Protocol::Http)?;
     let flags = format!("run -e page-faults,cpu-clock --interval 1h {}", receiver.flags());
     let agent = Agent::start(&mut cgmeter(&flags))?;
     let steal = host::Steal::start()?;
-    let (calm_wait_s, calm_switches) = run_out(&worker, &format!("burn 500000 --cpu {cpu}"))?;
+    let (calm_wait_s, calm_switches) =
+        run_to_its_end(&worker, &format!("burn 500000 --cpu {cpu}"))?;
     let began = Instant::now();
     let storm = format!("ping-pong {} {trips} --faults 1 --cpu {cpu}", peer.dir.display());
-    let (wait_s, switches) = run_out(&worker, &storm)?;
+    let (wait_s, switches) = run_to_its_end(&worker, &storm)?;
     let storm_s = began.elapsed().as_secs_f64();
     agent.stop()?;
 
@@ -36,10 +40,10 @@ pub fn storm_within_budget() -> Result<()> {
     let total = |series: &str| store.total(&worker.path, series);
     let coverage = store.total(&peer.path, "cgmeter.perf.counted.time{page-faults}")
         / store.total(&peer.path, "cgmeter.cpu.time");
-    // Steal adds time and no faults, and in a slice that is read it stands for others too.
+    // Steal adds time and no faults. In a sampled slice, it is scaled up with the sample.
     let stolen = steal.reported_s()? / total("cgmeter.cpu.time") / coverage;
     close_or_off("page faults", total(FAULTS), trips, 5.0, trips * stolen.min(0.25))?;
-    // The savings at the start, and the other CPUs' switches, are in it too.
+    // These include the switches that the budget's starting credit paid for, and those of other CPUs.
     let full = store.health("switches{full}").context("no count of switches")?;
     let short = store.health("switches{short}").context("no count of switches")?;
     println!(
@@ -67,18 +71,20 @@ pub fn storm_within_budget() -> Result<()> {
 
 /// The default budget holds in a storm, by the kernel's timing of the programs and not by the agent's.
 pub fn budget_holds_by_the_kernels_clock() -> Result<()> {
-const BUDGET_PERCENT: f64 = 1.0;
-let (own, peer, cpu) = (Cgroup::fresh()?, Cgroup::fresh()?, host::last_cpu()?);
-let storm = format!("ping-pong {} 2000000000 --cpu {cpu}", peer.dir.display());
-let _storm = Process::load(&own, &storm)?;
-peer.wait_for_cpu(0.05)?;
+    const BUDGET_PERCENT: f64 = 1.0;
+    let own = Cgroup::fresh()?;
+    let peer = Cgroup::fresh()?;
+    let cpu = host::last_cpu()?;
+    let storm = format!("ping-pong {} 2000000000 --cpu {cpu}", peer.dir.display());
+    let _storm = Process::load(&own, &storm)?;
+    peer.wait_for_cpu(0.05)?;
 
-let budgeted = percent_beyond_the_fixed_cost("", 31)?;
-let unbudgeted = percent_beyond_the_fixed_cost("--overhead-budget off", 5)?;
-println!("beyond the fixed cost: {budgeted:.2}% of a CPU, and {unbudgeted:.2}% with no budget");
-ensure!(unbudgeted > 2.0 * BUDGET_PERCENT, "the storm is too weak to test the budget");
-ensure!(budgeted <= BUDGET_PERCENT, "that is over the budget of {BUDGET_PERCENT}%");
-Ok(())
+    let budgeted = percent_beyond_the_fixed_cost("", 31)?;
+    let unbudgeted = percent_beyond_the_fixed_cost("--overhead-budget off", 5)?;
+    println!("beyond the fixed cost: {budgeted:.2}% of a CPU, and {unbudgeted:.2}% with no budget");
+    ensure!(unbudgeted > 2.0 * BUDGET_PERCENT, "the storm is too weak to test the budget");
+    ensure!(budgeted <= BUDGET_PERCENT, "that is over the budget of {BUDGET_PERCENT}%");
+    Ok(())
 }
 
 /// The share of a CPU that an agent's programs take, less what they would take on the short path alone.
@@ -86,39 +92,40 @@ Ok(())
 /// Each round times both, one just after the other, so a drift in the machine's speed cancels out.
 /// The median leaves out the few rounds in which the hypervisor took the CPU from a program.
 fn percent_beyond_the_fixed_cost(flags: &str, rounds: usize) -> Result<f64> {
-const TURN: Duration = Duration::from_millis(20);
-let agent = Agent::stat(&format!("-e page-faults,cpu-clock {flags}"))?;
-let timer = ProgramTimer::start(&agent)?;
-let mut programs = AgentPrograms::take_from(agent)?;
-let time_a_turn = || {
-let began = Instant::now();
-let before = timer.read()?;
-sleep(TURN);
-let elapsed_ns = began.elapsed().as_nanos() as f64;
-let runs = timer.read()?.since(before);
-ensure!(runs.count > 0.0, "the kernel timed no run of the programs");
-Ok((runs, elapsed_ns))
-};
-// The first turn spends whatever credit the budget has saved.
-programs.attached(time_a_turn)?;
-let mut percents = Vec::new();
-for _ in 0..rounds {
-let (fixed, _) = programs.attached_never_sampling(time_a_turn)?;
-let (runs, elapsed_ns) = programs.attached(time_a_turn)?;
-let beyond_ns = runs.time_ns - runs.count * fixed.mean_ns();
-percents.push(100.0 * beyond_ns / elapsed_ns);
-}
-println!("TMP {percents:.2?}");
-Ok(quantile(percents, 0.5))
+    const TURN: Duration = Duration::from_millis(20);
+    let agent = Agent::stat(&format!("-e page-faults,cpu-clock {flags}"))?;
+    let timer = ProgramTimer::start(&agent)?;
+    let mut programs = AgentPrograms::take_from(agent)?;
+    let time_a_turn = || {
+        let began = Instant::now();
+        let before = timer.read()?;
+        sleep(TURN);
+        let elapsed_ns = began.elapsed().as_nanos() as f64;
+        let runs = timer.read()?.since(before);
+        ensure!(runs.count > 0.0, "the kernel timed no run of the programs");
+        Ok((runs, elapsed_ns))
+    };
+    // The first turn spends whatever credit the budget has saved.
+    programs.attached(time_a_turn)?;
+    let mut percents = Vec::new();
+    for _ in 0..rounds {
+        let (fixed, _) = programs.attached_never_sampling(time_a_turn)?;
+        let (runs, elapsed_ns) = programs.attached(time_a_turn)?;
+        let beyond_ns = runs.time_ns - runs.count * fixed.mean_ns();
+        percents.push(100.0 * beyond_ns / elapsed_ns);
+    }
+    println!("TMP {percents:.2?}");
+    Ok(quantile(percents, 0.5))
 }
 
 /// Runs a load of one thread to its end. Returns the kernel's sums of its waits and switches.
-fn run_out(cgroup: &Cgroup, args: &str) -> Result<(f64, f64)> {
+fn run_to_its_end(cgroup: &Cgroup, args: &str) -> Result<(f64, f64)> {
     let load = Process::load(cgroup, args)?;
     load.wait_for_exit()?;
     let switches = |kind| load.status_sum(&format!("{kind}_ctxt_switches:"));
     let sums = (load.wait_s()?, switches("voluntary")? + switches("nonvoluntary")?);
-    load.finish().map(|_| sums)
+    load.finish()?;
+    Ok(sums)
 }
 
 /// A thousand switches a second are far below the budget.
@@ -128,7 +135,8 @@ pub fn calm_keeps_its_coverage() -> Result<()> {
     let _load = Process::load(&cgroup, "spin --burn-us 200 --sleep-us 2000")?;
     cgroup.wait_for_cpu(0.25)?;
     let rows = agent.stop()?.rows()?.of(&cgroup.path);
-    let coverages = rows.0.iter().map(|row| row.event("page-faults").map_or(0.0, |it| it.coverage));
+    let coverages =
+        rows.0.iter().map(|row| row.event("page-faults").map_or(0.0, |faults| faults.coverage));
     // A slice goes uncounted if the kernel skipped its switch, as some do a few times in a
     // thousand, and that can be a whole sleep. The budget's first step down would be to half.
     close("the median coverage", quantile(coverages.collect(), 0.5), 1.0, 3.0)
@@ -138,20 +146,27 @@ pub fn calm_keeps_its_coverage() -> Result<()> {
 /// exit are left out: they are unlike the storm, and its few samples may or may not include them.
 /// A timer's tick is a tenth of any sample that it falls in, so it takes some tens of samples to even out.
 pub fn storm_on_a_pmu() -> Result<()> {
-    let (top, trips, length) = (Cgroup::fresh()?, 10_000.0, 20_000.0);
-    let (worker, peer) = (top.child("worker")?, top.child("peer")?);
+    let top = Cgroup::fresh()?;
+    let trips = 10_000.0;
+    let length = 20_000.0;
+    let worker = top.child("worker")?;
+    let peer = top.child("peer")?;
     let work = format!("--instructions {length} --stop-every {trips}");
     let load = Process::load(&worker, &format!("ping-pong {} 1000000 {work}", peer.dir.display()))?;
     load.wait_for_stop()?;
     let storm = |budget: &str, laps: u32| {
         let agent = Agent::stat(&format!("-e instructions:u,cycles:u --overhead-budget {budget}"))?;
-        (0..laps)
-            .try_for_each(|_| load.signal(Signal::CONT).and_then(|()| load.wait_for_stop()))?;
+        for _ in 0..laps {
+            load.signal(Signal::CONT)?;
+            load.wait_for_stop()?;
+        }
         let rows = agent.stop()?.rows()?.of(&worker.path);
         let counted = rows.0.first().and_then(|row| row.event("instructions:u"));
-        counted.map(|it| (it.count / f64::from(laps), it.coverage)).context("not counted")
+        let counted = counted.context("not counted")?;
+        anyhow::Ok((counted.count / f64::from(laps), counted.coverage))
     };
-    let ((estimate, coverage), (whole, whole_coverage)) = (storm("2%", 3)?, storm("off", 1)?);
+    let (estimate, coverage) = storm("2%", 3)?;
+    let (whole, whole_coverage) = storm("off", 1)?;
     println!("coverage {:.1}%", 100.0 * coverage);
     ensure!(coverage < 0.5 && whole_coverage > 0.999, "coverage {coverage} and {whole_coverage}");
     // The system calls' wrappers add about two hundred instructions to each trip.
@@ -162,7 +177,8 @@ pub fn storm_on_a_pmu() -> Result<()> {
 /// Guards both paths with no dependence on timing: the arm64 guest's clock advances 2 ns with each
 /// instruction. The limits are a tenth or so above what Debian's 6.1 takes.
 pub fn instructions_per_switch() -> Result<()> {
-    let (first, second) = (Cgroup::fresh()?, Cgroup::fresh()?);
+    let first = Cgroup::fresh()?;
+    let second = Cgroup::fresh()?;
     let instructions = |peer: &Cgroup| instructions_in_a_switch(&first, peer);
     let cases = [
         ("within a cgroup", &first, "1%", 230.0),
@@ -170,33 +186,37 @@ pub fn instructions_per_switch() -> Result<()> {
         ("across cgroups, with no budget", &second, "off", 1750.0),
     ];
     // An agent that has gone takes a while to leave the kernel, so these come first.
-    let (bare, program) = (instructions(&second)?, EmptyProgram::load()?);
+    let bare = instructions(&second)?;
+    let program = EmptyProgram::load()?;
     let link = program.attach(c"sched_switch")?;
     let empty = [instructions(&first)?, instructions(&second)?, instructions(&second)?];
     drop(link);
     println!("an empty program: {:.0} instructions added to {bare:.0}", empty[1] - bare);
-    let mut is_as_before = true;
+    let mut is_within_limits = true;
     for ((name, peer, budget, limit), empty) in cases.into_iter().zip(empty) {
         let agent = Agent::stat(&format!("-e cycles,instructions --overhead-budget {budget}"))?;
-        // The first run spends the budget's savings. The others vary with the samples that fall in them.
+        // The first run spends the budget's credit. The others vary with the samples that fall in them.
         let runs = (0..4).map(|_| Ok(instructions(peer)? - empty)).collect::<Result<Vec<_>>>()?;
-        let [least, median] = [0.0, 0.5].map(|it| quantile(runs[1..].to_vec(), it));
+        let least = quantile(runs[1..].to_vec(), 0.0);
+        let median = quantile(runs[1..].to_vec(), 0.5);
         agent.stop()?;
         println!(
             "{name}: {median:.0} instructions above an empty program; at least {least:.0}, of {limit} allowed"
         );
-        is_as_before &= (30.0..=limit).contains(&least);
+        is_within_limits &= (30.0..=limit).contains(&least);
     }
-    ensure!(is_as_before, "the hot path has changed");
+    ensure!(is_within_limits, "the hot path has changed");
     Ok(())
 }
 
 /// The two parts of the cost that no budget can skip. The hook on wakeups is loaded from Linux 6.12, and
 /// runs once for each of these switches. The limits are a tenth or so above what Debian's 6.12 takes.
 pub fn instructions_in_the_fixed_cost() -> Result<()> {
-    let (first, second) = (Cgroup::fresh()?, Cgroup::fresh()?);
+    let first = Cgroup::fresh()?;
+    let second = Cgroup::fresh()?;
     let instructions = || instructions_in_a_switch(&first, &second);
-    let (bare, empty) = (instructions()?, EmptyProgram::load()?);
+    let bare = instructions()?;
+    let empty = EmptyProgram::load()?;
     let empty_switch = empty.attach(c"sched_switch").and_then(|_link| instructions())?;
     let empty_wakeup = empty.attach(c"sched_wakeup").and_then(|_link| instructions())?;
     let programs = AgentPrograms::take_from(Agent::stat("-e cycles")?)?;
@@ -206,13 +226,17 @@ pub fn instructions_in_the_fixed_cost() -> Result<()> {
         ("the short path", switch, empty_switch, 170.0),
         ("the hook on wakeups", wakeup, empty_wakeup, 80.0),
     ] {
-        let (above, empty) = (ours - empty, empty - bare);
-        println!("{name}: {above:.0} instructions above an empty program, which adds {empty:.0}");
+        let above = ours - empty;
+        let added_by_empty = empty - bare;
+        println!(
+            "{name}: {above:.0} instructions above an empty program, which adds {added_by_empty:.0}"
+        );
         ensure!((10.0..=limit).contains(&above), "{name} has changed");
     }
     Ok(())
 }
 
+/// The arm64 guest's clock advances 2 ns with each instruction.
 fn instructions_in_a_switch(own: &Cgroup, peer: &Cgroup) -> Result<f64> {
     let load = Process::load(own, &format!("ping-pong {} 3000 --fifo 1", peer.dir.display()))?;
     Ok(load.pace()?.ns / 2.0)

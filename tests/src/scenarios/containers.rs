@@ -26,7 +26,8 @@ const ETCD: &str = "5a4b3c2d1e0f5a4b3c2d1e0f5a4b3c2d";
 
 /// Both cgroup drivers at once, under each `--group-by`.
 pub fn kubernetes_layout() -> Result<()> {
-    let (top, root) = (Cgroup::fresh()?, tempfile::tempdir()?);
+    let top = Cgroup::fresh()?;
+    let root = tempfile::tempdir()?;
     let logs = root.path().join("var/log");
     let [app_id, proxy_id, pause_id, etcd_id] = ["a", "b", "c", "d"].map(|digit| digit.repeat(64));
     let kubepods = top.child("kubepods")?;
@@ -36,23 +37,29 @@ pub fn kubernetes_layout() -> Result<()> {
 
     let flags =
         format!("--interval 100ms --host-root {} --include {}", root.path().display(), top.path);
-    // Long enough that only the sandbox, which gets no link, could ever wait it out.
+    // Only the sandbox, which gets no link to a log, could ever reach the end of this `--name-wait`.
     let start = |level| Agent::stat(&format!("{flags} --name-wait 1h --group-by {level}"));
-    let (by_workload, by_cgroup, by_pod) = (start("workload")?, start("cgroup")?, start("pod")?);
+    let by_workload = start("workload")?;
+    let by_cgroup = start("cgroup")?;
+    let by_pod = start("pod")?;
     let receiver = Receiver::start(Protocol::Http)?;
     let run = format!("run {flags} --name-wait 1h --node-name n1 {}", receiver.flags());
-    let (exporter, steal) = (Agent::start(&mut cgmeter(&run))?, Steal::start()?);
+    let exporter = Agent::start(&mut cgmeter(&run))?;
+    let steal = Steal::start()?;
 
     let slice = top.child("kubepods.slice")?;
     let class = slice.child("kubepods-burstable.slice")?;
     let web = class.child(format!("kubepods-burstable-pod{}.slice", WEB.replace('-', "_")))?;
     let container = |id| web.child(format!("cri-containerd-{id}.scope"));
-    let (app, proxy, pause) = (container(&app_id)?, container(&proxy_id)?, container(&pause_id)?);
+    let app = container(&app_id)?;
+    let proxy = container(&proxy_id)?;
+    let pause = container(&pause_id)?;
     let worker = app.child("worker")?;
     for cgroup in [&etcd, &worker, &proxy, &pause] {
         burn(cgroup, 150_000)?;
     }
-    let (worker_path, worker_s) = (worker.path.clone(), worker.cpu_s()?);
+    let worker_path = worker.path.clone();
+    let worker_s = worker.cpu_s()?;
     drop(worker);
     burn(&app, 150_000)?;
     // The kubelet is late, and intervals pass in which only etcd has its names.
@@ -61,7 +68,8 @@ pub fn kubernetes_layout() -> Result<()> {
     log_for(&logs, ["shop", "web-0", WEB], ("side-car", &proxy_id))?;
     receiver.wait_until("the names", |store| store.find(&proxy.path).is_some())?;
 
-    let rows = |agent: Agent| agent.stop()?.rows().map(|all| all.filter(|it| it.cgroup.is_some()));
+    let rows =
+        |agent: Agent| agent.stop()?.rows().map(|all| all.filter(|row| row.cgroup.is_some()));
     let check = |rows: Rows, expected: &[(&str, &str, f64)]| {
         let found: BTreeSet<_> =
             rows.0.iter().map(|row| (row.cgroup.as_deref(), &*row.name)).collect();
@@ -110,14 +118,17 @@ pub fn kubernetes_layout() -> Result<()> {
 
 /// One socket is missing, and two accept connections and never answer.
 pub fn dead_runtimes() -> Result<()> {
-    let (top, dir) = (Cgroup::fresh()?, tempfile::tempdir()?);
+    let top = Cgroup::fresh()?;
+    let dir = tempfile::tempdir()?;
     let _listeners = ["docker", "cri"].map(|name| UnixListener::bind(dir.path().join(name)));
     let container = top.child(format!("docker-{}.scope", "e".repeat(64)))?;
     let service = top.child("plain.service")?;
     let sockets = "--docker-socket DIR/missing --docker-socket DIR/docker --cri-socket DIR/cri";
     let sockets = sockets.replace("DIR", &dir.path().to_string_lossy());
     let start = |wait| Agent::stat(&format!("--interval 100ms {sockets} --name-wait {wait}"));
-    let (patient, hasty, steal) = (start("1h")?, start("2s")?, Steal::start()?);
+    let patient = start("1h")?;
+    let hasty = start("2s")?;
+    let steal = Steal::start()?;
 
     burn(&container, 150_000)?;
     burn(&service, 1000)?;
@@ -136,7 +147,8 @@ pub fn dead_runtimes() -> Result<()> {
 }
 
 pub fn private_cgroup_namespace() -> Result<()> {
-    let (cgroup, hosts) = (Cgroup::fresh()?, tempfile::tempdir()?);
+    let cgroup = Cgroup::fresh()?;
+    let hosts = tempfile::tempdir()?;
     let contained = |prepare: &str| {
         let script = format!(
             "mount --make-rprivate / && {prepare} && mount -t tmpfs none /sys/fs/cgroup && \
@@ -184,7 +196,8 @@ pub fn cgroup_v1() -> Result<()> {
     };
     let [old, new] = ["a", "b"].map(|digit| format!("/docker/{}", digit.repeat(64)));
     let old = make("cpu", old)?;
-    let (agent, steal) = (Agent::stat("--interval 200ms")?, Steal::start()?);
+    let agent = Agent::stat("--interval 200ms")?;
+    let steal = Steal::start()?;
     // Each hierarchy numbers its cgroups from 1, so these share ids with the containers.
     let decoys = (0..8).map(|number| make("memory", format!("/decoy-{number}")));
     let decoys = decoys.collect::<io::Result<Vec<_>>>()?;
@@ -216,12 +229,15 @@ pub fn cgroup_v1() -> Result<()> {
 /// Uses CPU time in a thread that is born in `cgroup`. A task that is moved there is
 /// charged to its old cgroup until the agent gets to run, which a busy machine delays.
 pub fn burn(cgroup: &Cgroup, us: u32) -> Result<()> {
-    Process::load(cgroup, &format!("waves 1 1 {us}"))?.finish().map(drop)
+    Process::load(cgroup, &format!("waves 1 1 {us}"))?.finish()?;
+    Ok(())
 }
 
-/// Makes what the kubelet does for a pod, and for one container with its name and id.
+/// Makes the log folder and link that the kubelet would. `pod` is a namespace, a name and a UID,
+/// and `container` is a name and an id.
 pub fn log_for(logs: &Path, pod: [&str; 3], container: (&str, &str)) -> Result<()> {
-    let ([namespace, name, _], (container, id)) = (pod, container);
+    let [namespace, name, _] = pod;
+    let (container, id) = container;
     let dir = logs.join("pods").join(pod.join("_")).join(container);
     fs::create_dir_all(&dir)?;
     fs::create_dir_all(logs.join("containers"))?;
@@ -236,16 +252,20 @@ pub fn record_exports() -> Result<()> {
         println!("{tag} {}", bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>());
     };
     let listener = TcpListener::bind("127.0.0.1:4318")?;
-    let (top, flags) =
-        (Cgroup::fresh()?, "--otlp-endpoint http://127.0.0.1:4318 --listen 127.0.0.1:9464");
+    let top = Cgroup::fresh()?;
+    let flags = "--otlp-endpoint http://127.0.0.1:4318 --listen 127.0.0.1:9464";
     let service = top.child("loop.service")?;
     let run = format!("run --interval 300ms --node-name guest --include {} {flags}", top.path);
     let _agent = Agent::start(&mut cgmeter(&run))?;
     let _load = Process::load(&service, "spin --sleep-us 20000")?;
     for (number, stream) in (1..=6).zip(listener.incoming()) {
         let mut stream = BufReader::new(stream?);
-        let head: Vec<_> =
-            stream.by_ref().lines().map_while(Result::ok).take_while(|it| !it.is_empty()).collect();
+        let head: Vec<_> = stream
+            .by_ref()
+            .lines()
+            .map_while(Result::ok)
+            .take_while(|line| !line.is_empty())
+            .collect();
         let length = head.iter().find_map(|line| line.strip_prefix("content-length: "));
         let mut body = vec![0; length.context("no length")?.parse()?];
         stream.read_exact(&mut body)?;

@@ -14,7 +14,8 @@ const ARM_CPI: f64 = 2.0;
 
 /// Two loops of different lengths share one CPU.
 pub fn exact_counts() -> Result<()> {
-    let (top, receiver) = (Cgroup::fresh()?, Receiver::start(Protocol::Http)?);
+    let top = Cgroup::fresh()?;
+    let receiver = Receiver::start(Protocol::Http)?;
     let agent = Agent::start(&mut cgmeter(&format!("run --interval 1s {}", receiver.flags())))?;
     // The kernel's work on their behalf adds up to 0.9%. In this guest that does not vary.
     let loops = [(top.child("short")?, 7e8), (top.child("long")?, 1.2e9)];
@@ -46,12 +47,12 @@ pub fn exact_counts() -> Result<()> {
 /// Twenty events for seven counters. Their names and modifiers make them distinct, and all
 /// of them count the loop.
 pub fn more_events_than_counters() -> Result<()> {
-    let spellings =
+    let with_modifiers =
         |name| ["", ":u", ":uk", ":uh", ":uH"].map(|modifiers| format!("{name}{modifiers}"));
-    let instructions = ["instructions", "inst_retired"].map(spellings).concat();
-    let cycles = ["cycles", "cpu_cycles"].map(spellings).concat();
-    let (events, metric) =
-        ([&instructions[..], &cycles].concat().join(","), "cpu_cycles:uH/instructions:uH");
+    let instructions = ["instructions", "inst_retired"].map(with_modifiers).concat();
+    let cycles = ["cycles", "cpu_cycles"].map(with_modifiers).concat();
+    let events = [&instructions[..], &cycles].concat().join(",");
+    let metric = "cpu_cycles:uH/instructions:uH";
     let rows =
         steady_loop(Agent::stat(&format!("--interval 500ms -e {events} -M ratio={metric}"))?, 2e9)?;
     let mut coverages = Vec::new();
@@ -69,10 +70,11 @@ pub fn more_events_than_counters() -> Result<()> {
     Ok(())
 }
 
+/// Another program takes some of the counters, then all but one, and then all.
 pub fn counters_held_by_another() -> Result<()> {
     let flags = "--interval 500ms -e instructions,instructions:u";
 
-    // A rival group that fills the PMU is multiplexed with ours, turn and turn about.
+    // A rival group that fills the PMU is multiplexed with ours, so each counts half of the time.
     let rival = hold_counters(6, false)?;
     let rows = steady_loop(Agent::stat(flags)?, 1e9)?;
     close("coverage beside a rival", check_estimate(&rows, "instructions", 1e9)?, 0.5, 10.0)?;
@@ -87,7 +89,8 @@ pub fn counters_held_by_another() -> Result<()> {
 
     // With no counter left, nothing is known, until the rivals leave.
     rivals.extend(hold_counters(1, true)?);
-    let (cgroup, receiver) = (Cgroup::fresh()?, Receiver::start(Protocol::Http)?);
+    let cgroup = Cgroup::fresh()?;
+    let receiver = Receiver::start(Protocol::Http)?;
     let agent = Agent::start(&mut cgmeter(&format!("run {flags} {}", receiver.flags())))?;
     Process::load(&cgroup, "loop 500000000")?.finish()?;
     receiver.endure(Mood::Accept, 2)?;
@@ -126,7 +129,8 @@ pub fn frozen_event() -> Result<()> {
 /// The CPU's model has the events of the top-down method, and its PMU keeps them at zero, as under a
 /// hypervisor's filter.
 pub fn filtered_events() -> Result<()> {
-    let (cgroup, agent) = (Cgroup::fresh()?, Agent::stat("--preset topdown -e r3b,instructions")?);
+    let cgroup = Cgroup::fresh()?;
+    let agent = Agent::stat("--preset topdown -e r3b,instructions")?;
     Process::load(&cgroup, "loop 200000000")?.finish()?;
     let stat = agent.stop()?;
     let rows = stat.rows()?.of(&cgroup.path);
@@ -141,6 +145,7 @@ pub fn filtered_events() -> Result<()> {
     close("instructions", rows.count("instructions"), 2e8, 3.0)
 }
 
+/// A CPU is counted after it comes online, and after it goes offline and returns.
 pub fn hotplug() -> Result<()> {
     let set_online = |state| host::reconfigure("/sys/devices/system/cpu/cpu1/online", state);
     let top = Cgroup::fresh()?;
@@ -159,12 +164,16 @@ pub fn hotplug() -> Result<()> {
             loads.push(Process::load(&cgroup, &format!("loop {length} --cpu {cpu}"))?);
             loops.push((cgroup, length));
         }
-        loads.into_iter().try_for_each(|load| load.finish().map(drop))
+        for load in loads {
+            load.finish()?;
+        }
+        anyhow::Ok(())
     };
     set_online("1")?;
     run_loops("arrived")?;
-    // Too quickly for the agent to see it gone.
-    set_online("0").and_then(|()| set_online("1"))?;
+    // The CPU returns too quickly for the agent to see it gone.
+    set_online("0")?;
+    set_online("1")?;
     run_loops("bounced")?;
     set_online("0")?;
     agent.wait_intervals(4)?;
@@ -181,6 +190,7 @@ pub fn hotplug() -> Result<()> {
     Ok(())
 }
 
+/// Runs a loop of `length` instructions, stops the agent, and returns the rows of the loop.
 fn steady_loop(agent: Agent, length: f64) -> Result<Rows> {
     let cgroup = Cgroup::fresh()?;
     Process::load(&cgroup, &format!("loop {length}"))?.finish()?;

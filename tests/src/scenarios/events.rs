@@ -47,7 +47,8 @@ pub fn arm64_groups_by_trial() -> Result<()> {
 
 /// All that a CPU lacks is absent, and what it has is counted.
 pub fn arm64_presets() -> Result<()> {
-    let (cgroup, agent) = (Cgroup::fresh()?, Agent::stat("--preset generic,topdown")?);
+    let cgroup = Cgroup::fresh()?;
+    let agent = Agent::stat("--preset generic,topdown")?;
     Process::load(&cgroup, "loop 500000000")?.finish()?;
     let stat = agent.stop()?;
     stat.said_once(&["without", "`LLC-loads`", "no such counter"])?;
@@ -89,7 +90,8 @@ pub fn time_and_waits() -> Result<()> {
     wait_until("both threads", || Ok(load.threads()?.len() == 2))?;
     load.freeze()?;
     let agent = Agent::stat("-e context-switches --interval 500ms")?;
-    let (cpu_s, wait_s) = (cgroup.cpu_s()?, load.wait_s()?);
+    let cpu_s = cgroup.cpu_s()?;
+    let wait_s = load.wait_s()?;
     load.signal(Signal::CONT)?;
     cgroup.wait_for_cpu(cpu_s + 3.0)?;
     load.freeze()?;
@@ -102,7 +104,8 @@ pub fn time_and_waits() -> Result<()> {
 
 /// Every number passes through BPF, perf and OTLP in the machine's own byte order.
 pub fn software_events_exported() -> Result<()> {
-    let (cgroup, receiver) = (Cgroup::fresh()?, Receiver::start(Protocol::Http)?);
+    let cgroup = Cgroup::fresh()?;
+    let receiver = Receiver::start(Protocol::Http)?;
     let flags = format!(
         "run --interval 500ms -e minor-faults,cpu-clock -M busy=cpu-clock/1e9/cpu_time {}",
         receiver.flags()
@@ -136,11 +139,11 @@ pub fn software_events_exported() -> Result<()> {
 pub fn software_events_take_turns() -> Result<()> {
     let quiet = "cs,migrations,faults,minor-faults,major-faults,alignment-faults,emulation-faults";
     let cgroup = Cgroup::fresh()?;
-let agent = Agent::stat(&format!("-e task-clock,{quiet},cpu-clock"))?;
-let on_cpu = TaskClock::of_new_children()?;
-Process::load(&cgroup, "burn 2000000")?.finish()?;
-let rows = agent.stop()?.rows()?.of(&cgroup.path);
-ensure!(rows.0.len() == 1, "{:?}", rows.0);
+    let agent = Agent::stat(&format!("-e task-clock,{quiet},cpu-clock"))?;
+    let on_cpu = TaskClock::of_new_children()?;
+    Process::load(&cgroup, "burn 2000000")?.finish()?;
+    let rows = agent.stop()?.rows()?.of(&cgroup.path);
+    ensure!(rows.0.len() == 1, "{:?}", rows.0);
     for clock in ["task-clock", "cpu-clock"] {
         close(clock, rows.count(clock) / 1e9, on_cpu.seconds()?, 2.0)?;
         let coverage = rows.0[0].event(clock).context("absent")?.coverage;
@@ -156,7 +159,8 @@ pub fn json_lines(text: &str) -> Result<Vec<Value>> {
 
 /// The one row of a load that runs to its end.
 fn run(flags: &str, load: &str) -> Result<Rows> {
-    let (cgroup, agent) = (Cgroup::fresh()?, Agent::stat(flags)?);
+    let cgroup = Cgroup::fresh()?;
+    let agent = Agent::stat(flags)?;
     Process::load(&cgroup, load)?.finish()?;
     let rows = agent.stop()?.rows()?.of(&cgroup.path);
     ensure!(rows.0.len() == 1, "{:?}", rows.0);

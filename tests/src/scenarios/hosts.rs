@@ -58,7 +58,7 @@ pub fn old_kernel() -> Result<()> {
     refuses(&["Linux 5.10", "too old", "5.15"])
 }
 
-/// Proves that a guest has the kernel that it is there for.
+/// Checks that the guest's kernel refuses timed reads, which the scenarios after this one rely on.
 pub fn pinned_reads() -> Result<()> {
     let report = output(&mut cgmeter("doctor -e cpu-clock"))?.succeeded()?.stdout;
     print!("{report}");
@@ -73,7 +73,8 @@ pub fn full_memory() -> Result<()> {
     const THREADS: usize = 3000;
     host::require_guest()?;
     let top = Cgroup::fresh()?;
-    let (hoarders, threads) = (top.child("hoarder")?, top.child("threads")?);
+    let hoarders = top.child("hoarder")?;
+    let threads = top.child("threads")?;
     let agent = Agent::stat("-e cpu-clock")?;
     // Watermarks that lie close together wake kswapd often.
     host::reconfigure("/proc/sys/vm/watermark_scale_factor", "1")?;
@@ -95,14 +96,17 @@ pub fn full_memory() -> Result<()> {
     Ok(())
 }
 
+/// The wall clock is set forward and back, and no exported point may span a step.
 pub fn clock_step() -> Result<()> {
     for temporality in ["cumulative", "delta"] {
-        let (cgroup, receiver) = (Cgroup::fresh()?, Receiver::start(Protocol::Http)?);
+        let cgroup = Cgroup::fresh()?;
+        let receiver = Receiver::start(Protocol::Http)?;
         let flags = format!(
             "run --interval 300ms -e cs --otlp-temporality {temporality} {}",
             receiver.flags()
         );
-        let (agent, steal) = (Agent::start(&mut cgmeter(&flags))?, Steal::start()?);
+        let agent = Agent::start(&mut cgmeter(&flags))?;
+        let steal = Steal::start()?;
         let load = Process::load(&cgroup, "spin")?;
         for step_s in [3600, -7200, 3600] {
             receiver.endure(Mood::Accept, 3)?;
@@ -123,13 +127,9 @@ pub fn clock_step() -> Result<()> {
             steal.seconds()?,
         )?;
         let samples = resource.samples("cgmeter.cpu.time");
-        let times = || samples.iter().map(|sample| sample.time_ns as f64 / 1e9);
-        close(
-            "the range of times",
-            times().fold(0.0, f64::max) - times().fold(f64::MAX, f64::min),
-            7200.0,
-            1.0,
-        )?;
+        let times_s = || samples.iter().map(|sample| sample.time_ns as f64 / 1e9);
+        let range_s = times_s().fold(0.0, f64::max) - times_s().fold(f64::MAX, f64::min);
+        close("the range of times", range_s, 7200.0, 1.0)?;
         for sample in samples {
             let span_s = (sample.time_ns as f64 - sample.start_ns as f64) / 1e9;
             ensure!((0.0..600.0).contains(&span_s), "a step is inside {sample:?}");
@@ -185,7 +185,8 @@ pub fn container_only_in_v1() -> Result<()> {
         shell(&format!("mkdir -p /v1{path}"))?;
         anyhow::Ok(Cgroup { dir: format!("/v1{path}").into(), path, v1_twin: None })
     };
-    let (agent, in_both) = (Agent::stat("-e cs --interval 500ms")?, container("a")?);
+    let agent = Agent::stat("-e cs --interval 500ms")?;
+    let in_both = container("a")?;
     shell(&format!("mkdir -p /sys/fs/cgroup{}", in_both.path))?;
     let _first = Process::load(&in_both, "hoard 0")?;
     agent.wait_intervals(4)?;
@@ -210,6 +211,7 @@ pub(super) fn refuses(words: &[&str]) -> Result<()> {
     Ok(())
 }
 
+/// Runs a script that changes the machine, which only a guest may do.
 pub(super) fn shell(script: &str) -> Result<()> {
     host::require_guest()?;
     ensure!(Command::new("sh").args(["-c", script]).status()?.success(), "`{script}` failed");

@@ -8,7 +8,7 @@ use super::incidents::shell;
 use crate::agent::{Agent, cgmeter, output};
 use crate::cgroup::Cgroup;
 use crate::load::Process;
-use crate::{close, host, wait_for};
+use crate::{close, host, wait_until};
 
 const BY_FAULTS: &str = "--progress-event page-faults";
 
@@ -26,24 +26,25 @@ impl Stage {
         Self::start(&format!("slowed PAGE {percent}"), "neighbour --page PAGE")
     }
 
+    /// In the arguments, `PAGE` and `FIFO` stand for files that the two loads share.
     fn start(victim_args: &str, antagonist_args: &str) -> Result<Self> {
-        let (dir, top) = (tempfile::tempdir()?, Cgroup::fresh()?);
+        let dir = tempfile::tempdir()?;
+        let top = Cgroup::fresh()?;
         shell(&format!("mkfifo {}/FIFO", dir.path().display()))?;
-        let (victim, antagonist, decoy) =
-            (top.child("victim")?, top.child("antagonist")?, top.child("decoy")?);
-        let load = |(cgroup, args, cpu): (&Cgroup, &str, usize)| {
-            let args = ["PAGE", "FIFO"].iter().fold(args.to_owned(), |args, name| {
-                args.replace(name, &dir.path().join(name).to_string_lossy())
-            });
+        let victim = top.child("victim")?;
+        let antagonist = top.child("antagonist")?;
+        let decoy = top.child("decoy")?;
+        let load = |cgroup: &Cgroup, args: &str, cpu: usize| {
+            let path_of = |name| dir.path().join(name).display().to_string();
+            let args = args.replace("PAGE", &path_of("PAGE")).replace("FIFO", &path_of("FIFO"));
             Process::load(cgroup, &format!("{args} --cpu {cpu}"))
         };
-        let casts = [
-            (&victim, victim_args, host::last_cpu()?),
-            (&antagonist, antagonist_args, 0),
-            (&decoy, "neighbour", 0),
+        let loads = vec![
+            load(&victim, victim_args, host::last_cpu()?)?,
+            load(&antagonist, antagonist_args, 0)?,
+            load(&decoy, "neighbour", 0)?,
         ];
-        let loads = casts.into_iter().map(load).collect::<Result<_>>()?;
-        // It is removed with `top`.
+        // The decoy's cgroup is removed with `top`.
         std::mem::forget(decoy);
         Ok(Self { loads, victim, antagonist, top, dir })
     }
@@ -63,7 +64,7 @@ impl Stage {
     /// Expects the antagonist alone, and returns its slowdown. A hypervisor's steal can be a worse cause.
     fn blamed(&self, answer: &Value) -> Result<f64> {
         let causes = answer["causes"].as_array().context("no causes")?;
-        let is_it = |cause: &Value| {
+        let blames_the_antagonist = |cause: &Value| {
             cause["verdict"] == "interference"
                 && cause["culprit"]["cgroup"] == *self.antagonist.path
         };
@@ -71,22 +72,25 @@ impl Stage {
         else {
             anyhow::bail!("not one culprit in {answer}")
         };
-        ensure!(causes.iter().any(is_it) && found["cgroup"] == *self.antagonist.path, "{answer}");
+        ensure!(
+            causes.iter().any(blames_the_antagonist) && found["cgroup"] == *self.antagonist.path,
+            "{answer}"
+        );
         found["slowdown"].as_f64().context("no slowdown")
     }
 
     /// Expects that the victim's progress was sampled and nobody is blamed. Returns the answer.
-fn blames_nobody(&self, seconds: u32) -> Result<Value> {
-let answer = self.why(&format!("--duration {seconds}s {BY_FAULTS}"))?;
-// With too few samples, this is null.
-ensure!(answer["interference"] == serde_json::json!([]), "{answer}");
-ensure!(answer["verdict"] != "interference", "{answer}");
-Ok(answer)
-}
+    fn blames_nobody(&self, seconds: u32) -> Result<Value> {
+        let answer = self.why(&format!("--duration {seconds}s {BY_FAULTS}"))?;
+        // With too few samples, this is null.
+        ensure!(answer["interference"] == serde_json::json!([]), "{answer}");
+        ensure!(answer["verdict"] != "interference", "{answer}");
+        Ok(answer)
+    }
 }
 
 fn has_note(answer: &Value, words: &str) -> bool {
-answer["notes"].to_string().contains(words)
+    answer["notes"].to_string().contains(words)
 }
 
 pub fn slowed_by_a_tenth() -> Result<()> {
@@ -102,14 +106,12 @@ fn slowed_by(percent: u32) -> Result<()> {
     let answer = stage.why(&format!("--duration 5s {BY_FAULTS}"))?;
     close("slowdown", stage.blamed(&answer)?, f64::from(percent) / 100.0, 20.0)?;
     // What it cost is the slowdown, for as long as the antagonist ran.
-    let share = answer["interference"][0]["seconds"]
-        .as_f64()
-        .zip(answer["cpu_s"].as_f64())
-        .map(|(lost, ran)| lost / ran);
+    let lost_s = answer["interference"][0]["seconds"].as_f64().context("no lost time")?;
+    let ran_s = answer["cpu_s"].as_f64().context("no CPU time")?;
     let running = stage.antagonist.cpu_s()? / stage.victim.cpu_s()?;
     close(
         "its share of the running time",
-        share.unwrap_or(0.0),
+        lost_s / ran_s,
         running * f64::from(percent) / 100.0,
         25.0,
     )
@@ -117,20 +119,21 @@ fn slowed_by(percent: u32) -> Result<()> {
 
 /// The victim changes pace at random, which must cast no suspicion on a neighbour, named or not.
 pub fn phases_of_its_own() -> Result<()> {
-let answer = Stage::start("slowed PAGE 0 --phases", "neighbour --page PAGE")?.blames_nobody(5)?;
-ensure!(!has_note(&answer, "It is slower"), "{answer}");
-// Only an all-clear has this note, and steal can rightly be a cause.
-if answer["verdict"] == "none" {
-ensure!(has_note(&answer, "no neighbour was shown to slow it"), "{answer}");
-}
-Ok(())
+    let answer =
+        Stage::start("slowed PAGE 0 --phases", "neighbour --page PAGE")?.blames_nobody(5)?;
+    ensure!(!has_note(&answer, "It is slower"), "{answer}");
+    // Only an all-clear has this note, and steal can rightly be a cause.
+    if answer["verdict"] == "none" {
+        ensure!(has_note(&answer, "no neighbour was shown to slow it"), "{answer}");
+    }
+    Ok(())
 }
 
 pub fn slowed_by_its_own_calls() -> Result<()> {
     let stage = Stage::start("slowed PAGE 30 --calls FIFO", "neighbour --page PAGE --called FIFO")?;
-let answer = stage.blames_nobody(4)?;
-ensure!(has_note(&answer, "one wakes the other"), "{answer}");
-Ok(())
+    let answer = stage.blames_nobody(4)?;
+    ensure!(has_note(&answer, "one wakes the other"), "{answer}");
+    Ok(())
 }
 
 pub fn beside_one_that_always_runs() -> Result<()> {
@@ -138,31 +141,30 @@ pub fn beside_one_that_always_runs() -> Result<()> {
     // With the decoy gone, nothing else takes its CPU for long.
     stage.loads.pop();
     let answer = stage.blames_nobody(4)?;
-ensure!(has_note(&answer, "antagonist always runs beside it"), "{answer}");
+    ensure!(has_note(&answer, "antagonist always runs beside it"), "{answer}");
     let without_a_counter = stage.why("--duration 300ms -e cs")?;
     ensure!(without_a_counter["interference"].is_null(), "{without_a_counter}");
     Ok(())
 }
 
-/// In its own turns, and then from its recording.
+/// A running agent finds the slowdown unasked, and `why` and `report` show it from the recording.
 pub fn the_agent_finds_a_slowdown() -> Result<()> {
     let stage = Stage::slowed_by(30)?;
-    let (folder, page) = (stage.dir.path().join("recording"), stage.dir.path().join("report.html"));
+    let folder = stage.dir.path().join("recording");
+    let page = stage.dir.path().join("report.html");
     let flags = format!(
         "run --interval 1s {BY_FAULTS} --include {} --record {}",
         stage.top.path,
         folder.display()
     );
-    let (agent, began, from) = (
-        Agent::start(&mut cgmeter(&flags))?,
-        std::time::Instant::now(),
-        format!("--from {}", folder.display()),
-    );
-    wait_for("a culprit", || {
+    let agent = Agent::start(&mut cgmeter(&flags))?;
+    let began = std::time::Instant::now();
+    let from = format!("--from {}", folder.display());
+    wait_until("a culprit", || {
         std::thread::sleep(std::time::Duration::from_millis(500));
         let rows =
             output(&mut cgmeter(&format!("stat --format json --duration 1s {from}")))?.stdout;
-        Ok(rows.contains("\"slowdown\"").then_some(()))
+        Ok(rows.contains("\"slowdown\""))
     })?;
     println!("it took {:.1?}", began.elapsed());
     agent.stop()?;
@@ -182,5 +184,6 @@ pub fn slowed_in_instructions() -> Result<()> {
     let stage = Stage::start("slowed-instructions PAGE", "neighbour --page PAGE")?;
     let answer = stage.why("--duration 8s")?;
     ensure!(!answer["notes"].to_string().contains("Cycles were not counted"), "{answer}");
-    stage.blamed(&answer).map(drop)
+    stage.blamed(&answer)?;
+    Ok(())
 }

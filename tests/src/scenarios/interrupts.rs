@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
 
 use super::hosts::check_one_thread;
 use crate::agent::{Agent, cgmeter, output};
@@ -19,6 +20,14 @@ const LISTEN: &str = "127.0.0.1:9464";
 struct Received {
     counts: Vec<f64>,
     seconds: f64,
+}
+
+/// A workload that shares its CPU with one other, and the kernel's figures for it at the start.
+struct Contender {
+    wait_before_s: f64,
+    cpu_before_s: f64,
+    load: Process,
+    cgroup: Cgroup,
 }
 
 pub fn interrupts_when_idle() -> Result<()> {
@@ -41,7 +50,8 @@ pub fn interrupts_when_idle() -> Result<()> {
         received.counts.len() as f64 * (INTERVALS + 2.0),
         1.0,
     )?;
-    agent.stop().map(drop)
+    agent.stop()?;
+    Ok(())
 }
 
 /// A task on CPU 1 changes cgroup 200 times a second, first asleep and then running. The kernel
@@ -63,12 +73,13 @@ pub fn interrupts_for_moves() -> Result<()> {
                 Ok(())
             })
         };
-        let (alone, agent) = (moves()?, start("--interval 1s")?);
+        let alone = moves()?;
+        let agent = start("--interval 1s")?;
         let received = moves()?;
         thread::sleep(Duration::from_secs(2));
-        let (counted, own) = (sent("move")?, received.counts[0]);
-        let [each_alone, each] = [&alone, &received]
-            .map(|it| (it.total() - it.counts[0]) / (it.counts.len() - 1) as f64 / it.seconds);
+        let counted = sent("move")?;
+        let own = received.counts[0];
+        let [each_alone, each] = [&alone, &received].map(Received::per_second_on_each_but_cpu_1);
         println!(
             "{:.0} moves a second of a {state} task: {:.0} a second, {:.0} of them on its CPU and \
              {each:.2} on each other, where {each_alone:.2} come with no agent; the agent counts \
@@ -79,8 +90,12 @@ pub fn interrupts_for_moves() -> Result<()> {
             received.seconds
         );
         ensure!(each - each_alone <= 2.0, "that is more than each interval's reading takes");
-        // An emulated interrupt takes so long that the budget allows only a few a second.
-        ensure!(if state == "running" { (5.0..=own).contains(&counted) } else { counted == 0.0 });
+        if state == "running" {
+            // An emulated interrupt takes so long that the budget allows only a few a second.
+            ensure!((5.0..=own).contains(&counted), "the agent's count is not between 5 and {own}");
+        } else {
+            ensure!(counted == 0.0, "the move of a sleeping task needs no interrupt");
+        }
         agent.stop()?;
     }
     Ok(())
@@ -127,7 +142,8 @@ pub fn interrupts_for_turns() -> Result<()> {
 
 /// Two cgroups contend on each CPU.
 pub fn work_on_every_cpu() -> Result<()> {
-    let (top, cpus) = (Cgroup::fresh()?, host::cpus()?);
+    let top = Cgroup::fresh()?;
+    let cpus = host::cpus()?;
     let mut workloads = Vec::new();
     for number in 0..2 * cpus {
         let cgroup = top.child(number.to_string())?;
@@ -135,42 +151,62 @@ pub fn work_on_every_cpu() -> Result<()> {
             .ready()?;
         // Stopped by us first, it would stop itself again when it is continued.
         load.wait_for_stop()?;
-        workloads.push((load.wait_s()?, cgroup.cpu_s()?, load, cgroup));
+        workloads.push(Contender {
+            wait_before_s: load.wait_s()?,
+            cpu_before_s: cgroup.cpu_s()?,
+            load,
+            cgroup,
+        });
     }
-    let (interrupt_s, agent) = (host::interrupt_s()?, Agent::stat("-e cpu-clock")?);
-    workloads.iter().try_for_each(|(.., load, _)| load.signal(rustix::process::Signal::CONT))?;
+    let interrupt_s = host::interrupt_s()?;
+    let agent = Agent::stat("-e cpu-clock")?;
+    for workload in &workloads {
+        workload.load.signal(Signal::CONT)?;
+    }
     thread::sleep(Duration::from_secs(20));
-    workloads.iter().try_for_each(|(.., load, _)| load.signal(rustix::process::Signal::STOP))?;
-    workloads.iter().try_for_each(|(.., load, _)| load.freeze())?;
+    for workload in &workloads {
+        workload.load.signal(Signal::STOP)?;
+    }
+    for workload in &workloads {
+        workload.load.freeze()?;
+    }
     let stat = agent.stop()?;
     ensure!(!stat.stderr.contains("warning"), "{}", stat.stderr);
 
-    let (rows, mut sums) = (stat.rows()?, [0.0; 5]);
-    for (number, (wait_before_s, cpu_before_s, load, cgroup)) in workloads.iter().enumerate() {
-        let (ours, neighbour) = (rows.of(&cgroup.path), &workloads[number ^ 1].3.path);
-        let (cpu_s, wait_s) = (cgroup.cpu_s()? - cpu_before_s, load.wait_s()? - wait_before_s);
-        let figures = [ours.cpu_s(), cpu_s, ours.wait_s(), wait_s, ours.blame_s(neighbour)];
-        sums.iter_mut().zip(figures).for_each(|(sum, figure)| *sum += figure);
+    let rows = stat.rows()?;
+    let mut cpu_s = 0.0;
+    let mut kernel_cpu_s = 0.0;
+    let mut wait_s = 0.0;
+    let mut kernel_wait_s = 0.0;
+    let mut all_blamed_s = 0.0;
+    for (number, workload) in workloads.iter().enumerate() {
+        let ours = rows.of(&workload.cgroup.path);
+        // Workloads 0 and 1 share a CPU, as do 2 and 3, and so on.
+        let neighbour = &workloads[number ^ 1].cgroup.path;
+        cpu_s += ours.cpu_s();
+        kernel_cpu_s += workload.cgroup.cpu_s()? - workload.cpu_before_s;
+        wait_s += ours.wait_s();
+        kernel_wait_s += workload.load.wait_s()? - workload.wait_before_s;
+        all_blamed_s += ours.blame_s(neighbour);
         let strangers =
-            workloads.iter().map(|(.., other)| &other.path).filter(|it| *it != neighbour);
-        ensure!(
-            strangers.map(|it| ours.blame_s(it)).sum::<f64>() == 0.0,
-            "{number} blames another CPU's work"
-        );
+            workloads.iter().map(|other| &other.cgroup.path).filter(|path| *path != neighbour);
+        let on_strangers_s: f64 = strangers.map(|path| ours.blame_s(path)).sum();
+        ensure!(on_strangers_s == 0.0, "{number} blames another CPU's work");
         // The neighbour's CPU time, not the whole wait: an emulated CPU can give a third of itself to the agent.
-        let (blamed_s, held_s) = (ours.blame_s(neighbour), rows.of(neighbour).cpu_s());
+        let blamed_s = ours.blame_s(neighbour);
+        let held_s = rows.of(neighbour).cpu_s();
         ensure!(
             blamed_s > 0.5 * held_s,
             "{number} blames its neighbour for {blamed_s:.2} s of the {held_s:.2} s that it ran"
         );
     }
-    let [cpu_s, kernel_cpu_s, wait_s, kernel_wait_s, blamed_s] = sums;
+
     // Forty emulated CPUs share two real ones, and each can stall on either side of a switch.
     close("cpu_s", cpu_s, kernel_cpu_s, 0.1)?;
     close("wait_s", wait_s, kernel_wait_s, 2.0)?;
-    close("the blame on neighbours", blamed_s, wait_s, 10.0)?;
-    let (capacity_s, taken_s) =
-        (cpus as f64 * rows.elapsed_s(), host::interrupt_s()? - interrupt_s);
+    close("the blame on neighbours", all_blamed_s, wait_s, 10.0)?;
+    let capacity_s = cpus as f64 * rows.elapsed_s();
+    let taken_s = host::interrupt_s()? - interrupt_s;
     close_or_above(
         "CPUs × time, against cpu_s of every row",
         capacity_s,
@@ -185,10 +221,13 @@ pub fn isolated_cpu() -> Result<()> {
     let words = ["isolated (1)", "`--quiet-cpus 1`"];
     Agent::stat("-e cs")?.stop()?.said_once(&words)?;
     let report = output(&mut cgmeter("doctor -e cs"))?.succeeded()?.stdout;
-    ensure!(report.lines().any(|it| it.starts_with("WARN") && it.contains(words[1])), "{report}");
+    ensure!(
+        report.lines().any(|line| line.starts_with("WARN") && line.contains(words[1])),
+        "{report}"
+    );
 
-    let (cgroup, agent) =
-        (Cgroup::fresh()?, Agent::stat("-e cpu-clock --interval 200ms --quiet-cpus 1")?);
+    let cgroup = Cgroup::fresh()?;
+    let agent = Agent::stat("-e cpu-clock --interval 200ms --quiet-cpus 1")?;
     let load = Process::load(&cgroup, "spin --cpu 1")?;
     cgroup.wait_for_cpu(0.1)?;
     let received = Received::during(|| agent.wait_intervals(15))?;
@@ -217,6 +256,7 @@ fn sent(reason: &str) -> Result<f64> {
     scraped("cgmeter_agent_interrupts_total", &format!("reason=\"{reason}"))
 }
 
+/// The sum of the series of `metric` whose labels contain `label`.
 fn scraped(metric: &str, label: &str) -> Result<f64> {
     let page = Command::new("wget").args(["-qO-", &format!("{LISTEN}/metrics")]).output()?.stdout;
     let page = String::from_utf8(page)?;
@@ -233,7 +273,8 @@ impl Received {
     }
 
     fn during(work: impl FnOnce() -> Result<()>) -> Result<Self> {
-        let (before, began) = (Self::so_far()?, Instant::now());
+        let before = Self::so_far()?;
+        let began = Instant::now();
         work()?;
         let counts =
             Self::so_far()?.iter().zip(before).map(|(after, before)| after - before).collect();
@@ -251,10 +292,15 @@ impl Received {
         self.counts.iter().sum()
     }
 
-    /// What any CPU gets. A few get more, as the kernel wakes its own threads on them: those of RCU,
+    /// What a typical CPU gets. A few get more, as the kernel wakes its own threads on them: those of RCU,
     /// for one, after any process has closed a file.
     fn median(&self) -> f64 {
         quantile(self.counts.clone(), 0.5)
+    }
+
+    fn per_second_on_each_but_cpu_1(&self) -> f64 {
+        let others = &self.counts[1..];
+        others.iter().sum::<f64>() / others.len() as f64 / self.seconds
     }
 
     fn per_second(&self) -> f64 {

@@ -20,7 +20,10 @@ pub fn without_bpf_mem_alloc() -> Result<()> {
     ensure!(growing_maps()?.0 == 1, "the usual path has changed, or this check sees nothing");
     let mut btf = fs::read(BTF)?;
     let name = b"\0bpf_mem_alloc\0";
-    let at = btf.windows(name.len()).position(|it| it == name).context("it is that old already")?;
+    let at = btf
+        .windows(name.len())
+        .position(|bytes| bytes == name)
+        .context("it is that old already")?;
     btf[at + 1] = b'x';
     fs::write("/tmp/btf", btf)?;
     shell(&format!("mount --bind /tmp/btf {BTF}"))?;
@@ -35,33 +38,45 @@ pub fn without_bpf_mem_alloc() -> Result<()> {
 /// How many hash maps without preallocation the agent's raw tracepoint programs use, and all the
 /// kernel memory that it is charged for.
 fn growing_maps() -> Result<(usize, f64)> {
+    const BPF_PROG_GET_FD_BY_ID: libc::c_int = 13;
+    const BPF_MAP_GET_FD_BY_ID: libc::c_int = 14;
     const RAW_TRACEPOINT: u32 = 17;
+    // The map types `HASH`, `PERCPU_HASH` and `HASH_OF_MAPS`.
     const HASHES: [u32; 3] = [1, 5, 13];
     const NO_PREALLOC: u32 = 1;
+    // Positions of 32-bit words in `bpf_prog_info` and `bpf_map_info`.
+    const TYPE: usize = 0;
+    const NR_MAP_IDS: usize = 13;
+    const MAP_IDS: usize = 14;
+    const MAP_FLAGS: usize = 5;
     let cgroup = Cgroup::metered()?;
     let agent = Agent::start(enter(&cgroup, &mut cgmeter("stat"))?)?;
-    let (mut programs, mut growing) = (0, 0);
+    let mut programs = 0;
+    let mut growing = 0;
     for id in agent.fdinfo("prog_id:")? {
-        // In a `bpf_prog_info`, these words are the room for the maps' ids and its address.
-        let (mut info, mut maps) = ([0_u32; 16], [0_u32; 64]);
+        let mut info = [0_u32; 16];
+        let mut maps = [0_u32; 64];
         let address = (maps.as_mut_ptr().expose_provenance() as u64).to_ne_bytes();
-        info[13] = maps.len() as u32;
-        for (word, bytes) in info[14..].iter_mut().zip(address.as_chunks().0) {
+        info[NR_MAP_IDS] = maps.len() as u32;
+        for (word, bytes) in info[MAP_IDS..].iter_mut().zip(address.as_chunks().0) {
             *word = u32::from_ne_bytes(*bytes);
         }
-        describe(13, id as u32, &mut info)?;
-        if info[0] == RAW_TRACEPOINT {
+        describe(BPF_PROG_GET_FD_BY_ID, id as u32, &mut info)?;
+        if info[TYPE] == RAW_TRACEPOINT {
             programs += 1;
-            for &id in &maps[..info[13] as usize] {
+            for &id in &maps[..info[NR_MAP_IDS] as usize] {
                 let mut info = [0_u32; 6];
-                describe(14, id, &mut info)?;
-                growing += usize::from(HASHES.contains(&info[0]) && info[5] & NO_PREALLOC != 0);
+                describe(BPF_MAP_GET_FD_BY_ID, id, &mut info)?;
+                if HASHES.contains(&info[TYPE]) && info[MAP_FLAGS] & NO_PREALLOC != 0 {
+                    growing += 1;
+                }
             }
         }
     }
     ensure!(programs != 0, "no raw tracepoint program was found");
     let kernel_mib = cgroup.kernel_mib()?;
-    agent.stop().map(|_| (growing, kernel_mib))
+    agent.stop()?;
+    Ok((growing, kernel_mib))
 }
 
 /// Fills `info` for the program or map that the command `open` finds by its id.
@@ -85,9 +100,10 @@ fn describe(open: libc::c_int, id: u32, info: &mut [u32]) -> Result<()> {
 }
 
 /// Tasks come, go and preempt the agent as it visits them, and cgroups come in bursts. Nothing is lost,
-/// so nothing may be said to be.
+/// so the agent must warn of nothing.
 pub fn no_false_warnings() -> Result<()> {
-    let (top, makers) = (Cgroup::fresh()?, Cgroup::fresh()?);
+    let top = Cgroup::fresh()?;
+    let makers = Cgroup::fresh()?;
     let _sleepers = Process::load(&makers, "spin --threads 300 --burn-us 0 --sleep-us 1000000000")?;
     let _preempter =
         Process::load(&makers, "spin --threads 2 --fifo 5 --burn-us 0 --sleep-us 2000")?;
@@ -111,7 +127,7 @@ pub fn no_false_warnings() -> Result<()> {
     Ok(())
 }
 
-/// It cannot be undone, so it must be the last scenario of its guest.
+/// Lockdown cannot be undone, so this must be the last scenario of its guest.
 pub fn lockdown() -> Result<()> {
     shell("mount -t securityfs none /sys/kernel/security")?;
     host::reconfigure("/sys/kernel/security/lockdown", "confidentiality")?;

@@ -16,13 +16,15 @@ use crate::receiver::{Mood, Protocol, Receiver};
 
 /// The limit covers the maps too.
 pub fn starts_in_48_mib() -> Result<()> {
-    let (cgroup, receiver) = (Cgroup::metered()?, Receiver::start(Protocol::Http)?);
+    let cgroup = Cgroup::metered()?;
+    let receiver = Receiver::start(Protocol::Http)?;
     cgroup.limit_memory(48)?;
     let mut run =
         cgmeter(&format!("run --interval 200ms --listen 127.0.0.1:0 {}", receiver.flags()));
     let agent = Agent::start(enter(&cgroup, &mut run)?)?;
     receiver.endure(Mood::Accept, 2)?;
-    let (resident_mib, charged_mib) = (agent.peak_resident_mib()?, cgroup.peak_mib());
+    let resident_mib = agent.peak_resident_mib()?;
+    let charged_mib = cgroup.peak_mib();
     println!("at most {resident_mib:.1} MiB were resident, and {charged_mib:.1?} charged");
     agent.stop()?;
     receiver.state().store.check()
@@ -31,13 +33,17 @@ pub fn starts_in_48_mib() -> Result<()> {
 /// One agent sees them being made, and one finds them there, with few files to open.
 pub fn deeply_nested_cgroups() -> Result<()> {
     const DEPTH: usize = 2200;
-    let (top, name) = (Cgroup::fresh()?, "n".repeat(255));
+    let top = Cgroup::fresh()?;
+    let name = "n".repeat(255);
     let start =
         || Agent::start(&mut with_open_files(cgmeter("stat --format json -e cs"), 1024, 1024));
     let early = start()?;
     let mut nest = Nest { deepest: File::open(&top.dir)?.into(), depth: 0, name: &name };
-    (0..DEPTH).try_for_each(|_| nest.deepen())?;
-    let (late, steal) = (start()?, Steal::start()?);
+    for _ in 0..DEPTH {
+        nest.deepen()?;
+    }
+    let late = start()?;
+    let steal = Steal::start()?;
 
     let elsewhere = Cgroup::fresh()?;
     let load = Process::load(&elsewhere, "spin")?;
@@ -53,7 +59,7 @@ pub fn deeply_nested_cgroups() -> Result<()> {
         let stat = agent.stop()?;
         stat.said_once(&["over 256 deep", "over 4096 bytes"])?;
         let rows = stat.rows()?.filter(|row| {
-            row.cgroup.as_ref().is_some_and(|it| it.starts_with(&format!("{}/", top.path)))
+            row.cgroup.as_ref().is_some_and(|path| path.starts_with(&format!("{}/", top.path)))
         });
         let row = rows.0.first().context("the work has no row")?;
         ensure!(row.cgroup == Some(top.path.clone() + &format!("/{name}").repeat(15)), "{row:?}");
@@ -63,7 +69,7 @@ pub fn deeply_nested_cgroups() -> Result<()> {
     Ok(())
 }
 
-/// Cgroups of one name, each inside the last. No path reaches them.
+/// Cgroups of one name, each inside the last. Their paths are too long to open, so it goes by descriptors.
 struct Nest<'a> {
     deepest: OwnedFd,
     depth: usize,

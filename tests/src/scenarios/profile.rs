@@ -24,11 +24,14 @@ const DELAYACCT: &str = "/proc/sys/kernel/task_delayacct";
 /// Ethernet, IP and UDP.
 const HEADER_BYTES: f64 = 42.0;
 
+/// The unit of `/sys/block/NAME/stat`.
+const SECTOR_BYTES: f64 = 512.0;
+
 /// Judges the finished profile.
 type Check = Box<dyn FnOnce(&Profile) -> Result<()>>;
 
 /// Makes workloads, and keeps them until the agent has stopped.
-struct Bench {
+struct Workloads {
     processes: Vec<Process>,
     cgroups: Vec<Cgroup>,
     top: Cgroup,
@@ -41,32 +44,33 @@ pub fn known_usage() -> Result<()> {
     let top = Cgroup::fresh()?;
     top.write("cgroup.subtree_control", "+memory +io")?;
     let work = [reads, writes, flushes, writeback, faults, swap, brief_threads, pod, resident];
-    Bench { processes: vec![], cgroups: vec![], top, twins: vec![] }.run(&work)
+    Workloads { processes: vec![], cgroups: vec![], top, twins: vec![] }.run(&work)
 }
 
 /// A hybrid host. Version 1 has no owner for writeback.
 pub fn known_usage_on_v1() -> Result<()> {
     shell("for c in memory blkio; do mkdir /tmp/$c && mount -t cgroup -o $c none /tmp/$c; done")?;
     let twins = vec!["/tmp/memory".into(), "/tmp/blkio".into()];
-    let bench = Bench { processes: vec![], cgroups: vec![], top: Cgroup::fresh()?, twins };
-    bench.run(&[reads, flushes, faults, resident])
+    let workloads = Workloads { processes: vec![], cgroups: vec![], top: Cgroup::fresh()?, twins };
+    workloads.run(&[reads, flushes, faults, resident])
 }
 
 pub fn delays_are_off() -> Result<()> {
     let report = output(&mut cgmeter("doctor --preset vm-profile"))?.succeeded()?.stdout;
-    let says = |words: [&str; 3]| report.lines().any(|l| words.iter().all(|word| l.contains(word)));
+    let says =
+        |words: [&str; 3]| report.lines().any(|line| words.iter().all(|word| line.contains(word)));
     ensure!(says(["WARN", "DeltaIoCount", "kernel.task_delayacct is off"]), "{report}");
     ensure!(says(["ok", "DeltaCpuCount", "tasks"]), "{report}");
     ensure!(fs::read(DELAYACCT)? == b"0\n", "the setting was changed");
     Ok(())
 }
 
-/// The job of the VM that the libvirt test measures. It ends by telling what it did.
+/// The job of the VM that the libvirt test measures. It ends by printing its own totals.
 pub fn vm_at_work() -> Result<()> {
     host::reconfigure("/proc/sys/net/ipv6/conf/all/disable_ipv6", "1")?;
     shell("ip addr add 10.0.0.2/24 dev eth0 && ip link set eth0 up")?;
     shell("load read-disk /dev/vda 1000 && load write-disk --flush /dev/vda 100")?;
-    // Large enough that the host's ARP probe, which may come after the telling, is as nothing.
+    // The host's ARP probe may come after the totals are printed. These pings make it negligible.
     shell("for n in 1 2 3 4 5; do ping -q -c 1 -s 1400 -W 60 10.0.0.1 >/dev/null; done")?;
     let socket = UdpSocket::bind("10.0.0.2:0")?;
     socket.set_broadcast(true)?;
@@ -80,21 +84,23 @@ pub fn vm_at_work() -> Result<()> {
     };
     wait_until("the datagrams to leave", || Ok(net("tx_packets")? >= 205.0))?;
     let sums = [
-        ("BlkR(bytes)", disk.0[Disk::READ_SECTORS] * 512.0),
-        ("BlkW(bytes)", disk.0[Disk::WRITTEN_SECTORS] * 512.0),
+        ("BlkR(bytes)", disk.0[Disk::READ_SECTORS] * SECTOR_BYTES),
+        ("BlkW(bytes)", disk.0[Disk::WRITTEN_SECTORS] * SECTOR_BYTES),
         ("BlkFlush(reqs)", disk.0[Disk::FLUSHES]),
         ("R(bytes)", net("rx_bytes")?),
         ("T(bytes)", net("tx_bytes")?),
         ("T(packets)", net("tx_packets")?),
     ];
-    sums.iter().for_each(|(column, sum)| println!("own {column} {sum}"));
+    for (column, sum) in sums {
+        println!("own {column} {sum}");
+    }
     println!("MemTotal {}\nat rest", host::field("/proc/meminfo", "MemTotal:")?);
     loop {
         std::thread::park();
     }
 }
 
-impl Bench {
+impl Workloads {
     fn run(mut self, work: &[fn(&mut Self) -> Result<Check>]) -> Result<()> {
         host::reconfigure(DELAYACCT, "1")?;
         let quiet = self.cgroup("quiet")?;
@@ -102,10 +108,12 @@ impl Bench {
         let agent = profile::start("--interval 1s --with-pressure")?;
         let checks = work.iter().map(|work| work(&mut self)).collect::<Result<Vec<_>>>()?;
         // The kernel may sit on a cgroup's latest memory figures for two seconds.
-        (0..2).try_for_each(|_| profile::wait_for_interval(&agent))?;
+        for _ in 0..2 {
+            profile::wait_for_interval(&agent)?;
+        }
         let profile = Profile::parse(&agent.stop()?.stdout)?;
 
-        // Every check has its say, so that one run shows all that is wrong.
+        // Every check runs, so that one run shows all that is wrong.
         let failures = checks.into_iter().filter_map(|check| check(&profile).err());
         let failures: Vec<_> = failures.collect();
         ensure!(failures.is_empty(), "{failures:?}");
@@ -120,13 +128,13 @@ impl Bench {
         // The parent has no tasks, and must not be told of its children's work.
         if let Ok(top) = profile.of(&self.top.path) {
             let [io, faults] =
-                ["BlkR(bytes)", "MemMinorFault(KB)"].map(|c| top.sum(c).unwrap_or(0.0));
+                ["BlkR(bytes)", "MemMinorFault(KB)"].map(|column| top.sum(column).unwrap_or(0.0));
             ensure!(io == 0.0 && faults < 100.0, "the parent has {io} bytes, {faults} faults");
         }
         Ok(())
     }
 
-    /// Returns its path.
+    /// Makes a cgroup, and returns its path.
     fn cgroup(&mut self, name: &str) -> Result<String> {
         let cgroup = self.top.child(name)?;
         for twin in &self.twins {
@@ -138,7 +146,8 @@ impl Bench {
 
     /// Sets the memory limit of the latest cgroup.
     fn limit(&self, mib: u32) -> Result<()> {
-        let (cgroup, limit) = (&self.cgroups[0], format!("{mib}M"));
+        let cgroup = &self.cgroups[0];
+        let limit = format!("{mib}M");
         match self.twins.first() {
             Some(v1) => {
                 Ok(fs::write(v1.join(&cgroup.path[1..]).join("memory.limit_in_bytes"), limit)?)
@@ -182,7 +191,8 @@ impl Bench {
         let exited = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
         waitid(WaitId::Pid(Pid::from_child(&process.0)), exited)?;
         let stats = Taskstats::of(process.pid())?;
-        process.finish().map(|_| stats)
+        process.finish()?;
+        Ok(stats)
     }
 }
 
@@ -203,6 +213,7 @@ impl Disk {
         Ok(Self(stat.split_whitespace().map(str::parse).collect::<Result<_, _>>()?))
     }
 
+    /// How much each field has grown since this reading.
     fn gains(&self, name: &str) -> Result<Vec<f64>> {
         Ok(Self::now(name)?.0.iter().zip(&self.0).map(|(now, before)| now - before).collect())
     }
@@ -212,16 +223,19 @@ fn bytes(blocks: u32) -> f64 {
     f64::from(blocks) * BLOCK_BYTES as f64
 }
 
-/// Compares a count and a mean delay with the task's own.
+/// Compares a count and a mean delay with the task's own. In taskstats the count is at `offset`, and the
+/// total delay follows it.
 fn delays(rows: &Profile, name: &str, stats: &Taskstats, offset: usize) -> Result<()> {
-    let (count, mean) = (format!("Delta{name}Count"), format!("Avg{name}Delay(ns)"));
+    let count = format!("Delta{name}Count");
+    let mean = format!("Avg{name}Delay(ns)");
     rows.agrees(&count, stats.get(offset))?;
     close(&mean, rows.total(&mean, &count), stats.get(offset + 8), 3.0)
 }
 
-fn reads(bench: &mut Bench) -> Result<Check> {
-    let (path, before) = (bench.cgroup("reads")?, Disk::now("vda")?);
-    let stats = bench.finish(&path, "read-disk /dev/vda 40")?;
+fn reads(workloads: &mut Workloads) -> Result<Check> {
+    let path = workloads.cgroup("reads")?;
+    let before = Disk::now("vda")?;
+    let stats = workloads.finish(&path, "read-disk /dev/vda 40")?;
     let disk = before.gains("vda")?;
     Ok(Box::new(move |profile| {
         let rows = profile.of(&path)?;
@@ -233,11 +247,12 @@ fn reads(bench: &mut Bench) -> Result<Check> {
     }))
 }
 
-fn writes(bench: &mut Bench) -> Result<Check> {
+fn writes(workloads: &mut Workloads) -> Result<Check> {
     // The I/O controller stops one level above it, so the requests are BPF's count.
-    let (parent, before) = (bench.cgroup("no-io-below")?, Disk::now("vda")?);
-    let path = bench.cgroup("no-io-below/writes")?;
-    bench.finish(&path, "write-disk /dev/vda 30")?;
+    let parent = workloads.cgroup("no-io-below")?;
+    let before = Disk::now("vda")?;
+    let path = workloads.cgroup("no-io-below/writes")?;
+    workloads.finish(&path, "write-disk /dev/vda 30")?;
     let disk = before.gains("vda")?;
     Ok(Box::new(move |profile| {
         let rows = profile.of(&path)?;
@@ -249,14 +264,15 @@ fn writes(bench: &mut Bench) -> Result<Check> {
     }))
 }
 
-fn flushes(bench: &mut Bench) -> Result<Check> {
-    let (path, before) = (bench.cgroup("flushes")?, Disk::now("vda")?);
-    if let [_, blkio] = &bench.twins[..] {
+fn flushes(workloads: &mut Workloads) -> Result<Check> {
+    let path = workloads.cgroup("flushes")?;
+    let before = Disk::now("vda")?;
+    if let [_, blkio] = &workloads.twins[..] {
         // Without a rule this kernel counts nothing, and BPF stands in, as it does for `reads`.
         let rule = format!("{} 1000000", fs::read_to_string("/sys/block/vda/dev")?.trim());
         fs::write(blkio.join(&path[1..]).join("blkio.throttle.write_iops_device"), rule)?;
     }
-    bench.finish(&path, "write-disk --flush /dev/vda 20")?;
+    workloads.finish(&path, "write-disk --flush /dev/vda 20")?;
     let disk = before.gains("vda")?;
     Ok(Box::new(move |profile| {
         let rows = profile.of(&path)?;
@@ -272,15 +288,16 @@ fn flushes(bench: &mut Bench) -> Result<Check> {
 }
 
 /// The kernel's flusher does the writing, after the workload has gone.
-fn writeback(bench: &mut Bench) -> Result<Check> {
-    let (path, before) = (bench.cgroup("writeback")?, Disk::now("vda")?);
+fn writeback(workloads: &mut Workloads) -> Result<Check> {
+    let path = workloads.cgroup("writeback")?;
+    let before = Disk::now("vda")?;
     // The last to close a disk would write it out.
     let _held = File::open("/dev/vda")?;
-    bench.finish(&path, "dirty-disk /dev/vda 1024")?;
+    workloads.finish(&path, "dirty-disk /dev/vda 1024")?;
     ensure!(before.gains("vda")?[Disk::WRITTEN_SECTORS] == 0.0, "it wrote for itself");
     host::reconfigure("/proc/sys/vm/dirty_expire_centisecs", "1")?;
     host::reconfigure("/proc/sys/vm/dirty_writeback_centisecs", "10")?;
-    let written = || anyhow::Ok(before.gains("vda")?[Disk::WRITTEN_SECTORS] * 512.0);
+    let written = || anyhow::Ok(before.gains("vda")?[Disk::WRITTEN_SECTORS] * SECTOR_BYTES);
     wait_until("writeback", || Ok(written()? >= bytes(1024)))?;
     let disk = before.gains("vda")?;
     Ok(Box::new(move |profile| {
@@ -295,9 +312,9 @@ fn writeback(bench: &mut Bench) -> Result<Check> {
     }))
 }
 
-fn faults(bench: &mut Bench) -> Result<Check> {
-    let path = bench.cgroup("faults")?;
-    let stats = bench.finish(&path, "touch 64 1")?;
+fn faults(workloads: &mut Workloads) -> Result<Check> {
+    let path = workloads.cgroup("faults")?;
+    let stats = workloads.finish(&path, "touch 64 1")?;
     Ok(Box::new(move |profile| {
         let rows = profile.of(&path)?;
         rows.agrees("MemMinorFault(KB)", 64.0 * 256.0)?;
@@ -305,18 +322,20 @@ fn faults(bench: &mut Bench) -> Result<Check> {
     }))
 }
 
-fn swap(bench: &mut Bench) -> Result<Check> {
+fn swap(workloads: &mut Workloads) -> Result<Check> {
     shell("mkswap /dev/vdb >/dev/null && swapon /dev/vdb")?;
-    let path = bench.cgroup("swap")?;
-    bench.limit(12)?;
+    let path = workloads.cgroup("swap")?;
+    workloads.limit(12)?;
     let swapped_kib = || {
         let pages = |key| host::field("/proc/vmstat", key);
         anyhow::Ok([4.0 * pages("pswpin")?, 4.0 * pages("pswpout")?])
     };
-    let (kib_before, before) = (swapped_kib()?, Disk::now("vdb")?);
-    let stats = bench.finish(&path, "touch 20 2")?;
-    let (kib, disk) = (swapped_kib()?, before.gains("vdb")?);
-    let dir = &bench.cgroups[0].dir;
+    let kib_before = swapped_kib()?;
+    let before = Disk::now("vdb")?;
+    let stats = workloads.finish(&path, "touch 20 2")?;
+    let kib = swapped_kib()?;
+    let disk = before.gains("vdb")?;
+    let dir = &workloads.cgroups[0].dir;
     let counts_swap = host::field(dir.join("memory.stat"), "pswpin").is_ok();
     let pressure = fs::read_to_string(dir.join("memory.pressure"))?;
     let stalled_us: f64 = pressure.trim().rsplit('=').next().unwrap_or_default().parse()?;
@@ -328,8 +347,8 @@ fn swap(bench: &mut Bench) -> Result<Check> {
         } else {
             ensure!(rows.sum("MemSwapIn(KB)").is_none(), "this kernel cannot tell");
         }
-        rows.agrees("BlkR(bytes)", disk[Disk::READ_SECTORS] * 512.0)?;
-        rows.agrees("BlkW(bytes)", disk[Disk::WRITTEN_SECTORS] * 512.0)?;
+        rows.agrees("BlkR(bytes)", disk[Disk::READ_SECTORS] * SECTOR_BYTES)?;
+        rows.agrees("BlkW(bytes)", disk[Disk::WRITTEN_SECTORS] * SECTOR_BYTES)?;
         rows.agrees("MemMajorFault(KB)", stats.get(Taskstats::MAJFLT))?;
         rows.agrees("PsiMemoryFull(ns)", stalled_us * 1e3)?;
         rows.agrees("DeltaCpuCount", stats.get(Taskstats::CPU_COUNT))?;
@@ -338,13 +357,14 @@ fn swap(bench: &mut Bench) -> Result<Check> {
     }))
 }
 
-/// These live and die between readings, or span just one. Then one long task shows both clocks.
-fn brief_threads(bench: &mut Bench) -> Result<Check> {
-    let brief = bench.cgroup("brief")?;
-    bench.finish(&brief, "waves 5 1 400000")?;
-    let cpu_ns = bench.cgroups[0].cpu_s()? * 1e9;
-    let long = bench.cgroup("long")?;
-    let stats = bench.finish(&long, "burn 1500000")?;
+/// The brief threads live and die between readings, or span just one. Then one long task is checked by
+/// both of the clocks that taskstats has.
+fn brief_threads(workloads: &mut Workloads) -> Result<Check> {
+    let brief = workloads.cgroup("brief")?;
+    workloads.finish(&brief, "waves 5 1 400000")?;
+    let cpu_ns = workloads.cgroups[0].cpu_s()? * 1e9;
+    let long = workloads.cgroup("long")?;
+    let stats = workloads.finish(&long, "burn 1500000")?;
     Ok(Box::new(move |profile| {
         let check = |path, mean, expected| {
             close(mean, profile.of(path)?.total(mean, "DeltaCpuCount"), expected, 3.0)
@@ -356,42 +376,47 @@ fn brief_threads(bench: &mut Bench) -> Result<Check> {
 }
 
 /// Two containers share a namespace, whose veth leads to an echo that answers briefly.
-fn pod(bench: &mut Bench) -> Result<Check> {
+fn pod(workloads: &mut Workloads) -> Result<Check> {
     const DATAGRAMS: u32 = 500;
     const REPLY_BYTES: usize = 100;
-    let (sandbox, app) = (bench.cgroup("sandbox")?, bench.cgroup("app")?);
+    let sandbox = workloads.cgroup("sandbox")?;
+    let app = workloads.cgroup("app")?;
     host::reconfigure("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1")?;
     shell("ip link add outside type veth && ip addr add 10.0.0.1/24 dev outside")?;
     shell("ip link set outside up")?;
     let echo = UdpSocket::bind("10.0.0.1:7")?;
     echo.set_read_timeout(Some(crate::PATIENCE))?;
-    let pid = bench.start(&sandbox, &format!("exchange {DATAGRAMS}"))?;
-    bench.start(&app, &format!("join {pid}"))?;
+    let pid = workloads.start(&sandbox, &format!("exchange {DATAGRAMS}"))?;
+    workloads.start(&app, &format!("join {pid}"))?;
     shell(&format!("ip link set veth0 netns {pid}"))?;
     for _ in 0..DATAGRAMS {
         echo.send_to(&[0; REPLY_BYTES], echo.recv_from(&mut [0])?.1)?;
     }
     Ok(Box::new(move |profile| {
-        let (rows, count) = (profile.of(&sandbox)?, f64::from(DATAGRAMS));
+        let rows = profile.of(&sandbox)?;
+        let count = f64::from(DATAGRAMS);
         rows.agrees("T(packets)", count)?;
         rows.agrees("T(bytes)", count * (DATAGRAM_BYTES as f64 + HEADER_BYTES))?;
         rows.agrees("R(packets)", count)?;
         rows.agrees("R(bytes)", count * (REPLY_BYTES as f64 + HEADER_BYTES))?;
-        let columns =
-            rows.header.iter().filter(|name| ["R(", "T("].iter().any(|d| name.starts_with(d)));
+        let columns = rows
+            .header
+            .iter()
+            .filter(|name| ["R(", "T("].iter().any(|direction| name.starts_with(direction)));
         ensure!(columns.filter_map(|name| rows.last(name)).count() == 16, "a column is empty");
         ensure!(profile.of(&app)?.sum("T(bytes)").is_none(), "the namespace counted twice");
         Ok(())
     }))
 }
 
-fn resident(bench: &mut Bench) -> Result<Check> {
-    let path = bench.cgroup("resident")?;
-    bench.limit(100)?;
-    let pid = bench.start(&path, "hoard 40")?;
+fn resident(workloads: &mut Workloads) -> Result<Check> {
+    let path = workloads.cgroup("resident")?;
+    workloads.limit(100)?;
+    let pid = workloads.start(&path, "hoard 40")?;
     let kib = host::field(format!("/proc/{pid}/status"), "RssAnon:")?;
     Ok(Box::new(move |profile| {
-        let (rows, limit_kib) = (profile.of(&path)?, 102_400.0);
+        let rows = profile.of(&path)?;
+        let limit_kib = 102_400.0;
         let check = |name, expected| close(name, rows.last(name).unwrap_or(0.0), expected, 3.0);
         check("MemRSS(KB)", kib)?;
         check("MemActual(KB)", limit_kib)?;

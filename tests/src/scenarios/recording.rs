@@ -34,7 +34,8 @@ pub fn disks_in_trouble() -> Result<()> {
     )?;
     recorder.stop_and_compare()?;
 
-    let (recorder, disk) = (Recorder::start("/mnt/recording")?, File::open("/mnt")?);
+    let recorder = Recorder::start("/mnt/recording")?;
+    let disk = File::open("/mnt")?;
     recorder.endure("has hung", || ioctl(&disk, FIFREEZE), || ioctl(&disk, FITHAW))?;
     // As after an error, with `errors=remount-ro`.
     recorder.endure(
@@ -43,7 +44,8 @@ pub fn disks_in_trouble() -> Result<()> {
         || shell("mount -o remount,rw /mnt"),
     )?;
     drop(disk);
-    recorder.stop_and_compare().and_then(|()| shell("umount /mnt"))
+    recorder.stop_and_compare()?;
+    shell("umount /mnt")
 }
 
 pub fn recording_across_clock_steps() -> Result<()> {
@@ -67,7 +69,7 @@ pub fn recording_across_clock_steps() -> Result<()> {
     Ok(())
 }
 
-/// It never returns. The test kills the emulator as soon as it sees the last line.
+/// This never returns. The test kills the emulator as soon as it sees the last line.
 pub fn record_until_the_power_cut() -> Result<()> {
     host::require_guest()?;
     shell("mkdir -p /mnt && mount -t ext4 -o commit=600 /dev/vdc /mnt")?;
@@ -102,25 +104,26 @@ impl Recorder {
             "run -e cs --interval 500ms --exporter console --listen 127.0.0.1:0 --record {folder}"
         );
         let recorder = Self { agent: Agent::start(&mut cgmeter(&flags))?, folder };
-        recorder.wait_intervals(3).map(|()| recorder)
+        recorder.wait_intervals(3)?;
+        Ok(recorder)
     }
 
-    /// Meanwhile it must go on measuring and serving, say so once, count it, and afterwards catch up.
+    /// Between `begin` and `end` the disk fails. The agent must go on measuring and serving, warn once with
+    /// these words, count the errors, and afterwards catch up.
     fn endure(
         &self,
         words: &str,
         begin: impl Fn() -> Result<()>,
         end: impl Fn() -> Result<()>,
     ) -> Result<()> {
-        let (logged, errors) = (self.agent.log().len(), self.metric("recording_errors_total")?);
+        let logged = self.agent.log().len();
+        let errors = self.metric("recording_errors_total")?;
         let said = |words: &str| self.agent.log()[logged..].matches(words).count();
         begin()?;
         wait_until(words, || Ok(said(words) != 0))?;
         self.wait_intervals(4)?;
-        ensure!(
-            self.metric("recording_errors_total")? > errors
-                && self.metric("recording_backlog")? >= 3.0
-        );
+        ensure!(self.metric("recording_errors_total")? > errors, "no error was counted");
+        ensure!(self.metric("recording_backlog")? >= 3.0, "the intervals were not kept");
         output(&mut cgmeter(&format!("why --since 1h --from {}", self.agent.address()?)))?
             .succeeded()?;
         end()?;
@@ -130,6 +133,7 @@ impl Recorder {
         Ok(())
     }
 
+    /// Expects that the recording has every interval that was printed.
     fn stop_and_compare(self) -> Result<()> {
         let printed = self.agent.stop()?.stdout.matches(", over ").count();
         let read = output(&mut cgmeter(&format!("stat --from {} --interval 10ms", self.folder)))?
@@ -143,6 +147,7 @@ impl Recorder {
         Ok(())
     }
 
+    /// How many intervals it has printed.
     fn printed(&self) -> usize {
         self.agent.printed().matches(", over ").count()
     }
@@ -153,7 +158,8 @@ impl Recorder {
     }
 
     fn metric(&self, name: &str) -> Result<f64> {
-        let (mut socket, mut page) = (TcpStream::connect(self.agent.address()?)?, String::new());
+        let mut socket = TcpStream::connect(self.agent.address()?)?;
+        let mut page = String::new();
         socket.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
         socket.read_to_string(&mut page)?;
         let line = page.lines().find(|line| line.starts_with(&format!("cgmeter_agent_{name}")));
@@ -164,7 +170,7 @@ impl Recorder {
     }
 }
 
-/// It must have no gap and no damage.
+/// Reads a recording, which must have no gap and no damage.
 fn read_whole(folder: &str) -> Result<Rows> {
     let read =
         output(&mut cgmeter(&format!("stat --from {folder} --interval 10ms --format json")))?

@@ -3,7 +3,7 @@
 use std::time::Duration;
 use std::{fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::kernels::sysfs_with;
 use crate::agent::{Agent, Rows, cgmeter, output};
@@ -12,7 +12,7 @@ use crate::load::{Process, pin};
 use crate::pmu::{self, hold_counters};
 use crate::{close, wait_until};
 
-/// Each takes a counter.
+/// Three events, each of which takes a counter.
 const THREE: &str = "instructions,instructions:u,instructions:uk";
 
 /// Another program follows a task with five pinned counters.
@@ -30,15 +30,18 @@ pub fn rival_counters_survive() -> Result<()> {
         format!("doctor -e {events}"),
     ] {
         let finished = output(&mut cgmeter(&command))?;
-        match command.contains('{') {
-            true => finished.refused(1, &["cannot count", "at once"])?,
-            false => drop(finished.succeeded()?),
+        let is_one_group = command.contains('{');
+        if is_one_group {
+            finished.refused(1, &["cannot count", "at once"])?;
+        } else {
+            finished.succeeded()?;
         }
         let counts = counters.iter().map(pmu::read).collect::<Result<Vec<_>>>()?;
         ensure!(counts.iter().all(|count| *count > Some(0)), "`{command}` left {counts:?}");
     }
     let mut both = rustix::thread::CpuSet::new();
-    (0..2).for_each(|cpu| both.set(cpu));
+    both.set(0);
+    both.set(1);
     Ok(rustix::thread::sched_setaffinity(None, &both)?)
 }
 
@@ -46,7 +49,8 @@ pub fn one_crowded_cpu() -> Result<()> {
     let _rivals = hold_counters(5, true)?;
     let agent =
         Agent::stat(&format!("--interval 200ms -e {THREE} -M user=instructions:u/instructions"))?;
-    let (crowded, free) = (Cgroup::fresh()?, Cgroup::fresh()?);
+    let crowded = Cgroup::fresh()?;
+    let free = Cgroup::fresh()?;
     Process::load(&crowded, "burn 500000 --cpu 0")?.finish()?;
     Process::load(&free, "burn 500000 --cpu 1")?.finish()?;
     let stat = agent.stop()?;
@@ -106,18 +110,20 @@ pub fn two_kinds_of_core() -> Result<()> {
     }
     let rows = agent.stop()?.rows()?;
     // With two CPUs, each of the emulator's counters also counts what the other CPU does.
-    cgroups.iter().try_for_each(|it| {
-        close("instructions", rows.of(&it.path).count("instructions"), 1e8, 10.0)
-    })
+    for cgroup in &cgroups {
+        close("instructions", rows.of(&cgroup.path).count("instructions"), 1e8, 10.0)?;
+    }
+    Ok(())
 }
 
 /// KVM's module is loaded with its mediated PMU while one agent runs, and before another starts.
 pub fn mediated_pmu() -> Result<()> {
     const PARAMETER: &str = "module/kvm_intel/parameters/enable_mediated_pmu";
-    let (sysfs, words) =
-        (sysfs_with(&[(PARAMETER, "N")])?, ["leave out the time in guests", "mediated PMU"]);
+    let sysfs = sysfs_with(&[(PARAMETER, "N")])?;
+    let words = ["leave out the time in guests", "mediated PMU"];
     let flags = format!("--interval 500ms --sysfs-root {}", sysfs.path().display());
-    let (agent, cgroup) = (Agent::stat(&format!("{flags} -e instructions"))?, Cgroup::fresh()?);
+    let agent = Agent::stat(&format!("{flags} -e instructions"))?;
+    let cgroup = Cgroup::fresh()?;
     fs::write(sysfs.path().join(PARAMETER), "Y\n")?;
     wait_until("the warning", || Ok(agent.log().contains(words[0])))?;
     Process::load(&cgroup, "loop 100000000")?.finish()?;
@@ -127,15 +133,13 @@ pub fn mediated_pmu() -> Result<()> {
     let only_guests = output(&mut cgmeter(&format!("stat {flags} -e instructions:G")))?;
     only_guests.refused(1, &["counts only guests", "mediated PMU"])?;
     let report = output(&mut cgmeter(&format!("doctor --sysfs-root {}", sysfs.path().display())))?;
-    report
-        .stdout
-        .lines()
-        .find(|line| line.starts_with("WARN") && line.contains(words[0]))
-        .context(report.stdout.clone())?;
+    let warns = |line: &str| line.starts_with("WARN") && line.contains(words[0]);
+    ensure!(report.stdout.lines().any(warns), "{}", report.stdout);
     Ok(())
 }
 
+/// The coverage of `instructions`, weighted by CPU time.
 fn coverage(rows: &Rows) -> f64 {
-    rows.sum(|row| row.cpu_s * row.event("instructions").map_or(0.0, |it| it.coverage))
+    rows.sum(|row| row.cpu_s * row.event("instructions").map_or(0.0, |count| count.coverage))
         / rows.cpu_s()
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::agent::{Agent, Rows, cgmeter};
@@ -11,7 +11,7 @@ use crate::load::Process;
 use crate::receiver::{Protocol, Receiver};
 use crate::{close, close_or_above, close_or_off, host, wait_for, wait_until};
 
-/// Even an emulator's storm is far beyond it.
+/// A budget that even an emulator's storm is far beyond.
 const TIGHT: &str = "--overhead-budget 0.25%";
 
 /// Two processes in two cgroups, which switch to each other until they are stopped.
@@ -23,7 +23,8 @@ struct Storm {
 
 impl Storm {
     fn start() -> Result<Self> {
-        let (cgroups, cpu) = ([Cgroup::fresh()?, Cgroup::fresh()?], host::last_cpu()?);
+        let cgroups = [Cgroup::fresh()?, Cgroup::fresh()?];
+        let cpu = host::last_cpu()?;
         let args = format!("ping-pong {} 2000000000 --cpu {cpu}", cgroups[1].dir.display());
         let load = Process::load(&cgroups[0], &args)?;
         let procs =
@@ -33,7 +34,7 @@ impl Storm {
         Ok(Self { load, peer_pid, cgroups })
     }
 
-    /// Neither exits, since that would take the full path.
+    /// Stops both processes. An exit would take the full path, and so charge all that was skipped.
     fn freeze(&self) -> Result<()> {
         self.load.freeze()?;
         kill_process(Pid::from_raw(self.peer_pid).context("no peer")?, Signal::STOP)?;
@@ -57,15 +58,16 @@ pub fn totals_in_a_storm() -> Result<()> {
     let schedstat = storm.of_peer("schedstat")?;
     let schedstat =
         schedstat.split_whitespace().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+    let [_, run_delay_ns, waits] = schedstat[..] else { bail!("a strange schedstat") };
     close("cpu_s", peer.cpu_s(), storm.cgroups[1].cpu_s()?, 0.001)?;
-    close("wait_s", peer.wait_s(), schedstat[1] / 1e9, 0.001)?;
-    close("waits", peer.sum(|row| row.waits), schedstat[2], 0.001)?;
+    close("wait_s", peer.wait_s(), run_delay_ns / 1e9, 0.001)?;
+    close("waits", peer.sum(|row| row.waits), waits, 0.001)?;
     let status = format!("/proc/{}/status", storm.peer_pid);
     for (kind, key) in [("voluntary", "voluntary"), ("involuntary", "nonvoluntary")] {
         let expected = host::field(&status, &format!("{key}_ctxt_switches:"))?;
         let ours = peer.sum(|row| row.switches[kind]);
         println!("{kind} switches: {ours} against {expected}");
-        ensure!((ours - expected).abs() <= 1e-5 * schedstat[2], "they differ");
+        ensure!((ours - expected).abs() <= 1e-5 * waits, "they differ");
     }
     let coverage = wait_coverage(&peer);
     println!("{:.1}% of the waits were measured", 100.0 * coverage);
@@ -80,8 +82,10 @@ pub fn samples_in_a_storm() -> Result<()> {
     storm.cgroups[1].wait_for_cpu(storm.cgroups[1].cpu_s()? + 1.5)?;
     storm.freeze()?;
     let [sampled, whole] = agents.map(|agent| agent.stop()?.rows());
-    let (sampled, whole) = (sampled?, whole?);
-    for (own, other) in [(0, 1), (1, 0)].map(|it| (&storm.cgroups[it.0], &storm.cgroups[it.1])) {
+    let sampled = sampled?;
+    let whole = whole?;
+    let [first, second] = &storm.cgroups;
+    for (own, other) in [(first, second), (second, first)] {
         let [sampled, whole] = [&sampled, &whole].map(|rows| rows.of(&own.path));
         ensure!(wait_coverage(&sampled) < 0.5, "the storm did not reach the budget");
         close("coverage with no budget", wait_coverage(&whole), 1.0, 1.0)?;
@@ -101,10 +105,12 @@ pub fn long_waits_in_a_storm() -> Result<()> {
     for (place, is_migrated) in
         [(format!("--cpu {cpu}"), false), (format!("--cpu 0 --migrate-to {cpu}"), true)]
     {
-        let (hog, victim, receiver) =
-            (Cgroup::fresh()?, Cgroup::fresh()?, Receiver::start(Protocol::Http)?);
+        let hog = Cgroup::fresh()?;
+        let victim = Cgroup::fresh()?;
+        let receiver = Receiver::start(Protocol::Http)?;
         let flags = format!("run -e cs --wait-buckets 4.9ms,6ms {TIGHT} {}", receiver.flags());
-        let (agent, _storm) = (Agent::start(&mut cgmeter(&flags))?, Storm::start()?);
+        let agent = Agent::start(&mut cgmeter(&flags))?;
+        let _storm = Storm::start()?;
         let stat = Agent::stat(&format!("-e cs {TIGHT}"))?;
         let args = format!("plant-waits {} 10 5000 --fifo 2 {place}", victim.dir.display());
         Process::load(&hog, &args)?.finish()?;
@@ -121,11 +127,8 @@ pub fn long_waits_in_a_storm() -> Result<()> {
         ensure!(buckets[0] > 10_000, "the short waits are missing");
         ensure!(exported.total("cgmeter.sched.wait.skipped") > 1000.0, "too few were skipped");
         // What passed before a migration has no known cause.
-        let of_unknown = |row: &crate::agent::Row| {
-            row.blame.iter().filter(|it| it.cause == "unknown").map(|it| it.seconds).sum()
-        };
-        let blamed_s =
-            rows.blame_s(&hog.path) + if is_migrated { rows.sum(of_unknown) } else { 0.0 };
+        let unplaced_s = if is_migrated { rows.blame_s("unknown") } else { 0.0 };
+        let blamed_s = rows.blame_s(&hog.path) + unplaced_s;
         close("their blame", blamed_s, rows.wait_s(), 5.0)?;
         ensure!(blamed_s >= 0.049, "that is less than the planted waits");
     }
@@ -135,20 +138,24 @@ pub fn long_waits_in_a_storm() -> Result<()> {
 /// What was skipped belongs to the cgroup in which it happened, even one that is gone.
 pub fn moves_in_a_storm() -> Result<()> {
     let agent = Agent::stat(&format!("-e cs {TIGHT}"))?;
-    let (storm, steal) = (Storm::start()?, host::Steal::start()?);
-    let (second, third) = (Cgroup::fresh()?, Cgroup::fresh()?);
+    let storm = Storm::start()?;
+    let steal = host::Steal::start()?;
+    let second = Cgroup::fresh()?;
+    let third = Cgroup::fresh()?;
     second.write("cgroup.procs", storm.peer_pid)?;
     second.wait_for_cpu(0.3)?;
     storm.freeze()?;
     third.write("cgroup.procs", storm.peer_pid)?;
-    let expected = [&storm.cgroups[1], &second].map(|it| it.cpu_s().map(|s| (it.path.clone(), s)));
+    let expected = [
+        (storm.cgroups[1].path.clone(), storm.cgroups[1].cpu_s()?),
+        (second.path.clone(), second.cpu_s()?),
+    ];
     drop(second);
     // Long enough for the agent to retire its row.
     std::thread::sleep(std::time::Duration::from_secs(2));
     let rows = agent.stop()?.rows()?;
     drop(storm);
-    for expected in expected {
-        let (path, cpu_s) = expected?;
+    for (path, cpu_s) in expected {
         close_or_above(
             &format!("{path} cpu_s"),
             rows.of(&path).cpu_s(),
@@ -166,10 +173,11 @@ pub fn moves_in_a_storm() -> Result<()> {
 pub fn brief_runs() -> Result<()> {
     let cpu = host::last_cpu()?;
     for (is_busy, budget) in [(false, "off"), (true, "off"), (false, "0.25%"), (true, "0.25%")] {
-        let (brief, busy) = (Cgroup::fresh()?, Cgroup::fresh()?);
+        let brief = Cgroup::fresh()?;
+        let busy = Cgroup::fresh()?;
         let agent = Agent::stat(&format!("-e cpu-clock --overhead-budget {budget}"))?;
         let spin = |cgroup, args| Process::load(cgroup, &format!("spin --cpu {cpu} {args}"));
-        let _busy = is_busy.then(|| spin(&busy, "--threads 1")).transpose()?;
+        let _busy = if is_busy { Some(spin(&busy, "--threads 1")?) } else { None };
         let load = spin(&brief, "--threads 4 --burn-us 20 --sleep-us 200")?;
         brief.wait_for_cpu(0.4)?;
         load.freeze()?;
@@ -188,6 +196,7 @@ pub fn brief_runs() -> Result<()> {
     Ok(())
 }
 
+/// The share of the waits that were measured one by one.
 fn wait_coverage(rows: &Rows) -> f64 {
     rows.sum(|row| row.waits * row.wait_coverage.unwrap_or(0.0)) / rows.sum(|row| row.waits)
 }

@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::agent::{Agent, cgmeter, output};
 use crate::{host, pmu, wait_until};
 
-/// It must check all that this machine has, with a hardware PMU if there is one.
+/// `doctor --verify` must check all that this machine has, with a hardware PMU if there is one.
 pub fn verifies_itself() -> Result<()> {
     let (code, statuses) = verify("")?;
     ensure!(code == Some(0) && statuses["a counter read"] == "measured");
@@ -34,9 +34,13 @@ pub fn verify_catches_wrong_counts() -> Result<()> {
     ] {
         fs::write(&catalog, format!(r#"[{{"EventName": "{event}", "EventCode": "{code}"}}]"#))?;
         let (code, statuses) = verify(&format!("--catalog {}", catalog.path().display()))?;
-        let wrong = statuses.iter().filter(|(_, status)| *status == "wrong");
-        let wrong =
-            Vec::from_iter(wrong.map(|(check, _)| check).filter(|it| !it.ends_with("large set")));
+        let mut wrong = Vec::new();
+        for (check, status) in &statuses {
+            // The large set allows so wide a range that another event may or may not fall in it.
+            if status == "wrong" && !check.ends_with("large set") {
+                wrong.push(check);
+            }
+        }
         ensure!(code == Some(1) && wrong == expected, "with a wrong `{event}`, {wrong:?} failed");
     }
     Ok(())
@@ -54,7 +58,7 @@ pub fn verify_cleans_up_when_stopped() -> Result<()> {
     Ok(())
 }
 
-/// The exit status, and each check's.
+/// Runs `doctor --verify`. Returns its exit status, and the status of each check by name.
 fn verify(flags: &str) -> Result<(Option<i32>, BTreeMap<String, String>)> {
     let began = std::time::Instant::now();
     let finished = output(&mut cgmeter(&format!("doctor --verify --format json {flags}")))?;
@@ -64,7 +68,8 @@ fn verify(flags: &str) -> Result<(Option<i32>, BTreeMap<String, String>)> {
     let mut statuses = BTreeMap::new();
     for check in report["checks"].as_array().context("no checks")? {
         let text = |key| check[key].as_str().unwrap_or_default().to_owned();
-        let (name, status) = (text("check"), text("status"));
+        let name = text("check");
+        let status = text("status");
         println!(
             "{name}: {status}, {} in {}; {}",
             check["measured"],

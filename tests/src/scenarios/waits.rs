@@ -14,17 +14,19 @@ use crate::{close, close_or_above, host, wait_until};
 
 /// A real-time task keeps one of lower priority off their CPU altogether.
 pub fn starved_workload() -> Result<()> {
-    let (top, cpu) = (Cgroup::fresh()?, host::last_cpu()?);
-    let (victims, hogs) = (top.child("victim")?, top.child("hog")?);
+    let top = Cgroup::fresh()?;
+    let cpu = host::last_cpu()?;
+    let victims = top.child("victim")?;
+    let hogs = top.child("hog")?;
     let agent =
         Agent::start(&mut prompt(cgmeter("stat --format json -e cpu-clock --interval 200ms")))?;
     let victim = Process::load(&victims, &format!("spin --fifo 1 --cpu {cpu}"))?;
     victims.wait_for_cpu(0.05)?;
     let hog = Process::load(&hogs, &format!("spin --fifo 2 --cpu {cpu}"))?;
-    let starved =
+    let starved_rows =
         |agent: &Agent| anyhow::Ok(agent.rows()?.of(&victims.path).filter(|row| row.cpu_s == 0.0));
-    wait_until("intervals of starvation", || Ok(starved(&agent)?.0.len() >= 6))?;
-    let starved = starved(&agent)?;
+    wait_until("intervals of starvation", || Ok(starved_rows(&agent)?.0.len() >= 6))?;
+    let starved = starved_rows(&agent)?;
     drop(hog);
     victims.wait_for_cpu(victims.cpu_s()? + 0.05)?;
     victim.freeze()?;
@@ -38,9 +40,12 @@ pub fn starved_workload() -> Result<()> {
 /// Sleepers compete with spinners and are migrated as they sleep, which makes the
 /// `run_delay` of Linux 6.12 and later take sleep for a wait.
 pub fn unpinned_sleepers() -> Result<()> {
-    let (top, cpus) = (Cgroup::fresh()?, host::cpus()?);
-    let (sleepers, spinners) = (top.child("sleepers")?, top.child("spinners")?);
-    let (agent, tracer) = (Agent::stat("-e cpu-clock")?, Tracer::start()?);
+    let top = Cgroup::fresh()?;
+    let cpus = host::cpus()?;
+    let sleepers = top.child("sleepers")?;
+    let spinners = top.child("spinners")?;
+    let agent = Agent::stat("-e cpu-clock")?;
+    let tracer = Tracer::start()?;
     let _spinners = Process::load(&spinners, &format!("spin --threads {}", 2 * cpus))?;
     let load = Process::load(&sleepers, "spin --threads 6 --burn-us 8000 --sleep-us 40000")?;
     sleepers.wait_for_cpu(1.0)?;
@@ -67,8 +72,8 @@ pub fn unpinned_sleepers() -> Result<()> {
         let at = |quantile: f64| {
             traced[((traced.len() as f64 * quantile) as usize).min(traced.len() - 1)]
         };
-        let (ours, range) =
-            (ours.unwrap_or_default(), 0.75 * at(quantile - 0.02)..1.25 * at(quantile + 0.02));
+        let ours = ours.unwrap_or_default();
+        let range = 0.75 * at(quantile - 0.02)..1.25 * at(quantile + 0.02);
         println!("quantile {quantile}: {ours:.5} against {:.5}", at(quantile));
         ensure!(range.contains(&ours), "it is outside {range:?}");
     }
@@ -79,15 +84,18 @@ pub fn unpinned_sleepers() -> Result<()> {
 /// run queue as it falls asleep, and is migrated at once.
 pub fn migrated_sleepers() -> Result<()> {
     const SLEEPS: usize = 40;
-    let (top, cpus) = (Cgroup::fresh()?, host::cpus()?);
+    let top = Cgroup::fresh()?;
+    let cpus = host::cpus()?;
     // The kernel delays the dequeue of a task only beside others of its own group.
-    let (sleeper, spinners) = (top.child("sleeper")?, top.child("spinners")?);
-    let (agent, tracer) = (Agent::stat("-e cpu-clock --log-level debug")?, Tracer::start()?);
+    let sleeper = top.child("sleeper")?;
+    let spinners = top.child("spinners")?;
+    let agent = Agent::stat("-e cpu-clock --log-level debug")?;
+    let tracer = Tracer::start()?;
     let spin = |cpu| Process::load(&spinners, &format!("spin --threads 3 --cpu {cpu}"));
     let _spinners = [spin(0)?, spin(cpus - 1)?];
     let load = Process::load(&sleeper, "spin --burn-us 2000 --sleep-us 150000 --cpu 0")?;
-    let (pid, stat) =
-        (Pid::from_raw(load.pid().cast_signed()), format!("/proc/{}/stat", load.pid()));
+    let pid = Pid::from_raw(load.pid().cast_signed());
+    let stat = format!("/proc/{}/stat", load.pid());
     let migrate = move || {
         set_fifo(1)?;
         for cpu in [cpus - 1, 0].into_iter().cycle().take(SLEEPS) {
@@ -106,7 +114,9 @@ pub fn migrated_sleepers() -> Result<()> {
     let stat = agent.stop()?;
 
     println!("schedstat is {:+.1}% from the tracer", 100.0 * (load.wait_s()? / traced_s - 1.0));
-    stat.stderr.lines().filter(|line| line.contains("run_delay")).for_each(|it| println!("{it}"));
-    // The first such sleep is missed if it ends before the agent has attached its hook.
+    for line in stat.stderr.lines().filter(|line| line.contains("run_delay")) {
+        println!("{line}");
+    }
+    // The first such sleep, of up to 0.225 s, is missed if it ends before the agent has attached its hook.
     close_or_above("wait_s", stat.rows()?.of(&sleeper.path).wait_s(), traced_s, 10.0, 0.225)
 }

@@ -13,9 +13,11 @@ use crate::{binary, host};
 
 const QUOTA_FILES: [&str; 2] = ["cpu.max", "cpu.cfs_quota_us"];
 
-/// It also asks by a process, about the culprit, and about the whole host.
+/// A hog delays Redis. This also asks by a process id, about the culprit, and about the whole host.
 pub fn hog_beside_redis() -> Result<()> {
-    let (server, client, hog) = (Cgroup::fresh()?, Cgroup::fresh()?, Cgroup::fresh()?);
+    let server = Cgroup::fresh()?;
+    let client = Cgroup::fresh()?;
+    let hog = Cgroup::fresh()?;
     let redis = Redis::start(&server, &client, None)?;
     expect_no_culprit(&server)?.is("none", None)?;
     expect_no_culprit(&client)?.is("none", None)?;
@@ -34,13 +36,18 @@ pub fn hog_beside_redis() -> Result<()> {
     print!("{all}");
     let group = all
         .split("\n\n")
-        .find(|it| it.contains(&format!("({}, where load is busiest):", hog.path)));
-    ensure!(group.is_some_and(|it| it.contains(&server.path[1..])), "Redis is not under the hog");
+        .find(|paragraph| paragraph.contains(&format!("({}, where load is busiest):", hog.path)));
+    ensure!(
+        group.is_some_and(|group| group.contains(&server.path[1..])),
+        "Redis is not under the hog"
+    );
     Ok(())
 }
 
 pub fn neighbour_in_bursts() -> Result<()> {
-    let (victim, batch, cpu) = (Cgroup::fresh()?, Cgroup::fresh()?, host::last_cpu()?);
+    let victim = Cgroup::fresh()?;
+    let batch = Cgroup::fresh()?;
+    let cpu = host::last_cpu()?;
     let _victim = run(&victim, &format!("spin --cpu {cpu} --burn-us 500 --sleep-us 2000"))?;
     expect_no_culprit(&victim)?;
     let _batch = Process::load(&batch, &format!("bursts 200 2000 --fifo 1 --cpu {cpu}"))?;
@@ -73,7 +80,8 @@ pub fn too_many_threads() -> Result<()> {
 
 /// With a group of its own, the neighbour gets all of one CPU, and the two threads share the other.
 pub fn one_cpu_taken() -> Result<()> {
-    let (service, neighbour) = (Cgroup::controlled("cpu")?, Cgroup::controlled("cpu")?);
+    let service = Cgroup::controlled("cpu")?;
+    let neighbour = Cgroup::controlled("cpu")?;
     let _service = on_two_cpus(&service, "spin --threads 2 --burn-us 20000 --sleep-us 4000")?;
     expect_no_culprit(&service)?;
     let _neighbour = run(&neighbour, "spin --cpu 1")?;
@@ -82,41 +90,52 @@ pub fn one_cpu_taken() -> Result<()> {
     let parts: Vec<Part> = serde_json::from_value(answer.0["blame"].clone())?;
     // In a guest the agent is in the root cgroup. Emulated, it can take a fifth of a CPU, and is rightly
     // blamed for that.
-    let (agent_s, least) =
-        if host::require_guest().is_ok() { (blame_s(&parts, "/"), 0.8) } else { (0.0, 0.7) };
+    let is_guest = host::require_guest().is_ok();
+    let agent_s = if is_guest { blame_s(&parts, "/") } else { 0.0 };
+    let least_share = if is_guest { 0.8 } else { 0.7 };
     let wait_s = answer.0["wait_s"].as_f64().context("no wait")?;
     let share = blame_s(&parts, &neighbour.path) / (wait_s - agent_s);
     println!("the neighbour has {share:.2} of the wait");
     // The rest is on a CPU that had just been left, and on the host behind this test and the agent.
-    answer.require("most of the wait", share > least)
+    answer.require("most of the wait", share > least_share)
 }
 
 pub fn sidecar_burns_the_quota() -> Result<()> {
     let pod = Cgroup::limited(50_000)?;
-    let (app, sidecar) = (pod.child("app")?, pod.child("sidecar")?);
+    let app = pod.child("app")?;
+    let sidecar = pod.child("sidecar")?;
     let _app = run(&app, "spin --cpu 0 --burn-us 1000 --sleep-us 10000")?;
     expect_no_culprit(&app)?;
     let _sidecar = run(&sidecar, &format!("spin --cpu {}", host::last_cpu()?))?;
-    why(&app)?.is("quota", Some(&sidecar))?.has_limit(&pod, &QUOTA_FILES, 0.5).map(drop)
+    why(&app)?.is("quota", Some(&sidecar))?.has_limit(&pod, &QUOTA_FILES, 0.5)?;
+    Ok(())
 }
 
 pub fn many_equal_hogs() -> Result<()> {
-    let (top, spin) = (Cgroup::fresh()?, format!("spin --cpu {}", host::last_cpu()?));
+    let top = Cgroup::fresh()?;
+    let spin = format!("spin --cpu {}", host::last_cpu()?);
     let cgroups =
         (0..13).map(|number| top.child(number.to_string())).collect::<Result<Vec<_>>>()?;
-    let _loads = cgroups.iter().map(|it| Process::load(it, &spin)).collect::<Result<Vec<_>>>()?;
+    let _loads =
+        cgroups.iter().map(|cgroup| Process::load(cgroup, &spin)).collect::<Result<Vec<_>>>()?;
     why(&cgroups[0])?.is("neighbour", None)?;
     for (culprits, lines) in [(5, 5), (16, 12)] {
         let args = format!("why {} --duration 1500ms --culprits {culprits}", cgroups[0].path);
         let text = output(&mut agent(&args))?.succeeded()?.stdout;
-        let shares = || {
-            text.lines().filter_map(|line| {
-                line.get(14..)?.split_once("% ").filter(|it| it.1.starts_with(['█', '░']))
-            })
-        };
-        let sum: f64 = shares().flat_map(|(percent, _)| percent.trim().parse::<f64>()).sum();
-        let hogs =
-            shares().filter(|(_, rest)| rest.ends_with(|it: char| it.is_ascii_digit())).count();
+        let mut sum = 0.0;
+        let mut hogs = 0;
+        for line in text.lines() {
+            // A line of blame has a margin of 14 columns, a percentage, a bar and a name.
+            let Some((percent, rest)) = line.get(14..).and_then(|line| line.split_once("% "))
+            else {
+                continue;
+            };
+            if rest.starts_with(['█', '░']) {
+                sum += percent.trim().parse::<f64>().unwrap_or(0.0);
+                // The hogs are named by numbers.
+                hogs += usize::from(rest.ends_with(|last: char| last.is_ascii_digit()));
+            }
+        }
         // Each line is rounded.
         ensure!(
             hogs == lines && (96.0..104.0).contains(&sum),
@@ -146,7 +165,8 @@ pub fn busy_in_the_root() -> Result<()> {
 
 /// Nothing is pinned, so many waits span a migration.
 pub fn little_is_unknown() -> Result<()> {
-    let (top, cpus) = (Cgroup::fresh()?, host::cpus()?);
+    let top = Cgroup::fresh()?;
+    let cpus = host::cpus()?;
     let works = [
         "--burn-us 2000 --sleep-us 4000",
         "--burn-us 10000 --sleep-us 10000",
@@ -162,7 +182,7 @@ pub fn little_is_unknown() -> Result<()> {
     agent.wait_intervals(8)?;
     let rows = agent.stop()?.rows()?;
     let times =
-        Vec::from_iter(rows.intervals().into_iter().skip(began).map(|it| it[0].time.clone()));
+        Vec::from_iter(rows.intervals().into_iter().skip(began).map(|rows| rows[0].time.clone()));
     for (_, cgroup) in &loads {
         let rows = rows.of(&cgroup.path).filter(|row| times.contains(&row.time));
         let share = rows.blame_s("unknown") / rows.wait_s();
@@ -173,8 +193,10 @@ pub fn little_is_unknown() -> Result<()> {
 }
 
 fn on_two_cpus(cgroup: &Cgroup, args: &str) -> Result<Process> {
-    let (load, mut two) = (run(cgroup, args)?, CpuSet::new());
-    (0..2).for_each(|cpu| two.set(cpu));
+    let load = run(cgroup, args)?;
+    let mut two = CpuSet::new();
+    two.set(0);
+    two.set(1);
     for thread in load.threads()? {
         sched_setaffinity(rustix::process::Pid::from_raw(thread.cast_signed()), &two)?;
     }

@@ -13,7 +13,9 @@ use crate::{close, host, wait_until};
 
 pub fn redis_beside_fio() -> Result<()> {
     host::require_guest()?;
-    let (server, client, backup) = (Cgroup::fresh()?, Cgroup::fresh()?, Cgroup::fresh()?);
+    let server = Cgroup::fresh()?;
+    let client = Cgroup::fresh()?;
+    let backup = Cgroup::fresh()?;
     shell("mkdir -p /mnt && mount -t ext4 /dev/vdc /mnt")?;
     let redis = Redis::start(&server, &client, Some("/mnt".as_ref()))?;
     expect_no_culprit(&server)?;
@@ -24,18 +26,16 @@ pub fn redis_beside_fio() -> Result<()> {
         &backup,
         program(&format!("fio {job} --thread --time_based --runtime=600"), None),
     )?;
-    let in_flight = || {
-        Ok(fs::read_to_string("/sys/block/vdc/inflight")?
-            .split_whitespace()
-            .flat_map(str::parse::<u32>)
-            .sum::<u32>()
-            > 16)
+    let queue_is_full = || {
+        let reads_and_writes = fs::read_to_string("/sys/block/vdc/inflight")?;
+        let in_flight: u32 = reads_and_writes.split_whitespace().flat_map(str::parse::<u32>).sum();
+        Ok(in_flight > 16)
     };
-    wait_until("fio to fill the queue", in_flight)?;
+    wait_until("fio to fill the queue", queue_is_full)?;
     let answer = why(&server)?.is("disk", Some(&backup))?;
     answer.says("/summary", "the disk vdc")?;
     answer.says("/culprit/processes/0/comm", "fio")?;
-    // Its asynchronous waits show only in three samples of stacks a second. Emulated, it is in one for
+    // fio's asynchronous waits show only in samples of stacks, three a second. Emulated, it is waiting in
     // about half of them, so this needs the default duration.
     let of_fio = ask(&backup.path)?.is("disk", None)?;
     of_fio.require("its victim", of_fio.0["victims"][0]["cgroup"] == *server.path)?;
@@ -49,7 +49,8 @@ pub fn own_io_limit() -> Result<()> {
     expect_no_culprit(&reader)?.is("disk", None)?.says("/summary", "by its own I/O")?;
     reader.limit_reads("vdc", 20)?;
     let files = ["io.max", "blkio.throttle.read_iops_device"];
-    why(&reader)?.is("disk", None)?.has_limit(&reader, &files, 20.0).map(drop)
+    why(&reader)?.is("disk", None)?.has_limit(&reader, &files, 20.0)?;
+    Ok(())
 }
 
 /// Unlike a write to a file, a direct read of the device never sleeps uninterruptibly.
@@ -64,12 +65,14 @@ pub fn asynchronous_reads() -> Result<()> {
     )?;
     let has_read = || Ok(fs::read_to_string(reader.dir.join("io.stat"))?.contains("rios="));
     wait_until("fio to read", has_read)?;
-    why(&reader)?.is("disk", None)?.has_limit(&reader, &["io.max"], 20.0).map(drop)
+    why(&reader)?.is("disk", None)?.has_limit(&reader, &["io.max"], 20.0)?;
+    Ok(())
 }
 
 /// For one thread, PSI's `some` is the thread's own time.
 pub fn stalls_agree_with_psi() -> Result<()> {
-    let (reader, greedy) = (Cgroup::fresh()?, Cgroup::metered()?);
+    let reader = Cgroup::fresh()?;
+    let greedy = Cgroup::metered()?;
     greedy.write("memory.high", "16M")?;
     let agent = Agent::start(&mut agent("stat --format json --interval 1s"))?;
     let loads = [

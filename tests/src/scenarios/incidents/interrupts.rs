@@ -1,6 +1,5 @@
 //! A flood of packets, in a guest.
 
-use std::fs;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::OwnedFd;
 
@@ -19,7 +18,8 @@ const LISTENERS: usize = 24;
 /// The sender runs on CPU 0, in a network namespace of its own. RPS has CPU 1 receive.
 pub fn udp_flood() -> Result<()> {
     host::require_guest()?;
-    let (victim, sender) = (Cgroup::fresh()?, Cgroup::fresh()?);
+    let victim = Cgroup::fresh()?;
+    let sender = Cgroup::fresh()?;
     let _victim = run(&victim, "spin --cpu 1")?;
     expect_no_culprit(&victim)?.is("none", None)?;
 
@@ -37,14 +37,14 @@ pub fn udp_flood() -> Result<()> {
     let measure = || {
         pin(None, 0)?;
         flood.freeze()?;
-        // A single reading, as one with under 5% of interrupts counts as none.
+        // The agent takes a single reading, since it ignores any in which interrupts took under 5%.
         let stat = Agent::start(&mut agent("stat --format json --interval 1h"))?;
-        let before_s = interrupts_on_cpu_1_s()?;
+        let before_s = host::interrupt_s_on(1)?;
         flood.signal(rustix::process::Signal::CONT)?;
-        // To poll would take the sender's CPU.
+        // Polling would take the sender's CPU.
         std::thread::sleep(std::time::Duration::from_secs(4));
         flood.freeze()?;
-        let expected_s = interrupts_on_cpu_1_s()? - before_s;
+        let expected_s = host::interrupt_s_on(1)? - before_s;
         close(
             "interrupts",
             stat.stop()?.rows()?.of(&victim.path).stall_s("interrupts"),
@@ -61,11 +61,4 @@ fn listener() -> Result<OwnedFd> {
     net::sockopt::set_socket_reuseaddr(&socket, true)?;
     net::bind(&socket, &SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 7))?;
     Ok(socket)
-}
-
-fn interrupts_on_cpu_1_s() -> Result<f64> {
-    let stat = fs::read_to_string("/proc/stat")?;
-    let line = stat.lines().find(|line| line.starts_with("cpu1 ")).context("no second CPU")?;
-    let ticks: f64 = line.split(' ').skip(6).take(2).flat_map(str::parse::<f64>).sum();
-    Ok(ticks / rustix::param::clock_ticks_per_second() as f64)
 }

@@ -23,7 +23,8 @@ pub fn page_cache_over_the_limit() -> Result<()> {
     let _load = Process::load(&reader, "reread /dev/vdc 32")?.ready()?;
     expect_no_culprit(&reader)?.is("none", None)?;
     reader.limit_memory(12)?;
-    why(&reader)?.is("memory", None)?.has_limit(&reader, &MAX_FILES, 12.0 * MIB).map(drop)
+    why(&reader)?.is("memory", None)?.has_limit(&reader, &MAX_FILES, 12.0 * MIB)?;
+    Ok(())
 }
 
 pub fn own_memory_high() -> Result<()> {
@@ -33,7 +34,8 @@ pub fn own_memory_high() -> Result<()> {
     drop(load);
     greedy.write("memory.high", "16M")?;
     let _load = run(&greedy, "grow 64")?;
-    why(&greedy)?.is("memory", None)?.has_limit(&greedy, &["memory.high"], 16.0 * MIB).map(drop)
+    why(&greedy)?.is("memory", None)?.has_limit(&greedy, &["memory.high"], 16.0 * MIB)?;
+    Ok(())
 }
 
 pub fn sibling_evicts() -> Result<()> {
@@ -53,13 +55,16 @@ pub fn killed_for_memory() -> Result<()> {
     expect_no_culprit(&greedy)?.is("none", None)?;
     let why =
         Agent::start(&mut agent(&format!("why {} --duration 60s --format json", greedy.path)))?;
-    (0..5).try_for_each(|_| Process::load(&greedy, "hoard 64")?.wait_for_exit())?;
-    // As when a container's first process is killed.
+    for _ in 0..5 {
+        Process::load(&greedy, "hoard 64")?.wait_for_exit()?;
+    }
+    // The cgroup goes at once, as when a container's first process is killed.
     drop(small);
     std::fs::remove_dir(&greedy.dir)?;
     let answer = Answer::parse(&why.stop()?.stdout)?.is("memory", None)?;
     answer.require("five kills", answer.0["oom_kills"] == 5)?;
-    answer.has_limit(&greedy, &MAX_FILES, 24.0 * MIB).map(drop)
+    answer.has_limit(&greedy, &MAX_FILES, 24.0 * MIB)?;
+    Ok(())
 }
 
 impl Siblings {
@@ -69,7 +74,8 @@ impl Siblings {
         if parent.v1_twin.is_none() {
             parent.write("cgroup.subtree_control", "+memory")?;
         }
-        let (reader, sibling) = (parent.child("reader")?, parent.child("sibling")?);
+        let reader = parent.child("reader")?;
+        let sibling = parent.child("sibling")?;
         let _load = Process::load(&reader, &format!("reread {disk} 32"))?.ready()?;
         Ok(Self { _load, reader, sibling, parent })
     }

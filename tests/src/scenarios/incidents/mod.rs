@@ -38,8 +38,8 @@ pub fn with_v1_controllers() -> Result<()> {
     shell("for c in memory blkio; do mkdir /tmp/$c && mount -t cgroup -o $c none /tmp/$c; done")
 }
 
-/// With no budget but the default. In a guest it has only the two capabilities of the unit, which on the
-/// host could not reach the checkout.
+/// `cgmeter ARGS` with the default budget, even in a guest. There it has only the two capabilities of the
+/// systemd unit. On the host it stays root, as another user may be unable to reach the binary.
 fn agent(args: &str) -> Command {
     let mut command = cgmeter(args);
     command.env_clear();
@@ -53,15 +53,16 @@ fn why(subject: &Cgroup) -> Result<Answer> {
     ask(&format!("{} --duration 2500ms", subject.path))
 }
 
+/// Runs `why ARGS`.
 fn ask(args: &str) -> Result<Answer> {
-let answer = without_steal(|| {
-let json = output(&mut agent(&format!("why {args} --format json")))?.succeeded()?.stdout;
-Ok(Answer::parse(&json)?.0)
-})?;
-Ok(Answer(answer))
+    let answer = without_steal(|| {
+        let json = output(&mut agent(&format!("why {args} --format json")))?.succeeded()?.stdout;
+        Ok(Answer::parse(&json)?.0)
+    })?;
+    Ok(Answer(answer))
 }
 
-/// It may be stalled, but by nobody else and at no limit.
+/// The subject may be stalled, but by nobody else and at no limit.
 fn expect_no_culprit(subject: &Cgroup) -> Result<Answer> {
     let answer = ask(&format!("{} --duration 1500ms", subject.path))?;
     answer.require("no culprit", answer.0["culprit"].is_null())?;
@@ -79,6 +80,7 @@ impl Answer {
         Ok(answer)
     }
 
+    /// Expects this verdict and this culprit, or none.
     fn is(self, verdict: &str, culprit: Option<&Cgroup>) -> Result<Self> {
         self.require(verdict, self.0["verdict"] == verdict)?;
         let culprit = culprit.map_or("", |cgroup| &cgroup.path);
@@ -88,8 +90,8 @@ impl Answer {
 
     /// Expects that the limit is on `cgroup`, in one of these files, and that the next step names it.
     fn has_limit(self, cgroup: &Cgroup, files: &[&str], amount: f64) -> Result<Self> {
-        let (limit, file) =
-            (&self.0["evidence"]["limits"][0], self.text("/evidence/limits/0/file"));
+        let limit = &self.0["evidence"]["limits"][0];
+        let file = self.text("/evidence/limits/0/file");
         self.require(
             "its limit",
             limit["cgroup"] == *cgroup.path && limit["amount"] == amount && files.contains(&file),
@@ -141,6 +143,7 @@ impl Redis {
     }
 }
 
+/// A command line whose program is in `/usr/bin`, pinned to `cpu` if there is one.
 fn program(line: &str, cpu: Option<usize>) -> Command {
     let mut words = line.split(' ');
     let mut command = Command::new(Path::new("/usr/bin").join(words.next().unwrap_or_default()));
@@ -152,8 +155,10 @@ fn program(line: &str, cpu: Option<usize>) -> Command {
 
 /// Starts a load, and returns once it has run.
 fn run(cgroup: &Cgroup, args: &str) -> Result<Process> {
-    let (before_s, load) = (cgroup.cpu_s()?, Process::load(cgroup, args)?);
-    cgroup.wait_for_cpu(before_s + 0.05).map(|()| load)
+    let before_s = cgroup.cpu_s()?;
+    let load = Process::load(cgroup, args)?;
+    cgroup.wait_for_cpu(before_s + 0.05)?;
+    Ok(load)
 }
 
 pub(super) fn shell(script: &str) -> Result<()> {

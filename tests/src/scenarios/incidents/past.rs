@@ -13,7 +13,9 @@ use crate::wait_until;
 
 /// Two incidents at once, which are shorter than an interval. The culprits are gone when `why` is asked.
 pub fn over_before_anyone_asks() -> Result<()> {
-    let (db, backup, siblings) = (Cgroup::fresh()?, Cgroup::fresh()?, Siblings::start("/dev/vda")?);
+    let db = Cgroup::fresh()?;
+    let backup = Cgroup::fresh()?;
+    let siblings = Siblings::start("/dev/vda")?;
     shell("mkdir -m 777 /tmp/open")?;
     let reader = run(&db, "seek /dev/vdc")?;
     let running =
@@ -44,27 +46,27 @@ pub fn over_before_anyone_asks() -> Result<()> {
     Ok(())
 }
 
-/// Counts the agent's links, which the kernel lists.
+/// A closer look starts only for a stall, and ends. The kernel's list of the agent's links shows one.
 pub fn looks_are_brief() -> Result<()> {
     let reader = Cgroup::fresh()?;
     let running = Agent::start(&mut agent("run --listen 127.0.0.1:0"))?;
     let is_looking = || {
         let entries = fs::read_dir(format!("/proc/{}/fdinfo", running.process.pid()))?.flatten();
-        Ok(entries
-            .flat_map(|it| fs::read_to_string(it.path()))
-            .any(|info| info.contains("sched_waking")))
+        let mut infos = entries.flat_map(|entry| fs::read_to_string(entry.path()));
+        Ok(infos.any(|info| info.contains("sched_waking")))
     };
-    let stays_away = |seconds: u32| {
-        (0..5 * seconds).try_for_each(|_| {
+    let expect_no_look_for = |seconds: u32| {
+        for _ in 0..5 * seconds {
             sleep(Duration::from_millis(200));
             ensure!(!is_looking()?, "it is taking a closer look");
-            Ok(())
-        })
+        }
+        Ok(())
     };
-    stays_away(3)?;
+    expect_no_look_for(3)?;
     let _load = run(&reader, "seek /dev/vdc")?;
     wait_until("a closer look", is_looking)?;
     wait_until("its end", || Ok(!is_looking()?))?;
-    stays_away(6)?;
-    running.stop().map(drop)
+    expect_no_look_for(6)?;
+    running.stop()?;
+    Ok(())
 }

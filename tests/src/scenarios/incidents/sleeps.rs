@@ -11,18 +11,21 @@ use crate::load::Process;
 use crate::{host, wait_until};
 
 pub fn throttled_server() -> Result<()> {
-    let (server, client) = (Cgroup::controlled("cpu")?, Cgroup::fresh()?);
+    let server = Cgroup::controlled("cpu")?;
+    let client = Cgroup::fresh()?;
     let _redis = Redis::start(&server, &client, None)?;
     expect_no_culprit(&client)?;
     server.limit_cpu(3_000)?;
     let answer = why(&client)?.is("dependency", Some(&server))?;
     answer.says("/summary", "which is held back by its CPU quota")?;
-    why(&server)?.is("quota", None).map(drop)
+    why(&server)?.is("quota", None)?;
+    Ok(())
 }
 
 pub fn held_file_lock() -> Result<()> {
-    let (waiter, holder, file) =
-        (Cgroup::fresh()?, Cgroup::fresh()?, tempfile::NamedTempFile::new()?);
+    let waiter = Cgroup::fresh()?;
+    let holder = Cgroup::fresh()?;
+    let file = tempfile::NamedTempFile::new()?;
     let flock = || program(&format!("flock --no-fork {} sleep 600", file.path().display()), None);
     let is_listed = |pid: u32| Ok(fs::read_to_string("/proc/locks")?.contains(&format!(" {pid} ")));
     let first = Process::spawn_in(&holder, flock())?;
@@ -33,9 +36,12 @@ pub fn held_file_lock() -> Result<()> {
     why(&waiter)?.is("blocked", Some(&holder))?.says("/evidence/stack/0", "lock")
 }
 
-/// The timer that wakes the sleeper interrupts a workload that is held back, and is no wakeup of that one's.
+/// The sleeper's timer fires while a crowded workload has the CPU, which must not count as that workload
+/// waking it.
 pub fn healthy_sleepers() -> Result<()> {
-    let (sleeper, crowded, cpu) = (Cgroup::fresh()?, Cgroup::fresh()?, host::last_cpu()?);
+    let sleeper = Cgroup::fresh()?;
+    let crowded = Cgroup::fresh()?;
+    let cpu = host::last_cpu()?;
     let _crowded = run(&crowded, &format!("spin --threads 4 --cpu {cpu}"))?;
     let _sleeper = Process::load(
         &sleeper,
@@ -46,14 +52,16 @@ pub fn healthy_sleepers() -> Result<()> {
         .says("/notes/0", "This covers")?;
 
     // A log's reader asks nothing of the writer, however long that waits.
-    let (reader, (output_end, input_end)) = (Cgroup::fresh()?, std::io::pipe()?);
-    let (mut cat, mut writer) = (program("cat", Some(0)), program("sh -c", Some(cpu)));
+    let reader = Cgroup::fresh()?;
+    let (output_end, input_end) = std::io::pipe()?;
+    let mut cat = program("cat", Some(0));
+    let mut writer = program("sh -c", Some(cpu));
     cat.stdin(output_end);
     writer.arg("while echo; do sleep 0.05; done").stdout(input_end);
     let _log = (Process::spawn_in(&reader, cat)?, Process::spawn_in(&crowded, writer)?);
     why(&reader)?.is("none", None)?;
 
-    // It would otherwise outlast the test's patience.
+    // `why` must give up on an unknown name at once, and not after the ten minutes.
     let missing = output(&mut agent("why no-such-workload --duration 10m"))?;
     ensure!(missing.status.code() == Some(1), "{}", missing.stderr);
     missing.said_once(&["no workload is called"])
