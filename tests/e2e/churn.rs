@@ -53,6 +53,15 @@ pub fn check_cpu(measured_s: f64, cgroup: &Cgroup, steal: &Steal, processes: usi
     close_or_above("cpu_s", measured_s, expected_s, percent, steal.seconds()?)
 }
 
+/// Holds cgroups whose processes are born in them to the README's bound on CPU time.
+///
+/// A reading can take steal that the scheduler has not yet seen for the running task's CPU time. The
+/// task's next charge takes it off again, but a brief task may not run for long enough.
+fn check_brief_cpu(measured_s: f64, parent: &Cgroup, steal: &Steal) -> Result<()> {
+    const CLAIMED_PERCENT: f64 = 0.1;
+    close_or_above("cpu_s", measured_s, parent.cpu_s()?, CLAIMED_PERCENT, steal.reported_s()?)
+}
+
 #[test]
 fn ten_thousand_brief_cgroups_are_all_named_and_leave_nothing_behind() -> Result<()> {
     let (receiver, agent) = export("")?;
@@ -90,12 +99,8 @@ fn ten_thousand_brief_cgroups_are_all_named_and_leave_nothing_behind() -> Result
         ensure!(first.value == 0.0 && last.value >= 0.0005 && marker.stale, "{samples:?}");
         ensure!(resource.get("cgmeter.workload.name").starts_with("brief-"));
     }
-    check_cpu(
-        store.below(&top.path).map(|resource| resource.total(CPU)).sum(),
-        &top,
-        &steal,
-        10_000,
-    )?;
+    let brief_s = store.below(&top.path).map(|resource| resource.total(CPU)).sum();
+    check_brief_cpu(brief_s, &top, &steal)?;
     // A long stall can leave the last moment of a cgroup unnamed, which is less than any one of them used.
     let lost_s =
         store.total("unattributed", "cgmeter.host.cpu.time") + store.total("overflow", CPU);
@@ -112,7 +117,7 @@ fn a_minimum_lifetime_folds_brief_cgroups_into_their_parent() -> Result<()> {
     agent.stop()?;
     let store = &receiver.state().store;
     ensure!(store.below(&top.path).count() == 0, "a brief cgroup was exported");
-    check_cpu(store.total(&top.path, CPU), &top, &steal, 500)?;
+    check_brief_cpu(store.total(&top.path, CPU), &top, &steal)?;
     store.check()
 }
 
