@@ -64,7 +64,7 @@ pub fn more_events_than_counters() -> Result<()> {
     // Three groups take turns.
     ensure!(coverages.iter().all(|coverage| (0.2..0.5).contains(coverage)), "{coverages:?}");
     // The ratio's events are far apart in the list. Only in one group can they agree exactly.
-    for row in rows.0.iter().filter(|row| row.cpu_s > 0.4) {
+    for row in &full_intervals(&rows)?.0 {
         close("a ratio", row.metrics["ratio"].context("no ratio")?, ARM_CPI, 0.0001)?;
     }
     Ok(())
@@ -197,10 +197,17 @@ fn steady_loop(agent: Agent, length: f64) -> Result<Rows> {
     Ok(agent.stop()?.rows()?.of(&cgroup.path))
 }
 
+/// The rows of the 500 ms intervals in which the loop ran nearly throughout. There must be some.
+fn full_intervals(rows: &Rows) -> Result<Rows> {
+    let full = rows.filter(|row| row.cpu_s > 0.4);
+    ensure!(!full.0.is_empty(), "the loop filled no interval: {:?}", rows.0);
+    Ok(full)
+}
+
 /// Checks an event's total and each full interval's rate. Returns its coverage.
 fn check_estimate(rows: &Rows, event: &str, expected: f64) -> Result<f64> {
     close(event, rows.count(event), expected, 3.0)?;
-    for row in rows.0.iter().filter(|row| row.cpu_s > 0.4) {
+    for row in &full_intervals(rows)?.0 {
         let rate = row.event(event).context("absent for an interval")?.count / row.cpu_s;
         ensure!((rate * rows.cpu_s() / expected - 1.0).abs() < 0.03, "a spike in {row:?}");
     }

@@ -149,7 +149,8 @@ pub fn software_events_take_turns() -> Result<()> {
         let coverage = rows.0[0].event(clock).context("absent")?.coverage;
         ensure!((0.2..0.8).contains(&coverage), "{clock} has a coverage of {coverage}");
     }
-    ensure!(rows.count("emulation-faults") == 0.0, "{:?}", rows.0);
+    let faults = rows.0[0].event("emulation-faults").context("absent")?;
+    ensure!(faults.count == 0.0, "{:?}", rows.0);
     Ok(())
 }
 

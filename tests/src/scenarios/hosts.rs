@@ -169,6 +169,7 @@ pub fn late_cpu() -> Result<()> {
 pub(super) fn check_one_thread(rows: &Rows) -> Result<()> {
     let times = Vec::from_iter(rows.0.iter().map(|row| (row.cpu_s, row.interval_s)));
     println!("CPU time and interval: {times:.3?}");
+    ensure!(!times.is_empty(), "the thread has no row");
     ensure!(times.iter().all(|(cpu_s, interval_s)| *cpu_s <= interval_s + 0.1), "too much in one");
     Ok(())
 }
