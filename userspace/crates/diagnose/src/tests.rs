@@ -174,6 +174,35 @@ fn cgmeter_is_a_culprit_only_if_it_is_a_hog() {
 }
 
 #[test]
+fn nobody_is_blamed_for_a_wait_that_steal_could_account_for() {
+    // In milliseconds: a sleeper's wait behind the root cgroup, and how much of it may be steal.
+    let sleeper = |wait, under_steal: u64| {
+        let mut sleeper = behind(row("/sleeper", &[(CpuNs, 15)]), "/", wait);
+        sleeper.usage.waits = vec![50];
+        sleeper.details.findings_mut().wait_under_steal_ns = under_steal * MS;
+        sleeper
+    };
+    check(vec![sleeper(40, 0)], ("neighbour", Some("root")));
+    check(vec![sleeper(40, 40)], ("unknown", None));
+    check(vec![sleeper(40, 35)], ("unknown", None));
+    check(vec![sleeper(5, 5)], ("none", None));
+    check(vec![sleeper(750, 200)], ("neighbour", Some("root")));
+    // Some of this wait is real, but that may all be the other neighbour's.
+    check(vec![behind(sleeper(40, 40), "/batch", 30)], ("neighbour", None));
+}
+
+#[test]
+fn steal_casts_doubt_on_own_threads_but_not_on_a_quota() {
+    let under_steal = |cause| {
+        let mut web = row("/web", &[(CpuNs, 15), (WaitNs, 40), (cause, 40)]);
+        web.details.findings_mut().wait_under_steal_ns = 40 * MS;
+        vec![web]
+    };
+    check(under_steal(BlameSelfNs), ("unknown", None));
+    check(under_steal(BlameThrottledNs), ("quota", None));
+}
+
+#[test]
 fn one_of_many_equal_neighbours_is_no_culprit() {
     let among = |count| {
         vec![

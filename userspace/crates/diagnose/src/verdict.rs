@@ -115,7 +115,13 @@ fn waits(evidence: &Evidence) -> Vec<Cause> {
     let rivals_ns =
         rivals.iter().map(|it| it.wait_ns).sum::<u64>() + usage.or_zero(Field::BlameOthersNs);
     let first_share = rivals.first().map_or(0.0, |it| it.wait_ns as f64 / rivals_ns as f64);
-    let neighbour = rivals.first().filter(|_| first_share >= CULPRIT_SHARE).map(|it| &it.workload);
+    // Whoever held a CPU while the hypervisor had it kept nobody waiting, so a workload is blamed only
+    // for more than the steal could account for.
+    let under_steal_ns = evidence.findings.wait_under_steal_ns;
+    let neighbour = rivals
+        .first()
+        .filter(|first| first_share >= CULPRIT_SHARE && first.wait_ns > under_steal_ns)
+        .map(|first| &first.workload);
     let throttled_ns = usage.or_zero(Field::BlameThrottledNs);
     let sibling = total.details.related(RelationKind::Quota).find(|it| it.ns >= throttled_ns / 2);
     let mut causes = vec![
@@ -131,7 +137,18 @@ fn waits(evidence: &Evidence) -> Vec<Cause> {
     }
     causes.sort_by_key(|cause| Reverse(cause.lost_ns));
     let largest_ns = causes[0].lost_ns;
-    causes.retain(|it| matters(if it.lost_ns == largest_ns { explained_ns } else { it.lost_ns }));
+    // The largest cause stands for the others, which may each be too small to matter.
+    let judged_ns =
+        |cause: &Cause| if cause.lost_ns == largest_ns { explained_ns } else { cause.lost_ns };
+    causes.retain(|cause| matters(judged_ns(cause)));
+    let wait_matters = !causes.is_empty();
+    causes.retain(|cause| {
+        let is_quota = matches!(cause.verdict, Verdict::Quota);
+        is_quota || (cause.lost_ns > under_steal_ns && matters(judged_ns(cause) - under_steal_ns))
+    });
+    if wait_matters && causes.is_empty() {
+        return vec![Cause::new(Verdict::Unknown, explained_ns + unknown_ns, None)];
+    }
     causes
 }
 

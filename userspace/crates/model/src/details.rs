@@ -83,6 +83,9 @@ pub struct Findings {
     pub guessed: Vec<Resource>,
     /// If the causes of its stalls were seen before the interval began, how long before.
     pub look_age_ns: Option<u64>,
+    /// How much of its wait behind workloads, itself included, the hypervisor's steal could account for.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub wait_under_steal_ns: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -199,7 +202,10 @@ impl Details {
             .iter_mut()
             .flat_map(|it| [&mut it.cpu_ns, &mut it.wait_ns, &mut it.real_time_ns]);
         let related = details.relations.iter_mut().flat_map(|it| [&mut it.ns, &mut it.count]);
-        let blocked = details.findings.iter_mut().map(|it| &mut it.blocked_ns);
+        let blocked = details
+            .findings
+            .iter_mut()
+            .flat_map(|findings| [&mut findings.blocked_ns, &mut findings.wait_under_steal_ns]);
         let slowed = details.interference.iter_mut().flat_map(|it| {
             it.slowdowns.iter_mut().map(|it| &mut it.ns).chain([&mut it.examined_ns])
         });
@@ -243,8 +249,15 @@ impl Findings {
             blocked_ns: earlier.blocked_ns.saturating_add(later.blocked_ns),
             guessed,
             look_age_ns: earlier.look_age_ns.or(later.look_age_ns),
+            wait_under_steal_ns: earlier
+                .wait_under_steal_ns
+                .saturating_add(later.wait_under_steal_ns),
         };
     }
+}
+
+fn is_zero(ns: &u64) -> bool {
+    *ns == 0
 }
 
 impl<W> Relation<W> {

@@ -110,6 +110,9 @@ impl Report<'_> {
             Verdict::Neighbour { .. } => {
                 return format!("its CPUs are full, and limiting one neighbour would do little. Move some to another host, or {}", self.raise_weight());
             }
+            Verdict::Unknown if findings.wait_under_steal_ns > evidence.total.usage.wait_ns() / 4 => {
+                "the hypervisor took its CPUs for long enough to account for these waits, so no workload is blamed. Look at the other guests of its host"
+            }
             Verdict::Unknown | Verdict::Dependency(_) | Verdict::Interference => {
                 "a CPU that it may use was idle, or the waits were too long ago to look up. See whether the host is full with `cgmeter top`"
             }

@@ -17,6 +17,9 @@ const LEAST_PART: u64 = 20;
 /// `/proc/stat` counts in steps of 10 ms, so one step says nothing.
 const LEAST_NS: u64 = 20_000_000;
 
+/// `/proc/stat` rounds down, so a difference of two readings can be short by up to this.
+const STAT_STEP_NS: u64 = 10_000_000;
+
 /// What one cgroup lost, and the CPUs on which it lost time to interrupts.
 #[derive(Default)]
 pub struct Taken {
@@ -71,6 +74,33 @@ pub fn share(
         }
     }
     taken
+}
+
+/// How much of the wait of one cgroup's `tasks` the steal on their CPUs could account for.
+///
+/// A wait is timed by the run queue's clock, which goes on during steal, and is blamed on whoever held
+/// the CPU. If the hypervisor takes the CPU just then, a wait of microseconds lasts as long as the steal.
+/// So steal is not spread evenly over waits, and nothing less than all of it is a bound.
+pub fn wait_under_steal_ns(
+    times: &HashMap<u32, CpuTimes>,
+    tasks: &[ActiveTask],
+    elapsed_ns: u64,
+) -> u64 {
+    // By CPU. Only those with steal are here, so most hosts allocate nothing.
+    let mut waits_ns = HashMap::<u32, u64>::new();
+    for task in tasks {
+        if times.get(&task.cpu).is_some_and(|times| times.steal_ns != 0) {
+            *waits_ns.entry(task.cpu).or_default() += task.wait_ns;
+        }
+    }
+    let mut total_ns = 0;
+    for (cpu, wait_ns) in waits_ns {
+        let steal_ns = times[&cpu].steal_ns + STAT_STEP_NS;
+        // Where several threads are waiting on average, each of them waits through the steal.
+        let for_all_threads_ns = rescale(steal_ns, wait_ns, elapsed_ns).max(steal_ns);
+        total_ns += wait_ns.min(for_all_threads_ns);
+    }
+    total_ns
 }
 
 /// A task's wait was taken to be all on a run queue. This takes off what was under a quota, and returns
@@ -133,6 +163,26 @@ mod tests {
     fn a_wait_behind_ksoftirqd_is_lost_to_interrupts() {
         check([0, 700, 0], [[500, 0], [500, 500], [0, 0]], [700, 0, 500]);
         check([0, 300, 0], [[300, 0], [400, 600], [300, 700]], [300, 0, 300]);
+    }
+
+    #[test]
+    fn steal_can_account_for_a_wait_on_its_own_cpu_up_to_its_length() {
+        // A second in which CPU 1 has this steal, and tasks wait for so long on these CPUs.
+        let under_steal_ms = |steal_ms: u64, waits: &[(u32, u64)]| {
+            let times = |steal_ns| CpuTimes { idle_ns: 0, steal_ns, interrupt_ns: 0 };
+            let times = HashMap::from([(0, times(0)), (1, times(steal_ms * MS))]);
+            let task = |&(cpu, wait_ms): &(u32, u64)| ActiveTask {
+                cpu,
+                wait_ns: wait_ms * MS,
+                ..bytemuck::Zeroable::zeroed()
+            };
+            wait_under_steal_ns(&times, &Vec::from_iter(waits.iter().map(task)), 1000 * MS) / MS
+        };
+        assert_eq!(under_steal_ms(190, &[(1, 40)]), 40);
+        assert_eq!(under_steal_ms(190, &[(0, 40)]), 0);
+        assert_eq!(under_steal_ms(0, &[(1, 40)]), 0);
+        assert_eq!(under_steal_ms(190, &[(1, 750)]), 200);
+        assert_eq!(under_steal_ms(190, &[(1, 750); 4]), 600);
     }
 
     #[test]

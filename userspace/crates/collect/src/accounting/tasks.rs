@@ -15,12 +15,17 @@ const LEAST_ACTIVITY: u64 = 1000;
 /// Threads are counted for a workload that waited for itself for one part in this many of the time.
 const LEAST_OWN_WAIT: u64 = 100;
 
+/// Less wait than this under steal cannot change a verdict, and is not worth recording.
+const LEAST_WAIT_UNDER_STEAL_NS: u64 = 500_000;
+
 #[derive(Default)]
 pub struct Tasks {
     /// A process can be here more than once.
     processes: Vec<TaskTimes>,
     threads: Option<Threads>,
     longest_wait_ns: Option<u64>,
+    /// How much of their wait steal could account for.
+    pub wait_under_steal_ns: u64,
 }
 
 struct TaskTimes {
@@ -46,7 +51,7 @@ impl Tasks {
         };
         let allowed_cpus = tasks.iter().map(|task| task.allowed_cpus.min(cpus)).max().unwrap_or(0);
         let threads = Some(Threads { active: tasks.len() as u32, allowed_cpus });
-        Self { processes: tasks.iter().map(times).collect(), threads, longest_wait_ns: None }
+        Self { processes: tasks.iter().map(times).collect(), threads, ..Self::default() }
     }
 
     pub fn exited(tgid: u32, comm: [u64; 2], [cpu_ns, wait_ns]: [u64; 2]) -> Self {
@@ -70,6 +75,7 @@ impl Tasks {
         }
         self.longest_wait_ns = self.longest_wait_ns.max(other.longest_wait_ns);
         self.threads = self.threads.into_iter().chain(other.threads).max_by_key(|it| it.active);
+        self.wait_under_steal_ns += other.wait_under_steal_ns;
         self.processes.append(&mut other.processes);
         if self.processes.len() > 2 * KEPT_PROCESSES {
             self.keep_busiest(KEPT_PROCESSES);
@@ -95,6 +101,13 @@ impl Tasks {
         };
         details.processes = self.processes.into_iter().filter(is_notable).map(process).collect();
         details.longest_wait_ns = self.longest_wait_ns;
+        let behind_nobody_ns =
+            usage.or_zero(Field::BlameThrottledNs) + usage.or_zero(Field::BlameUnknownNs);
+        let under_steal_ns =
+            self.wait_under_steal_ns.min(usage.wait_ns().saturating_sub(behind_nobody_ns));
+        if under_steal_ns >= LEAST_WAIT_UNDER_STEAL_NS {
+            details.findings_mut().wait_under_steal_ns = under_steal_ns;
+        }
         if usage.or_zero(Field::BlameSelfNs) > span.ns() / LEAST_OWN_WAIT {
             details.findings_mut().threads = self.threads;
         }
@@ -120,6 +133,22 @@ mod tests {
     use cgmeter_testing::sample;
 
     use super::*;
+
+    #[test]
+    fn only_a_wait_behind_a_workload_is_recorded_as_under_steal() {
+        const MS: u64 = 1_000_000;
+        let under_steal_ms = |unknown_ms: u64| {
+            let mut tasks = Tasks::default();
+            for _reading in 0..2 {
+                tasks.add(Tasks { wait_under_steal_ns: 20 * MS, ..Tasks::default() });
+            }
+            let fields = [(Field::WaitNs, 50 * MS), (Field::BlameUnknownNs, unknown_ms * MS)];
+            let mut row = sample::row(sample::cgroup("/web"), &fields);
+            tasks.describe(&mut row);
+            row.details.findings.map(|findings| findings.wait_under_steal_ns / MS)
+        };
+        assert_eq!([0, 45, 50].map(under_steal_ms), [Some(40), Some(5), None]);
+    }
 
     #[test]
     fn the_busiest_processes_outlast_a_crowd_and_those_that_exited_count_by_name() {

@@ -89,7 +89,8 @@ impl Collector {
         }
         tasks.sort_unstable_by_key(|task| task.cgroup);
         for tasks in tasks.chunk_by(|a, b| a.cgroup == b.cgroup) {
-            let living = Tasks::living(tasks, self.probe.cpu_count() as u32);
+            let mut living = Tasks::living(tasks, self.probe.cpu_count() as u32);
+            living.wait_under_steal_ns = interrupts::wait_under_steal_ns(&times, tasks, elapsed_ns);
             self.accounts.add_tasks(&self.tree, tasks[0].cgroup, living, now_ns);
         }
     }
