@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 
 use crate::agent::{Agent, cgmeter};
-use crate::bpf_stats::ProgramTimer;
+use crate::bpf_stats::{ProgramRuns, ProgramTimer};
 use crate::cgroup::Cgroup;
 use crate::hook::{AgentPrograms, EmptyProgram};
 use crate::load::Process;
@@ -70,52 +70,87 @@ pub fn storm_within_budget() -> Result<()> {
 }
 
 /// The default budget holds in a storm, by the kernel's timing of the programs and not by the agent's.
+///
+/// Each round times the programs as they are and on their short path alone, one just after the other, so
+/// a drift in the machine's speed cancels out. The median leaves out the few rounds in which the
+/// hypervisor took the CPU from a program.
 pub fn budget_holds_by_the_kernels_clock() -> Result<()> {
     const BUDGET_PERCENT: f64 = 1.0;
+    const ROUNDS: usize = 25;
+    let mut budgeted = TimedPrograms::of_agent("")?;
+    let mut unbudgeted = TimedPrograms::of_agent("--overhead-budget off")?;
     let own = Cgroup::fresh()?;
     let peer = Cgroup::fresh()?;
-    let cpu = host::last_cpu()?;
-    let storm = format!("ping-pong {} 2000000000 --cpu {cpu}", peer.dir.display());
+    // It is real-time, because other work on its CPU would cause long waits, which no budget skips.
+    let storm =
+        format!("ping-pong {} 2000000000 --fifo 1 --cpu {}", peer.dir.display(), host::last_cpu()?);
     let _storm = Process::load(&own, &storm)?;
     peer.wait_for_cpu(0.05)?;
 
-    let budgeted = percent_beyond_the_fixed_cost("", 31)?;
-    let unbudgeted = percent_beyond_the_fixed_cost("--overhead-budget off", 5)?;
-    println!("beyond the fixed cost: {budgeted:.2}% of a CPU, and {unbudgeted:.2}% with no budget");
-    ensure!(unbudgeted > 2.0 * BUDGET_PERCENT, "the storm is too weak to test the budget");
-    ensure!(budgeted <= BUDGET_PERCENT, "that is over the budget of {BUDGET_PERCENT}%");
+    // The first turn spends whatever credit the budget has saved.
+    budgeted.turn()?;
+    let mut percents = Vec::new();
+    let mut fixed_costs_ns = Vec::new();
+    for _ in 0..ROUNDS {
+        let fixed_ns = budgeted.turn_on_the_short_path()?.runs.mean_ns();
+        percents.push(budgeted.turn()?.percent_beyond(fixed_ns));
+        fixed_costs_ns.push(fixed_ns);
+    }
+    let percent = quantile(percents, 0.5);
+    let fixed_ns = quantile(fixed_costs_ns, 0.5);
+    let with_no_budget = unbudgeted.turn()?.percent_beyond(fixed_ns);
+    println!(
+        "beyond {fixed_ns:.0} ns a switch: {percent:.2}% of a CPU, and {with_no_budget:.2}% with no budget"
+    );
+    ensure!(with_no_budget > 2.0 * BUDGET_PERCENT, "the storm is too weak to test the budget");
+    ensure!(percent <= BUDGET_PERCENT, "that is over the budget of {BUDGET_PERCENT}%");
     Ok(())
 }
 
-/// The share of a CPU that an agent's programs take, less what they would take on the short path alone.
-///
-/// Each round times both, one just after the other, so a drift in the machine's speed cancels out.
-/// The median leaves out the few rounds in which the hypervisor took the CPU from a program.
-fn percent_beyond_the_fixed_cost(flags: &str, rounds: usize) -> Result<f64> {
-    const TURN: Duration = Duration::from_millis(20);
-    let agent = Agent::stat(&format!("-e page-faults,cpu-clock {flags}"))?;
-    let timer = ProgramTimer::start(&agent)?;
-    let mut programs = AgentPrograms::take_from(agent)?;
-    let time_a_turn = || {
-        let began = Instant::now();
+/// An agent's programs, which are attached for a turn at a time.
+struct TimedPrograms {
+    programs: AgentPrograms,
+    timer: ProgramTimer,
+}
+
+struct Turn {
+    runs: ProgramRuns,
+    elapsed_ns: f64,
+}
+
+impl TimedPrograms {
+    fn of_agent(flags: &str) -> Result<Self> {
+        let agent = Agent::stat(&format!("-e page-faults,cpu-clock {flags}"))?;
+        let timer = ProgramTimer::start(&agent)?;
+        Ok(Self { programs: AgentPrograms::take_from(agent)?, timer })
+    }
+
+    fn turn(&mut self) -> Result<Turn> {
+        self.programs.attached(|| Turn::time(&self.timer))
+    }
+
+    fn turn_on_the_short_path(&self) -> Result<Turn> {
+        self.programs.attached_never_sampling(|| Turn::time(&self.timer))
+    }
+}
+
+impl Turn {
+    /// Long enough for thousands of switches, and for tens of the budget's samples.
+    const LENGTH: Duration = Duration::from_millis(20);
+
+    fn time(timer: &ProgramTimer) -> Result<Self> {
         let before = timer.read()?;
-        sleep(TURN);
-        let elapsed_ns = began.elapsed().as_nanos() as f64;
+        let began = Instant::now();
+        sleep(Self::LENGTH);
         let runs = timer.read()?.since(before);
         ensure!(runs.count > 0.0, "the kernel timed no run of the programs");
-        Ok((runs, elapsed_ns))
-    };
-    // The first turn spends whatever credit the budget has saved.
-    programs.attached(time_a_turn)?;
-    let mut percents = Vec::new();
-    for _ in 0..rounds {
-        let (fixed, _) = programs.attached_never_sampling(time_a_turn)?;
-        let (runs, elapsed_ns) = programs.attached(time_a_turn)?;
-        let beyond_ns = runs.time_ns - runs.count * fixed.mean_ns();
-        percents.push(100.0 * beyond_ns / elapsed_ns);
+        Ok(Self { runs, elapsed_ns: began.elapsed().as_nanos() as f64 })
     }
-    println!("TMP {percents:.2?}");
-    Ok(quantile(percents, 0.5))
+
+    /// The share of one CPU that the programs took, less `fixed_ns` for each run.
+    fn percent_beyond(&self, fixed_ns: f64) -> f64 {
+        100.0 * (self.runs.time_ns - self.runs.count * fixed_ns) / self.elapsed_ns
+    }
 }
 
 /// Runs a load of one thread to its end. Returns the kernel's sums of its waits and switches.
