@@ -120,6 +120,7 @@ fn host() -> Vec<Test> {
         Test::scenario("born_during_the_start"),
         // Storms of switches, the budget and memory.
         Test::scenario("storm_within_budget"),
+        Test::scenario("budget_holds_by_the_kernels_clock"),
         Test::scenario("totals_in_a_storm"),
         Test::scenario("samples_in_a_storm"),
         Test::scenario("long_waits_in_a_storm"),

@@ -64,6 +64,7 @@ fn all() -> Vec<Scenario> {
         Scenario::of(blame::starved_throughout),
         Scenario::of(blame::born_during_the_start),
         Scenario::of(budget::storm_within_budget),
+        Scenario::of(budget::budget_holds_by_the_kernels_clock),
         Scenario::of(budget::calm_keeps_its_coverage),
         Scenario::of(budget::storm_on_a_pmu),
         Scenario::of(budget::instructions_per_switch),
