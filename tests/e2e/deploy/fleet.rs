@@ -1,4 +1,4 @@
-//! Measures the table in `docs/fleet.md`.
+//! Measures the table in `docs/guides/fleet.md`.
 
 use std::thread;
 
