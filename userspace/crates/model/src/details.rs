@@ -88,6 +88,9 @@ pub struct Findings {
     pub guessed: Vec<Resource>,
     /// If the causes of its stalls were seen before the interval began, how long before.
     pub look_age_ns: Option<u64>,
+    /// How much of its wait behind workloads, itself included, the hypervisor's steal could account for.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub wait_under_steal_ns: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -220,6 +223,7 @@ impl Details {
         }
         if let Some(findings) = &mut details.findings {
             findings.blocked_ns = change(findings.blocked_ns);
+            findings.wait_under_steal_ns = change(findings.wait_under_steal_ns);
         }
         if let Some(interference) = &mut details.interference {
             for slowdown in &mut interference.slowdowns {
@@ -260,6 +264,9 @@ impl Findings {
             blocked_ns: earlier.blocked_ns.saturating_add(later.blocked_ns),
             guessed,
             look_age_ns: earlier.look_age_ns.or(later.look_age_ns),
+            wait_under_steal_ns: earlier
+                .wait_under_steal_ns
+                .saturating_add(later.wait_under_steal_ns),
         };
     }
 
@@ -271,6 +278,10 @@ impl Findings {
         };
         has_evidence.then(|| self.guessed.contains(&resource))
     }
+}
+
+fn is_zero(ns: &u64) -> bool {
+    *ns == 0
 }
 
 impl<W> Relation<W> {
