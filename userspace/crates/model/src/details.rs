@@ -89,6 +89,7 @@ pub struct Findings {
     /// If the causes of its stalls were seen before the interval began, how long before.
     pub look_age_ns: Option<u64>,
     /// How much of its wait behind workloads, itself included, the hypervisor's steal could account for.
+    /// Few rows have any, so a zero is not stored.
     #[serde(skip_serializing_if = "is_zero")]
     pub wait_under_steal_ns: u64,
 }
@@ -236,7 +237,8 @@ impl Details {
 }
 
 impl Findings {
-    /// Adds later findings. Where both have a single value for something, the later one is kept.
+    /// Adds later findings. Times add up. Where both have a single value for something, the later one is
+    /// kept, except for the age of the look, which counts back from the earlier one's start.
     pub fn add(&mut self, later: &Self) {
         let earlier = std::mem::take(self);
         let later = later.clone();
@@ -270,7 +272,8 @@ impl Findings {
         };
     }
 
-    /// Whether the culprit for the disk or for memory is a guess. `None` if nothing was found about that resource.
+    /// Whether the culprit for the disk or for memory is a guess.
+    /// `None` if nothing was found about that resource.
     fn is_guess(&self, resource: Resource) -> Option<bool> {
         let has_evidence = match resource {
             Resource::Disk => self.disk.is_some(),

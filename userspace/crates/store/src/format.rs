@@ -29,6 +29,7 @@ const WORKLOADS_PER_RECORD: usize = 256;
 /// that suit it.
 const DEFLATE_BLOCK_BYTES: usize = 4096;
 
+/// A middling level, as the agent pays for compressing every interval.
 const COMPRESSION: Compression = Compression::new(4);
 
 /// A formula can nest 200 deep, and takes four levels of CBOR for each.

@@ -14,6 +14,7 @@ use foldhash::HashMap;
 use super::format::{Block, Decoder, Record, decompress};
 use super::{Extent, Replay};
 
+/// A history ends at this age or at this size, whichever comes first.
 pub const LONGEST: Duration = Duration::from_secs(15 * 60);
 pub const MOST_BYTES: usize = 32 << 20;
 

@@ -186,3 +186,20 @@ fn a_later_version_is_refused_by_its_number() {
     let error = Decoder::default().next(&mut input).unwrap_err();
     assert_eq!(error.to_string(), "it is of version 2, and this cgmeter reads version 1");
 }
+
+#[test]
+fn a_wait_under_steal_is_stored() {
+    let mut interval = sample::interval();
+    interval.rows[0].details.findings_mut().wait_under_steal_ns = 7;
+    assert_eq!(replayed(&history_of([interval.clone()]), ALL), [interval]);
+}
+
+/// This is what lets a release add a finding and still write version 1.
+#[test]
+fn an_unknown_finding_is_skipped_and_a_missing_one_is_zero() {
+    let stored = serde_json::json!({ "added_later_ns": 7, "blocked_ns": 5 });
+    let mut cbor = Vec::new();
+    ciborium::into_writer(&stored, &mut cbor).unwrap();
+    let findings: Findings = ciborium::from_reader(&cbor[..]).unwrap();
+    assert_eq!(findings, Findings { blocked_ns: 5, ..Findings::default() });
+}

@@ -209,10 +209,10 @@ fn a_damaged_record_is_skipped_and_reported() {
 
 #[test]
 fn no_damage_passes_for_a_figure_or_goes_unreported() {
-    let all = bulky_intervals(65);
-    let folder = recorded(&all);
     const SQLITE_PAGE: usize = 4096;
     const HALF_PAGE: usize = SQLITE_PAGE / 2;
+    let all = bulky_intervals(65);
+    let folder = recorded(&all);
     let path = part(&folder, 1);
     let whole = fs::read(&path).unwrap();
     let mut rng = fastrand::Rng::with_seed(1);
