@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use cgmeter_collect::probe::{Abilities, SleepInRunDelay, host};
 use cgmeter_collect::workload::{Hierarchy, Naming};
-use cgmeter_collect::{Collector, Limit, Settings, uncountable_events};
+use cgmeter_collect::{Collector, Limitation, Settings, uncountable_events};
 use cgmeter_model::text::escape_controls;
 use cgmeter_model::{Schema, UsualEvent, seconds};
 use serde::Serialize;
@@ -177,9 +177,10 @@ impl Findings {
         );
         // Idle pods too, which are in no interval.
         let mut workloads = collector.pending_workloads()?.into_iter();
-        collector.has_unnamed_pod =
-            workloads.any(|it| it.workload(u64::MAX).is_some_and(|it| it.lacks_pod_name()));
-        for Limit { check, text } in collector.limits() {
+        collector.set_has_unnamed_pod(
+            workloads.any(|it| it.workload(u64::MAX).is_some_and(|it| it.lacks_pod_name())),
+        );
+        for Limitation { check, text } in collector.limits() {
             self.add(check, Severity::Warn, text);
         }
         let rate = |(after, before): (u64, u64)| {

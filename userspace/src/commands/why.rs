@@ -159,7 +159,7 @@ async fn measure(
     let named = |now_ns| subjects.iter().filter_map(move |it| it.workload(now_ns));
     diagnoser.add_workloads(named(mono_ns()));
     diagnoser.check_unambiguous(MatchQuality::IdOrProcess)?;
-    collector.progress.focus = diagnoser.subjects();
+    collector.focus_on(diagnoser.subjects());
     let schedule = Schedule { interval: Some(interval), duration: Some(args.duration) };
     let mut store: Box<dyn Store> = Box::new(Live(Running::spawn(collector, schedule)?));
 

@@ -4,19 +4,24 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`probe`] | loads BPF, opens counters, reads totals |
-//! | [`workload`] | cgroup ids to paths and names |
-//! | [`sources`] | the opt-in fields: delays, memory, disks, network, libvirt, resctrl |
-//! | [`accounting`] | readings to rows: estimates and blame |
-//! | [`Collector`] | drives all of those, on one thread |
+//! | [`workload`] | maps cgroup ids to paths and names |
+//! | [`sources`] | reads the files of cgroups, and the opt-in fields: delays, memory, disks, network, libvirt, resctrl |
+//! | [`accounting`] | turns readings into rows, with estimates and blame |
+//! | `observers` | each follows one subject between intervals, such as quotas or interrupts, and adds it to the rows |
+//! | [`Collector`] | wires all of those together, and fixes the order of each step |
+//! | [`Running`] | the collector's thread, which decides when each step is taken |
 
 #![deny(unsafe_code)]
 
 pub mod accounting;
 mod collector;
+mod observers;
 pub mod probe;
+mod schedule;
 pub mod sources;
 pub mod workload;
 
-pub use self::collector::{
-    Collector, Limit, LookPolicy, Running, Schedule, Settings, mean_turn, uncountable_events,
-};
+pub use self::collector::{Collector, Settings};
+pub use self::observers::look::LookPolicy;
+pub use self::observers::notes::{Limitation, uncountable_events};
+pub use self::schedule::{Running, Schedule, mean_turn};

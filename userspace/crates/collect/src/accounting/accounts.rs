@@ -3,6 +3,7 @@
 use std::mem::take;
 use std::sync::Arc;
 
+use cgmeter_abi::stalls::ActiveTask;
 use cgmeter_abi::{BlamePair, CgroupId, OngoingWait, WAIT_SAMPLES};
 use cgmeter_model::fields::Origin;
 use cgmeter_model::{Field, Key, Row, Span, Usage, Workload, rescale};
@@ -88,6 +89,25 @@ impl Accounts {
 
     pub fn add_tasks(&mut self, tree: &Tree, id: CgroupId, tasks: Tasks, now_ns: u64) {
         self.assign(tree, id, Unreported::of_tasks(tasks), now_ns);
+    }
+
+    /// Takes in the tasks that have run or waited since the last reading, on a host with so many CPUs.
+    pub fn add_living_tasks(
+        &mut self,
+        tree: &Tree,
+        mut tasks: Vec<ActiveTask>,
+        cpus: u32,
+        now_ns: u64,
+    ) {
+        tasks.sort_unstable_by_key(|task| task.cgroup);
+        for of_one_cgroup in tasks.chunk_by(|a, b| a.cgroup == b.cgroup) {
+            self.add_tasks(
+                tree,
+                of_one_cgroup[0].cgroup,
+                Tasks::living(of_one_cgroup, cpus),
+                now_ns,
+            );
+        }
     }
 
     /// Takes in the wait of a cgroup's tasks that are still waiting, which a starved workload

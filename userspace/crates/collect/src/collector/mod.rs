@@ -1,47 +1,47 @@
-//! Wires the sources together: feeds the probe's readings and the cgroup tree's
-//! changes into the accounts, and takes intervals. `schedule` decides when.
+//! Wires the probe, the workloads and the observers together, and fixes the order in which they are
+//! read and charged. It keeps no subject's state itself, and `schedule` decides when each step is taken.
 
-mod hybrid;
-mod interference;
-mod look;
-mod notes;
-mod quotas;
-mod schedule;
-mod sources;
-mod stalls;
+mod error_log;
+mod timeline;
+mod workloads;
 
-use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cgmeter_abi::{CgroupId, Losses};
+use cgmeter_abi::stalls::SumKey;
 use cgmeter_events::Selection;
 use cgmeter_model::{
-    CgroupPath, Cost, Health, HostTotals, Interval, Key, Row, Schema, SourceState, Span, Usage,
-    WallClock, Workload,
+    Cost, Health, Interval, Key, Row, Schema, Span, Usage, V1Controllers, Workload,
 };
-use log::{debug, warn};
+use log::{Level, debug, info, log, warn};
 
-use self::hybrid::HybridWatch;
-use self::interference::ProgressTurns;
-use self::look::Look;
-pub use self::look::LookPolicy;
-use self::notes::Warnings;
-pub use self::notes::{Limit, uncountable_events};
-use self::quotas::Quotas;
-pub use self::schedule::{Running, Schedule, mean_turn};
-use crate::accounting::{Accounts, Policy, frozen_events};
-use crate::probe::{self, BoxReadings, Change, Packages, Probe, host, mono_ns};
-use crate::sources::limits::Limits;
-use crate::sources::{Sources, procfs};
-use crate::workload::{
-    Filter, GroupBy, Hierarchy, ListedCgroup, Namer, Naming, PendingWorkload, ROOT, Tree,
-};
+use self::error_log::ErrorLog;
+use self::timeline::Timeline;
+use self::workloads::Workloads;
+use crate::accounting::{Policy, Tasks};
+use crate::observers::drops::{DropContext, DropWatch};
+use crate::observers::frozen::FrozenCounters;
+use crate::observers::host_totals::HostWatch;
+use crate::observers::hybrid::HybridWatch;
+use crate::observers::interrupts::InterruptWatch;
+use crate::observers::look::{self, Look, LookPolicy};
+use crate::observers::notes::{self, Limitation, Notes, uncountable_events};
+use crate::observers::oom_kills::OomKills;
+use crate::observers::progress::{self, ProgressTurns};
+use crate::observers::quotas::Quotas;
+use crate::observers::stalls::{self, Stalls};
+use crate::probe::{self, BoxReadings, Packages, Probe, host, mono_ns};
+use crate::sources::SourceSettings;
+use crate::sources::cgroupfs::CgroupFs;
+use crate::workload::{Filter, GroupBy, Hierarchy, Naming, PendingWorkload, ROOT};
 
-/// How long a removed cgroup keeps its row, for its last task's last switch.
+/// How long a removed cgroup keeps its row. Its last task's last switch can follow the `rmdir`.
 const GRACE_NS: u64 = 500_000_000;
+
+/// No interval is shorter, which leaves a millisecond each for a stale marker, an initial zero and a value.
+pub(crate) const SHORTEST_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct Settings {
     pub selection: Arc<Selection>,
@@ -50,7 +50,7 @@ pub struct Settings {
     pub filter: Filter,
     pub group_by: GroupBy,
     pub naming: Naming,
-    pub sources: crate::sources::SourceSettings,
+    pub sources: SourceSettings,
     pub policy: Policy,
     pub max_cgroups: Option<u32>,
     pub quiet_cpus: Vec<u32>,
@@ -64,192 +64,179 @@ pub struct Settings {
 
 pub struct Collector {
     pub probe: Probe,
-    pub hierarchy: Hierarchy,
     pub selection: Arc<Selection>,
     schema: Arc<Schema>,
-    sysfs_root: PathBuf,
-    hybrid: Option<HybridWatch>,
-    tree: Tree,
-    /// A cgroup whose children we may not list, as of the last rescan.
-    denied: Option<CgroupPath>,
-    namer: Namer,
-    quotas: Quotas,
-    limits: Limits,
-    look: Look,
-    pub progress: ProgressTurns,
-    /// Each CPU's line in `/proc/stat` at the last reading.
-    cpu_times: HashMap<u32, host::CpuTimes>,
-    /// Where each workload has lost time to interrupts in this interval.
-    interrupted_cpus: HashMap<Key, BTreeSet<u32>>,
-    /// The limits at which workloads have been killed in it.
-    kill_limits: HashMap<Key, cgmeter_model::Limit>,
-    /// `nr_throttled` of the quotas that were read for the last interval.
-    throttled_periods: HashMap<CgroupPath, u64>,
-    sources: Option<Sources>,
-    accounts: Accounts,
-    packages: Packages,
-    warnings: Warnings,
-    /// The warning about isolated CPUs, if one is due.
-    isolated_cpus: Option<String>,
-    /// Whether a workload of the last interval was in a pod whose name was not found.
-    pub has_unnamed_pod: bool,
-    turns_are_slow: bool,
-    /// How long it has lately taken to give every CPU its next group.
-    turn_takes: Duration,
-    /// How many steps have failed.
-    errors: u64,
-    /// The raw sum of everything but idle since the start.
-    busy: Usage,
-    clock: WallClock,
-    host: Option<HostTotals>,
-    /// How many intervals have ended.
-    intervals: u64,
-    interval_start_ns: u64,
-    /// When the totals were last read.
-    read_mono_ns: u64,
-    losses: Losses,
-    /// Whether the tree may have missed a change.
-    needs_rescan: bool,
+    v1_controllers: V1Controllers,
+    workloads: Workloads,
+    observers: Observers,
+    timeline: Timeline,
+    errors: ErrorLog,
+    /// Whether an interval has ended since free memory was last returned to the kernel.
     needs_trim: bool,
 }
 
+/// Every observer. They know nothing of each other: what one needs of another is passed below.
+struct Observers {
+    packages: Packages,
+    quotas: Quotas,
+    stalls: Stalls,
+    oom_kills: OomKills,
+    interrupts: InterruptWatch,
+    look: Look,
+    progress: ProgressTurns,
+    frozen: FrozenCounters,
+    host: HostWatch,
+    /// `None` unless we follow cgroup2 on a host that also mounts version 1.
+    hybrid: Option<HybridWatch>,
+    drops: DropWatch,
+    notes: Notes,
+}
+
+/// Starting, and what the commands ask before they hand the collector to its thread.
 impl Collector {
     /// Starts counting. The first interval begins as this returns.
     pub fn start(settings: Settings) -> Result<Self> {
-        let progress = interference::options(&settings);
-        let Settings {
-            selection,
-            schema,
-            filter,
-            policy,
-            max_cgroups,
-            quiet_cpus,
-            cgroup_root,
-            ..
-        } = settings;
-        let hierarchy = Hierarchy::find(cgroup_root.as_deref())?;
+        let hierarchy = Hierarchy::find(settings.cgroup_root.as_deref())?;
         let mut probe = Probe::start(&probe::Options {
-            plan: &selection.plan,
-            wait_bounds_ns: schema.buckets.for_kernel(),
-            max_cgroups,
-            quiet_cpus: &quiet_cpus,
+            plan: &settings.selection.plan,
+            wait_bounds_ns: settings.schema.buckets.for_kernel(),
+            max_cgroups: settings.max_cgroups,
+            quiet_cpus: &settings.quiet_cpus,
             budget: settings.budget,
             v1: hierarchy.v1,
-            progress,
+            progress: progress::options(&settings.selection, &settings.schema, settings.looks),
             sysfs_root: &settings.sysfs_root,
         })?;
         probe.track(ROOT);
-        let max_cgroups = probe.max_cgroups;
-        let mut collector = Self {
-            packages: Packages::start(&selection.plan, &probe.abilities.uncountable),
-            sources: Sources::start(&settings.sources, &hierarchy, &probe.config, max_cgroups),
-            probe,
-            quotas: Quotas::new(hierarchy.controller("cpu")),
-            limits: Limits::new(&hierarchy, &settings.sysfs_root),
-            look: Look::new(settings.looks),
-            progress: ProgressTurns::default(),
-            cpu_times: HashMap::new(),
-            interrupted_cpus: HashMap::new(),
-            kill_limits: HashMap::new(),
-            throttled_periods: HashMap::new(),
+        let cgroupfs = CgroupFs::new(&hierarchy);
+        let observers = Observers {
+            packages: Packages::start(&settings.selection.plan, &probe.abilities.uncountable),
+            quotas: Quotas::new(cgroupfs.cpu.clone()),
+            stalls: Stalls::new(mono_ns()),
+            oom_kills: OomKills::new(cgroupfs.memory.clone()),
+            interrupts: InterruptWatch::new(probe.abilities.kernel),
+            look: Look::new(settings.looks, cgroupfs.clone(), &settings.sysfs_root),
+            progress: ProgressTurns::new(settings.looks, &settings.sysfs_root),
+            frozen: FrozenCounters::default(),
+            host: HostWatch::default(),
             hybrid: HybridWatch::of(&hierarchy),
-            hierarchy,
-            selection,
-            schema,
-            sysfs_root: settings.sysfs_root,
-            denied: None,
-            tree: Tree::grouped(filter, settings.group_by),
-            namer: Namer::start(&settings.naming)?,
-            accounts: Accounts::new(policy),
-            warnings: Warnings::default(),
-            isolated_cpus: notes::isolated_cpus(&quiet_cpus),
-            has_unnamed_pod: false,
-            turns_are_slow: false,
-            turn_takes: Duration::ZERO,
-            errors: 0,
-            busy: Usage::default(),
-            clock: wall_clock(),
-            host: None,
-            intervals: 0,
-            interval_start_ns: 0,
-            read_mono_ns: 0,
-            losses: Losses::default(),
-            needs_rescan: false,
+            drops: DropWatch::default(),
+            notes: Notes::new(&settings.sysfs_root, &host::isolated_cpus(), &settings.quiet_cpus),
+        };
+        let reports_cost = settings.reports_cost;
+        let mut collector = Self {
+            selection: settings.selection.clone(),
+            schema: settings.schema.clone(),
+            v1_controllers: cgroupfs.v1_controllers(),
+            workloads: Workloads::new(settings, hierarchy, &probe)?,
+            probe,
+            observers,
+            timeline: Timeline::new(),
+            errors: ErrorLog::default(),
             needs_trim: false,
         };
-        collector.rescan()?;
-        for pending in collector.pending_workloads()? {
-            collector.quotas.take_baseline(&pending.path);
-        }
-        // Without run queues there is no short path.
-        if settings.reports_cost && collector.probe.abilities.kernel.run_queues {
-            let measured = collector.probe.measure_fixed_cost();
-            measured.unwrap_or_else(|err| warn!("{err:#}; the agent's cost will read low"));
-        }
-        collector.probe.begin()?;
-        if settings.looks == LookPolicy::Always {
-            collector.begin_look();
-        }
-
-        // What happened before these readings belongs to no interval, and nor does its blame.
-        collector.packages.usages(collector.packages.read(), 0);
-        let baseline = collector.probe.read()?;
-        collector.probe.samples();
-        collector.probe.sums();
-        collector.cpu_times = host::cpu_times();
-        for (id, tasks) in baseline.waiting {
-            collector.accounts.discount_waiting(id, &tasks);
-        }
-        collector.host = host::totals();
-        collector.start_sources(baseline.mono_ns);
-        (collector.interval_start_ns, collector.read_mono_ns) =
-            (baseline.mono_ns, baseline.mono_ns);
+        collector.begin_counting(reports_cost)?;
+        collector.take_baselines()?;
         Ok(collector)
+    }
+
+    fn begin_counting(&mut self, reports_cost: bool) -> Result<()> {
+        self.workloads.rescan(&mut self.probe)?;
+        for pending in self.pending_workloads()? {
+            self.observers.quotas.take_baseline(&pending.path);
+        }
+        // Without run queues there is no short path to measure.
+        if reports_cost
+            && self.probe.abilities.kernel.run_queues
+            && let Err(err) = self.probe.measure_fixed_cost()
+        {
+            warn!("{err:#}; the agent's cost will read low");
+        }
+        self.probe.begin()?;
+        if self.observers.look.is_continuous() {
+            self.begin_look();
+        }
+        Ok(())
+    }
+
+    /// What happened before these readings belongs to no interval, and nor does its blame.
+    fn take_baselines(&mut self) -> Result<()> {
+        let Self { probe, workloads, observers, .. } = self;
+        observers.packages.usages(observers.packages.read(), 0);
+        let baseline = probe.read()?;
+        probe.samples();
+        probe.sums();
+        observers.interrupts.take_baseline(host::cpu_times());
+        for (id, tasks) in baseline.waiting {
+            workloads.accounts.discount_waiting(id, &tasks);
+        }
+        observers.host.take_baseline(host::totals());
+        workloads.take_source_baselines(baseline.mono_ns);
+        self.timeline.begin(baseline.mono_ns);
+        Ok(())
     }
 
     /// The workloads that exist, whether or not they do anything.
     pub fn pending_workloads(&self) -> Result<Vec<Arc<PendingWorkload>>> {
-        let owners = self.probe.tracked()?.into_iter().filter_map(|id| {
-            self.tree.get(id).filter(|cgroup| cgroup.included && cgroup.owner == id)
-        });
-        Ok(owners.map(|cgroup| cgroup.pending.clone()).collect())
+        self.workloads.pending(&self.probe)
     }
 
     /// The workloads of the processes that have this id or name.
     pub fn workloads_of_process(&self, pid_or_name: &str) -> Vec<Key> {
-        let paths = procfs::cgroups_of(pid_or_name, self.hierarchy.v1.map_or(0, |v1| v1.id));
-        let cgroups = self.tree.iter().map(|(_, cgroup)| cgroup);
-        cgroups.filter(|cgroup| paths.contains(&cgroup.path)).map(|cgroup| cgroup.key()).collect()
+        self.workloads.of_process(pid_or_name)
     }
 
-    /// Applies the kernel's notices to the tree. Returns whether there were any, or moves wait.
-    fn follow_changes(&mut self) -> bool {
-        let changes = self.probe.changes();
-        let changed = !changes.is_empty() || self.probe.has_moves();
-        for change in changes {
-            match change {
-                Change::Made { id, parent, name, mono_ns } => {
-                    self.probe.track(id);
-                    let placed = self.tree.add(&ListedCgroup { id, parent, name }, Some(mono_ns));
-                    self.needs_rescan |= !placed;
-                }
-                Change::Removed { id, mono_ns } if self.tree.get(id).is_some() => {
-                    self.tree.mark_removed(id, mono_ns);
-                }
-                Change::Removed { id, .. } => self.retire(id),
-            }
+    /// Samples progress on the cache that these workloads use most, for as long as looks are continuous.
+    pub fn focus_on(&mut self, subjects: Vec<Key>) {
+        self.observers.progress.focus_on(subjects);
+    }
+
+    /// Sets whether [`limits`](Self::limits) mentions pods whose names were not found. Each interval sets it anew.
+    pub fn set_has_unnamed_pod(&mut self, has_unnamed_pod: bool) {
+        self.observers.notes.has_unnamed_pod = has_unnamed_pod;
+    }
+
+    /// The ways in which this host limits what can be measured, whatever runs on it.
+    pub fn limits(&self) -> Vec<Limitation> {
+        let Observers { notes, hybrid, .. } = &self.observers;
+        let cgroups = notes::CgroupTrouble {
+            denied: self.workloads.denied.as_ref(),
+            hybrid_note: hybrid.as_ref().and_then(HybridWatch::note),
+            has_rolled_up_by_depth: self.workloads.tree.has_rolled_up_by_depth,
+        };
+        notes.limitations(&self.probe, &self.selection.plan.columns, cgroups)
+    }
+
+    /// Logs what cannot be measured, and that counting has begun.
+    pub(crate) fn log_start(&mut self) {
+        // Only `why` looks continuously, and it ends with the same facts in its notes.
+        let level = if self.observers.look.is_continuous() { Level::Debug } else { Level::Warn };
+        let uncountable = &self.probe.abilities.uncountable;
+        for (names, why) in uncountable_events(&self.selection.events, uncountable) {
+            log!(level, "continuing without {names}: {why}");
         }
-        self.tree.take_awaiting_names().into_iter().for_each(|pending| self.namer.ask(pending));
-        changed
+        for limitation in self.limits() {
+            self.errors.warn_once(&limitation.text);
+        }
+        info!("counting on {} CPUs", self.probe.cpu_count());
+    }
+}
+
+/// The steps between readings.
+impl Collector {
+    /// Applies the kernel's notices to the tree. Returns whether there were any, or tasks have moved.
+    pub(crate) fn follow_changes(&mut self) -> bool {
+        self.workloads.follow_changes(&mut self.probe)
     }
 
-    /// What must be done between readings: lost notices, removed cgroups and hotplug.
-    fn housekeeping(&mut self) {
+    /// Does what must be done about once a second: it handles lost notices, removed cgroups and
+    /// hotplug, and begins any look or turn that is due.
+    pub(crate) fn housekeeping(&mut self) {
         self.rescan_if_stale();
         self.take_samples();
-        self.watch_stalls();
-        self.begin_turn_if_due();
-        self.reap(mono_ns().saturating_sub(GRACE_NS));
+        self.begin_look_if_due();
+        self.begin_progress_turn_if_due();
+        self.workloads.retire_removed(&mut self.probe, mono_ns().saturating_sub(GRACE_NS));
         // By now the outputs have freed the last interval, and the workloads that ended in it.
         if std::mem::take(&mut self.needs_trim) {
             probe::trim_heap();
@@ -259,208 +246,380 @@ impl Collector {
         self.report_probe_errors();
     }
 
-    /// Counts and logs the failure of a step that will be tried again in its turn.
-    fn log_and_continue<T>(&mut self, result: Result<T>) -> Option<T> {
-        let report = |err| {
-            self.errors += 1;
-            self.warnings.give_once(&format!("{err:#}; trying again"));
-        };
-        result.map_err(report).ok()
+    /// Takes in the kernel's samples and sums. It must come before removed cgroups are retired,
+    /// while the ids in them still have names.
+    pub(crate) fn take_samples(&mut self) {
+        let samples = self.probe.samples();
+        let sums = self.probe.sums();
+        self.follow_changes();
+        let now_ns = mono_ns();
+        self.charge_sums(sums, now_ns);
+        let Workloads { tree, accounts, .. } = &mut self.workloads;
+        for (id, holders) in samples {
+            accounts.sample(tree, id, &holders, now_ns);
+        }
     }
 
-    fn report_probe_errors(&mut self) {
-        for err in self.probe.take_errors() {
-            self.log_and_continue::<()>(Err(err));
+    /// Gives each of the kernel's sums to whoever follows its kind. A look in progress sees them all.
+    fn charge_sums(&mut self, sums: Vec<(SumKey, [u64; 2])>, now_ns: u64) {
+        let Workloads { tree, accounts, .. } = &mut self.workloads;
+        let Observers { look, stalls, oom_kills, progress, .. } = &mut self.observers;
+        for (sum, amounts @ [amount, count]) in sums {
+            look.observe(tree, sum, amounts);
+            match sum.kind {
+                SumKey::EXITED => {
+                    let tasks = Tasks::exited(sum.detail, sum.words, amounts);
+                    accounts.add_tasks(tree, sum.cgroup, tasks, now_ns);
+                }
+                SumKey::LONGEST_WAIT => {
+                    accounts.add_tasks(tree, sum.cgroup, Tasks::waited(amount), now_ns);
+                }
+                SumKey::WAKEUPS if self.probe.progress.is_ok() => {
+                    progress.observe_wakeups(tree, sum, count);
+                }
+                SumKey::KILLED_AT => oom_kills.observe(tree, sum),
+                _ => {
+                    if let Some(usage) = stalls.observe(tree, sum, amounts) {
+                        accounts.charge(tree, sum.cgroup, usage, now_ns);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Rescans the hierarchy if notices were lost.
+    fn rescan_if_stale(&mut self) {
+        if let Some(losses) = self.errors.check(self.probe.losses()) {
+            let has_lost_notices = self.observers.drops.update(losses);
+            if has_lost_notices {
+                self.workloads.needs_rescan = true;
+                self.probe.flush_after_lost_notices();
+            }
+        }
+        if self.workloads.needs_rescan {
+            let rescanned = self.workloads.rescan(&mut self.probe);
+            self.errors.check(rescanned.context("new cgroups are unattributed for now"));
         }
     }
 
     fn watch_v1(&mut self) {
-        if self.hybrid.is_some()
-            && let Some(moves) = self.log_and_continue(self.probe.moves_in_other_hierarchies())
-            && let Some(hybrid) = &mut self.hybrid
-        {
-            hybrid.look(&self.hierarchy, moves);
-            hybrid.note().iter().for_each(|note| self.warnings.give_once(note));
+        let Some(hybrid) = &mut self.observers.hybrid else { return };
+        let Some(moves) = self.errors.check(self.probe.moves_in_other_hierarchies()) else {
+            return;
+        };
+        hybrid.check(&self.workloads.hierarchy, moves);
+        if let Some(note) = hybrid.note() {
+            self.errors.warn_once(&note);
         }
     }
 
-    /// Must come before cgroups are reaped, while the samples' ids still have names.
-    fn take_samples(&mut self) {
-        let (samples, sums) = (self.probe.samples(), self.probe.sums());
-        self.follow_changes();
+    fn report_probe_errors(&mut self) {
+        for err in self.probe.take_errors() {
+            self.errors.report(&err);
+        }
+    }
+
+    /// Counts and logs the failure of a step that will be tried again.
+    pub(crate) fn report_error(&mut self, err: &anyhow::Error) {
+        self.errors.report(err);
+    }
+
+    /// The probe, for the steps that concern nothing else: rotating counters and flushing after moves.
+    pub(crate) fn probe(&self) -> &Probe {
+        &self.probe
+    }
+
+    pub(crate) fn rotate_counters(&mut self) {
+        self.probe.rotate();
+    }
+
+    pub(crate) fn flush_moved(&mut self) {
+        self.probe.flush_moved();
+    }
+
+    /// Sets whether there is too little time to give every counter group a turn in each interval.
+    pub(crate) fn set_rotation_is_slow(&mut self, is_slow: bool) {
+        self.observers.notes.rotation_is_slow = is_slow;
+    }
+
+    pub(crate) fn interval_age(&self) -> Duration {
+        Duration::from_nanos(mono_ns() - self.timeline.interval_start_mono_ns)
+    }
+}
+
+/// Closer looks, and turns of sampling progress.
+impl Collector {
+    pub(crate) fn is_looking(&self) -> bool {
+        self.observers.look.is_on()
+    }
+
+    fn begin_look_if_due(&mut self) {
+        let Observers { look, stalls, interrupts, progress, .. } = &mut self.observers;
         let now_ns = mono_ns();
-        self.charge_sums(sums, now_ns);
-        for (id, holders) in samples {
-            self.accounts.sample(&self.tree, id, &holders, now_ns);
+        stalls.episodes.check(now_ns);
+        let wants_softirqs = interrupts.take_wants_look() && !look.has_fresh_softirqs(now_ns);
+        if !look.may_begin() {
+            return;
+        }
+        if stalls.episodes.take_look(now_ns, wants_softirqs || progress.wants_look()) {
+            self.begin_look();
         }
     }
 
-    /// Rescans if notices were lost.
-    fn rescan_if_stale(&mut self) {
-        let before = self.losses.notices;
-        self.losses = self.log_and_continue(self.probe.losses()).unwrap_or(self.losses);
-        if self.losses.notices != before {
-            self.needs_rescan = true;
-            self.probe.flush_after_lost_notices();
-        }
-        if self.needs_rescan {
-            let rescanned = self.rescan().context("new cgroups are unattributed for now");
-            self.log_and_continue(rescanned);
+    fn begin_look(&mut self) {
+        debug!("taking a closer look");
+        let Observers { look, stalls, .. } = &mut self.observers;
+        if self.errors.check(self.probe.begin_look()).is_some() {
+            look.begin(mono_ns());
+            look.take_baselines(&stalls.episodes);
         }
     }
 
-    fn rescan(&mut self) -> Result<()> {
-        // Rows first: a cgroup that has one and is then not listed has been removed.
-        let with_rows = self.probe.tracked()?;
-        let listing = self.hierarchy.walk()?;
-        debug!("found {} cgroups under {}", listing.entries.len(), self.hierarchy.mount.display());
-        listing.entries.iter().for_each(|entry| self.probe.track(entry.id));
-        self.tree.reconcile(&listing, mono_ns());
-        self.denied = listing.denied.iter().find_map(|id| Some(self.tree.get(*id)?.path.clone()));
-        self.needs_rescan = false;
-        self.follow_changes();
-        for id in with_rows {
-            if self.tree.get(id).is_none() {
-                self.retire(id);
-            }
+    /// Takes a sample, and ends the look if its time is up. Returns how long to wait before the next call.
+    pub(crate) fn continue_look(&mut self) -> Duration {
+        let step_began_ns = mono_ns();
+        self.take_samples();
+        let sampled = self.sample_stacks();
+        self.errors.check(sampled);
+        let Observers { look, stalls, .. } = &mut self.observers;
+        look.take_baselines(&stalls.episodes);
+        let pause = look::pause_after(Duration::from_nanos(mono_ns() - step_began_ns));
+        match look.time_left(mono_ns()) {
+            Some(Duration::ZERO) => self.end_look(),
+            Some(time_left) => return pause.min(time_left),
+            None => {}
         }
+        pause
+    }
+
+    fn sample_stacks(&mut self) -> Result<()> {
+        let look = &mut self.observers.look;
+        let Some(pass) = look.plan_stack_pass(mono_ns()) else { return Ok(()) };
+        let tasks = self.probe.sample_stacks(pass.includes_all_tasks)?;
+        let Workloads { tree, accounts, .. } = &mut self.workloads;
+        let function_at = |address| self.probe.function_at(address).map(str::to_owned);
+        let async_io_stalls = look.observe_stacks(pass, &tasks, function_at, tree, accounts)?;
+        self.charge_sums(async_io_stalls, pass.mono_ns);
         Ok(())
     }
 
-    fn reap(&mut self, removed_by_ns: u64) {
-        while let Some(id) = self.tree.pop_removed(removed_by_ns) {
-            self.retire(id);
+    /// Explains the stalls by what the look saw. If looks are continuous, the next begins at once.
+    fn end_look(&mut self) {
+        let Observers { look, stalls, progress, .. } = &mut self.observers;
+        if !look.is_continuous() {
+            self.probe.end_look();
+            progress.judge_wakeups(look.age_ns(mono_ns()));
+            progress.forget_wakeups();
         }
+        look.explain(&self.workloads.tree, &mut stalls.episodes, mono_ns());
+        look.end(mono_ns());
+        look.take_baselines(&stalls.episodes);
     }
 
-    fn retire(&mut self, id: CgroupId) {
-        let now_ns = mono_ns();
-        self.accounts.charge(&self.tree, id, self.probe.retire(id), now_ns);
-        self.retire_from_sources(id, now_ns);
-        self.accounts.retire(&self.tree, id, now_ns);
-        self.tree.forget(id);
+    pub(crate) fn is_sampling_progress(&self) -> bool {
+        self.observers.progress.is_on()
+    }
+
+    fn begin_progress_turn_if_due(&mut self) {
+        let begun = self.observers.progress.begin_turn_if_due(&mut self.probe);
+        self.errors.check(begun);
+    }
+
+    /// Takes the new samples of progress. Ends the turn if its time is up, or if this is the `last` chance.
+    pub(crate) fn continue_progress_turn(&mut self, last: bool) {
+        if !self.is_sampling_progress() {
+            return;
+        }
+        self.follow_changes();
+        let Observers { look, progress, .. } = &mut self.observers;
+        self.errors.check(progress.take_samples(&mut self.probe, &self.workloads.tree));
+        if !last && !progress.is_turn_over(mono_ns()) {
+            return;
+        }
+        self.errors.check(progress.end_turn(&mut self.probe));
+        if look.is_continuous() {
+            progress.judge_wakeups(look.total_time_ns(mono_ns()));
+            if !last {
+                self.begin_progress_turn_if_due();
+            }
+        }
+    }
+}
+
+/// Readings, and the end of an interval.
+impl Collector {
+    /// Reads the probe and the sources without ending the interval.
+    pub(crate) fn read_within_interval(&mut self) -> Result<()> {
+        let read_mono_ns = self.read_probe()?;
+        self.workloads.charge_sources(read_mono_ns, false);
+        Ok(())
     }
 
     /// Charges all that has happened so far, and returns the time of the reading. If it fails,
     /// nothing is lost.
-    fn read(&mut self) -> Result<u64> {
+    fn read_probe(&mut self) -> Result<u64> {
         let reading = self.probe.read()?;
-        // After the reading, so that the tree has every cgroup that is in it.
+        // These come after the reading, so that the tree has every cgroup that is in it.
         self.follow_changes();
         self.rescan_if_stale();
+
+        let now_ns = reading.mono_ns;
+        let elapsed_ns = now_ns - self.timeline.last_read_mono_ns;
+        let Workloads { tree, accounts, .. } = &mut self.workloads;
+        let Observers { progress, interrupts, .. } = &mut self.observers;
         for (id, delta) in reading.deltas {
-            self.accounts.charge(&self.tree, id, delta, reading.mono_ns);
+            accounts.charge(tree, id, delta, now_ns);
         }
         for (id, tasks) in reading.waiting {
-            self.accounts.charge_waiting(&self.tree, id, &tasks, reading.mono_ns);
+            accounts.charge_waiting(tree, id, &tasks, now_ns);
         }
-        self.note_load(&reading.active, reading.mono_ns - self.read_mono_ns);
-        self.charge_tasks(reading.active, reading.mono_ns - self.read_mono_ns, reading.mono_ns);
+        if self.probe.progress.is_ok() {
+            progress.observe_load(tree, &reading.active, self.probe.switches_by_cpu(), elapsed_ns);
+        }
+        for (id, usage) in interrupts.observe(tree, host::cpu_times(), &reading.active, elapsed_ns)
+        {
+            accounts.charge(tree, id, usage, now_ns);
+        }
+        accounts.add_living_tasks(tree, reading.active, self.probe.cpu_count() as u32, now_ns);
         self.take_samples();
-        self.read_mono_ns = reading.mono_ns;
-        Ok(reading.mono_ns)
+        self.timeline.last_read_mono_ns = now_ns;
+        Ok(now_ns)
     }
 
     /// Ends the interval. After the `last` one, nothing is kept back for later. If it fails, the
     /// interval goes on.
     pub fn end_interval(&mut self, last: bool) -> Result<Interval> {
-        // The interval ends as the probe's reading begins, and that can take long.
-        let packages = self.packages.read();
-        let end_mono_ns = self.read()?;
+        // The packages come first: the interval ends as the probe's reading begins, and that can take long.
+        let packages = self.observers.packages.read();
+        let end_mono_ns = self.read_probe()?;
         Ok(self.close_interval(packages, end_mono_ns, last))
     }
 
-    /// The last interval when the totals can no longer be read: all that was charged before.
-    fn end_without_reading(&mut self) -> Interval {
-        let shortest_ns = schedule::SHORTEST_INTERVAL.as_nanos() as u64;
-        let end_mono_ns = self.read_mono_ns.max(self.interval_start_ns + shortest_ns);
+    /// Makes the last interval when the totals can no longer be read, from all that was charged before.
+    pub(crate) fn end_without_reading(&mut self) -> Interval {
+        let earliest_end_ns =
+            self.timeline.interval_start_mono_ns + SHORTEST_INTERVAL.as_nanos() as u64;
+        let end_mono_ns = self.timeline.last_read_mono_ns.max(earliest_end_ns);
         self.close_interval(BoxReadings::default(), end_mono_ns, true)
     }
 
     fn close_interval(&mut self, packages: BoxReadings, end_mono_ns: u64, last: bool) -> Interval {
-        let packages = self.packages.usages(packages, end_mono_ns - self.interval_start_ns);
-        self.read_sources(end_mono_ns, last);
-        self.explain_stalled();
-        self.continue_turn(last);
-        self.reap(if last { u64::MAX } else { end_mono_ns.saturating_sub(GRACE_NS) });
-        if last {
-            self.namer.finish();
-            self.watch_v1();
-        }
-        self.report_probe_errors();
+        let span = Span { start_mono_ns: self.timeline.interval_start_mono_ns, end_mono_ns };
+        let packages = self.observers.packages.usages(packages, end_mono_ns - span.start_mono_ns);
+        self.finish_charging(end_mono_ns, last);
 
-        let mut busy = self.accounts.take_busy();
-        packages.values().for_each(|usage| busy.add(usage));
-        self.busy.add(&busy);
-        let frozen = frozen_events(&self.selection.plan.columns, &busy, &self.busy);
-        let start_mono_ns = std::mem::replace(&mut self.interval_start_ns, end_mono_ns);
-        let (span, now_ns) =
-            (Span { start_mono_ns, end_mono_ns }, if last { u64::MAX } else { end_mono_ns });
-        let [mut rows, mut late_rows] = self.accounts.close(&self.tree, &frozen, span, now_ns);
-        self.has_unnamed_pod = rows.iter().any(|row| row.workload.lacks_pod_name());
-        self.quotas.fill(&mut rows, &mut late_rows);
-        self.explain(&mut rows, &mut late_rows, span, now_ns);
-        let no_progress = self.add_interference(&mut rows, now_ns);
-        let (looked_ns, look_ns) = self.look.take_time_ns();
+        let mut busy = self.workloads.accounts.take_busy();
+        for usage in packages.values() {
+            busy.add(usage);
+        }
+        let frozen = self.observers.frozen.check(&self.selection.plan.columns, &busy);
+
+        // For the last interval every deadline has passed, so no usage waits for a name or an age.
+        let now_ns = if last { u64::MAX } else { end_mono_ns };
+        let Workloads { tree, accounts, .. } = &mut self.workloads;
+        let [mut rows, mut late_rows] = accounts.close(tree, &frozen, span, now_ns);
+        self.add_observations(&mut rows, &mut late_rows, span, now_ns);
         for row in rows.iter_mut().chain(&mut late_rows) {
             self.selection.plan.limit_to_own_cores(&mut row.usage);
         }
         for (id, usage) in packages {
             rows.push(Row::new(Workload::new(Key::Package(id)).into(), span, usage));
         }
-        let counts = |(index, frozen): (usize, &bool)| !frozen && busy.event(index).is_some();
+
+        let health = self.health(span, &busy, &frozen);
+        self.needs_trim = true;
+        let (number, clock) = self.timeline.end_interval(end_mono_ns);
+        Interval { number, span, clock, schema: self.schema.clone(), rows, late_rows, health }
+    }
+
+    /// Brings in all that belongs to the interval and is not part of the probe's reading.
+    fn finish_charging(&mut self, end_mono_ns: u64, last: bool) {
+        self.workloads.charge_sources(end_mono_ns, last);
+        let Observers { look, stalls, .. } = &mut self.observers;
+        look.explain(&self.workloads.tree, &mut stalls.episodes, mono_ns());
+        self.continue_progress_turn(last);
+        let removed_by_ns = if last { u64::MAX } else { end_mono_ns.saturating_sub(GRACE_NS) };
+        self.workloads.retire_removed(&mut self.probe, removed_by_ns);
+        if last {
+            self.workloads.finish_naming();
+            self.watch_v1();
+        }
+        self.report_probe_errors();
+    }
+
+    /// Lets each observer add what it saw in the interval `span` to the rows.
+    fn add_observations(
+        &mut self,
+        rows: &mut [Row],
+        late_rows: &mut [Row],
+        span: Span,
+        now_ns: u64,
+    ) {
+        let Observers { quotas, stalls, oom_kills, interrupts, look, progress, notes, .. } =
+            &mut self.observers;
+        notes.has_unnamed_pod = rows.iter().any(|row| row.workload.lacks_pod_name());
+        quotas.add_throttling(rows, late_rows);
+
+        let causes = stalls.end_interval(span, mono_ns());
+        let softirqs = look.softirqs(mono_ns());
+        for row in rows.iter_mut().chain(late_rows).filter(|row| stalls::is_stalled_or_killed(row))
+        {
+            causes.explain(row, now_ns);
+            interrupts.explain(row, softirqs);
+            oom_kills.explain(row);
+        }
+        oom_kills.end_interval();
+        interrupts.end_interval();
+
+        look.add_sleeps(rows, now_ns, mono_ns());
+        quotas.explain(rows, span);
+        progress.add_slowdowns(rows, now_ns, mono_ns());
+    }
+
+    /// Describes how the measuring went in the interval `span`, and logs any note that is new.
+    fn health(&mut self, span: Span, busy: &Usage, frozen: &[bool]) -> Health {
+        let Self { probe, selection, workloads, observers, .. } = self;
+        let drops = observers.drops.list(&DropContext {
+            overflow_charges: workloads.accounts.overflow_charges(),
+            lost_progress_samples: probe.progress.as_ref().map_or(0, |sampler| sampler.lost),
+            has_map_filled: probe.has_filled(),
+            has_denied_cgroup: workloads.denied.is_some(),
+            has_fork_hook: probe.abilities.no_fork_hook.is_none(),
+        });
+        let mut notes = Vec::from_iter(notes::frozen_note(&selection.events, frozen));
+        notes.extend(drops.iter().filter_map(|drops| drops.note()).map(str::to_owned));
+        let is_counting =
+            |(index, is_frozen): (usize, &bool)| !is_frozen && busy.event(index).is_some();
+        let look_time = observers.look.take_time();
         let mut health = Health {
             recording: None,
-            no_progress,
-            v1_controllers: self.limits.v1_controllers(),
-            drops: self.drops().map(|(reason, count, _)| (reason.to_owned(), count)).into(),
-            errors: self.errors,
+            no_progress: observers.progress.why_not_sampling(probe),
+            v1_controllers: self.v1_controllers,
+            drops: drops.map(|drops| (drops.reason.to_owned(), drops.count)).into(),
+            errors: self.errors.failures(),
             omitted_workloads: 0,
-            workloads: self.accounts.workloads(),
-            cgroups: self.tree.len(),
-            counting: frozen.iter().enumerate().map(counts).collect(),
-            notes: self.drop_notes(&frozen),
-            cost: Cost { look_ns, ..self.probe.cost() },
-            measures_stalls: self.probe.abilities.kernel.run_queues,
-            looked_ns: looked_ns.min(span.ns()),
-            cpus: self.probe.cpu_count(),
-            host: self.host_since_last(),
-            sources: self.sources.as_ref().map(Sources::statuses).unwrap_or_default(),
+            workloads: workloads.accounts.workloads(),
+            cgroups: workloads.tree.len(),
+            counting: frozen.iter().enumerate().map(is_counting).collect(),
+            notes,
+            cost: Cost { look_ns: look_time.total_ns, ..probe.cost() },
+            measures_stalls: probe.abilities.kernel.run_queues,
+            looked_ns: look_time.interval_ns.min(span.ns()),
+            cpus: probe.cpu_count(),
+            host: observers.host.delta(host::totals()),
+            sources: workloads.source_statuses(),
         };
-        health.notes.extend(self.limits().into_iter().map(|limit| limit.text));
-        health.notes.iter().for_each(|note| self.warnings.give_once(note));
-        health.notes.extend(self.unavailable_notes(&health));
-        self.needs_trim = true;
-        self.clock = self.clock.follow(wall_clock());
-        self.intervals += 1;
-        let (number, schema) = (self.intervals, self.schema.clone());
-        Interval { number, span, clock: self.clock, schema, rows, late_rows, health }
+        health.notes.extend(self.limits().into_iter().map(|limitation| limitation.text));
+        for note in &health.notes {
+            self.errors.warn_once(note);
+        }
+        // These come after the logging, since they were logged when they were found.
+        let uncountable = &self.probe.abilities.uncountable;
+        health.notes.extend(notes::unavailable(
+            &self.selection.events,
+            uncountable,
+            &health.sources,
+        ));
+        health
     }
-
-    /// The events and sources that are missing, which have been logged already.
-    fn unavailable_notes(&self, health: &Health) -> Vec<String> {
-        let (events, why) = (&self.selection.events, &self.probe.abilities.uncountable);
-        let causes = uncountable_events(events, why).into_iter();
-        let events = causes.map(|(names, why)| format!("cannot count {names}: {why}"));
-        let troubled = health.sources.iter().filter(|status| status.state != SourceState::Up);
-        let sources = troubled.map(|it| format!("the source `{}`: {}", it.source, it.detail));
-        events.chain(sources).collect()
-    }
-
-    fn host_since_last(&mut self) -> Option<HostTotals> {
-        let (before, now) = (std::mem::replace(&mut self.host, host::totals())?, self.host?);
-        Some(HostTotals {
-            steal_ns: now.steal_ns.saturating_sub(before.steal_ns),
-            interrupt_ns: now.interrupt_ns.saturating_sub(before.interrupt_ns),
-            switches: now
-                .switches
-                .zip(before.switches)
-                .map(|(now, before)| now.saturating_sub(before)),
-        })
-    }
-}
-
-fn wall_clock() -> WallClock {
-    let unix = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    WallClock::new(mono_ns(), unix.as_nanos() as u64)
 }

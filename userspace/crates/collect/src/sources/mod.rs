@@ -4,10 +4,11 @@
 //! them work on [`Subtrees`], the hierarchy cut into disjoint parts, so nothing is counted twice.
 
 mod cgroup;
+pub(crate) mod cgroupfs;
+pub(crate) mod disks;
 mod files;
 mod kernel;
 mod libvirt;
-pub mod limits;
 mod network;
 pub mod procfs;
 mod resctrl;
@@ -22,13 +23,18 @@ use cgmeter_abi::{CgroupId, Config};
 use cgmeter_model::{Field, Usage};
 use cgmeter_model::{Source, SourceStatus};
 
-use self::cgroup::CgroupFiles;
+use self::cgroup::CgroupSource;
+use self::cgroupfs::CgroupFs;
+#[cfg(test)]
+pub(crate) use self::files::write as write_files;
 use self::kernel::Kernel;
 use self::libvirt::Libvirt;
 use self::network::Network;
 use self::resctrl::Resctrl;
 use self::status::Statuses;
 use self::subtrees::Subtrees;
+#[cfg(test)]
+pub(crate) use self::subtrees::tree as fake_tree;
 use crate::workload::{Hierarchy, Tree};
 
 #[derive(Clone, Default)]
@@ -46,7 +52,7 @@ pub struct SourceSettings {
 
 pub struct Sources {
     kernel: Kernel,
-    cgroup: Option<CgroupFiles>,
+    cgroup: Option<CgroupSource>,
     network: Option<Network>,
     libvirt: Option<Libvirt>,
     resctrl: Option<Resctrl>,
@@ -64,7 +70,8 @@ impl Sources {
         let on = |source| settings.enabled.contains(&source);
         (!settings.enabled.is_empty()).then(|| Self {
             kernel: Kernel::start(settings, config, max_cgroups),
-            cgroup: on(Source::Cgroup).then(|| CgroupFiles::new(hierarchy, &settings.sysfs_root)),
+            cgroup: on(Source::Cgroup)
+                .then(|| CgroupSource::new(CgroupFs::new(hierarchy), &settings.sysfs_root)),
             network: on(Source::Network).then(|| Network::new(&settings.proc_root)),
             libvirt: on(Source::Libvirt).then(|| Libvirt::new(settings)),
             resctrl: on(Source::Resctrl).then(|| Resctrl::new(settings)),

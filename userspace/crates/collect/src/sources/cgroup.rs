@@ -4,8 +4,6 @@
 //! delta from its nearest ancestor that has the file. What a cgroup did between its last reading
 //! and its removal is never subtracted, and so counts for that ancestor.
 
-mod formats;
-
 use std::collections::HashMap;
 use std::path::Path;
 
@@ -13,16 +11,18 @@ use cgmeter_abi::CgroupId;
 use cgmeter_model::Field::{self, *};
 use cgmeter_model::Usage;
 
-use self::formats::{Disks, Formats};
+use super::cgroupfs::CgroupFs;
+use super::disks::Disks;
 use super::subtrees::{Subtree, Subtrees};
-use crate::workload::{Hierarchy, ROOT, Tree};
+use crate::workload::{ROOT, Tree};
 
 /// The block programs count these too. Their counts are used where no file has any. They are also
 /// used for a subtree with others inside it, since some of those may have no file to subtract.
 const REQUESTS: [Field; 4] = [Reads, ReadBytes, Writes, WriteBytes];
 
-pub struct CgroupFiles {
-    formats: Formats,
+pub struct CgroupSource {
+    cgroupfs: CgroupFs,
+    disks: Disks,
     states: HashMap<CgroupId, SubtreeState>,
     has_baseline: bool,
 }
@@ -39,18 +39,14 @@ struct SubtreeState {
     from_removed: Usage,
 }
 
-impl CgroupFiles {
-    pub fn new(hierarchy: &Hierarchy, sysfs_root: &Path) -> Self {
-        Self::with(Formats {
-            memory: hierarchy.controller("memory"),
-            io: hierarchy.controller("io"),
-            pressure: hierarchy.unified(),
+impl CgroupSource {
+    pub fn new(cgroupfs: CgroupFs, sysfs_root: &Path) -> Self {
+        Self {
+            cgroupfs,
             disks: Disks::new(sysfs_root),
-        })
-    }
-
-    fn with(formats: Formats) -> Self {
-        Self { formats, states: HashMap::new(), has_baseline: false }
+            states: HashMap::new(),
+            has_baseline: false,
+        }
     }
 
     /// Returns what the host lacks. `has_counts` is whether the block programs run.
@@ -117,17 +113,21 @@ impl CgroupFiles {
     /// The deltas of a subtree's files since the last reading, and their gauges.
     fn deltas(&mut self, subtree: &Subtree, has_counts: bool) -> Usage {
         let mut totals = Usage::default();
-        self.formats.memory(&subtree.path, &mut totals);
+        self.cgroupfs.memory.read_totals(&subtree.path, &mut totals);
         let has_had_children = subtree.has_children
             || self.states.get(&subtree.id).is_some_and(|state| state.has_had_children);
         // The root's `io.stat` is the disks' own account, in other units than the rest.
         if subtree.id != ROOT && !(has_had_children && has_counts) {
-            self.formats.io(&subtree.path, &mut totals);
+            self.cgroupfs.io.read_totals(
+                &subtree.path,
+                |device| self.disks.is_bottom(device),
+                &mut totals,
+            );
         }
         // Stalls overlap, so a parent's own cannot be told from its children's.
         let may_stall = subtree.has_tasks || subtree.usage.has_advanced();
         if !subtree.has_children && (may_stall || !self.states.contains_key(&subtree.id)) {
-            self.formats.pressure(&subtree.path, &mut totals);
+            self.cgroupfs.pressure.read_totals(&subtree.path, &mut totals);
         }
 
         let state = self.state(subtree);
@@ -159,8 +159,20 @@ impl CgroupFiles {
                 .set(RssBytes, deltas.get(RssBytes).map(|rss| rss.saturating_sub(rss_below)));
             // A limit on an emulator says nothing of its guest's memory.
             if subtree.kind != "vm" {
-                self.formats.limit(&subtree.path, &mut subtree.usage);
+                self.add_memory_limit(subtree);
             }
+        }
+    }
+
+    /// Reports the memory limit, and what is left of it, in the fields of a VM's balloon.
+    fn add_memory_limit(&self, subtree: &mut Subtree) {
+        let Some(limit_bytes) = self.cgroupfs.memory.hard_limit_bytes(&subtree.path) else {
+            return;
+        };
+        subtree.usage.set(ActualBytes, limit_bytes);
+        subtree.usage.set(AvailableBytes, limit_bytes);
+        if let Some(used_bytes) = self.cgroupfs.memory.used_bytes(&subtree.path) {
+            subtree.usage.set(UnusedBytes, limit_bytes.saturating_sub(used_bytes));
         }
     }
 
@@ -171,10 +183,10 @@ impl CgroupFiles {
     fn lacks(&self) -> Option<String> {
         let (root, mut totals) = (cgmeter_model::CgroupPath::root(), Usage::default());
         let lacks = [
-            self.formats.memory(&root, &mut totals).is_none().then_some(
+            self.cgroupfs.memory.read_totals(&root, &mut totals).is_none().then_some(
                 "there is no memory controller; mount it, and boot without `cgroup_disable=memory`",
             ),
-            self.formats.pressure(&root, &mut totals).is_none().then_some(
+            self.cgroupfs.pressure.read_totals(&root, &mut totals).is_none().then_some(
                 "pressure stall times need cgroup2, CONFIG_PSI=y and, on some kernels, booting \
                  with `psi=1`",
             ),
@@ -197,25 +209,18 @@ impl SubtreeState {
 mod tests {
     use super::*;
     use crate::sources::{files, subtrees};
-    use crate::workload::Controller;
 
     struct FakeCgroupfs {
         dir: tempfile::TempDir,
         tree: Tree,
-        source: CgroupFiles,
+        source: CgroupSource,
     }
 
     impl FakeCgroupfs {
         fn new(is_v1: bool, paths: &[&str], made_mono_ns: Option<u64>) -> Self {
             let dir = tempfile::tempdir().unwrap();
-            let controller = || Some(Controller { mount: dir.path().to_owned(), is_v1 });
-            let (memory, io, pressure) = (controller(), controller(), controller());
-            let formats = Formats { memory, io, pressure, disks: Disks::new(dir.path()) };
-            Self {
-                dir,
-                tree: subtrees::tree(paths, made_mono_ns),
-                source: CgroupFiles::with(formats),
-            }
+            let source = CgroupSource::new(CgroupFs::at(dir.path(), is_v1), dir.path());
+            Self { dir, tree: subtrees::tree(paths, made_mono_ns), source }
         }
 
         /// Each subtree's usage, the root's first. `counted` is what the block programs saw.

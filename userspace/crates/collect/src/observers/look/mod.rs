@@ -1,0 +1,286 @@
+//! Gathers what a closer look sees while its extra hooks are attached, and explains stalls with it.
+//! The collector attaches the hooks, and the stalls' [`Episodes`] decide when.
+
+mod circumstances;
+mod sleeps;
+mod stacks;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::time::Duration;
+
+use cgmeter_abi::CgroupId;
+use cgmeter_abi::stalls::SumKey;
+use cgmeter_model::{Key, RelationKind, Row};
+
+use self::circumstances::{Baseline, Survey};
+use self::sleeps::Sleeps;
+use super::included;
+use crate::accounting::stalls::{Causes, Circumstances, Episodes, LOOK_NS, Observed, Softirqs};
+use crate::sources::cgroupfs::CgroupFs;
+use crate::sources::disks::Disks;
+use crate::workload::Tree;
+
+/// The least time between two samples of the stalled tasks' stacks.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+
+/// The pause after a sample is this many times as long as the sample took, so a look at a large host
+/// takes fewer samples and no more time.
+const REST_FACTOR: u32 = 20;
+
+/// The most workloads that one look explains.
+const MOST_EXPLAINED: usize = 64;
+
+/// How long what a look has seen of softirqs is used for.
+const SOFTIRQS_VALID_NS: u64 = 90_000_000_000;
+
+/// How long it is until interrupts can call for another look.
+const SOFTIRQS_FRESH_NS: u64 = 60_000_000_000;
+
+/// How long a look must have lasted for its softirqs to be preferred to those of the one before.
+const SOFTIRQS_LEAST_LOOK_NS: u64 = LOOK_NS / 8;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LookPolicy {
+    Never,
+    WhenStalled,
+    Always,
+}
+
+pub struct Look {
+    policy: LookPolicy,
+    cgroupfs: CgroupFs,
+    disks: Disks,
+    /// The look in progress. Under [`LookPolicy::Always`] each is followed at once by another.
+    current: Option<Window>,
+    past_softirqs: Option<PastSoftirqs>,
+    sleeps: Sleeps,
+    /// How long the hooks have been attached since the start.
+    total_ns: u64,
+    /// What `total_ns` was when the last interval ended.
+    reported_ns: u64,
+}
+
+/// How long the hooks have been attached.
+#[derive(Debug, PartialEq)]
+pub struct LookTime {
+    pub interval_ns: u64,
+    pub total_ns: u64,
+}
+
+/// One look.
+#[derive(Default)]
+struct Window {
+    began_mono_ns: u64,
+    /// The time up to which it is included in [`Look::total_ns`].
+    counted_to_mono_ns: u64,
+    observed: Observed,
+    baselines: HashMap<Key, Baseline>,
+    /// When every task's stack was last sampled.
+    sampled_all_mono_ns: u64,
+    /// For each process that waits for a file lock, the one that holds it. It is read on first need.
+    lock_holders: Option<HashMap<u32, u32>>,
+}
+
+/// What the last look that ended saw of softirqs.
+struct PastSoftirqs {
+    softirqs: Softirqs,
+    ended_mono_ns: u64,
+    looked_ns: u64,
+}
+
+/// How long to wait after a sample that took so long.
+pub fn pause_after(sample_took: Duration) -> Duration {
+    SHORTEST_PAUSE.max(REST_FACTOR * sample_took)
+}
+
+impl Look {
+    pub fn new(policy: LookPolicy, cgroupfs: CgroupFs, sysfs_root: &Path) -> Self {
+        Self {
+            policy,
+            cgroupfs,
+            disks: Disks::new(sysfs_root),
+            current: None,
+            past_softirqs: None,
+            sleeps: Sleeps::default(),
+            total_ns: 0,
+            reported_ns: 0,
+        }
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.current.is_some()
+    }
+
+    /// Whether the hooks stay attached from start to end.
+    pub fn is_continuous(&self) -> bool {
+        self.policy == LookPolicy::Always
+    }
+
+    /// Whether a look may be begun on demand now.
+    pub fn may_begin(&self) -> bool {
+        self.policy == LookPolicy::WhenStalled && !self.is_on()
+    }
+
+    pub fn begin(&mut self, now_ns: u64) {
+        self.current = Some(Window {
+            began_mono_ns: now_ns,
+            counted_to_mono_ns: now_ns,
+            sampled_all_mono_ns: now_ns,
+            ..Window::default()
+        });
+    }
+
+    /// How long the look in progress has lasted, or zero if there is none.
+    pub fn age_ns(&self, now_ns: u64) -> u64 {
+        self.current.as_ref().map_or(0, |window| now_ns - window.began_mono_ns)
+    }
+
+    /// How long the look in progress has yet to last, if there is one.
+    pub fn time_left(&self, now_ns: u64) -> Option<Duration> {
+        let end_ns = self.current.as_ref()?.began_mono_ns + LOOK_NS;
+        Some(Duration::from_nanos(end_ns.saturating_sub(now_ns)))
+    }
+
+    /// Ends the look in progress, and begins the next if looks are continuous.
+    pub fn end(&mut self, now_ns: u64) {
+        self.count_time(now_ns);
+        let Some(window) = self.current.take() else { return };
+        self.past_softirqs = Some(PastSoftirqs {
+            softirqs: window.observed.softirqs,
+            ended_mono_ns: now_ns,
+            looked_ns: now_ns - window.began_mono_ns,
+        });
+        if self.is_continuous() {
+            self.begin(now_ns);
+        }
+    }
+
+    /// Takes in one of the kernel's sums, if a look is in progress. [`SumKey`] says what each kind holds.
+    pub fn observe(&mut self, tree: &Tree, sum: SumKey, amounts @ [amount, count]: [u64; 2]) {
+        let Some(Window { observed, .. }) = &mut self.current else { return };
+        let key = match tree.get(sum.cgroup) {
+            Some(cgroup) if cgroup.included => {
+                observed.workloads.entry(cgroup.key()).or_insert_with(|| cgroup.pending.clone());
+                cgroup.key()
+            }
+            Some(_) => Key::Overflow,
+            None => Key::Unattributed,
+        };
+        match sum.kind {
+            SumKey::DISK_STALL | SumKey::KERNEL_STALL => {
+                *observed.stalled_ns.entry(key).or_default() += amount;
+            }
+            SumKey::SOFTIRQ_ON_CPU => {
+                let cpu = sum.words[0] as u32;
+                observed.softirqs.add_on_cpu(cpu, sum.detail, amount);
+            }
+            SumKey::SOFTIRQS => {
+                let [_, receiving_own_packets_ns] = amounts;
+                if receiving_own_packets_ns != 0 {
+                    self.sleeps.of(key.clone()).has_sent_locally = true;
+                }
+                observed.softirqs.add(key, amounts);
+            }
+            SumKey::WAKEUPS => {
+                if let Some(waker) = included(tree, CgroupId(sum.words[0]))
+                    && waker.key() != key
+                {
+                    self.sleeps.of(key).add(RelationKind::Wakeup, &waker.pending, amount, count);
+                }
+            }
+            SumKey::REQUESTS | SumKey::REQUEST_BYTES => {
+                let requests =
+                    observed.disks.entry(sum.detail).or_default().entry(key).or_default();
+                if sum.kind == SumKey::REQUESTS {
+                    requests.ns += amount;
+                } else {
+                    requests.bytes += amount;
+                }
+                requests.count += count;
+            }
+            _ => {}
+        }
+    }
+
+    /// Reads the running totals of the stalled workloads that this look has not yet met.
+    pub fn take_baselines(&mut self, episodes: &Episodes) {
+        let Some(window) = &mut self.current else { return };
+        for key in episodes.stalled().into_iter().take(MOST_EXPLAINED) {
+            window.take_baseline(key, &self.cgroupfs);
+        }
+    }
+
+    /// Works out the causes of each stalled workload from the look so far, and gives them to `episodes`.
+    pub fn explain(&self, tree: &Tree, episodes: &mut Episodes, now_ns: u64) {
+        let Some(window) = &self.current else { return };
+        let looked_ns = now_ns - window.began_mono_ns;
+        let mut survey = Survey::new(tree, &self.cgroupfs, window);
+        for key in episodes.stalled().into_iter().take(MOST_EXPLAINED) {
+            // Once its cgroup is gone no file says anything of it, so what was known before is better.
+            let is_gone = !matches!(&key, Key::Cgroup(path) if tree.has_living(path));
+            if !episodes.is_improved_by(&key, if is_gone { 0 } else { looked_ns }) {
+                continue;
+            }
+            let circumstances = if is_gone {
+                Circumstances::default()
+            } else {
+                survey.circumstances(&key, episodes)
+            };
+            let disk_name = |device| self.disks.name(device);
+            let causes = Causes::of(&key, (&window.observed, looked_ns), circumstances, disk_name);
+            episodes.explain(key, causes, now_ns, looked_ns);
+        }
+    }
+
+    /// Whether a look has seen the softirqs so recently that another would add little.
+    pub fn has_fresh_softirqs(&self, now_ns: u64) -> bool {
+        self.past_softirqs
+            .as_ref()
+            .is_some_and(|past| now_ns - past.ended_mono_ns < SOFTIRQS_FRESH_NS)
+    }
+
+    /// The latest that is known of softirqs, and over how many nanoseconds it was seen.
+    pub fn softirqs(&self, now_ns: u64) -> Option<(&Softirqs, u64)> {
+        let past = self
+            .past_softirqs
+            .as_ref()
+            .filter(|past| now_ns - past.ended_mono_ns < SOFTIRQS_VALID_NS);
+        if let Some(window) = &self.current {
+            let looked_ns = now_ns - window.began_mono_ns;
+            if past.is_none() || looked_ns > SOFTIRQS_LEAST_LOOK_NS {
+                return Some((&window.observed.softirqs, looked_ns));
+            }
+        }
+        past.map(|past| (&past.softirqs, past.looked_ns))
+    }
+
+    /// Gives the interval's rows what has been seen of their sleeps. Another workload is named if its
+    /// name is known by `named_by_ns`.
+    pub fn add_sleeps(&mut self, rows: &mut [Row], named_by_ns: u64, now_ns: u64) {
+        self.count_time(now_ns);
+        self.sleeps.move_to_rows(rows, self.total_ns - self.reported_ns, named_by_ns);
+    }
+
+    /// Ends the interval's count of time, as of the last call of [`add_sleeps`](Self::add_sleeps).
+    pub fn take_time(&mut self) -> LookTime {
+        let interval_ns = self.total_ns - self.reported_ns;
+        self.reported_ns = self.total_ns;
+        LookTime { interval_ns, total_ns: self.total_ns }
+    }
+
+    /// How long the hooks have been attached since the start.
+    pub fn total_time_ns(&mut self, now_ns: u64) -> u64 {
+        self.count_time(now_ns);
+        self.total_ns
+    }
+
+    fn count_time(&mut self, now_ns: u64) {
+        if let Some(window) = &mut self.current {
+            self.total_ns += now_ns - window.counted_to_mono_ns;
+            window.counted_to_mono_ns = now_ns;
+        }
+    }
+}

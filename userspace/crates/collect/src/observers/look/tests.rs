@@ -1,0 +1,112 @@
+//! Drives a look with made-up sums, stacks and cgroup files.
+
+use cgmeter_abi::stalls::SampledTask;
+use cgmeter_model::{Field, Resource};
+use cgmeter_testing::sample;
+
+use super::*;
+use crate::accounting::{Accounts, Policy};
+use crate::sources::{fake_tree, write_files};
+
+const MS: u64 = 1_000_000;
+const DB: CgroupId = CgroupId(2);
+const WEB: CgroupId = CgroupId(3);
+
+/// A host with the workloads `/db` and `/web`, on which a look began at time zero.
+struct FakeHost {
+    dir: tempfile::TempDir,
+    tree: Tree,
+    look: Look,
+}
+
+impl FakeHost {
+    fn new(policy: LookPolicy) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let mut look = Look::new(policy, CgroupFs::at(dir.path(), false), dir.path());
+        look.begin(0);
+        Self { dir, tree: fake_tree(&["/db", "/web"], None), look }
+    }
+
+    fn wake(&mut self, woken: CgroupId, waker: CgroupId) {
+        let sum = SumKey { words: [waker.0, 0], ..SumKey::new(woken, SumKey::WAKEUPS) };
+        self.look.observe(&self.tree, sum, [500 * MS, 10]);
+    }
+
+    /// Ends an interval, and returns the names of the workloads that `/web` waited for in it.
+    fn wakers_of_web(&mut self, now_ns: u64) -> Vec<String> {
+        let mut rows = [sample::row(sample::cgroup("/web"), &[])];
+        self.look.add_sleeps(&mut rows, now_ns, now_ns);
+        rows[0]
+            .details
+            .relations
+            .iter()
+            .map(|relation| relation.workload.name.to_string())
+            .collect()
+    }
+}
+
+#[test]
+fn a_waker_is_named_only_if_the_sleeper_asked_it_for_something() {
+    let mut host = FakeHost::new(LookPolicy::WhenStalled);
+    host.wake(WEB, DB);
+    assert!(host.wakers_of_web(1000 * MS).is_empty());
+    host.wake(WEB, DB);
+    host.wake(DB, WEB);
+    assert_eq!(host.wakers_of_web(2000 * MS), ["db"]);
+}
+
+#[test]
+fn time_counts_only_while_a_look_is_on() {
+    for (policy, second_ms) in [(LookPolicy::WhenStalled, 1200), (LookPolicy::Always, 4000)] {
+        let FakeHost { look, .. } = &mut FakeHost::new(policy);
+        look.add_sleeps(&mut [], 0, 1000 * MS);
+        assert_eq!(look.take_time(), LookTime { interval_ns: 1000 * MS, total_ns: 1000 * MS });
+        look.end(2200 * MS);
+        look.add_sleeps(&mut [], 0, 5000 * MS);
+        let expected = LookTime { interval_ns: second_ms * MS, total_ns: (1000 + second_ms) * MS };
+        assert_eq!(look.take_time(), expected);
+    }
+}
+
+#[test]
+fn past_softirqs_serve_until_they_expire_or_a_new_look_has_seen_enough() {
+    let FakeHost { look, .. } = &mut FakeHost::new(LookPolicy::WhenStalled);
+    let seen_over_ms = |look: &Look, now_ms| look.softirqs(now_ms * MS).map(|(_, ns)| ns / MS);
+    look.end(2000 * MS);
+    assert_eq!([3000, 92_000].map(|now_ms| seen_over_ms(look, now_ms)), [Some(2000), None]);
+    look.begin(10_000 * MS);
+    assert_eq!([10_100, 10_500].map(|now_ms| seen_over_ms(look, now_ms)), [Some(2000), Some(500)]);
+}
+
+#[test]
+fn a_wait_for_asynchronous_io_is_a_stall_while_requests_are_in_flight() {
+    let stalls_under = |policy| {
+        let FakeHost { look, tree, .. } = &mut FakeHost::new(policy);
+        look.observe(tree, SumKey::new(DB, SumKey::REQUESTS), [100 * MS, 1]);
+        let tasks = [DB, WEB].map(|cgroup| {
+            let mut task = SampledTask { cgroup, ..bytemuck::Zeroable::zeroed() };
+            task.frames[0] = 1;
+            task
+        });
+        let pass = look.plan_stack_pass(400 * MS).unwrap();
+        let mut accounts = Accounts::new(Policy { max_workloads: 10, min_lifetime_ns: 0 });
+        let function_at = |_| Ok("io_cqring_wait".to_owned());
+        look.observe_stacks(pass, &tasks, function_at, tree, &mut accounts).unwrap()
+    };
+    let stall = (SumKey::new(DB, SumKey::DISK_STALL), [100 * MS, 0]);
+    assert_eq!(stalls_under(LookPolicy::Always), [stall]);
+    assert!(stalls_under(LookPolicy::WhenStalled).is_empty());
+}
+
+#[test]
+fn a_memory_stall_is_explained_by_the_limit_that_is_full() {
+    let host = FakeHost::new(LookPolicy::WhenStalled);
+    write_files(host.dir.path(), &[("db/memory.max", "1000\n"), ("db/memory.current", "900\n")]);
+    let mut row = sample::row(sample::cgroup("/db"), &[(Field::MemoryStallNs, 500 * MS)]);
+    let mut episodes = Episodes::new(0);
+    episodes.add_stalls(row.workload.key.clone(), Resource::Memory, 500 * MS, 1);
+    host.look.explain(&host.tree, &mut episodes, 1000 * MS);
+    episodes.close(0, 1000 * MS)[&row.workload.key].apply(&mut row, 0);
+    let limit = row.details.findings_mut().memory_limit.take().unwrap();
+    assert_eq!((&*limit.file, limit.amount), ("memory.max", 1000.0));
+}

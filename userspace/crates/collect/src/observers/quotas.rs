@@ -1,0 +1,186 @@
+//! Follows CPU quotas: how long each workload's own quota throttled it, and which quota, its own or
+//! an ancestor's, a throttled workload ran into.
+
+use cgmeter_model::{CgroupPath, Field, Row, Span, rescale};
+use foldhash::HashMap;
+
+use super::position_of;
+use crate::accounting::quota;
+use crate::sources::cgroupfs::{CpuFiles, Throttling};
+
+/// A workload's quotas are looked up once it is throttled for one part in this many of an interval.
+const LEAST_THROTTLED_PART: u64 = 200;
+
+/// The most workloads in an interval whose quotas are looked up.
+const MOST_EXPLAINED: usize = 128;
+
+pub struct Quotas {
+    files: CpuFiles,
+    /// Each workload's totals when they were last read, or `None` if it had no quota then.
+    last: HashMap<CgroupPath, Option<Throttling>>,
+    /// The throttled periods of each quota that was looked up for the last interval.
+    throttled_periods: HashMap<CgroupPath, u64>,
+}
+
+impl Quotas {
+    pub fn new(files: CpuFiles) -> Self {
+        Self { files, last: HashMap::default(), throttled_periods: HashMap::default() }
+    }
+
+    /// Keeps the past of a workload that is older than the agent out of its first row.
+    pub fn take_baseline(&mut self, path: &CgroupPath) {
+        if let Some(totals) = self.files.throttling(path) {
+            self.last.insert(path.clone(), Some(totals));
+        }
+    }
+
+    /// Gives each row what its own quota has done. A workload's first reading goes back to its start,
+    /// so its late row gets a share of that. `rows` are in the order of their keys.
+    pub fn add_throttling(&mut self, rows: &mut [Row], late_rows: &mut [Row]) {
+        for row in rows.iter_mut() {
+            self.add_to_row(row);
+        }
+        for late in late_rows.iter_mut().filter(|late| !late.folded) {
+            match position_of(rows, &late.workload.key) {
+                Some(position) => share(&mut rows[position], late),
+                None => self.add_to_row(late),
+            }
+        }
+    }
+
+    fn add_to_row(&mut self, row: &mut Row) {
+        let Some(path) = row.workload.path() else { return };
+        if row.ended {
+            self.last.remove(path);
+            return;
+        }
+        // A workload that had no quota is read again only once it has been throttled.
+        let had_no_quota = self.last.get(path) == Some(&None);
+        if had_no_quota && row.usage.or_zero(Field::BlameThrottledNs) == 0 {
+            return;
+        }
+        let now = self.files.throttling(path);
+        let before = self.last.insert(path.clone(), now).flatten().unwrap_or_default();
+        let Some(now) = now else { return };
+        // A total that falls is that of a new cgroup with the same path.
+        let delta = |now: u64, before: u64| now.checked_sub(before).unwrap_or(now);
+        row.usage.set(Field::QuotaThrottledNs, delta(now.throttled_ns, before.throttled_ns));
+        row.usage.set(
+            Field::QuotaThrottledPeriods,
+            delta(now.throttled_periods, before.throttled_periods),
+        );
+    }
+
+    /// Tells the most throttled rows of the interval `span` which quota ran out, and who used it up.
+    pub fn explain(&mut self, rows: &mut [Row], span: Span) {
+        let mut throttled: Vec<(u64, usize)> = rows
+            .iter()
+            .enumerate()
+            .map(|(position, row)| (row.usage.or_zero(Field::BlameThrottledNs), position))
+            .filter(|(throttled_ns, _)| *throttled_ns > span.ns() / LEAST_THROTTLED_PART)
+            .collect();
+        throttled.sort_unstable();
+        let periods_before = std::mem::take(&mut self.throttled_periods);
+        for (_, position) in throttled.into_iter().rev().take(MOST_EXPLAINED) {
+            let Some(path) = rows[position].workload.path() else { continue };
+            let mut candidates = Vec::new();
+            for (limit, periods) in self.files.exhausted_quotas(path) {
+                self.throttled_periods.insert(limit.cgroup.clone(), periods);
+                // A quota whose count has not moved did not run out in this interval.
+                if periods_before.get(&limit.cgroup) != Some(&periods) {
+                    candidates.push(limit);
+                }
+            }
+            quota::explain(rows, position, candidates);
+        }
+    }
+}
+
+/// Moves a part of `row`'s quota fields to `late`, by how long each waited under the quota.
+fn share(row: &mut Row, late: &mut Row) {
+    let current_ns = row.usage.or_zero(Field::BlameThrottledNs);
+    let late_ns = late.usage.or_zero(Field::BlameThrottledNs);
+    for field in [Field::QuotaThrottledNs, Field::QuotaThrottledPeriods] {
+        let Some(sum) = row.usage.get(field) else { continue };
+        let late_part = rescale(sum, late_ns, current_ns + late_ns);
+        row.usage.set(field, sum - late_part);
+        late.usage.set(field, late_part);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use Field::{BlameThrottledNs, QuotaThrottledNs, QuotaThrottledPeriods};
+    use cgmeter_testing::sample;
+
+    use super::*;
+    use crate::sources::cgroupfs::CgroupFs;
+    use crate::sources::write_files;
+
+    fn row(fields: &[(Field, u64)]) -> Row {
+        sample::row(sample::cgroup("/a"), fields)
+    }
+
+    /// The cgroup `/a`, which has a quota of half a CPU.
+    struct FakeQuota {
+        dir: tempfile::TempDir,
+        quotas: Quotas,
+    }
+
+    impl FakeQuota {
+        fn new() -> Self {
+            let dir = tempfile::tempdir().unwrap();
+            write_files(dir.path(), &[("a/cpu.max", "50000 100000\n")]);
+            let quotas = Quotas::new(CgroupFs::at(dir.path(), false).cpu);
+            Self { dir, quotas }
+        }
+
+        /// Ends an interval with so many throttled periods in all, and returns the row.
+        fn close(&mut self, periods: u64, is_throttled: bool) -> Row {
+            let stat = format!("nr_periods {periods}\nnr_throttled {periods}\nthrottled_usec 1\n");
+            write_files(self.dir.path(), &[("a/cpu.stat", &stat)]);
+            let span = row(&[]).span;
+            let mut rows = [row(&[(BlameThrottledNs, if is_throttled { span.ns() } else { 0 })])];
+            self.quotas.add_throttling(&mut rows, &mut []);
+            self.quotas.explain(&mut rows, span);
+            let [row] = rows;
+            row
+        }
+    }
+
+    #[test]
+    fn a_late_row_gets_the_throttling_of_its_own_time() {
+        let mut own =
+            row(&[(BlameThrottledNs, 1), (QuotaThrottledNs, 700), (QuotaThrottledPeriods, 35)]);
+        let mut late = row(&[(BlameThrottledNs, 6)]);
+        share(&mut own, &mut late);
+        let quota = |row: Row| {
+            [QuotaThrottledNs, QuotaThrottledPeriods].map(|field| row.usage.or_zero(field))
+        };
+        assert_eq!([own, late].map(quota), [[100, 5], [600, 30]]);
+    }
+
+    #[test]
+    fn a_new_quota_is_read_once_it_throttles_and_a_falling_total_starts_again() {
+        let mut host = FakeQuota::new();
+        let readings = [(0, false), (4, false), (5, true), (8, false), (2, false)];
+        let periods = readings.map(|(total, is_throttled)| {
+            host.close(total, is_throttled).usage.get(QuotaThrottledPeriods)
+        });
+        assert_eq!(periods, [None, None, Some(5), Some(3), Some(2)]);
+    }
+
+    #[test]
+    fn a_quota_is_named_only_while_it_keeps_running_out() {
+        let mut host = FakeQuota::new();
+        let named = [3, 3, 4].map(|total| {
+            host.close(total, true)
+                .details
+                .findings_mut()
+                .cpu_limit
+                .take()
+                .map(|limit| limit.amount)
+        });
+        assert_eq!(named, [Some(0.5), None, Some(0.5)]);
+    }
+}
