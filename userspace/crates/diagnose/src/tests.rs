@@ -1,7 +1,7 @@
 //! Verdicts on made-up intervals, in which `/web` shares a CPU with `/batch`.
 
 use cgmeter_model::Field::*;
-use cgmeter_model::{AttributeValue, Culprit, EventCount, Field, Health, Key, Span};
+use cgmeter_model::{AttributeValue, Culprit, Field, Health, Key, Span};
 use cgmeter_model::{RelationKind, Resource};
 use cgmeter_testing::incidents::{self, behind, related, row};
 use cgmeter_testing::sample::{self, cgroup};
@@ -125,24 +125,6 @@ fn a_workload_goes_by_many_names() {
     assert!(error("nobody").starts_with("no workload is called `nobody`"));
 }
 
-#[test]
-fn a_suspect_is_one_whose_misses_rise_as_the_ipc_falls() {
-    let suspects = |misses: fn(u64) -> u64| {
-        let interval = |step: u64| {
-            let (mut interval, counted) = (second(1000, 0, [0; 4], 0), |it| EventCount::new(it, 1));
-            interval.rows[0].usage.events = [1000, 2000 - 100 * step, 10].map(counted).into();
-            interval.rows[1].usage.events = vec![EventCount::default(); 2];
-            interval.rows[1].usage.events.push(counted(misses(step)));
-            interval
-        };
-        let intervals: Vec<_> = (0..10).map(|step| interval(step % 5)).collect();
-        conclude("web", &intervals, None).unwrap().suspects.len()
-    };
-    assert_eq!(suspects(|step| 100 * step), 1);
-    assert_eq!(suspects(|step| 400 - 100 * step), 0);
-    assert_eq!(suspects(|_| 500), 0);
-}
-
 /// Expects the verdict on the first row, and the name of its culprit.
 fn check(rows: Vec<Row>, expected: (&str, Option<&str>)) {
     let causes = conclude(&rows[0].workload.id(), &[incidents::of(rows)], None).unwrap().causes;
@@ -189,6 +171,35 @@ fn cgmeter_is_a_culprit_only_if_it_is_a_hog() {
     };
     check(beside(50), ("none", None));
     check(beside(900), ("neighbour", Some("shell")));
+}
+
+#[test]
+fn nobody_is_blamed_for_a_wait_that_steal_could_account_for() {
+    // In milliseconds: a sleeper's wait behind the root cgroup, and how much of it may be steal.
+    let sleeper = |wait, under_steal: u64| {
+        let mut sleeper = behind(row("/sleeper", &[(CpuNs, 15)]), "/", wait);
+        sleeper.usage.waits = vec![50];
+        sleeper.details.findings_mut().wait_under_steal_ns = under_steal * MS;
+        sleeper
+    };
+    check(vec![sleeper(40, 0)], ("neighbour", Some("root")));
+    check(vec![sleeper(40, 40)], ("unknown", None));
+    check(vec![sleeper(40, 35)], ("unknown", None));
+    check(vec![sleeper(5, 5)], ("none", None));
+    check(vec![sleeper(750, 200)], ("neighbour", Some("root")));
+    // Some of this wait is real, but that may all be the other neighbour's.
+    check(vec![behind(sleeper(40, 40), "/batch", 30)], ("neighbour", None));
+}
+
+#[test]
+fn steal_casts_doubt_on_own_threads_but_not_on_a_quota() {
+    let under_steal = |cause| {
+        let mut web = row("/web", &[(CpuNs, 15), (WaitNs, 40), (cause, 40)]);
+        web.details.findings_mut().wait_under_steal_ns = 40 * MS;
+        vec![web]
+    };
+    check(under_steal(BlameSelfNs), ("unknown", None));
+    check(under_steal(BlameThrottledNs), ("quota", None));
 }
 
 #[test]

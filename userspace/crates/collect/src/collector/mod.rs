@@ -476,11 +476,18 @@ impl Collector {
         if self.probe.progress.is_ok() {
             progress.observe_load(tree, &reading.active, self.probe.switches_by_cpu(), elapsed_ns);
         }
-        for (id, usage) in interrupts.observe(tree, host::cpu_times(), &reading.active, elapsed_ns)
-        {
+        let cpu_deltas = interrupts.cpu_deltas(host::cpu_times());
+        for (id, usage) in interrupts.observe(tree, &cpu_deltas, &reading.active, elapsed_ns) {
             accounts.charge(tree, id, usage, now_ns);
         }
-        accounts.add_living_tasks(tree, reading.active, self.probe.cpu_count() as u32, now_ns);
+        let mut tasks = reading.active;
+        tasks.sort_unstable_by_key(|task| task.cgroup);
+        for of_one_cgroup in tasks.chunk_by(|a, b| a.cgroup == b.cgroup) {
+            let mut living = Tasks::living(of_one_cgroup, self.probe.cpu_count() as u32);
+            living.wait_under_steal_ns =
+                crate::accounting::interrupts::wait_under_steal_ns(&cpu_deltas, of_one_cgroup, elapsed_ns);
+            accounts.add_tasks(tree, of_one_cgroup[0].cgroup, living, now_ns);
+        }
         self.take_samples();
         self.timeline.last_read_mono_ns = now_ns;
         Ok(now_ns)
@@ -597,7 +604,6 @@ impl Collector {
             v1_controllers: self.v1_controllers,
             drops: drops.map(|drops| (drops.reason.to_owned(), drops.count)).into(),
             errors: self.errors.failures(),
-            omitted_workloads: 0,
             workloads: workloads.accounts.workloads(),
             cgroups: workloads.tree.len(),
             counting: frozen.iter().enumerate().map(is_counting).collect(),

@@ -42,20 +42,24 @@ impl InterruptWatch {
         self.cpu_times = cpu_times;
     }
 
-    /// Takes in each CPU's times since boot, and the tasks that ran in the `elapsed_ns` since the last
-    /// reading. Returns what to charge to each cgroup.
+    /// Takes in each CPU's times since boot, and returns how much they have grown since the last reading.
+    pub fn cpu_deltas(&mut self, cpu_times: HashMap<u32, CpuTimes>) -> HashMap<u32, CpuTimes> {
+        let before = std::mem::replace(&mut self.cpu_times, cpu_times);
+        let delta = |(cpu, now): (&u32, &CpuTimes)| Some((*cpu, now.since(*before.get(cpu)?)));
+        self.cpu_times.iter().filter_map(delta).collect()
+    }
+
+    /// Takes in each CPU's times, and the tasks that ran, in the `elapsed_ns` since the last reading.
+    /// Returns what to charge to each cgroup.
     pub fn observe(
         &mut self,
         tree: &Tree,
-        cpu_times: HashMap<u32, CpuTimes>,
+        cpu_deltas: &HashMap<u32, CpuTimes>,
         tasks: &[ActiveTask],
         elapsed_ns: u64,
     ) -> Vec<(CgroupId, Usage)> {
-        let before = std::mem::replace(&mut self.cpu_times, cpu_times);
-        let delta = |(cpu, now): (&u32, &CpuTimes)| Some((*cpu, now.since(*before.get(cpu)?)));
-        let deltas: HashMap<_, _> = self.cpu_times.iter().filter_map(delta).collect();
         let mut charges = Vec::new();
-        for (id, taken) in interrupts::share(&deltas, tasks, elapsed_ns, self.kernel) {
+        for (id, taken) in interrupts::share(cpu_deltas, tasks, elapsed_ns, self.kernel) {
             self.wants_look |=
                 taken.usage.or_zero(Field::InterruptsStallNs) > elapsed_ns / LOOK_PART;
             if let Some(key) = workload_of(tree, id) {
@@ -128,7 +132,8 @@ mod tests {
             cpu: 1,
             ..bytemuck::Zeroable::zeroed()
         };
-        let charges = watch.observe(&fake_tree(&["/a"], None), cpu_1(5600), &[task], 1000 * MS);
+        let deltas = watch.cpu_deltas(cpu_1(5600));
+        let charges = watch.observe(&fake_tree(&["/a"], None), &deltas, &[task], 1000 * MS);
         let lost = [(Field::InterruptsStallNs, 600 * MS)];
         assert_eq!(charges, [(CgroupId(2), Usage::from_iter(lost))]);
         assert_eq!([watch.take_wants_look(), watch.take_wants_look()], [true, false]);
