@@ -174,8 +174,8 @@ impl Scheduler {
         let optional_steps = [
             (collector.is_looking(), due.look),
             (collector.is_sampling_progress(), due.progress),
-            (collector.probe().rotation_len() > 1, due.rotation),
-            (collector.probe().has_moves(), due.moves),
+            (collector.probe.rotation_len() > 1, due.rotation),
+            (collector.probe.has_moves(), due.moves),
         ];
         for (is_needed, deadline) in optional_steps {
             if is_needed {
@@ -216,10 +216,10 @@ impl Scheduler {
         if now >= self.due.housekeeping {
             self.collector.housekeeping();
             self.due.housekeeping = Instant::now() + HOUSEKEEPING_PERIOD;
-            self.due.samples = Instant::now() + self.collector.probe().sample_period();
+            self.due.samples = Instant::now() + self.collector.probe.sample_period();
         } else if now >= self.due.samples {
             self.collector.take_samples();
-            self.due.samples = Instant::now() + self.collector.probe().sample_period();
+            self.due.samples = Instant::now() + self.collector.probe.sample_period();
         }
         if self.collector.is_looking() && now >= self.due.look {
             let pause = self.collector.continue_look();
@@ -229,15 +229,15 @@ impl Scheduler {
             self.collector.continue_progress_turn(false);
             self.due.progress = now + DRAIN_PERIOD;
         }
-        if self.collector.probe().rotation_len() > 1 && now >= self.due.rotation {
+        if self.collector.probe.rotation_len() > 1 && now >= self.due.rotation {
             self.rotate_counters();
         }
         if now >= self.due.notices && self.collector.follow_changes() {
             self.due.notices = Instant::now() + NOTICE_PERIOD;
         }
-        if self.collector.probe().has_moves() && now >= self.due.moves {
-            let took = timed(|| self.collector.flush_moved());
-            let budget_pause = self.collector.probe().shortest_move_period();
+        if self.collector.probe.has_moves() && now >= self.due.moves {
+            let took = timed(|| self.collector.probe.flush_moved());
+            let budget_pause = self.collector.probe.shortest_move_period();
             self.due.notices = Instant::now() + NOTICE_PERIOD;
             self.due.moves =
                 Instant::now() + NOTICE_PERIOD.max(REST_FACTOR * took).max(budget_pause);
@@ -247,9 +247,9 @@ impl Scheduler {
     /// Gives the next counter groups their turn. Each gets several an interval if the budget allows,
     /// and their lengths are random so that they cannot fall into step with a periodic workload.
     fn rotate_counters(&mut self) {
-        let took = timed(|| self.collector.rotate_counters());
-        let groups = self.collector.probe().rotation_len();
-        let shortest_in_budget = self.collector.probe().shortest_turn();
+        let took = timed(|| self.collector.probe.rotate());
+        let groups = self.collector.probe.rotation_len();
+        let shortest_in_budget = self.collector.probe.shortest_turn();
         self.rotation_takes =
             ((ROTATIONS_AVERAGED - 1) * self.rotation_takes + took) / ROTATIONS_AVERAGED;
         let shortest_turn =
@@ -266,7 +266,7 @@ impl Scheduler {
         let now = Instant::now();
         let wants_notices = now >= self.due.notices;
         let deadline = if wants_notices { deadline } else { deadline.min(self.due.notices) };
-        let mut fds = [self.stopped.as_fd(), self.collector.probe().changes_fd()]
+        let mut fds = [self.stopped.as_fd(), self.collector.probe.changes_fd()]
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         let watched = if wants_notices { &mut fds[..] } else { &mut fds[..1] };
         let timeout = Timespec::try_from(deadline.saturating_duration_since(now))?;

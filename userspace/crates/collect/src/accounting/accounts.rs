@@ -22,7 +22,7 @@ pub struct Policy {
 
 pub struct Accounts {
     policy: Policy,
-    /// Overflow, unattributed and idle are always open.
+    /// Each workload's account. Those in [`ALWAYS_OPEN`] are never closed.
     open: HashMap<Key, Account>,
     /// The usage of cgroups that are too young to tell whether they will last.
     held: HashMap<CgroupId, Unreported>,
@@ -74,13 +74,14 @@ impl Accounts {
     pub fn sample(&mut self, tree: &Tree, id: CgroupId, holders: &[(CgroupId, u64)], now_ns: u64) {
         let mut samples = Samples::default();
         for &(holder, ns) in holders {
-            match CgroupId(holder.0 & !BlamePair::ALLOWED_CPU) {
-                it if it == holder => {
-                    samples.add_holder(self.holder(tree, id, it, now_ns), ns, it == id)
-                }
-                // The CPU is offline, or its timeline does not reach back that far.
-                CgroupId::UNATTRIBUTED => {}
-                it => samples.add_allowed_cpu(self.holder(tree, id, it, now_ns), ns),
+            let holder_id = CgroupId(holder.0 & !BlamePair::ALLOWED_CPU);
+            let is_of_allowed_cpu = holder_id != holder;
+            if !is_of_allowed_cpu {
+                samples.add_holder(self.holder(tree, id, holder_id, now_ns), ns, holder_id == id);
+            } else if holder_id != CgroupId::UNATTRIBUTED {
+                // An allowed CPU has no known holder if it is offline, or if its timeline does not
+                // reach back that far.
+                samples.add_allowed_cpu(self.holder(tree, id, holder_id, now_ns), ns);
             }
         }
         self.assign(tree, id, Unreported::new(Usage::default(), samples), now_ns);
@@ -127,7 +128,7 @@ impl Accounts {
         self.reported_early_ns.insert(id, tasks.iter().map(|task| task.wait_ns).sum());
     }
 
-    /// Must come before the tree forgets a removed cgroup.
+    /// Passes on what is held for a removed cgroup. It must come before the tree forgets that cgroup.
     pub fn retire(&mut self, tree: &Tree, id: CgroupId, now_ns: u64) {
         self.reported_early_ns.remove(&id);
         if let Some(held) = self.held.remove(&id) {
@@ -152,7 +153,9 @@ impl Accounts {
         for (id, held) in take(&mut self.held) {
             self.assign(tree, id, held, now_ns);
         }
-        self.held.values_mut().for_each(|held| held.defer(span));
+        for held in self.held.values_mut() {
+            held.defer(span);
+        }
         let named = |(key, account): (&Key, &Account)| {
             let workload = match &account.pending {
                 Some(pending) => pending.workload(now_ns)?,
@@ -161,7 +164,8 @@ impl Accounts {
             Some((key.clone(), workload))
         };
         let workloads: HashMap<_, _> = self.open.iter().filter_map(named).collect();
-        let (mut rows, mut late_rows) = (Vec::new(), Vec::new());
+        let mut rows = Vec::new();
+        let mut late_rows = Vec::new();
         self.open.retain(|key, Account { unreported, is_reported, .. }| {
             let Some(workload) = workloads.get(key) else {
                 // Its names are still on their way.
@@ -173,7 +177,10 @@ impl Accounts {
                 (Row { ended, folded, ..Row::new(workload.clone(), span, usage) }, samples, tasks)
             };
             let folded = std::mem::replace(is_reported, true);
-            late_rows.extend(unreported.late.take().map(|late| row(late.0, late.1, false, folded)));
+            if let Some(late) = unreported.late.take() {
+                let (late_span, delta) = *late;
+                late_rows.push(row(late_span, delta, false, folded));
+            }
             let ended = workload.path().is_some_and(|path| !tree.has_path(path));
             if ended || unreported.is_active() {
                 rows.push(row(span, take(&mut unreported.current), ended, false));
@@ -184,7 +191,10 @@ impl Accounts {
             let mut rows = blame::assign(rows, &workloads);
             rows.sort_unstable_by(|a, b| a.workload.key.cmp(&b.workload.key));
             for Row { usage, .. } in &mut rows {
-                Field::from_origin(Origin::Scheduler).for_each(|field| usage.increase(field, 0));
+                // The scheduler's fields are always measured, so one that was never charged is zero.
+                for field in Field::from_origin(Origin::Scheduler) {
+                    usage.increase(field, 0);
+                }
             }
             rows
         })
@@ -216,7 +226,8 @@ impl Accounts {
         self.add_to_overflow(more);
     }
 
-    /// Whom `waiter` is to blame for a cgroup's time. One too young to name passes it to an ancestor.
+    /// Who is blamed for the time that `waiter` spent behind the cgroup `id`. If that cgroup is too young
+    /// to be named, the blame passes to an ancestor.
     fn holder(&self, tree: &Tree, waiter: CgroupId, id: CgroupId, now_ns: u64) -> Holder {
         if [CgroupId::IDLE, CgroupId::UNATTRIBUTED].contains(&id) {
             return Holder::Unknown;
@@ -230,8 +241,8 @@ impl Accounts {
         }
         let owners =
             std::iter::successors(tree.owner(id), |(_, cgroup)| tree.owner(cgroup.parent?));
-        let mut lasting =
-            owners.filter(|(_, it)| it.included && self.lasts(it, now_ns) == Some(true));
+        let mut lasting = owners
+            .filter(|(_, cgroup)| cgroup.included && self.lasts(cgroup, now_ns) == Some(true));
         lasting.next().map_or(Holder::Unnamed, |(_, cgroup)| Holder::Workload(cgroup.key()))
     }
 
@@ -239,8 +250,13 @@ impl Accounts {
     fn lasts(&self, cgroup: &Cgroup, now_ns: u64) -> Option<bool> {
         let Some(made_ns) = cgroup.made_mono_ns else { return Some(true) };
         let age_ns = cgroup.removed_mono_ns.unwrap_or(now_ns).saturating_sub(made_ns);
-        let lasts = age_ns >= self.policy.min_lifetime_ns;
-        (lasts || cgroup.removed_mono_ns.is_some()).then_some(lasts)
+        if age_ns >= self.policy.min_lifetime_ns {
+            Some(true)
+        } else if cgroup.removed_mono_ns.is_some() {
+            Some(false)
+        } else {
+            None
+        }
     }
 
     fn add_to(&mut self, key: Key, more: Unreported) {

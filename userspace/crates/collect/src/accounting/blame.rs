@@ -16,6 +16,10 @@ use foldhash::HashMap;
 
 use super::Tasks;
 
+/// Idle CPUs are ignored while there are fewer than this many for each waiting thread. A full host has
+/// a little idle time too, which every other waiting workload could claim as well.
+const LEAST_IDLE_PER_WAITER: f64 = 0.25;
+
 /// Who held a CPU.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Holder {
@@ -32,7 +36,7 @@ type Weights = HashMap<Holder, u64>;
 pub struct Samples {
     /// Who held the CPU for which it waited.
     holders: Weights,
-    /// Few workloads wait behind themselves.
+    /// It is boxed because few workloads wait behind themselves.
     allowed: Option<Box<AllowedCpus>>,
 }
 
@@ -41,7 +45,7 @@ pub struct Samples {
 struct AllowedCpus {
     /// The weight of those waits.
     own_ns: u64,
-    /// Divided by that, each is a mean number of CPUs. `Unknown` is idle.
+    /// Each weight, divided by `own_ns`, is a mean number of CPUs. `Unknown` stands for idle.
     holders: Weights,
 }
 
@@ -58,7 +62,8 @@ impl Samples {
         }
     }
 
-    /// `is_waiter` is for the very cgroup that waited, whose samples each come with one of an allowed CPU.
+    /// `is_waiter` is whether the holder is the very cgroup that waited. Each such sample comes with a
+    /// sample of a CPU that the cgroup may use.
     pub fn add_holder(&mut self, holder: Holder, weight_ns: u64, is_waiter: bool) {
         extend(&mut self.holders, [(holder, weight_ns)]);
         if is_waiter {
@@ -78,27 +83,27 @@ impl Samples {
     /// CPUs that it may use. One waiting thread could have run on each of those that it did not hold.
     fn with_displacement(self, cpu_ns: u64, wait_ns: u64) -> Weights {
         let Self { mut holders, allowed } = self;
-        let own = holders.get(&Holder::Own).copied();
-        let Some((allowed, own)) = allowed.filter(|it| it.own_ns != 0).zip(own) else {
-            return holders;
-        };
+        let Some(&own_weight) = holders.get(&Holder::Own) else { return holders };
+        let Some(allowed) = allowed.filter(|allowed| allowed.own_ns != 0) else { return holders };
         let AllowedCpus { own_ns, holders: mut others } = *allowed;
         let mut take_cpus = |holder| others.remove(&holder).unwrap_or(0) as f64 / own_ns as f64;
-        let (own_cpus, idle_cpus) = (take_cpus(Holder::Own).max(1.0), take_cpus(Holder::Unknown));
+        let own_cpus = take_cpus(Holder::Own).max(1.0);
+        let idle_cpus = take_cpus(Holder::Unknown);
         let others_weight: u64 = others.values().sum();
-        // For as long as any waited, it ran on `own_cpus`. So at least this many waited at once.
-        let own_wait_ns = rescale(wait_ns, own, holders.values().sum());
+        // While any of its threads waited, it ran on `own_cpus`. So at least this many waited at once.
+        let own_wait_ns = rescale(wait_ns, own_weight, holders.values().sum());
         let waiting = (own_wait_ns as f64 * own_cpus / cpu_ns.max(1) as f64).max(1.0);
-        // With a CPU idle, a neighbour on another kept nobody from running. But a full host has a
-        // little idle time too, which every other waiting workload could claim as well.
-        let idle = if idle_cpus < waiting / 4.0 { 0.0 } else { idle_cpus.min(waiting) };
+        // With a CPU idle, a neighbour on another kept nobody from running.
+        let idle =
+            if idle_cpus < waiting * LEAST_IDLE_PER_WAITER { 0.0 } else { idle_cpus.min(waiting) };
         let displaced = (others_weight as f64 / own_ns as f64).min(waiting - idle);
 
-        let weight = |threads: f64| (own as f64 * threads / waiting) as u64;
-        holders.insert(Holder::Own, own.saturating_sub(weight(idle) + weight(displaced)));
+        let weight = |threads: f64| (own_weight as f64 * threads / waiting) as u64;
+        holders.insert(Holder::Own, own_weight.saturating_sub(weight(idle) + weight(displaced)));
         extend(&mut holders, [(Holder::Unknown, weight(idle))]);
-        let shares =
-            others.into_iter().map(|(it, ns)| (it, rescale(weight(displaced), ns, others_weight)));
+        let shares = others
+            .into_iter()
+            .map(|(holder, ns)| (holder, rescale(weight(displaced), ns, others_weight)));
         extend(&mut holders, shares);
         holders
     }
@@ -124,13 +129,15 @@ pub fn assign(
     sampled: Vec<(Row, Samples, Tasks)>,
     named: &HashMap<Key, Arc<Workload>>,
 ) -> Vec<Row> {
-    let (mut rows, mut caused) = (Vec::new(), HashMap::<Key, (Span, u64)>::default());
+    let mut rows = Vec::new();
+    let mut caused = HashMap::<Key, (Span, u64)>::default();
     for (mut row, samples, tasks) in sampled {
         split(&mut row, samples, named);
         tasks.describe(&mut row);
         for Culprit { workload, wait_ns } in &row.culprits {
             let (span, ns) = caused.entry(workload.key.clone()).or_insert((row.span, 0));
-            (*span, *ns) = (span.union(row.span), *ns + wait_ns);
+            *span = span.union(row.span);
+            *ns += wait_ns;
         }
         for culprit in row.culprits.split_off(row.culprits.len().min(MOST_CULPRITS)) {
             row.usage.increase(BlameOthersNs, culprit.wait_ns);
@@ -146,7 +153,7 @@ pub fn assign(
     rows
 }
 
-/// The row comes with the exact parts, which the kernel has summed.
+/// Splits a row's wait by cause. The row already has the exact parts, which the kernel has summed.
 fn split(row: &mut Row, samples: Samples, named: &HashMap<Key, Arc<Workload>>) {
     let Row { workload: waiter, usage, culprits, .. } = row;
     // A reading can catch a wait in one field and not yet in the other.
@@ -163,7 +170,8 @@ fn split(row: &mut Row, samples: Samples, named: &HashMap<Key, Arc<Workload>>) {
         // Each takes its share of what is left, and the largest all of it, so rounding loses nothing.
         let share_ns = rescale(rest_ns, weight, rest_weight);
         let wait_ns = if weight == rest_weight { rest_ns } else { round_estimate(share_ns) };
-        (rest_ns, rest_weight) = (rest_ns - wait_ns, rest_weight - weight);
+        rest_ns -= wait_ns;
+        rest_weight -= weight;
         match holder {
             _ if wait_ns == 0 => {}
             Holder::Own => usage.increase(BlameSelfNs, wait_ns),
@@ -208,7 +216,8 @@ mod tests {
     #[test]
     fn what_is_neither_throttled_nor_unplaced_is_shared_by_weight() {
         let rows = check([1000, 300, 100], &[(0, 1), (1, 1), (2, 3), (99, 1)]);
-        let culprits = rows[0].culprits.iter().map(|it| (it.workload.key.clone(), it.wait_ns));
+        let culprits =
+            rows[0].culprits.iter().map(|culprit| (culprit.workload.key.clone(), culprit.wait_ns));
         assert_eq!(culprits.collect::<Vec<_>>(), [(key(2), 300), (key(1), 100)]);
         assert_eq!(causes(&rows[0]), [100, 300, 100, 100]);
         assert_eq!(rows.iter().map(|row| row.usage.or_zero(CausedNs)).sum::<u64>(), 400);
@@ -217,15 +226,14 @@ mod tests {
     /// A workload has run and waited behind itself for so many CPUs' worth of time, while its allowed
     /// CPUs were held by itself, a neighbour and nobody. Expects the percentages of the same three.
     fn check_displacement([cpu, wait]: [u64; 2], cpus: [u64; 3], expected: [u64; 3]) {
-        let (holders, mut samples) =
-            ([Holder::Own, Holder::Unnamed, Holder::Unknown], Samples::default());
+        let holders = [Holder::Own, Holder::Unnamed, Holder::Unknown];
+        let mut samples = Samples::default();
         samples.add_holder(Holder::Own, 100, true);
-        holders
-            .iter()
-            .zip(cpus)
-            .for_each(|(it, cpus)| samples.add_allowed_cpu(it.clone(), 100 * cpus));
+        for (holder, cpus) in holders.iter().zip(cpus) {
+            samples.add_allowed_cpu(holder.clone(), 100 * cpus);
+        }
         let weights = samples.with_displacement(cpu << 30, wait << 30);
-        assert_eq!(holders.map(|it| weights.get(&it).copied().unwrap_or(0)), expected);
+        assert_eq!(holders.map(|holder| weights.get(&holder).copied().unwrap_or(0)), expected);
     }
 
     #[test]

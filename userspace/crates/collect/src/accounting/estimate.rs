@@ -3,7 +3,7 @@
 use cgmeter_events::{Encoding, Event};
 use cgmeter_model::{EventCount, Usage, rescale};
 
-/// Below one part in this many, a sample is too small to scale without spikes.
+/// Below one part in this many of the CPU time, a sample is too small to scale without spikes.
 const LEAST_COVERAGE: u64 = 200;
 
 /// The overhead budget's samples are spread evenly, so this much of them will do in any case.
@@ -34,18 +34,18 @@ pub fn scale(usage: &mut Usage, withheld: &[bool]) {
 /// Which events claim to run but do not count. `interval` and `lifetime` are raw sums
 /// over everything but idle.
 pub fn frozen_events(events: &[Event], interval: &Usage, lifetime: &Usage) -> Vec<bool> {
-    let stalled = |(index, event): (usize, &Event)| {
+    let is_too_slow = |(index, event): (usize, &Event)| {
         [Encoding::CYCLES, Encoding::INSTRUCTIONS].map(Some).contains(&event.generic)
             && interval.event(index).is_some_and(|EventCount { count, counted_ns, .. }| {
                 u128::from(count) * 1_000_000_000 < u128::from(counted_ns) * LEAST_PER_BUSY_SECOND
             })
     };
-    let pmu_stalled = events.iter().enumerate().any(stalled);
-    let frozen = |(index, event): (usize, &Event)| {
-        let never = lifetime.event(index).is_some_and(|totals| totals.count == 0);
-        (pmu_stalled && event.is_on_the_core_pmu()) || (never && event.always_occurs)
+    let is_pmu_frozen = events.iter().enumerate().any(is_too_slow);
+    let is_frozen = |(index, event): (usize, &Event)| {
+        let has_never_counted = lifetime.event(index).is_some_and(|totals| totals.count == 0);
+        (is_pmu_frozen && event.is_on_the_core_pmu()) || (has_never_counted && event.always_occurs)
     };
-    events.iter().enumerate().map(frozen).collect()
+    events.iter().enumerate().map(is_frozen).collect()
 }
 
 #[cfg(test)]

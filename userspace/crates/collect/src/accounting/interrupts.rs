@@ -1,4 +1,4 @@
-//! Shares out each CPU's interrupts and steal, as `/proc/stat` has them, among those who ran there.
+//! Shares out each CPU's interrupts and steal, as `/proc/stat` has them, among the tasks that ran there.
 //!
 //! A task counts as having run where it last did. One that has exited counts nowhere.
 
@@ -11,7 +11,7 @@ use cgmeter_model::{Field, Usage, rescale};
 use crate::probe::KernelFeatures;
 use crate::probe::host::CpuTimes;
 
-/// Less than one part in this many of a CPU is on every host, and holds nobody back.
+/// Every host loses some time. Less than one part in this many of a CPU holds nobody back.
 const LEAST_PART: u64 = 20;
 
 /// `/proc/stat` counts in steps of 10 ms, so one step says nothing.
@@ -27,7 +27,7 @@ pub struct Taken {
     pub interrupted_cpus: Vec<u32>,
 }
 
-/// `times` are the deltas over `elapsed_ns`, in which `tasks` ran.
+/// Returns what each cgroup lost. `times` are each CPU's deltas over `elapsed_ns`, in which `tasks` ran.
 pub fn share(
     times: &HashMap<u32, CpuTimes>,
     tasks: &[ActiveTask],
@@ -37,37 +37,42 @@ pub fn share(
     let notable = |ns: u64| if ns >= LEAST_NS.max(elapsed_ns / LEAST_PART) { ns } else { 0 };
     let mut by_cpu = HashMap::<u32, Vec<&ActiveTask>>::new();
     for task in tasks {
-        if times.get(&task.cpu).is_some_and(|it| notable(it.interrupt_ns.max(it.steal_ns)) != 0) {
+        if let Some(cpu_times) = times.get(&task.cpu)
+            && notable(cpu_times.interrupt_ns.max(cpu_times.steal_ns)) != 0
+        {
             by_cpu.entry(task.cpu).or_default().push(task);
         }
     }
     let mut taken = HashMap::<CgroupId, Taken>::new();
     for (cpu, tasks) in by_cpu {
         let CpuTimes { idle_ns, steal_ns, interrupt_ns } = times[&cpu];
-        let (threads, tasks): (Vec<_>, Vec<_>) = tasks.into_iter().partition(|it| is_ksoftirqd(it));
-        let sum = |tasks: &[&ActiveTask]| tasks.iter().map(|task| task.cpu_ns).sum::<u64>();
-        // `/proc/stat` counts that thread's time as softirq, though tasks only wait behind it.
-        let threaded_ns = sum(&threads).min(notable(interrupt_ns));
-        let (direct_ns, busy_ns) = (notable(interrupt_ns) - threaded_ns, sum(&tasks));
+        let (ksoftirqd, tasks): (Vec<_>, Vec<_>) =
+            tasks.into_iter().partition(|task| is_ksoftirqd(task));
+        let cpu_ns_of = |tasks: &[&ActiveTask]| tasks.iter().map(|task| task.cpu_ns).sum::<u64>();
+        // `/proc/stat` counts the time of `ksoftirqd` as softirq, though tasks only wait behind it.
+        let threaded_ns = cpu_ns_of(&ksoftirqd).min(notable(interrupt_ns));
+        let all_direct_ns = notable(interrupt_ns) - threaded_ns;
+        let busy_ns = cpu_ns_of(&tasks);
         let all_ns = (busy_ns + idle_ns).max(elapsed_ns.saturating_sub(interrupt_ns + steal_ns));
         for task in tasks {
-            let own = |ns| rescale(ns, task.cpu_ns, all_ns);
             let behind_ns = rescale(task.wait_ns, threaded_ns, threaded_ns + busy_ns - task.cpu_ns);
             let behind_ns = behind_ns.min(threaded_ns);
-            let (direct_ns, steal_ns) = (own(direct_ns), own(notable(steal_ns)));
+            let direct_ns = rescale(all_direct_ns, task.cpu_ns, all_ns);
+            let stolen_ns = rescale(notable(steal_ns), task.cpu_ns, all_ns);
             let in_cpu_time_ns = direct_ns * u64::from(kernel.cpu_time_has_interrupts)
-                + steal_ns * u64::from(kernel.cpu_time_has_steal);
+                + stolen_ns * u64::from(kernel.cpu_time_has_steal);
             let parts = [
                 (Field::InterruptsStallNs, direct_ns + behind_ns),
-                (Field::StealStallNs, steal_ns),
+                (Field::StealStallNs, stolen_ns),
                 (Field::StalledCpuNs, in_cpu_time_ns),
                 (Field::StalledWaitNs, behind_ns),
             ];
             let Taken { usage, interrupted_cpus } = taken.entry(task.cgroup).or_default();
-            parts
-                .into_iter()
-                .filter(|(_, ns)| *ns != 0)
-                .for_each(|(it, ns)| usage.increase(it, ns));
+            for (field, ns) in parts {
+                if ns != 0 {
+                    usage.increase(field, ns);
+                }
+            }
             if direct_ns + behind_ns != 0 && interrupted_cpus.last() != Some(&cpu) {
                 interrupted_cpus.push(cpu);
             }
@@ -103,15 +108,16 @@ pub fn wait_under_steal_ns(
     total_ns
 }
 
-/// A task's wait was taken to be all on a run queue. This takes off what was under a quota, and returns
-/// the time lost to interrupts that remains.
+/// [`share`] takes all of a task's wait to have passed on a run queue. This takes off what passed under
+/// a quota, and returns the time lost to interrupts that remains.
 pub fn without_throttling(usage: &mut Usage) -> Option<u64> {
-    let (all_ns, behind_ns) =
-        (usage.get(Field::InterruptsStallNs)?, usage.or_zero(Field::StalledWaitNs));
-    let excess_ns = behind_ns
-        - behind_ns.min(usage.wait_ns().saturating_sub(usage.or_zero(Field::BlameThrottledNs)));
+    let all_ns = usage.get(Field::InterruptsStallNs)?;
+    let behind_ns = usage.or_zero(Field::StalledWaitNs);
+    let on_run_queue_ns = usage.wait_ns().saturating_sub(usage.or_zero(Field::BlameThrottledNs));
+    let excess_ns = behind_ns.saturating_sub(on_run_queue_ns);
     for (field, ns) in [(Field::InterruptsStallNs, all_ns), (Field::StalledWaitNs, behind_ns)] {
-        usage.set(field, Some(ns.saturating_sub(excess_ns)).filter(|ns| *ns != 0));
+        let rest_ns = ns.saturating_sub(excess_ns);
+        usage.set(field, if rest_ns == 0 { None } else { Some(rest_ns) });
     }
     usage.get(Field::InterruptsStallNs)
 }
@@ -139,14 +145,9 @@ mod tests {
             is_kernel_thread: (id == 1).into(),
             ..bytemuck::Zeroable::zeroed()
         };
-        let (times, tasks) =
-            ([(1, CpuTimes { idle_ns, steal_ns, interrupt_ns })], (1..).zip(tasks));
-        let mut taken = share(
-            &times.into(),
-            &Vec::from_iter(tasks.map(task)),
-            1000 * MS,
-            KernelFeatures::default(),
-        );
+        let times = HashMap::from([(1, CpuTimes { idle_ns, steal_ns, interrupt_ns })]);
+        let tasks: Vec<_> = (1..).zip(tasks).map(task).collect();
+        let mut taken = share(&times, &tasks, 1000 * MS, KernelFeatures::default());
         let usage = taken.remove(&CgroupId(2)).unwrap_or_default().usage;
         let fields = [Field::InterruptsStallNs, Field::StealStallNs, Field::StalledWaitNs];
         assert_eq!(fields.map(|field| usage.or_zero(field) / MS), expected);

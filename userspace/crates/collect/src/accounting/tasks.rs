@@ -6,14 +6,14 @@ use cgmeter_abi::stalls::ActiveTask;
 use cgmeter_model::round_estimate;
 use cgmeter_model::{Field, MOST_PROCESSES, Process, Row, Threads};
 
-/// Past twice this many, all but this many of the busiest are forgotten.
+/// Once twice this many processes are known, only this many of the busiest are kept.
 const KEPT_PROCESSES: usize = 128;
 
 /// A process that ran and waited for less than one part in this many of the time is not listed.
-const LEAST_ACTIVITY: u64 = 1000;
+const LEAST_ACTIVE_PART: u64 = 1000;
 
 /// Threads are counted for a workload that waited for itself for one part in this many of the time.
-const LEAST_OWN_WAIT: u64 = 100;
+const LEAST_OWN_WAIT_PART: u64 = 100;
 
 /// Less wait than this under steal cannot change a verdict, and is not worth recording.
 const LEAST_WAIT_UNDER_STEAL_NS: u64 = 500_000;
@@ -37,17 +37,16 @@ struct TaskTimes {
 }
 
 impl Tasks {
-    /// Those of one listing, on a host with so many CPUs.
+    /// Describes one cgroup's tasks in one reading, on a host with so many CPUs.
     pub fn living(tasks: &[ActiveTask], cpus: u32) -> Self {
-        let times = |it: &ActiveTask| TaskTimes {
-            process: (it.tgid, it.comm),
-            cpu_ns: it.cpu_ns,
-            wait_ns: it.wait_ns,
-            real_time_ns: if it.is_real_time != 0 && it.is_kernel_thread == 0 {
-                it.cpu_ns
-            } else {
-                0
-            },
+        let times = |task: &ActiveTask| {
+            let is_real_time = task.is_real_time != 0 && task.is_kernel_thread == 0;
+            TaskTimes {
+                process: (task.tgid, task.comm),
+                cpu_ns: task.cpu_ns,
+                wait_ns: task.wait_ns,
+                real_time_ns: if is_real_time { task.cpu_ns } else { 0 },
+            }
         };
         let allowed_cpus = tasks.iter().map(|task| task.allowed_cpus.min(cpus)).max().unwrap_or(0);
         let threads = Some(Threads { active: tasks.len() as u32, allowed_cpus });
@@ -74,7 +73,8 @@ impl Tasks {
             std::mem::swap(self, &mut other);
         }
         self.longest_wait_ns = self.longest_wait_ns.max(other.longest_wait_ns);
-        self.threads = self.threads.into_iter().chain(other.threads).max_by_key(|it| it.active);
+        self.threads =
+            self.threads.into_iter().chain(other.threads).max_by_key(|threads| threads.active);
         self.wait_under_steal_ns += other.wait_under_steal_ns;
         self.processes.append(&mut other.processes);
         if self.processes.len() > 2 * KEPT_PROCESSES {
@@ -82,16 +82,17 @@ impl Tasks {
         }
     }
 
-    /// The row must have its blame.
+    /// Adds the busiest processes and the findings to a row, whose wait must already be split by cause.
     pub fn describe(mut self, row: &mut Row) {
         self.keep_busiest(MOST_PROCESSES);
         let Row { span, usage, details, .. } = row;
-        let is_notable = |it: &TaskTimes| it.cpu_ns + it.wait_ns >= span.ns() / LEAST_ACTIVITY;
+        let is_notable =
+            |times: &TaskTimes| times.cpu_ns + times.wait_ns >= span.ns() / LEAST_ACTIVE_PART;
         let process = |TaskTimes { process: (tgid, comm), cpu_ns, wait_ns, real_time_ns }| {
             let comm =
                 bytemuck::bytes_of(&comm).split(|byte| *byte == 0).next().unwrap_or_default();
             Process {
-                pid: (tgid != 0).then_some(tgid),
+                pid: if tgid == 0 { None } else { Some(tgid) },
                 comm: String::from_utf8_lossy(comm).into_owned(),
                 // A task that has been moved brings along what it did since the last listing.
                 cpu_ns: round_estimate(cpu_ns).min(usage.cpu_ns()),
@@ -108,22 +109,23 @@ impl Tasks {
         if under_steal_ns >= LEAST_WAIT_UNDER_STEAL_NS {
             details.findings_mut().wait_under_steal_ns = under_steal_ns;
         }
-        if usage.or_zero(Field::BlameSelfNs) > span.ns() / LEAST_OWN_WAIT {
+        if usage.or_zero(Field::BlameSelfNs) > span.ns() / LEAST_OWN_WAIT_PART {
             details.findings_mut().threads = self.threads;
         }
     }
 
     fn keep_busiest(&mut self, count: usize) {
-        self.processes.sort_unstable_by_key(|it| it.process);
+        self.processes.sort_unstable_by_key(|times| times.process);
         self.processes.dedup_by(|more, sum| {
             let is_same = more.process == sum.process;
             if is_same {
-                (sum.cpu_ns, sum.wait_ns) = (sum.cpu_ns + more.cpu_ns, sum.wait_ns + more.wait_ns);
+                sum.cpu_ns += more.cpu_ns;
+                sum.wait_ns += more.wait_ns;
                 sum.real_time_ns += more.real_time_ns;
             }
             is_same
         });
-        self.processes.sort_by_key(|it| Reverse((it.cpu_ns, it.wait_ns)));
+        self.processes.sort_by_key(|times| Reverse((times.cpu_ns, times.wait_ns)));
         self.processes.truncate(count);
     }
 }
@@ -153,14 +155,19 @@ mod tests {
     #[test]
     fn the_busiest_processes_outlast_a_crowd_and_those_that_exited_count_by_name() {
         const MS: u64 = 1 << 20;
-        let (comm, mut tasks) = (bytemuck::cast(*b"cc\0 old name    "), Tasks::default());
+        let comm = bytemuck::cast(*b"cc\0 old name    ");
+        let mut tasks = Tasks::default();
         for tgid in 1..1000 {
             tasks.add(Tasks::exited(0, comm, [MS / 8, 0]));
             tasks.add(Tasks::exited(tgid, comm, [if tgid == 7 { 9 * MS } else { 1 }, 0]));
         }
         let mut row = sample::row(sample::cgroup("/build"), &[(Field::CpuNs, 200 * MS)]);
         tasks.describe(&mut row);
-        let listed = row.details.processes.iter().map(|it| (it.pid, &*it.comm, it.cpu_ns / MS));
+        let listed = row
+            .details
+            .processes
+            .iter()
+            .map(|process| (process.pid, &*process.comm, process.cpu_ns / MS));
         assert_eq!(Vec::from_iter(listed), [(None, "cc", 125), (Some(7), "cc", 9)]);
     }
 }

@@ -170,7 +170,7 @@ fn a_wait_is_blamed_on_its_own_workload_a_neighbour_or_nobody() {
     host.accounts.sample(&host.tree, CgroupId(2), &weighted, 100);
     let rows = host.close();
     assert_eq!(Field::BLAME.map(|cause| rows[1].usage.get(cause)), [1, 0, 24, 32].map(Some));
-    let culprits = rows[1].culprits.iter().map(|it| (&it.workload.key, it.wait_ns));
+    let culprits = rows[1].culprits.iter().map(|culprit| (&culprit.workload.key, culprit.wait_ns));
     assert_eq!(Vec::from_iter(culprits), [(&Key::Cgroup("/batch".into()), 6)]);
     assert_eq!(rows[0].usage.get(Field::CausedNs), Some(6));
 }
@@ -186,7 +186,7 @@ fn a_wait_in_progress_has_its_causes_and_is_not_charged_twice() {
         ..bytemuck::Zeroable::zeroed()
     };
     let parts = |row: &Row| {
-        let named_ns = row.culprits.iter().map(|it| it.wait_ns).sum();
+        let named_ns = row.culprits.iter().map(|culprit| culprit.wait_ns).sum();
         [row.usage.wait_ns(), row.usage.or_zero(Field::BlameThrottledNs), named_ns]
     };
     host.accounts.discount_waiting(CgroupId(1), &[waiting(1000, 0)]);
@@ -217,7 +217,8 @@ fn each_task_in_a_wait_counts_by_its_time_that_was_not_throttled() {
     let tasks = [waiting(2, 1024, 768), waiting(3, 512, 0)];
     host.accounts.charge_waiting(&host.tree, CgroupId(1), &tasks, 0);
     let rows = host.close();
-    let culprits = rows[0].culprits.iter().map(|it| (&*it.workload.name, it.wait_ns));
+    let culprits =
+        rows[0].culprits.iter().map(|culprit| (&*culprit.workload.name, culprit.wait_ns));
     assert_eq!(Vec::from_iter(culprits), [("b", 512), ("a", 256), ("c", 128)]);
 }
 
@@ -264,7 +265,9 @@ proptest! {
         steps in prop::collection::vec((0..1_000_u64, any::<bool>(), any::<bool>()), 1..50),
     ) {
         let mut host = FakeHost::new(10, 0);
-        let (mut passed_ns, mut waiting_ns, mut reported_ns) = (0, 0, 0);
+        let mut passed_ns = 0;
+        let mut waiting_ns = 0;
+        let mut reported_ns = 0;
         for (more_ns, ends, seen) in steps {
             passed_ns += more_ns;
             waiting_ns += more_ns;
@@ -296,7 +299,7 @@ proptest! {
             host.remove(id);
         }
         reported_ns += sum(host.close());
-        prop_assert_eq!(reported_ns, lives.iter().map(|life| life.0).sum::<u64>());
+        prop_assert_eq!(reported_ns, lives.iter().map(|(cpu_ns, ..)| cpu_ns).sum::<u64>());
         prop_assert!(host.accounts.workloads() <= 1, "only the root can remain");
     }
 }

@@ -8,9 +8,9 @@ use super::blame::Samples;
 
 #[derive(Default)]
 pub struct Unreported {
-    /// From the interval in progress.
+    /// The usage in the interval in progress.
     pub current: Delta,
-    /// From earlier intervals.
+    /// The usage in earlier intervals, and the span that covers them.
     pub late: Option<Box<(Span, Delta)>>,
 }
 
@@ -37,10 +37,13 @@ impl Unreported {
 
     pub fn add(&mut self, other: Self) {
         self.current.add(other.current);
-        other.late.into_iter().for_each(|late| self.add_late(late.0, late.1));
+        if let Some(late) = other.late {
+            let (span, delta) = *late;
+            self.add_late(span, delta);
+        }
     }
 
-    /// The interval `span` has ended, and this is still deferred.
+    /// Makes the current usage late, since the interval `span` has ended without a row for it.
     pub fn defer(&mut self, span: Span) {
         if self.current.usage.is_active() {
             let current = std::mem::take(&mut self.current);
@@ -50,8 +53,9 @@ impl Unreported {
 
     fn add_late(&mut self, span: Span, delta: Delta) {
         let late = self.late.get_or_insert_with(|| (span, Delta::default()).into());
-        late.0 = late.0.union(span);
-        late.1.add(delta);
+        let (late_span, late_delta) = &mut **late;
+        *late_span = late_span.union(span);
+        late_delta.add(delta);
     }
 }
 

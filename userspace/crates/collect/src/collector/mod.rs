@@ -10,7 +10,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cgmeter_abi::stalls::SumKey;
 use cgmeter_events::Selection;
 use cgmeter_model::{
     Cost, Health, Interval, Key, Row, Schema, Span, Usage, V1Controllers, Workload,
@@ -20,18 +19,12 @@ use log::{Level, debug, info, log, warn};
 use self::error_log::ErrorLog;
 use self::timeline::Timeline;
 use self::workloads::Workloads;
-use crate::accounting::{Policy, Tasks};
-use crate::observers::drops::{DropContext, DropWatch};
-use crate::observers::frozen::FrozenCounters;
-use crate::observers::host_totals::HostWatch;
+use crate::accounting::Policy;
+use crate::observers::drops::DropContext;
 use crate::observers::hybrid::HybridWatch;
-use crate::observers::interrupts::InterruptWatch;
-use crate::observers::look::{self, Look, LookPolicy};
-use crate::observers::notes::{self, Limitation, Notes, uncountable_events};
-use crate::observers::oom_kills::OomKills;
-use crate::observers::progress::{self, ProgressTurns};
-use crate::observers::quotas::Quotas;
-use crate::observers::stalls::{self, Stalls};
+use crate::observers::look::{self, LookPolicy};
+use crate::observers::notes::{self, Limitation, uncountable_events};
+use crate::observers::{Observers, progress};
 use crate::probe::{self, BoxReadings, Packages, Probe, host, mono_ns};
 use crate::sources::SourceSettings;
 use crate::sources::cgroupfs::CgroupFs;
@@ -68,28 +61,12 @@ pub struct Collector {
     schema: Arc<Schema>,
     v1_controllers: V1Controllers,
     workloads: Workloads,
+    packages: Packages,
     observers: Observers,
     timeline: Timeline,
     errors: ErrorLog,
     /// Whether an interval has ended since free memory was last returned to the kernel.
     needs_trim: bool,
-}
-
-/// Every observer. They know nothing of each other: what one needs of another is passed below.
-struct Observers {
-    packages: Packages,
-    quotas: Quotas,
-    stalls: Stalls,
-    oom_kills: OomKills,
-    interrupts: InterruptWatch,
-    look: Look,
-    progress: ProgressTurns,
-    frozen: FrozenCounters,
-    host: HostWatch,
-    /// `None` unless we follow cgroup2 on a host that also mounts version 1.
-    hybrid: Option<HybridWatch>,
-    drops: DropWatch,
-    notes: Notes,
 }
 
 /// Starting, and what the commands ask before they hand the collector to its thread.
@@ -109,20 +86,15 @@ impl Collector {
         })?;
         probe.track(ROOT);
         let cgroupfs = CgroupFs::new(&hierarchy);
-        let observers = Observers {
-            packages: Packages::start(&settings.selection.plan, &probe.abilities.uncountable),
-            quotas: Quotas::new(cgroupfs.cpu.clone()),
-            stalls: Stalls::new(mono_ns()),
-            oom_kills: OomKills::new(cgroupfs.memory.clone()),
-            interrupts: InterruptWatch::new(probe.abilities.kernel),
-            look: Look::new(settings.looks, cgroupfs.clone(), &settings.sysfs_root),
-            progress: ProgressTurns::new(settings.looks, &settings.sysfs_root),
-            frozen: FrozenCounters::default(),
-            host: HostWatch::default(),
-            hybrid: HybridWatch::of(&hierarchy),
-            drops: DropWatch::default(),
-            notes: Notes::new(&settings.sysfs_root, &host::isolated_cpus(), &settings.quiet_cpus),
-        };
+        let packages = Packages::start(&settings.selection.plan, &probe.abilities.uncountable);
+        let observers = Observers::new(
+            &probe,
+            &hierarchy,
+            &cgroupfs,
+            settings.looks,
+            &settings.sysfs_root,
+            &settings.quiet_cpus,
+        );
         let reports_cost = settings.reports_cost;
         let mut collector = Self {
             selection: settings.selection.clone(),
@@ -130,6 +102,7 @@ impl Collector {
             v1_controllers: cgroupfs.v1_controllers(),
             workloads: Workloads::new(settings, hierarchy, &probe)?,
             probe,
+            packages,
             observers,
             timeline: Timeline::new(),
             errors: ErrorLog::default(),
@@ -161,8 +134,8 @@ impl Collector {
 
     /// What happened before these readings belongs to no interval, and nor does its blame.
     fn take_baselines(&mut self) -> Result<()> {
-        let Self { probe, workloads, observers, .. } = self;
-        observers.packages.usages(observers.packages.read(), 0);
+        let Self { probe, workloads, packages, observers, .. } = self;
+        packages.usages(packages.read(), 0);
         let baseline = probe.read()?;
         probe.samples();
         probe.sums();
@@ -234,7 +207,9 @@ impl Collector {
     pub(crate) fn housekeeping(&mut self) {
         self.rescan_if_stale();
         self.take_samples();
-        self.begin_look_if_due();
+        if self.observers.claim_look(mono_ns()) {
+            self.begin_look();
+        }
         self.begin_progress_turn_if_due();
         self.workloads.retire_removed(&mut self.probe, mono_ns().saturating_sub(GRACE_NS));
         // By now the outputs have freed the last interval, and the workloads that ended in it.
@@ -253,37 +228,10 @@ impl Collector {
         let sums = self.probe.sums();
         self.follow_changes();
         let now_ns = mono_ns();
-        self.charge_sums(sums, now_ns);
         let Workloads { tree, accounts, .. } = &mut self.workloads;
+        self.observers.charge_sums(&self.probe, tree, accounts, sums, now_ns);
         for (id, holders) in samples {
             accounts.sample(tree, id, &holders, now_ns);
-        }
-    }
-
-    /// Gives each of the kernel's sums to whoever follows its kind. A look in progress sees them all.
-    fn charge_sums(&mut self, sums: Vec<(SumKey, [u64; 2])>, now_ns: u64) {
-        let Workloads { tree, accounts, .. } = &mut self.workloads;
-        let Observers { look, stalls, oom_kills, progress, .. } = &mut self.observers;
-        for (sum, amounts @ [amount, count]) in sums {
-            look.observe(tree, sum, amounts);
-            match sum.kind {
-                SumKey::EXITED => {
-                    let tasks = Tasks::exited(sum.detail, sum.words, amounts);
-                    accounts.add_tasks(tree, sum.cgroup, tasks, now_ns);
-                }
-                SumKey::LONGEST_WAIT => {
-                    accounts.add_tasks(tree, sum.cgroup, Tasks::waited(amount), now_ns);
-                }
-                SumKey::WAKEUPS if self.probe.progress.is_ok() => {
-                    progress.observe_wakeups(tree, sum, count);
-                }
-                SumKey::KILLED_AT => oom_kills.observe(tree, sum),
-                _ => {
-                    if let Some(usage) = stalls.observe(tree, sum, amounts) {
-                        accounts.charge(tree, sum.cgroup, usage, now_ns);
-                    }
-                }
-            }
         }
     }
 
@@ -324,19 +272,6 @@ impl Collector {
         self.errors.report(err);
     }
 
-    /// The probe, for the steps that concern nothing else: rotating counters and flushing after moves.
-    pub(crate) fn probe(&self) -> &Probe {
-        &self.probe
-    }
-
-    pub(crate) fn rotate_counters(&mut self) {
-        self.probe.rotate();
-    }
-
-    pub(crate) fn flush_moved(&mut self) {
-        self.probe.flush_moved();
-    }
-
     /// Sets whether there is too little time to give every counter group a turn in each interval.
     pub(crate) fn set_rotation_is_slow(&mut self, is_slow: bool) {
         self.observers.notes.rotation_is_slow = is_slow;
@@ -353,67 +288,25 @@ impl Collector {
         self.observers.look.is_on()
     }
 
-    fn begin_look_if_due(&mut self) {
-        let Observers { look, stalls, interrupts, progress, .. } = &mut self.observers;
-        let now_ns = mono_ns();
-        stalls.episodes.check(now_ns);
-        let wants_softirqs = interrupts.take_wants_look() && !look.has_fresh_softirqs(now_ns);
-        if !look.may_begin() {
-            return;
-        }
-        if stalls.episodes.take_look(now_ns, wants_softirqs || progress.wants_look()) {
-            self.begin_look();
-        }
-    }
-
     fn begin_look(&mut self) {
         debug!("taking a closer look");
-        let Observers { look, stalls, .. } = &mut self.observers;
-        if self.errors.check(self.probe.begin_look()).is_some() {
-            look.begin(mono_ns());
-            look.take_baselines(&stalls.episodes);
-        }
+        self.errors.check(self.observers.begin_look(&mut self.probe));
     }
 
     /// Takes a sample, and ends the look if its time is up. Returns how long to wait before the next call.
     pub(crate) fn continue_look(&mut self) -> Duration {
         let step_began_ns = mono_ns();
         self.take_samples();
-        let sampled = self.sample_stacks();
-        self.errors.check(sampled);
-        let Observers { look, stalls, .. } = &mut self.observers;
-        look.take_baselines(&stalls.episodes);
+        let Workloads { tree, accounts, .. } = &mut self.workloads;
+        self.errors.check(self.observers.sample_stacks(&mut self.probe, tree, accounts));
+        self.observers.take_look_baselines();
         let pause = look::pause_after(Duration::from_nanos(mono_ns() - step_began_ns));
-        match look.time_left(mono_ns()) {
-            Some(Duration::ZERO) => self.end_look(),
+        match self.observers.look.time_left(mono_ns()) {
+            Some(Duration::ZERO) => self.observers.end_look(&mut self.probe, tree),
             Some(time_left) => return pause.min(time_left),
             None => {}
         }
         pause
-    }
-
-    fn sample_stacks(&mut self) -> Result<()> {
-        let look = &mut self.observers.look;
-        let Some(pass) = look.plan_stack_pass(mono_ns()) else { return Ok(()) };
-        let tasks = self.probe.sample_stacks(pass.includes_all_tasks)?;
-        let Workloads { tree, accounts, .. } = &mut self.workloads;
-        let function_at = |address| self.probe.function_at(address).map(str::to_owned);
-        let async_io_stalls = look.observe_stacks(pass, &tasks, function_at, tree, accounts)?;
-        self.charge_sums(async_io_stalls, pass.mono_ns);
-        Ok(())
-    }
-
-    /// Explains the stalls by what the look saw. If looks are continuous, the next begins at once.
-    fn end_look(&mut self) {
-        let Observers { look, stalls, progress, .. } = &mut self.observers;
-        if !look.is_continuous() {
-            self.probe.end_look();
-            progress.judge_wakeups(look.age_ns(mono_ns()));
-            progress.forget_wakeups();
-        }
-        look.explain(&self.workloads.tree, &mut stalls.episodes, mono_ns());
-        look.end(mono_ns());
-        look.take_baselines(&stalls.episodes);
     }
 
     pub(crate) fn is_sampling_progress(&self) -> bool {
@@ -466,28 +359,20 @@ impl Collector {
         let now_ns = reading.mono_ns;
         let elapsed_ns = now_ns - self.timeline.last_read_mono_ns;
         let Workloads { tree, accounts, .. } = &mut self.workloads;
-        let Observers { progress, interrupts, .. } = &mut self.observers;
         for (id, delta) in reading.deltas {
             accounts.charge(tree, id, delta, now_ns);
         }
         for (id, tasks) in reading.waiting {
             accounts.charge_waiting(tree, id, &tasks, now_ns);
         }
-        if self.probe.progress.is_ok() {
-            progress.observe_load(tree, &reading.active, self.probe.switches_by_cpu(), elapsed_ns);
-        }
-        let cpu_deltas = interrupts.cpu_deltas(host::cpu_times());
-        for (id, usage) in interrupts.observe(tree, &cpu_deltas, &reading.active, elapsed_ns) {
-            accounts.charge(tree, id, usage, now_ns);
-        }
-        let mut tasks = reading.active;
-        tasks.sort_unstable_by_key(|task| task.cgroup);
-        for of_one_cgroup in tasks.chunk_by(|a, b| a.cgroup == b.cgroup) {
-            let mut living = Tasks::living(of_one_cgroup, self.probe.cpu_count() as u32);
-            living.wait_under_steal_ns =
-                crate::accounting::interrupts::wait_under_steal_ns(&cpu_deltas, of_one_cgroup, elapsed_ns);
-            accounts.add_tasks(tree, of_one_cgroup[0].cgroup, living, now_ns);
-        }
+        self.observers.charge_tasks(
+            &self.probe,
+            tree,
+            accounts,
+            reading.active,
+            elapsed_ns,
+            now_ns,
+        );
         self.take_samples();
         self.timeline.last_read_mono_ns = now_ns;
         Ok(now_ns)
@@ -497,7 +382,7 @@ impl Collector {
     /// interval goes on.
     pub fn end_interval(&mut self, last: bool) -> Result<Interval> {
         // The packages come first: the interval ends as the probe's reading begins, and that can take long.
-        let packages = self.observers.packages.read();
+        let packages = self.packages.read();
         let end_mono_ns = self.read_probe()?;
         Ok(self.close_interval(packages, end_mono_ns, last))
     }
@@ -512,7 +397,7 @@ impl Collector {
 
     fn close_interval(&mut self, packages: BoxReadings, end_mono_ns: u64, last: bool) -> Interval {
         let span = Span { start_mono_ns: self.timeline.interval_start_mono_ns, end_mono_ns };
-        let packages = self.observers.packages.usages(packages, end_mono_ns - span.start_mono_ns);
+        let packages = self.packages.usages(packages, end_mono_ns - span.start_mono_ns);
         self.finish_charging(end_mono_ns, last);
 
         let mut busy = self.workloads.accounts.take_busy();
@@ -525,7 +410,7 @@ impl Collector {
         let now_ns = if last { u64::MAX } else { end_mono_ns };
         let Workloads { tree, accounts, .. } = &mut self.workloads;
         let [mut rows, mut late_rows] = accounts.close(tree, &frozen, span, now_ns);
-        self.add_observations(&mut rows, &mut late_rows, span, now_ns);
+        self.observers.add_to_rows(&mut rows, &mut late_rows, span, now_ns);
         for row in rows.iter_mut().chain(&mut late_rows) {
             self.selection.plan.limit_to_own_cores(&mut row.usage);
         }
@@ -542,8 +427,7 @@ impl Collector {
     /// Brings in all that belongs to the interval and is not part of the probe's reading.
     fn finish_charging(&mut self, end_mono_ns: u64, last: bool) {
         self.workloads.charge_sources(end_mono_ns, last);
-        let Observers { look, stalls, .. } = &mut self.observers;
-        look.explain(&self.workloads.tree, &mut stalls.episodes, mono_ns());
+        self.observers.explain_stalls(&self.workloads.tree);
         self.continue_progress_turn(last);
         let removed_by_ns = if last { u64::MAX } else { end_mono_ns.saturating_sub(GRACE_NS) };
         self.workloads.retire_removed(&mut self.probe, removed_by_ns);
@@ -552,35 +436,6 @@ impl Collector {
             self.watch_v1();
         }
         self.report_probe_errors();
-    }
-
-    /// Lets each observer add what it saw in the interval `span` to the rows.
-    fn add_observations(
-        &mut self,
-        rows: &mut [Row],
-        late_rows: &mut [Row],
-        span: Span,
-        now_ns: u64,
-    ) {
-        let Observers { quotas, stalls, oom_kills, interrupts, look, progress, notes, .. } =
-            &mut self.observers;
-        notes.has_unnamed_pod = rows.iter().any(|row| row.workload.lacks_pod_name());
-        quotas.add_throttling(rows, late_rows);
-
-        let causes = stalls.end_interval(span, mono_ns());
-        let softirqs = look.softirqs(mono_ns());
-        for row in rows.iter_mut().chain(late_rows).filter(|row| stalls::is_stalled_or_killed(row))
-        {
-            causes.explain(row, now_ns);
-            interrupts.explain(row, softirqs);
-            oom_kills.explain(row);
-        }
-        oom_kills.end_interval();
-        interrupts.end_interval();
-
-        look.add_sleeps(rows, now_ns, mono_ns());
-        quotas.explain(rows, span);
-        progress.add_slowdowns(rows, now_ns, mono_ns());
     }
 
     /// Describes how the measuring went in the interval `span`, and logs any note that is new.

@@ -2,8 +2,8 @@
 //! interval's rows or to its health.
 //!
 //! An observer knows nothing of the collector. It is handed the cgroup tree, a reading and the time,
-//! so a test can drive it with no kernel. To add one, give it a field in the collector's `Observers`,
-//! feed it in `charge_sums` or `read_probe`, and let it write to the rows in `add_observations`.
+//! so a test can drive it with no kernel. To add one, give it a field in [`Observers`], feed it in
+//! `charge_sums` or `charge_tasks`, and let it write to the rows in `add_to_rows`.
 
 pub mod drops;
 pub mod frozen;
@@ -16,10 +16,12 @@ pub mod oom_kills;
 pub mod progress;
 pub mod quotas;
 pub mod stalls;
+mod wiring;
 
 use cgmeter_abi::CgroupId;
 use cgmeter_model::{Key, Row};
 
+pub use self::wiring::Observers;
 use crate::workload::{Cgroup, Tree};
 
 /// Looks up a cgroup, unless the filter excludes it.

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use cgmeter_abi::CgroupId;
 use cgmeter_model::Field::{self, *};
-use cgmeter_model::Usage;
+use cgmeter_model::{CgroupPath, Usage};
 
 use super::cgroupfs::CgroupFs;
 use super::disks::Disks;
@@ -49,7 +49,7 @@ impl CgroupSource {
         }
     }
 
-    /// Returns what the host lacks. `has_counts` is whether the block programs run.
+    /// Adds to each subtree's usage, and returns what the host lacks. `has_counts` is whether the block programs run.
     pub fn read(&mut self, subtrees: &mut Subtrees, has_counts: bool) -> Option<String> {
         // Files move while we read. Taking a parent's baseline after its children's, and
         // later its readings before theirs, never shows it work that was theirs.
@@ -59,27 +59,28 @@ impl CgroupSource {
         if is_baseline {
             order.reverse();
         }
-        for (at, subtree) in order.into_iter().map(|at| (at, &subtrees.list[at])) {
+        for position in order {
+            let subtree = &subtrees.list[position];
             // What is excluded is read only to be subtracted from what encloses it.
             if !subtree.is_removed && (subtree.included || subtree.parent.is_some()) {
-                deltas[at] = self.deltas(subtree, has_counts);
+                deltas[position] = self.deltas(subtree, has_counts);
             }
         }
 
         let mut rss_below = vec![0_u64; deltas.len()];
-        for at in (0..deltas.len()).rev() {
-            for (field, amount) in deltas[at].iter() {
-                let mut above =
-                    std::iter::successors(subtrees.list[at].parent, |at| subtrees.list[*at].parent);
-                match above.find(|above| deltas[*above].get(field).is_some()) {
-                    Some(above) if field == RssBytes => rss_below[above] += amount,
-                    Some(above) => {
-                        self.state(&subtrees.list[above]).to_subtract.increase(field, amount)
-                    }
-                    None => {}
+        for position in (0..deltas.len()).rev() {
+            for (field, amount) in deltas[position].iter() {
+                let parent_of = |child: &usize| subtrees.list[*child].parent;
+                let mut ancestors = std::iter::successors(parent_of(&position), parent_of);
+                let has_field = |ancestor: &usize| deltas[*ancestor].get(field).is_some();
+                let Some(ancestor) = ancestors.find(has_field) else { continue };
+                if field == RssBytes {
+                    rss_below[ancestor] += amount;
+                } else {
+                    self.state(&subtrees.list[ancestor]).to_subtract.increase(field, amount);
                 }
             }
-            self.fill_usage(&mut subtrees.list[at], &deltas[at], rss_below[at]);
+            self.fill_usage(&mut subtrees.list[position], &deltas[position], rss_below[position]);
         }
         self.lacks()
     }
@@ -92,14 +93,14 @@ impl CgroupSource {
         }
         let Some(cgroup) = tree.get(id) else { return };
         let ancestor = if cgroup.owner == id { cgroup.parent } else { Some(cgroup.owner) };
-        let Some((ancestor, its_cgroup)) = ancestor.and_then(|ancestor| tree.owner(ancestor))
+        let Some((ancestor, ancestor_cgroup)) = ancestor.and_then(|ancestor| tree.owner(ancestor))
         else {
             return;
         };
         let state = self
             .states
             .entry(ancestor)
-            .or_insert_with(|| SubtreeState::new(its_cgroup.made_mono_ns.is_some()));
+            .or_insert_with(|| SubtreeState::new(ancestor_cgroup.made_mono_ns.is_some()));
         if cgroup.owner == id || !cgroup.included {
             state.has_had_children = true;
             return;
@@ -107,7 +108,9 @@ impl CgroupSource {
         state
             .from_removed
             .add(&usage.iter().filter(|(field, _)| REQUESTS.contains(field)).collect());
-        REQUESTS.iter().for_each(|field| usage.set(*field, None));
+        for field in REQUESTS {
+            usage.set(field, None);
+        }
     }
 
     /// The deltas of a subtree's files since the last reading, and their gauges.
@@ -133,7 +136,9 @@ impl CgroupSource {
         let state = self.state(subtree);
         state.has_had_children = has_had_children;
         if subtree.has_children {
-            Field::PRESSURE.iter().for_each(|field| state.last.set(*field, None));
+            for field in Field::PRESSURE.iter() {
+                state.last.set(*field, None);
+            }
         }
         let mut deltas = Usage::default();
         for (field, total) in totals.iter() {
@@ -181,23 +186,26 @@ impl CgroupSource {
     }
 
     fn lacks(&self) -> Option<String> {
-        let (root, mut totals) = (cgmeter_model::CgroupPath::root(), Usage::default());
-        let lacks = [
-            self.cgroupfs.memory.read_totals(&root, &mut totals).is_none().then_some(
+        let root = CgroupPath::root();
+        let mut totals = Usage::default();
+        let mut lacks = Vec::new();
+        if self.cgroupfs.memory.read_totals(&root, &mut totals).is_none() {
+            lacks.push(
                 "there is no memory controller; mount it, and boot without `cgroup_disable=memory`",
-            ),
-            self.cgroupfs.pressure.read_totals(&root, &mut totals).is_none().then_some(
+            );
+        }
+        if self.cgroupfs.pressure.read_totals(&root, &mut totals).is_none() {
+            lacks.push(
                 "pressure stall times need cgroup2, CONFIG_PSI=y and, on some kernels, booting \
                  with `psi=1`",
-            ),
-        ];
-        let lacks: Vec<_> = lacks.into_iter().flatten().collect();
-        (!lacks.is_empty()).then(|| lacks.join("; "))
+            );
+        }
+        if lacks.is_empty() { None } else { Some(lacks.join("; ")) }
     }
 }
 
 impl SubtreeState {
-    /// The files of a cgroup that was made after we started are ours from zero.
+    /// The files of a cgroup that was made after we started count from zero.
     fn new(is_new: bool) -> Self {
         let zeros =
             Field::ALL.iter().filter(|field| is_new && !field.is_gauge()).map(|field| (*field, 0));
@@ -227,7 +235,9 @@ mod tests {
         fn read(&mut self, written: &[(&str, &str)], counted: &[(usize, u64)]) -> Vec<Usage> {
             files::write(self.dir.path(), written);
             let mut subtrees = Subtrees::of(&self.tree);
-            counted.iter().for_each(|&(at, reads)| subtrees.list[at].usage.set(Reads, reads));
+            for &(position, reads) in counted {
+                subtrees.list[position].usage.set(Reads, reads);
+            }
             self.source.read(&mut subtrees, !counted.is_empty());
             subtrees.list.into_iter().map(|subtree| subtree.usage).collect()
         }
@@ -295,7 +305,9 @@ mod tests {
             let (parent, child) = (stat(parent), stat(child));
             let written = [("a/memory.stat", &*parent), ("a/no-files/b/memory.stat", &*child)];
             let usage = host.read(&written, &[]);
-            [1, 3].map(|at| (usage[at].get(MinorFaults), usage[at].get(RssBytes).unwrap()))
+            [1, 3].map(|position| {
+                (usage[position].get(MinorFaults), usage[position].get(RssBytes).unwrap())
+            })
         };
         assert_eq!(faults(1000, 900), [(None, 100), (None, 900)]);
         assert_eq!(faults(1050, 970), [(Some(0), 80), (Some(70), 970)]);

@@ -24,9 +24,9 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn start(settings: &SourceSettings, config: &Config, max_cgroups: u32) -> Self {
-        let on = |source| settings.enabled.contains(&source);
+        let is_on = |source| settings.enabled.contains(&source);
         // Whatever the sources, the list of tasks shows which cgroups have tasks.
-        let wanted = Wanted { tasks: on(Source::Tasks), block: on(Source::Block) };
+        let wanted = Wanted { tasks: is_on(Source::Tasks), block: is_on(Source::Block) };
         Self {
             wanted,
             probe: UsageProbe::start(config, wanted, max_cgroups).map_err(|err| format!("{err:#}")),
@@ -37,17 +37,18 @@ impl Kernel {
         }
     }
 
-    /// Fails if the tasks cannot be listed.
+    /// Gives each subtree its tasks and its usage. Fails if the tasks cannot be listed.
     pub fn read(&mut self, subtrees: &mut Subtrees, statuses: &mut Statuses) -> Result<(), String> {
-        let list_tasks = self
-            .with_probe(UsageProbe::list_tasks)
-            .map(|list_tasks| subtrees.add_tasks(list_tasks));
+        let listing =
+            self.with_probe(UsageProbe::list_tasks).map(|tasks| subtrees.add_tasks(tasks));
         self.no_delays = self.why_no_delays();
         let deltas = self.with_probe(UsageProbe::read);
 
         if self.times_requests() {
-            let inhabited = subtrees.list.iter_mut().filter(|subtree| subtree.has_tasks);
-            inhabited.for_each(|subtree| subtree.usage.add(&self.usage(&SourceTotals::default())));
+            // A subtree that has tasks and made no requests gets zeros, since they were measured.
+            for subtree in subtrees.list.iter_mut().filter(|subtree| subtree.has_tasks) {
+                subtree.usage.add(&self.usage(&SourceTotals::default()));
+            }
         }
         let mut lacks_delays = false;
         for (id, delta) in deltas.iter().flatten() {
@@ -60,29 +61,32 @@ impl Kernel {
                 subtree.usage.add(&usage);
             } else {
                 subtrees.unattributed.add(&usage);
-                // I/O can outlive its cgroup, and then makes it new totals.
+                // I/O can outlive its cgroup, and the kernel then makes new totals for that cgroup.
                 if *id != CgroupId::UNATTRIBUTED {
                     subtrees.unattributed.add(&self.retire(*id));
                 }
             }
         }
 
-        let read = deltas.map(drop);
+        let reading = deltas.map(drop);
         let [exits, completions] = self.probe.as_ref().map(UsageProbe::skipped).unwrap_or_default();
         if self.wanted.tasks {
             let lack = self.no_delays.or(lacks_delays.then_some(
                 "tasks that began before kernel.task_delayacct was set have no delays; restart \
                  them, or boot with `delayacct`",
             ));
-            let outcome = list_tasks.clone().and(read.clone()).map(|()| lack.map(str::to_owned));
+            let outcome = listing.clone().and(reading.clone()).map(|()| lack.map(str::to_owned));
             statuses.set(Source::Tasks, outcome).dropped = self.missed_exits + exits;
         }
         if self.wanted.block {
             let refused = self.probe.as_ref().ok().and_then(|probe| probe.block_error.clone());
-            let outcome = refused.map_or(read.map(|()| None), Err);
+            let outcome = match refused {
+                Some(why) => Err(why),
+                None => reading.map(|()| None),
+            };
             statuses.set(Source::Block, outcome).dropped = self.untimed_requests + completions;
         }
-        list_tasks.map_err(|why| format!("it needs the list of tasks, but {why}"))
+        listing.map_err(|why| format!("it needs the list of tasks, but {why}"))
     }
 
     pub fn retire(&mut self, id: CgroupId) -> Usage {

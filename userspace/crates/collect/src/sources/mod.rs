@@ -20,8 +20,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use cgmeter_abi::{CgroupId, Config};
-use cgmeter_model::{Field, Usage};
-use cgmeter_model::{Source, SourceStatus};
+use cgmeter_model::{Field, Source, SourceStatus, Usage};
 
 use self::cgroup::CgroupSource;
 use self::cgroupfs::CgroupFs;
@@ -42,7 +41,7 @@ pub struct SourceSettings {
     pub enabled: Vec<Source>,
     pub proc_root: PathBuf,
     pub sysfs_root: PathBuf,
-    /// Tried in order.
+    /// The sockets are tried in this order.
     pub libvirt_sockets: Vec<PathBuf>,
     pub resctrl_root: PathBuf,
     pub resctrl_create: bool,
@@ -60,21 +59,24 @@ pub struct Sources {
 }
 
 impl Sources {
-    /// `None` if no source is enabled. The first [`read`](Self::read) is the baseline.
+    /// Returns `None` if no source is enabled. The first [`read`](Self::read) is the baseline.
     pub fn start(
         settings: &SourceSettings,
         hierarchy: &Hierarchy,
         config: &Config,
         max_cgroups: u32,
     ) -> Option<Self> {
-        let on = |source| settings.enabled.contains(&source);
-        (!settings.enabled.is_empty()).then(|| Self {
+        if settings.enabled.is_empty() {
+            return None;
+        }
+        let is_on = |source| settings.enabled.contains(&source);
+        Some(Self {
             kernel: Kernel::start(settings, config, max_cgroups),
-            cgroup: on(Source::Cgroup)
+            cgroup: is_on(Source::Cgroup)
                 .then(|| CgroupSource::new(CgroupFs::new(hierarchy), &settings.sysfs_root)),
-            network: on(Source::Network).then(|| Network::new(&settings.proc_root)),
-            libvirt: on(Source::Libvirt).then(|| Libvirt::new(settings)),
-            resctrl: on(Source::Resctrl).then(|| Resctrl::new(settings)),
+            network: is_on(Source::Network).then(|| Network::new(&settings.proc_root)),
+            libvirt: is_on(Source::Libvirt).then(|| Libvirt::new(settings)),
+            resctrl: is_on(Source::Resctrl).then(|| Resctrl::new(settings)),
             statuses: Statuses::default(),
         })
     }
@@ -83,18 +85,18 @@ impl Sources {
     /// has tasks or did something.
     pub fn read(&mut self, tree: &Tree, mono_ns: u64, last: bool) -> Vec<(CgroupId, Usage)> {
         let mut subtrees = Subtrees::of(tree);
-        let list_tasks = self.kernel.read(&mut subtrees, &mut self.statuses);
+        let listing = self.kernel.read(&mut subtrees, &mut self.statuses);
         if let Some(cgroup) = &mut self.cgroup {
-            self.statuses
-                .set(Source::Cgroup, Ok(cgroup.read(&mut subtrees, self.kernel.times_requests())));
+            let lack = cgroup.read(&mut subtrees, self.kernel.times_requests());
+            self.statuses.set(Source::Cgroup, Ok(lack));
         }
         if let Some(network) = &mut self.network {
-            let read = list_tasks.clone().and_then(|()| network.read(&mut subtrees, mono_ns));
-            self.statuses.set(Source::Network, read);
+            let outcome = listing.clone().and_then(|()| network.read(&mut subtrees, mono_ns));
+            self.statuses.set(Source::Network, outcome);
         }
         if let Some(resctrl) = &mut self.resctrl {
-            self.statuses
-                .set(Source::Resctrl, list_tasks.and_then(|()| resctrl.read(&mut subtrees)));
+            let outcome = listing.and_then(|()| resctrl.read(&mut subtrees));
+            self.statuses.set(Source::Resctrl, outcome);
         }
         if let Some(libvirt) = &mut self.libvirt {
             let is_counted =
@@ -113,7 +115,10 @@ impl Sources {
         }
         let domain = tree.get(id).and_then(|cgroup| libvirt::domain_of(&cgroup.path));
         if self.libvirt.is_some() && domain.is_some() {
-            Field::DISK.iter().for_each(|field| usage.set(*field, None));
+            // A VM's disk fields are its guest's view, which libvirt gives.
+            for field in Field::DISK.iter() {
+                usage.set(*field, None);
+            }
         }
         if usage.has_advanced() { usage } else { Usage::default() }
     }

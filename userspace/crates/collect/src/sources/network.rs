@@ -13,7 +13,7 @@ use super::files;
 use super::status::ReadOutcome;
 use super::subtrees::{Subtree, Subtrees};
 
-/// `kthreadd`, which is always in the host's namespace.
+/// The pid of `kthreadd`, which is always in the host's namespace.
 const HOST_TASK: u32 = 2;
 
 /// Where each of a guest's columns is among its tap's: what one receives, the other has
@@ -33,7 +33,9 @@ pub struct Network {
     /// The inode numbers of namespaces that are kept by a mount, as `ip netns` does, and
     /// so may have had traffic that we did not see. `None` until the baseline is taken.
     dormant: Option<HashSet<u64>>,
+    /// The inode number of each namespace in `last`, by its cookie.
     inodes: HashMap<u64, u64>,
+    /// The tap devices of each emulator, by its subtree and pid.
     taps: HashMap<(CgroupId, u32), Taps>,
 }
 
@@ -45,8 +47,13 @@ struct Taps {
 
 impl Network {
     pub fn new(proc_root: &Path) -> Self {
-        let (last, inodes, taps) = Default::default();
-        Self { proc_root: proc_root.to_owned(), last, dormant: None, inodes, taps }
+        Self {
+            proc_root: proc_root.to_owned(),
+            last: HashMap::new(),
+            dormant: None,
+            inodes: HashMap::new(),
+            taps: HashMap::new(),
+        }
     }
 
     pub fn read(&mut self, subtrees: &mut Subtrees, mono_ns: u64) -> ReadOutcome {
@@ -62,9 +69,10 @@ impl Network {
             return Err(unreadable);
         }
 
-        let (mut known, mut is_denied) = (std::mem::take(&mut self.taps), false);
+        let mut known = std::mem::take(&mut self.taps);
+        let mut is_denied = false;
         let mut have_taps = HashSet::new();
-        for (at, subtree) in subtrees.list.iter_mut().enumerate() {
+        for (position, subtree) in subtrees.list.iter_mut().enumerate() {
             for process in emulators(subtree) {
                 let key = (subtree.id, process.tid);
                 let fresh = known.remove(&key).filter(|taps| mono_ns < taps.search_at_mono_ns);
@@ -77,26 +85,34 @@ impl Network {
                 };
                 // A tap is taken out as it is counted. Other processes may hold it too, and its
                 // namespace may be another workload's.
-                let mut interfaces = deltas.get_mut(&process.net_cookie);
-                for delta in taps.names.iter().filter_map(|name| interfaces.as_mut()?.remove(name))
-                {
-                    add_to(subtree, &MIRRORED.map(|column| delta[column]));
+                if let Some(interfaces) = deltas.get_mut(&process.net_cookie) {
+                    for delta in taps.names.iter().filter_map(|name| interfaces.remove(name)) {
+                        add_to(subtree, &MIRRORED.map(|column| delta[column]));
+                    }
                 }
-                have_taps.extend((!taps.names.is_empty()).then_some(at));
+                if !taps.names.is_empty() {
+                    have_taps.insert(position);
+                }
                 self.taps.insert(key, taps);
             }
         }
-        for (at, subtree) in subtrees.list.iter_mut().enumerate() {
+        for (position, subtree) in subtrees.list.iter_mut().enumerate() {
+            if have_taps.contains(&position) {
+                continue;
+            }
             let cookies: HashSet<_> = subtree.tasks.iter().map(|task| task.net_cookie).collect();
-            let is_ours = |cookie: &&u64| owners.get(cookie).is_some_and(|(owner, _)| *owner == at);
-            let ours = cookies.iter().filter(is_ours).filter(|_| !have_taps.contains(&at));
-            for delta in ours.filter_map(|cookie| deltas.get(cookie)).flat_map(HashMap::values) {
-                add_to(subtree, delta);
+            for cookie in cookies {
+                let is_owner = owners.get(&cookie).is_some_and(|(owner, _)| *owner == position);
+                if is_owner && let Some(interfaces) = deltas.get(&cookie) {
+                    for delta in interfaces.values() {
+                        add_to(subtree, delta);
+                    }
+                }
             }
         }
         let remedy =
             "a VM's tap devices cannot be found; grant CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH";
-        Ok(is_denied.then(|| remedy.to_owned()))
+        Ok(if is_denied { Some(remedy.to_owned()) } else { None })
     }
 
     /// Whether a VM's traffic through this device is counted here.
@@ -114,13 +130,15 @@ impl Network {
         self.inodes.insert(task.net_cookie, task.net_inode);
         let is_new = self.dormant.as_mut().is_some_and(|dormant| !dormant.remove(&task.net_inode));
         let before = self.last.insert(task.net_cookie, now.clone());
-        let Some(before) = before.or(is_new.then(Interfaces::new)) else {
+        if before.is_none() && !is_new {
             return Some(Interfaces::new());
-        };
+        }
+        let before = before.unwrap_or_default();
         let delta = |(name, now): (String, Counters)| {
             // Counters that fall are those of a new device with an old name.
-            let lasts = |before: &&Counters| before.iter().zip(&now).all(|(then, now)| then <= now);
-            let before = before.get(&name).filter(lasts).unwrap_or(&[0; 16]);
+            let is_same_device =
+                |before: &&Counters| before.iter().zip(&now).all(|(then, now)| then <= now);
+            let before = before.get(&name).filter(is_same_device).unwrap_or(&[0; 16]);
             (name, std::array::from_fn(|column| now[column] - before[column]))
         };
         Some(now.into_iter().map(delta).collect())
@@ -146,6 +164,7 @@ impl Network {
         self.dormant = Some(mounts.lines().filter_map(inode).filter(was_dormant).collect());
     }
 
+    /// Finds the tap devices among a process's open files.
     fn search(&self, process: &ListedTask, mono_ns: u64) -> std::io::Result<Taps> {
         let dir = self.proc_root.join(process.tid.to_string());
         let mut names = HashSet::new();
@@ -169,8 +188,8 @@ impl Network {
 /// oldest process decides, which in a pod is the sandbox. A runtime's threads visit their
 /// containers' namespaces, and so come last.
 fn owners(subtrees: &Subtrees, host_cookie: u64) -> HashMap<u64, (usize, ListedTask)> {
-    let rank = |at: usize, task: &ListedTask| {
-        let subtree = &subtrees.list[at];
+    let rank = |position: usize, task: &ListedTask| {
+        let subtree = &subtrees.list[position];
         (
             !subtree.included,
             !subtree.is_container_or_vm(),
@@ -179,28 +198,29 @@ fn owners(subtrees: &Subtrees, host_cookie: u64) -> HashMap<u64, (usize, ListedT
         )
     };
     let mut owners = HashMap::new();
-    for (at, task) in subtrees.tasks() {
+    for (position, task) in subtrees.tasks() {
         if ![0, host_cookie].contains(&task.net_cookie) {
-            let owner = owners.entry(task.net_cookie).or_insert((at, *task));
-            if rank(at, task) < rank(owner.0, &owner.1) {
-                *owner = (at, *task);
+            let owner = owners.entry(task.net_cookie).or_insert((position, *task));
+            if rank(position, task) < rank(owner.0, &owner.1) {
+                *owner = (position, *task);
             }
         }
     }
     owners
 }
 
+/// The processes of a VM. Any other subtree has none.
 fn emulators(subtree: &Subtree) -> Vec<ListedTask> {
-    let is_process = |task: &&ListedTask| task.tid == task.tgid;
-    let tasks = if subtree.included && subtree.kind == "vm" { &subtree.tasks[..] } else { &[] };
-    tasks.iter().filter(is_process).copied().collect()
+    if !subtree.included || subtree.kind != "vm" {
+        return Vec::new();
+    }
+    subtree.tasks.iter().filter(|task| task.tid == task.tgid).copied().collect()
 }
 
 fn add_to(subtree: &mut Subtree, delta: &Counters) {
-    Field::NETWORK
-        .iter()
-        .zip(delta)
-        .for_each(|(field, delta)| subtree.usage.increase(*field, *delta));
+    for (field, amount) in Field::NETWORK.iter().zip(delta) {
+        subtree.usage.increase(*field, *amount);
+    }
 }
 
 /// Every interface but loopback, whose traffic never leaves the workload.
@@ -224,7 +244,10 @@ mod tests {
 
     const HOST: u64 = 1;
 
-    struct FakeProc(tempfile::TempDir, Network);
+    struct FakeProc {
+        dir: tempfile::TempDir,
+        network: Network,
+    }
 
     impl FakeProc {
         fn new(written: &[(&str, &str)]) -> Self {
@@ -232,7 +255,7 @@ mod tests {
             files::write(dir.path(), &[("2/net/dev", "")]);
             files::write(dir.path(), written);
             let network = Network::new(dir.path());
-            Self(dir, network)
+            Self { dir, network }
         }
 
         /// Gives each of a task's interfaces the columns `n`, `2n`, `3n` and so on.
@@ -243,7 +266,7 @@ mod tests {
             };
             let lines: String = interfaces.iter().chain(&[("lo", 999)]).map(line).collect();
             let text = format!("Inter-| Receive | Transmit\n face |bytes packets\n{lines}");
-            files::write(self.0.path(), &[(&format!("{tid}/net/dev"), &text)]);
+            files::write(self.dir.path(), &[(&format!("{tid}/net/dev"), &text)]);
         }
 
         /// The usage of `/a`, `/b` and a VM, whose ids are 2, 3 and 4.
@@ -251,13 +274,13 @@ mod tests {
             let mut subtrees = Subtrees::of(&tree(&["/a", "/b", "/vm"], None));
             subtrees.list[3].kind = "vm";
             subtrees.add_tasks([tasks, &[listed_task(1, HOST_TASK, HOST)]].concat());
-            assert_eq!(self.1.read(&mut subtrees, 0), Ok(None));
+            assert_eq!(self.network.read(&mut subtrees, 0), Ok(None));
             subtrees.list.into_iter().skip(1).map(|subtree| subtree.usage).collect()
         }
 
         fn received(&mut self, tasks: &[ListedTask]) -> [Option<u64>; 2] {
             let usage = self.read(tasks);
-            [0, 1].map(|at| usage[at].get(RxBytes))
+            [0, 1].map(|position| usage[position].get(RxBytes))
         }
     }
 
@@ -289,7 +312,7 @@ mod tests {
     #[test]
     fn a_vm_gets_its_own_taps_in_its_guests_direction() {
         let mut host = FakeProc::new(&[("10/fdinfo/5", "pos:\t0\niff:\tvnet3\n"), ("10/fd/0", "")]);
-        std::os::unix::fs::symlink("/dev/net/tun", host.0.path().join("10/fd/5")).unwrap();
+        std::os::unix::fs::symlink("/dev/net/tun", host.dir.path().join("10/fd/5")).unwrap();
         host.read(&[]);
         host.count(HOST_TASK, &[("vnet3", 1), ("vnet4", 100)]);
         let vm = host.read(&[listed_task(4, 10, HOST)]).remove(2);
@@ -303,8 +326,8 @@ mod tests {
         for pid in [11, 12] {
             let written =
                 [(&*format!("{pid}/fdinfo/5"), "iff:\ttap0\n"), (&format!("{pid}/fd/0"), "")];
-            files::write(host.0.path(), &written);
-            std::os::unix::fs::symlink("/dev/net/tun", host.0.path().join(format!("{pid}/fd/5")))
+            files::write(host.dir.path(), &written);
+            std::os::unix::fs::symlink("/dev/net/tun", host.dir.path().join(format!("{pid}/fd/5")))
                 .unwrap();
         }
         host.read(&[]);

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 
 use cgmeter_model::{CgroupPath, Process};
 
-/// About two thousand locks.
+/// The most of `/proc/locks` that is read, which is about two thousand locks.
 const MOST_LOCKS_BYTES: u64 = 128 << 10;
 
 /// The cgroups of the processes with this id or name, in the hierarchy that has this id.
@@ -20,7 +20,7 @@ pub fn cgroups_of(pid_or_name: &str, hierarchy_id: u32) -> Vec<CgroupPath> {
         Err(_) => {
             let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
             entries
-                .filter_map(|it| it.file_name().to_str()?.parse().ok())
+                .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
                 .filter(is_named)
                 .collect()
         }
@@ -46,11 +46,18 @@ pub fn lock_holders() -> Vec<(u32, u32)> {
 
 /// A lock's waiters follow it, each after an arrow. A lock of an open file has the pid -1.
 fn parse_locks(text: &str) -> Vec<(u32, u32)> {
-    let (mut pairs, mut holder) = (Vec::new(), None);
+    let mut pairs = Vec::new();
+    let mut holder = None;
     for line in text.split_inclusive('\n').filter(|line| line.ends_with('\n')) {
         let pid = line.split_whitespace().filter(|word| *word != "->").nth(4);
         let pid: Option<u32> = pid.and_then(|pid| pid.parse().ok());
-        if line.contains("->") { pairs.extend(pid.zip(holder)) } else { holder = pid }
+        if !line.contains("->") {
+            holder = pid;
+        } else if let Some(waiter) = pid
+            && let Some(holder) = holder
+        {
+            pairs.push((waiter, holder));
+        }
     }
     pairs
 }

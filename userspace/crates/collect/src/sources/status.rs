@@ -30,13 +30,13 @@ impl Statuses {
             Ok(Some(lack)) => (SourceState::Limited, lack),
             Err(why) => (SourceState::Down, why),
         };
-        let fine = || SourceStatus {
+        let working = || SourceStatus {
             source,
             state: SourceState::Up,
             detail: job(source).into(),
             dropped: 0,
         };
-        let status = self.0.entry(source).or_insert_with(fine);
+        let status = self.0.entry(source).or_insert_with(working);
         if status.detail != detail {
             match state {
                 SourceState::Up => info!("the source `{source}` is working now"),
@@ -44,7 +44,8 @@ impl Statuses {
                 SourceState::Down => warn!("continuing without the source `{source}`: {detail}"),
             }
         }
-        (status.state, status.detail) = (state, detail);
+        status.state = state;
+        status.detail = detail;
         status
     }
 

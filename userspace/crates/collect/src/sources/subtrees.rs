@@ -17,9 +17,9 @@ pub struct Subtree {
     pub parent: Option<usize>,
     pub has_children: bool,
     pub included: bool,
-    /// Whether it was made after we started, so that its counters are ours from zero.
+    /// Whether it was made after we started, so that its files count from zero.
     pub is_new: bool,
-    /// Its path may be another's by now.
+    /// Whether it has been removed. If so, its path may be another cgroup's by now.
     pub is_removed: bool,
     /// Whether it has tasks. If the tasks cannot be listed, it is taken to have some.
     pub has_tasks: bool,
@@ -28,7 +28,7 @@ pub struct Subtree {
 }
 
 pub struct Subtrees {
-    /// Parents come first.
+    /// The subtrees, each after its parent.
     pub list: Vec<Subtree>,
     /// Every cgroup's position in `list`.
     positions: HashMap<CgroupId, usize>,
@@ -41,18 +41,22 @@ impl Subtrees {
         let mut cgroups: Vec<_> = tree.iter().collect();
         // Ids count up, so this puts parents first.
         cgroups.sort_unstable_by_key(|(id, _)| *id);
-        let (mut list, mut positions) = (Vec::<Subtree>::new(), HashMap::with_capacity(tree.len()));
+        let mut list = Vec::<Subtree>::new();
+        let mut positions = HashMap::<CgroupId, usize>::with_capacity(tree.len());
         for (id, cgroup) in cgroups {
             let parent = cgroup.parent.and_then(|parent| positions.get(&parent).copied());
-            let joins = |at: &usize| match list[*at].included {
-                true => cgroup.included && cgroup.owner != id,
-                false => !cgroup.included,
-            };
-            if let Some(at) = parent.filter(joins) {
-                positions.insert(id, at);
-                continue;
+            if let Some(parent) = parent {
+                let joins_parent = if list[parent].included {
+                    cgroup.included && cgroup.owner != id
+                } else {
+                    !cgroup.included
+                };
+                if joins_parent {
+                    positions.insert(id, parent);
+                    continue;
+                }
+                list[parent].has_children = true;
             }
-            parent.into_iter().for_each(|at| list[at].has_children = true);
             positions.insert(id, list.len());
             list.push(Subtree {
                 id,
@@ -76,33 +80,40 @@ impl Subtrees {
         Some(&mut self.list[*self.positions.get(&id)?])
     }
 
-    pub fn add_tasks(&mut self, list_tasks: Vec<ListedTask>) {
-        for listed_task in list_tasks {
-            if let Some(subtree) = self.holding(listed_task.cgroup) {
-                subtree.tasks.push(listed_task);
+    pub fn add_tasks(&mut self, tasks: Vec<ListedTask>) {
+        for task in tasks {
+            if let Some(subtree) = self.holding(task.cgroup) {
+                subtree.tasks.push(task);
             }
         }
-        self.list.iter_mut().for_each(|subtree| subtree.has_tasks = !subtree.tasks.is_empty());
+        for subtree in &mut self.list {
+            subtree.has_tasks = !subtree.tasks.is_empty();
+        }
     }
 
     /// Every task, with the position of its subtree.
     pub fn tasks(&self) -> impl Iterator<Item = (usize, &ListedTask)> {
         let subtrees = self.list.iter().enumerate();
-        subtrees.flat_map(|(at, subtree)| subtree.tasks.iter().map(move |task| (at, task)))
+        subtrees
+            .flat_map(|(position, subtree)| subtree.tasks.iter().map(move |task| (position, task)))
     }
 
-    /// A cgroup with no tasks that did nothing, like most slices, is not a workload.
+    /// Each subtree's usage. One with no tasks that did nothing, like most slices, is not a workload,
+    /// and is left out.
     pub fn into_usages(self, mono_ns: u64) -> Vec<(CgroupId, Usage)> {
         let subtrees =
             self.list.into_iter().map(|subtree| (subtree.id, subtree.usage, subtree.has_tasks));
         let all = subtrees.chain([(CgroupId::UNATTRIBUTED, self.unattributed, false)]);
-        let report = |(id, mut usage, has_tasks): (CgroupId, Usage, bool)| {
+        let mut usages = Vec::new();
+        for (id, mut usage, has_tasks) in all {
             if usage.iter().any(|(field, _)| field.is_gauge()) {
                 usage.gauges_mono_ns = mono_ns;
             }
-            (usage.has_advanced() || (has_tasks && usage.is_active())).then_some((id, usage))
-        };
-        all.filter_map(report).collect()
+            if usage.has_advanced() || (has_tasks && usage.is_active()) {
+                usages.push((id, usage));
+            }
+        }
+        usages
     }
 }
 
@@ -120,9 +131,12 @@ pub fn tree(paths: &[&str], made_mono_ns: Option<u64>) -> Tree {
     let mut tree = Tree::new(Filter::new(&[], &[Filter::parse_glob("*hidden").unwrap()]).unwrap());
     for (id, path) in (2..).zip(paths) {
         let (parent, name) = path.rsplit_once('/').unwrap();
-        let parent = paths.iter().position(|other| *other == parent).map_or(1, |at| at as u64 + 2);
-        let (id, parent, name) = (CgroupId(id), CgroupId(parent), name.into());
-        assert!(tree.add(&ListedCgroup { id, parent, name }, made_mono_ns));
+        let parent = paths
+            .iter()
+            .position(|other| *other == parent)
+            .map_or(1, |position| position as u64 + 2);
+        let listed = ListedCgroup { id: CgroupId(id), parent: CgroupId(parent), name: name.into() };
+        assert!(tree.add(&listed, made_mono_ns));
     }
     tree
 }
@@ -130,8 +144,14 @@ pub fn tree(paths: &[&str], made_mono_ns: Option<u64>) -> Tree {
 /// A process with one thread, born in the order of its number.
 #[cfg(test)]
 pub fn listed_task(cgroup: u64, tid: u32, net: u64) -> ListedTask {
-    let (cgroup, start_mono_ns) = (CgroupId(cgroup), tid.into());
-    ListedTask { cgroup, start_mono_ns, net_cookie: net, net_inode: net, tid, tgid: tid }
+    ListedTask {
+        cgroup: CgroupId(cgroup),
+        start_mono_ns: tid.into(),
+        net_cookie: net,
+        net_inode: net,
+        tid,
+        tgid: tid,
+    }
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ pub struct CacheDomain {
     pub cpus: Vec<u32>,
     /// For each of them, the first CPU of its core.
     pub cores: Vec<u32>,
-    /// A package stands in where the firmware declares no cache beyond a core's, as on many Arm servers and VMs.
+    /// What the CPUs share. A package stands in where the firmware declares no cache beyond a core's, as on many Arm servers and VMs.
     pub shared: SharedPart,
 }
 
@@ -24,8 +24,9 @@ pub fn cache_domains(sysfs: &Path, online: &[u32]) -> Vec<CacheDomain> {
         let list = |path: &Path| cpu_list(fs::read_to_string(path).ok()?.trim());
         let core = list(&dir.join("topology/thread_siblings_list")).unwrap_or(vec![cpu]);
         let caches = fs::read_dir(dir.join("cache")).into_iter().flatten().flatten();
-        let widest =
-            caches.filter_map(|it| list(&it.path().join("shared_cpu_list"))).max_by_key(Vec::len);
+        let widest = caches
+            .filter_map(|cache| list(&cache.path().join("shared_cpu_list")))
+            .max_by_key(Vec::len);
         let (sharers, shared) = match widest.filter(|sharers| sharers.len() > core.len()) {
             Some(sharers) => (sharers, SharedPart::Cache),
             None => (
@@ -72,7 +73,7 @@ mod tests {
     fn a_domain_is_a_cache_or_else_a_package() {
         let domain = |cpus: &[u32], shared| CacheDomain {
             cpus: cpus.to_vec(),
-            cores: cpus.iter().map(|it| it % 4).collect(),
+            cores: cpus.iter().map(|cpu| cpu % 4).collect(),
             shared,
         };
         let halves = check(|cpu| if cpu % 4 < 2 { "0-1,4-5" } else { "2-3,6-7" }.to_owned());

@@ -1,5 +1,5 @@
 //! Gathers what a closer look sees while its extra hooks are attached, and explains stalls with it.
-//! The collector attaches the hooks, and the stalls' [`Episodes`] decide when.
+//! [`Observers`](super::Observers) attaches the hooks, and the stalls' [`Episodes`] decide when.
 
 mod circumstances;
 mod sleeps;

@@ -74,8 +74,8 @@ pub struct ProgressTurns {
     online_cpus: Vec<u32>,
     /// The caches of the online CPUs.
     domains: Vec<CacheDomain>,
-    /// The time by which the turns so far come to no more than their share of it.
-    paid_off_mono_ns: u64,
+    /// When enough time will have passed for the turns so far to be within their duty.
+    within_duty_mono_ns: u64,
     turn_began_mono_ns: Option<u64>,
     samples: Samples,
     /// Why the last turn that was due did not begin.
@@ -153,7 +153,7 @@ impl ProgressTurns {
 
     pub fn begin_turn_if_due(&mut self, probe: &mut Probe) -> Result<()> {
         let now_ns = mono_ns();
-        if self.is_on() || probe.progress.is_err() || !self.can_afford_turn(now_ns) {
+        if self.is_on() || probe.progress.is_err() || !self.may_begin_turn(now_ns) {
             return Ok(());
         }
         let online_cpus = host::online_cpus().unwrap_or_default();
@@ -170,7 +170,7 @@ impl ProgressTurns {
         match probe.begin_progress(&domain.cpus, &timer_cpus, &self.switch_rates, spacing_ns) {
             Ok(Ok(())) => {
                 self.obstacle = None;
-                self.pay_for_turn(now_ns);
+                self.count_turn(now_ns);
                 debug!("sampling progress on CPUs {}", host::format_cpus(&domain.cpus));
                 self.turn_began_mono_ns = Some(mono_ns());
                 let pace = if self.is_continuous { CONTINUOUS } else { OCCASIONAL };
@@ -179,8 +179,8 @@ impl ProgressTurns {
             Ok(Err(over_budget)) => self.obstacle = Some(over_budget),
             Err(err) => {
                 self.obstacle = Some("its programs could not be attached");
-                // A failed attempt is paid for too, so that it is not repeated every second.
-                self.pay_for_turn(now_ns);
+                // A failed attempt counts as a turn, so that it is not repeated every second.
+                self.count_turn(now_ns);
                 return Err(err);
             }
         }
@@ -205,7 +205,7 @@ impl ProgressTurns {
         let stopped = probe.end_progress();
         let ended_ns = mono_ns();
         self.conclusions.draw(&mut self.samples, &self.online_cpus, ended_ns);
-        self.paid_off_mono_ns += REST_AFTER_ESTIMATING * (mono_ns() - ended_ns);
+        self.within_duty_mono_ns += REST_AFTER_ESTIMATING * (mono_ns() - ended_ns);
         stopped
     }
 
@@ -244,14 +244,14 @@ impl ProgressTurns {
         }
     }
 
-    fn can_afford_turn(&self, now_ns: u64) -> bool {
-        let unpaid_ns = self.paid_off_mono_ns.saturating_sub(now_ns) as f64 * OCCASIONAL.duty;
-        self.is_continuous || unpaid_ns <= ((MOST_TURNS_IN_A_ROW - 1) * TURN_NS) as f64
+    fn may_begin_turn(&self, now_ns: u64) -> bool {
+        let excess_ns = self.within_duty_mono_ns.saturating_sub(now_ns) as f64 * OCCASIONAL.duty;
+        self.is_continuous || excess_ns <= ((MOST_TURNS_IN_A_ROW - 1) * TURN_NS) as f64
     }
 
-    fn pay_for_turn(&mut self, now_ns: u64) {
+    fn count_turn(&mut self, now_ns: u64) {
         let period_ns = (TURN_NS as f64 / OCCASIONAL.duty) as u64;
-        self.paid_off_mono_ns = self.paid_off_mono_ns.max(now_ns) + period_ns;
+        self.within_duty_mono_ns = self.within_duty_mono_ns.max(now_ns) + period_ns;
     }
 
     fn load_in(&self, domain: &CacheDomain) -> HashMap<&Key, f64> {

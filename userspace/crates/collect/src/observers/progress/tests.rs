@@ -147,8 +147,8 @@ fn after_three_turns_in_a_row_an_agent_samples_for_a_tenth_of_the_time() {
     let mut turns = on_three_caches(LookPolicy::WhenStalled);
     let mut began_s = Vec::new();
     for now_s in (0..50).step_by(2) {
-        if turns.can_afford_turn(now_s * 1000 * MS) {
-            turns.pay_for_turn(now_s * 1000 * MS);
+        if turns.may_begin_turn(now_s * 1000 * MS) {
+            turns.count_turn(now_s * 1000 * MS);
             began_s.push(now_s);
         }
     }

@@ -140,9 +140,9 @@ fn v1_totals(
     for file in [V1_REQUESTS_FILE, V1_BYTES_FILE] {
         let mut has_any = false;
         for Entry { device, key, value } in v1_entries(&dir.read(file)?) {
-            let is_it =
+            let is_this_entry =
                 |quantity: &&Quantity| quantity.v1_stat_file == file && quantity.v1_stat_key == key;
-            if let Some(quantity) = QUANTITIES.iter().find(is_it)
+            if let Some(quantity) = QUANTITIES.iter().find(is_this_entry)
                 && value != 0
                 && is_counted(device)
             {

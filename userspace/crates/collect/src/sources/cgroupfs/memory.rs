@@ -1,6 +1,6 @@
 //! The files of the `memory` controller: usage, paging and limits.
 
-use cgmeter_model::Field::{MajorFaults, MinorFaults, RssBytes, SwapInBytes, SwapOutBytes};
+use cgmeter_model::Field::*;
 use cgmeter_model::{CgroupPath, Limit, LimitUnit, Usage};
 
 use super::{CgroupDir, flat_keyed, limit};

@@ -45,7 +45,7 @@ const NET: &Fields = &[
     ("tx.drop", TxDrops, 1),
 ];
 
-/// By the domain's id.
+/// The guests by their domains' ids, or `None` before the first answer.
 #[derive(Default)]
 pub struct Guests(Option<HashMap<u32, Guest>>);
 
@@ -98,7 +98,9 @@ impl Guest {
                 let gauges = balloon.iter().filter(|(field, _)| field.is_gauge());
                 self.deltas.insert(Device::Balloon, gauges.collect());
             } else {
-                Field::BALLOON.iter().for_each(|field| balloon.set(*field, None));
+                for field in Field::BALLOON.iter() {
+                    balloon.set(*field, None);
+                }
             }
         }
         deltas
@@ -122,7 +124,7 @@ impl Guest {
 
     fn advance(&mut self, domain: &Domain, device: Device, prefix: &str, fields: &Fields) {
         // A guest that has migrated here brings its own totals along.
-        let origin = (self.is_new && device != Device::Balloon).then_some(0);
+        let origin = if self.is_new && device != Device::Balloon { Some(0) } else { None };
         let last = self.last.entry(device.clone()).or_default();
         let deltas = self.deltas.entry(device).or_default();
         for &(key, field, unit) in fields {
@@ -158,16 +160,14 @@ mod tests {
 
     /// The reads, faults and unused memory that a guest has to tell after these answers.
     fn check(guests: &mut Guests, answers: &[(u32, Option<u64>, u64)], expected: [Option<u64>; 3]) {
-        answers
-            .iter()
-            .for_each(|&(id, reads, faults)| guests.update(vec![domain(id, reads, faults)]));
+        for &(id, reads, faults) in answers {
+            guests.update(vec![domain(id, reads, faults)]);
+        }
+        let (id, ..) = answers[0];
         let mut usage = Usage::default();
-        guests
-            .get_mut(answers[0].0)
-            .unwrap()
-            .take(true)
-            .values()
-            .for_each(|delta| usage.add(delta));
+        for delta in guests.get_mut(id).unwrap().take(true).values() {
+            usage.add(delta);
+        }
         assert_eq!([Reads, MinorFaults, UnusedBytes].map(|field| usage.get(field)), expected);
     }
 

@@ -60,7 +60,8 @@ struct Poller {
 
 impl Libvirt {
     pub fn new(settings: &SourceSettings) -> Self {
-        let (replies, (hurry, hurried)) = (Arc::default(), mpsc::channel());
+        let replies = Arc::default();
+        let (hurry, hurried) = mpsc::channel();
         let interval = settings.interval.unwrap_or(USUAL_PERIOD);
         let poller = Poller {
             sockets: settings.libvirt_sockets.clone(),
@@ -102,10 +103,14 @@ impl Libvirt {
                 subtree.usage.set(field, None);
             }
             let is_top = !subtree.is_removed && taken.insert(id);
-            let guest = replies.guests.get_mut(id).filter(|_| is_top);
-            let guest = guest.filter(|guest| letters(&guest.name).starts_with(&short_name));
-            for (device, deltas) in guest.into_iter().flat_map(|guest| guest.take(outcome.is_ok()))
-            {
+            if !is_top {
+                continue;
+            }
+            let Some(guest) = replies.guests.get_mut(id) else { continue };
+            if !letters(&guest.name).starts_with(&short_name) {
+                continue;
+            }
+            for (device, deltas) in guest.take(outcome.is_ok()) {
                 if !matches!(device, Device::Interface(name) if is_counted(&name)) {
                     subtree.usage.add(&deltas);
                     subtree.has_tasks = true;
@@ -126,7 +131,8 @@ impl Libvirt {
 impl Poller {
     /// Ends once nobody wants the answers.
     fn run(mut self) {
-        let (mut snapshot_at, mut token) = (Instant::now(), None);
+        let mut snapshot_at = Instant::now();
+        let mut token = None;
         loop {
             let asked_at = Instant::now();
             lock(&self.replies).unanswered_since = Some(asked_at);
@@ -135,9 +141,11 @@ impl Poller {
             let outcome = answer.map(|domains| replies.guests.update(domains));
             replies.outcome = Some(outcome.map_err(|err| format!("{err:#}")));
             replies.unanswered_since = None;
-            drop((replies, token));
+            drop(replies);
+            // This tells a reading that has asked for an answer that it has come.
+            drop(token);
 
-            // Early enough for an answer that is a good deal slower than this one.
+            // The next poll begins early enough for an answer that is a good deal slower than this one.
             let lead = (2 * asked_at.elapsed() + self.period / 10).min(self.period * 3 / 4);
             snapshot_at += self.period;
             while snapshot_at < Instant::now() + lead {
@@ -197,7 +205,7 @@ pub fn domain_of(path: &CgroupPath) -> Option<(u32, String)> {
     })
 }
 
-/// What is sure to survive libvirt's making a host name of a domain's.
+/// The part of a domain's name that is sure to remain when libvirt makes a host name of it.
 fn letters(name: &str) -> String {
     name.chars().filter(char::is_ascii_alphanumeric).collect()
 }

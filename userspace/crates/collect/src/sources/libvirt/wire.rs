@@ -13,7 +13,7 @@ use bytes::Buf;
 const PROGRAM: u32 = 0x2000_8086;
 const VERSION: u32 = 1;
 const HEADER_BYTES: usize = 28;
-/// libvirt's own limit.
+/// This is libvirt's own limit.
 const MAX_MESSAGE_BYTES: usize = 32 << 20;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -33,10 +33,10 @@ pub struct Connection {
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Domain {
-    /// A new one for each start of a guest.
+    /// A guest gets a new id each time that it starts.
     pub id: u32,
     pub name: String,
-    /// By the names that `virsh domstats` prints.
+    /// The statistics, by the names that `virsh domstats` prints.
     pub numbers: HashMap<String, u64>,
     pub texts: HashMap<String, String>,
 }
@@ -94,7 +94,9 @@ impl Connection {
         if header[24..] != [0; 4] {
             // A code, the part of libvirt that it is from, and an optional message.
             let mut error = Xdr(&body);
-            let (code, _, has_message) = (error.word()?, error.word()?, error.word()?);
+            let code = error.word()?;
+            let _part = error.word()?;
+            let has_message = error.word()?;
             bail!(if has_message != 0 { error.text()? } else { format!("error {code}") });
         }
         Ok(body)
@@ -121,7 +123,9 @@ impl Xdr<'_> {
     }
 
     fn domain(&mut self) -> Result<Domain> {
-        let (name, _uuid, id) = (self.text()?, self.0.try_get_u128()?, self.word()?);
+        let name = self.text()?;
+        let _uuid = self.0.try_get_u128()?;
+        let id = self.word()?;
         let mut domain = Domain { id, name, ..Domain::default() };
         for _ in 0..self.word()? {
             let key = self.text()?;
@@ -138,7 +142,9 @@ impl Xdr<'_> {
                 }
                 other => bail!("`{key}` has the unknown type {other}"),
             };
-            domain.numbers.extend(number.map(|number| (key, number)));
+            if let Some(number) = number {
+                domain.numbers.insert(key, number);
+            }
         }
         Ok(domain)
     }

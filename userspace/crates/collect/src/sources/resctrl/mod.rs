@@ -21,12 +21,21 @@ use crate::workload::ROOT;
 
 const OUT_OF_IDS: &str = "the CPU has no monitoring id left for some workloads; narrow --include";
 
+const NO_GROUPS: &str = "no group holds the threads of just one workload; pass --resctrl-create";
+
 pub struct Resctrl {
     root: PathBuf,
     /// `None` unless we may make groups.
     own: Option<OwnGroups>,
-    /// Each group's local and total traffic when both could last be read.
-    last: HashMap<PathBuf, (u64, Option<u64>)>,
+    /// Each group's traffic when it could last be read in full.
+    last: HashMap<PathBuf, Traffic>,
+}
+
+/// A group's running totals of memory traffic.
+#[derive(Clone, Copy)]
+struct Traffic {
+    local_bytes: u64,
+    total_bytes: Option<u64>,
 }
 
 /// The threads of a group of somebody else's, and that group.
@@ -58,42 +67,55 @@ impl Resctrl {
         if let Some(own) = &mut self.own {
             let room = (ids as usize).saturating_sub(1 + foreign.len());
             lack = provide(own, &self.root, &foreign, subtrees, &measured, room);
-            let subtrees = subtrees.list.iter().enumerate();
-            measured.extend(
-                subtrees.filter_map(|(at, subtree)| Some((at, own.of(subtree.id)?.into()))),
-            );
+            for (position, subtree) in subtrees.list.iter().enumerate() {
+                if let Some(dir) = own.of(subtree.id) {
+                    measured.push((position, dir.to_owned()));
+                }
+            }
         }
 
         let mut before = std::mem::take(&mut self.last);
         measured.sort_unstable();
-        for groups in measured.chunk_by(|a, b| a.0 == b.0) {
-            let parts = groups.iter().map(|(_, dir)| self.measure(dir, before.remove(dir)));
-            let sum =
-                |a: [Option<u64>; 3], b: [Option<u64>; 3]| [0, 1, 2].map(|i| Some(a[i]? + b[i]?));
-            let values = parts.reduce(sum).unwrap_or_default();
+        for of_one_subtree in measured.chunk_by(|(a, _), (b, _)| a == b) {
+            let parts = of_one_subtree.iter().map(|(_, dir)| self.measure(dir, before.remove(dir)));
+            // A sum is absent if any of its parts is.
+            let add = |sum: [Option<u64>; 3], part: [Option<u64>; 3]| {
+                std::array::from_fn(|column| Some(sum[column]? + part[column]?))
+            };
+            let values = parts.reduce(add).unwrap_or_default();
+            let (position, _) = of_one_subtree[0];
             for (field, value) in
                 [LlcBytes, LocalMemoryBytes, RemoteMemoryBytes].into_iter().zip(values)
             {
-                subtrees.list[groups[0].0].usage.set(field, value);
+                subtrees.list[position].usage.set(field, value);
             }
         }
-        let none = "no group holds the threads of just one workload; pass --resctrl-create";
-        Ok(lack.or((measured.is_empty() && self.own.is_none()).then(|| none.to_owned())))
+        if measured.is_empty() && self.own.is_none() {
+            return Ok(Some(NO_GROUPS.to_owned()));
+        }
+        Ok(lack)
     }
 
-    /// Occupancy, and the local and remote traffic since `before`.
-    fn measure(&mut self, dir: &Path, before: Option<(u64, Option<u64>)>) -> [Option<u64>; 3] {
+    /// Returns a group's occupancy, and its local and remote traffic since `before`.
+    fn measure(&mut self, dir: &Path, before: Option<Traffic>) -> [Option<u64>; 3] {
         // In this order, traffic between the two reads cannot make the remote part negative.
         let events = ["llc_occupancy", "mbm_local_bytes", "mbm_total_bytes"];
-        let [occupancy, local, total] = tree::measure(dir, events);
-        let lost_total = total.is_none() && before.is_some_and(|(_, total)| total.is_some());
-        let now = local.filter(|_| !lost_total).map(|local| (local, total));
-        self.last.extend(now.or(before).map(|traffic| (dir.to_owned(), traffic)));
-        let Some(((local0, total0), (local1, total1))) = before.zip(now) else {
-            return [occupancy, None, None];
+        let [occupancy, local_bytes, total_bytes] = tree::measure(dir, events);
+        let has_lost_total =
+            total_bytes.is_none() && before.is_some_and(|before| before.total_bytes.is_some());
+        let now = match local_bytes {
+            Some(local_bytes) if !has_lost_total => Some(Traffic { local_bytes, total_bytes }),
+            _ => None,
         };
-        let local = local1.checked_sub(local0);
-        let total = total0.zip(total1).and_then(|(before, now)| now.checked_sub(before));
+        if let Some(latest) = now.or(before) {
+            self.last.insert(dir.to_owned(), latest);
+        }
+        let Some((before, now)) = before.zip(now) else { return [occupancy, None, None] };
+        let local = now.local_bytes.checked_sub(before.local_bytes);
+        let total = now
+            .total_bytes
+            .zip(before.total_bytes)
+            .and_then(|(now, before)| now.checked_sub(before));
         [occupancy, local, total.zip(local).map(|(total, local)| total.saturating_sub(local))]
     }
 }
@@ -103,12 +125,13 @@ fn exclusive_groups(foreign: &[Foreign], subtrees: &Subtrees) -> Vec<(usize, Pat
     if foreign.is_empty() {
         return Vec::new();
     }
-    let homes: HashMap<_, _> = subtrees.tasks().map(|(at, task)| (task.tid, at)).collect();
+    let subtree_by_tid: HashMap<_, _> =
+        subtrees.tasks().map(|(position, task)| (task.tid, position)).collect();
     let mut found: Vec<(usize, PathBuf)> = Vec::new();
     for (tids, group) in foreign {
-        let owners: HashSet<_> = tids.iter().filter_map(|tid| homes.get(tid)).collect();
+        let owners: HashSet<_> = tids.iter().filter_map(|tid| subtree_by_tid.get(tid)).collect();
         if owners.len() == 1 && !found.iter().any(|(_, dir)| *dir == group.control) {
-            found.extend(owners.into_iter().map(|at| (*at, group.dir.clone())));
+            found.extend(owners.into_iter().map(|position| (*position, group.dir.clone())));
         }
     }
     found
@@ -132,14 +155,14 @@ fn provide(
     let is_free = |subtree: &Subtree| {
         subtree.tasks.iter().all(|task| held.get(&task.tid).is_none_or(|group| group.is_control()))
     };
-    let wants = |(at, subtree): &(usize, &Subtree)| {
-        let has_one = measured.iter().any(|(owner, _)| owner == at);
+    let wants = |(position, subtree): &(usize, &Subtree)| {
+        let has_one = measured.iter().any(|(owner, _)| owner == position);
         subtree.included && subtree.has_tasks && subtree.id != ROOT && !has_one && is_free(subtree)
     };
     let mut wanting: Vec<_> =
-        subtrees.list.iter().enumerate().filter(wants).map(|(_, s)| s).collect();
+        subtrees.list.iter().enumerate().filter(wants).map(|(_, subtree)| subtree).collect();
     wanting.sort_by_key(|subtree| (!subtree.is_container_or_vm(), own.of(subtree.id).is_none()));
-    let mut lack = (wanting.len() > room).then(|| OUT_OF_IDS.to_owned());
+    let mut lack = if wanting.len() > room { Some(OUT_OF_IDS.to_owned()) } else { None };
     wanting.truncate(room);
     let kept: HashSet<_> = wanting.iter().map(|subtree| subtree.id).collect();
     own.retain(|id| kept.contains(&id));
@@ -168,7 +191,10 @@ mod tests {
     use super::*;
     use crate::sources::{files, subtrees};
 
-    struct FakeResctrl(tempfile::TempDir, Resctrl);
+    struct FakeResctrl {
+        dir: tempfile::TempDir,
+        source: Resctrl,
+    }
 
     impl FakeResctrl {
         fn new(resctrl_create: bool, written: &[(&str, &str)]) -> Self {
@@ -176,14 +202,13 @@ mod tests {
             files::write(dir.path(), &[("info/L3_MON/num_rmids", "5\n"), ("tasks", "1\n")]);
             std::fs::create_dir(dir.path().join("mon_groups")).unwrap();
             files::write(dir.path(), written);
-            let (resctrl_root, proc_root) = (dir.path().to_owned(), "/proc".into());
             let settings = SourceSettings {
-                resctrl_root,
+                resctrl_root: dir.path().to_owned(),
                 resctrl_create,
-                proc_root,
+                proc_root: "/proc".into(),
                 ..SourceSettings::default()
             };
-            Self(dir, Resctrl::new(&settings))
+            Self { dir, source: Resctrl::new(&settings) }
         }
 
         /// Gives one cache's occupancy, local bytes and total bytes.
@@ -191,7 +216,7 @@ mod tests {
             let events = ["llc_occupancy", "mbm_local_bytes", "mbm_total_bytes"];
             for (event, value) in events.into_iter().zip(values) {
                 let name = format!("{group}/mon_data/mon_L3_{cache:02}/{event}");
-                files::write(self.0.path(), &[(&name, value)]);
+                files::write(self.dir.path(), &[(&name, value)]);
             }
         }
 
@@ -201,25 +226,23 @@ mod tests {
             subtrees.add_tasks(
                 tids.iter().map(|&tid| subtrees::listed_task((tid / 10).into(), tid, 1)).collect(),
             );
-            let outcome = self.1.read(&mut subtrees);
-            let usage = [LlcBytes, LocalMemoryBytes, RemoteMemoryBytes];
-            (
-                subtrees.list[1..].iter().map(|s| usage.map(|field| s.usage.get(field))).collect(),
-                outcome,
-            )
+            let outcome = self.source.read(&mut subtrees);
+            let fields = [LlcBytes, LocalMemoryBytes, RemoteMemoryBytes];
+            let figures = |subtree: &Subtree| fields.map(|field| subtree.usage.get(field));
+            (subtrees.list[1..].iter().map(figures).collect(), outcome)
         }
 
         /// Each group as `path: threads`, without our process id.
         fn groups(&self) -> Vec<String> {
             let describe = |group: ResctrlGroup| {
-                let (path, mut tids) =
-                    (group.dir.strip_prefix(self.0.path()).unwrap(), group.tasks());
+                let path = group.dir.strip_prefix(self.dir.path()).unwrap();
+                let mut tids = group.tasks();
                 tids.sort_unstable();
                 format!("{}: {tids:?}", path.display())
                     .replace(&format!("-{}-", std::process::id()), "-")
             };
             let mut groups: Vec<_> =
-                tree::groups(self.0.path()).into_iter().map(describe).collect();
+                tree::groups(self.dir.path()).into_iter().map(describe).collect();
             groups.sort();
             groups
         }
@@ -255,7 +278,7 @@ mod tests {
         let before = host.groups();
         let (figures, _) = host.read(&[20, 21, 30, 31, 40, 50]);
         assert_eq!(
-            figures.iter().map(|f| f[0]).collect::<Vec<_>>(),
+            figures.iter().map(|[occupancy, ..]| *occupancy).collect::<Vec<_>>(),
             [Some(1), Some(24), None, None]
         );
         assert_eq!(host.groups(), before);
@@ -276,7 +299,7 @@ mod tests {
 
         assert_eq!(host.read(&[20, 30, 50, 51]).1, Ok(None));
         assert_eq!(host.groups()[0], "mon_groups/cgmeter-5: [50, 51]");
-        host.1.own = None;
+        host.source.own = None;
         assert_eq!(host.groups(), others);
     }
 }

@@ -10,7 +10,7 @@ use log::warn;
 use super::tree::{self, ResctrlGroup};
 use crate::sources::subtrees::Subtree;
 
-/// Followed by the agent's process id and a cgroup's id.
+/// The name of one of our groups is this, the agent's process id and a cgroup's id.
 const PREFIX: &str = "cgmeter-";
 
 #[derive(Default)]
@@ -23,7 +23,7 @@ struct OwnGroup {
 }
 
 impl OwnGroups {
-    /// Removes what agents that were killed have left.
+    /// Starts with no groups, and removes those that killed agents have left behind.
     pub fn after_sweeping(root: &Path, proc_root: &Path) -> Self {
         for group in tree::groups(root).iter().filter(|group| !group.is_control()) {
             let ids =

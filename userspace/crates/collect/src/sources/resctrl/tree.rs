@@ -14,7 +14,7 @@ pub struct ResctrlGroup {
 }
 
 impl ResctrlGroup {
-    /// A control group's tasks and figures include those of the monitoring groups in it.
+    /// Whether it is a control group, whose tasks and figures include those of the monitoring groups in it.
     pub fn is_control(&self) -> bool {
         self.dir == self.control
     }
@@ -33,7 +33,7 @@ pub fn monitoring_ids(root: &Path) -> Option<u64> {
 /// Each control group comes before the groups in it.
 pub fn groups(root: &Path) -> Vec<ResctrlGroup> {
     let is_reserved =
-        |dir: &PathBuf| ["info", "mon_data", "mon_groups"].iter().any(|n| dir.ends_with(n));
+        |dir: &PathBuf| ["info", "mon_data", "mon_groups"].iter().any(|name| dir.ends_with(name));
     let controls = folders(root).filter(|dir| !is_reserved(dir)).chain([root.to_owned()]);
     let family = |control: PathBuf| {
         let dirs = [control.clone()].into_iter().chain(folders(&control.join("mon_groups")));
@@ -65,8 +65,8 @@ pub fn assign(group: &Path, tids: &[u32]) -> io::Result<()> {
     Ok(())
 }
 
-/// Its tasks return to the control group. The kernel takes a group's files away with
-/// it, which a copy of the tree does not.
+/// Removes a group, whose tasks return to the control group. The kernel takes a group's files away
+/// with it, but in a copy of the tree they must be removed too.
 pub fn remove(group: &Path) -> io::Result<()> {
     fs::remove_dir(group).or_else(|_| fs::remove_dir_all(group))
 }

@@ -1,0 +1,204 @@
+//! Holds every observer, gives each its part of a reading, and passes on what one needs of another.
+//! When each of these steps is taken is for the collector to say.
+
+use std::path::Path;
+
+use anyhow::Result;
+use cgmeter_abi::stalls::{ActiveTask, SumKey};
+use cgmeter_model::{Row, Span};
+
+use super::drops::DropWatch;
+use super::frozen::FrozenCounters;
+use super::host_totals::HostWatch;
+use super::hybrid::HybridWatch;
+use super::interrupts::InterruptWatch;
+use super::look::{Look, LookPolicy};
+use super::notes::Notes;
+use super::oom_kills::OomKills;
+use super::progress::ProgressTurns;
+use super::quotas::Quotas;
+use super::stalls::{Stalls, is_stalled_or_killed};
+use crate::accounting::interrupts::wait_under_steal_ns;
+use crate::accounting::{Accounts, Tasks};
+use crate::probe::{Probe, host, mono_ns};
+use crate::sources::cgroupfs::CgroupFs;
+use crate::workload::{Hierarchy, Tree};
+
+pub struct Observers {
+    pub quotas: Quotas,
+    stalls: Stalls,
+    oom_kills: OomKills,
+    pub interrupts: InterruptWatch,
+    pub look: Look,
+    pub progress: ProgressTurns,
+    pub frozen: FrozenCounters,
+    pub host: HostWatch,
+    /// `None` unless we follow cgroup2 on a host that also mounts version 1.
+    pub hybrid: Option<HybridWatch>,
+    pub drops: DropWatch,
+    pub notes: Notes,
+}
+
+impl Observers {
+    pub fn new(
+        probe: &Probe,
+        hierarchy: &Hierarchy,
+        cgroupfs: &CgroupFs,
+        looks: LookPolicy,
+        sysfs_root: &Path,
+        quiet_cpus: &[u32],
+    ) -> Self {
+        Self {
+            quotas: Quotas::new(cgroupfs.cpu.clone()),
+            stalls: Stalls::new(mono_ns()),
+            oom_kills: OomKills::new(cgroupfs.memory.clone()),
+            interrupts: InterruptWatch::new(probe.abilities.kernel),
+            look: Look::new(looks, cgroupfs.clone(), sysfs_root),
+            progress: ProgressTurns::new(looks, sysfs_root),
+            frozen: FrozenCounters::default(),
+            host: HostWatch::default(),
+            hybrid: HybridWatch::of(hierarchy),
+            drops: DropWatch::default(),
+            notes: Notes::new(sysfs_root, &host::isolated_cpus(), quiet_cpus),
+        }
+    }
+
+    /// Gives each of the kernel's sums to whoever follows its kind. A look in progress sees them all.
+    pub fn charge_sums(
+        &mut self,
+        probe: &Probe,
+        tree: &Tree,
+        accounts: &mut Accounts,
+        sums: Vec<(SumKey, [u64; 2])>,
+        now_ns: u64,
+    ) {
+        for (sum, amounts @ [amount, count]) in sums {
+            self.look.observe(tree, sum, amounts);
+            match sum.kind {
+                SumKey::EXITED => {
+                    let tasks = Tasks::exited(sum.detail, sum.words, amounts);
+                    accounts.add_tasks(tree, sum.cgroup, tasks, now_ns);
+                }
+                SumKey::LONGEST_WAIT => {
+                    accounts.add_tasks(tree, sum.cgroup, Tasks::waited(amount), now_ns);
+                }
+                SumKey::WAKEUPS if probe.progress.is_ok() => {
+                    self.progress.observe_wakeups(tree, sum, count);
+                }
+                SumKey::KILLED_AT => self.oom_kills.observe(tree, sum),
+                _ => {
+                    if let Some(usage) = self.stalls.observe(tree, sum, amounts) {
+                        accounts.charge(tree, sum.cgroup, usage, now_ns);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Takes in the tasks that have run or waited in the `elapsed_ns` since the last reading.
+    pub fn charge_tasks(
+        &mut self,
+        probe: &Probe,
+        tree: &Tree,
+        accounts: &mut Accounts,
+        mut tasks: Vec<ActiveTask>,
+        elapsed_ns: u64,
+        now_ns: u64,
+    ) {
+        if probe.progress.is_ok() {
+            self.progress.observe_load(tree, &tasks, probe.switches_by_cpu(), elapsed_ns);
+        }
+        let cpu_deltas = self.interrupts.cpu_deltas(host::cpu_times());
+        for (id, usage) in self.interrupts.observe(tree, &cpu_deltas, &tasks, elapsed_ns) {
+            accounts.charge(tree, id, usage, now_ns);
+        }
+        tasks.sort_unstable_by_key(|task| task.cgroup);
+        for of_one_cgroup in tasks.chunk_by(|a, b| a.cgroup == b.cgroup) {
+            let mut living = Tasks::living(of_one_cgroup, probe.cpu_count() as u32);
+            living.wait_under_steal_ns =
+                wait_under_steal_ns(&cpu_deltas, of_one_cgroup, elapsed_ns);
+            accounts.add_tasks(tree, of_one_cgroup[0].cgroup, living, now_ns);
+        }
+    }
+
+    /// Whether stalls, interrupts or a suspected slowdown call for a closer look that may begin now.
+    /// If so, that look counts as taken.
+    pub fn claim_look(&mut self, now_ns: u64) -> bool {
+        self.stalls.episodes.check(now_ns);
+        let wants_softirqs =
+            self.interrupts.take_wants_look() && !self.look.has_fresh_softirqs(now_ns);
+        self.look.may_begin()
+            && self.stalls.episodes.take_look(now_ns, wants_softirqs || self.progress.wants_look())
+    }
+
+    pub fn begin_look(&mut self, probe: &mut Probe) -> Result<()> {
+        probe.begin_look()?;
+        self.look.begin(mono_ns());
+        self.take_look_baselines();
+        Ok(())
+    }
+
+    /// Has the look in progress read the totals of the stalled workloads that it has not yet met.
+    pub fn take_look_baselines(&mut self) {
+        self.look.take_baselines(&self.stalls.episodes);
+    }
+
+    pub fn sample_stacks(
+        &mut self,
+        probe: &mut Probe,
+        tree: &Tree,
+        accounts: &mut Accounts,
+    ) -> Result<()> {
+        let Some(pass) = self.look.plan_stack_pass(mono_ns()) else { return Ok(()) };
+        let tasks = probe.sample_stacks(pass.includes_all_tasks)?;
+        let function_at = |address| probe.function_at(address).map(str::to_owned);
+        let async_io_stalls =
+            self.look.observe_stacks(pass, &tasks, function_at, tree, accounts)?;
+        self.charge_sums(probe, tree, accounts, async_io_stalls, pass.mono_ns);
+        Ok(())
+    }
+
+    /// Explains the stalls by what the look in progress has seen so far.
+    pub fn explain_stalls(&mut self, tree: &Tree) {
+        self.look.explain(tree, &mut self.stalls.episodes, mono_ns());
+    }
+
+    /// Ends the look in progress. If looks are continuous, the next begins at once.
+    pub fn end_look(&mut self, probe: &mut Probe, tree: &Tree) {
+        if !self.look.is_continuous() {
+            probe.end_look();
+            self.progress.judge_wakeups(self.look.age_ns(mono_ns()));
+            self.progress.forget_wakeups();
+        }
+        self.explain_stalls(tree);
+        self.look.end(mono_ns());
+        self.take_look_baselines();
+    }
+
+    /// Lets each observer add what it saw in the interval `span` to the rows. Another workload is
+    /// named in a row if its name is known by `named_by_ns`.
+    pub fn add_to_rows(
+        &mut self,
+        rows: &mut [Row],
+        late_rows: &mut [Row],
+        span: Span,
+        named_by_ns: u64,
+    ) {
+        self.notes.has_unnamed_pod = rows.iter().any(|row| row.workload.lacks_pod_name());
+        self.quotas.add_throttling(rows, late_rows);
+
+        let causes = self.stalls.end_interval(span, mono_ns());
+        let softirqs = self.look.softirqs(mono_ns());
+        for row in rows.iter_mut().chain(late_rows).filter(|row| is_stalled_or_killed(row)) {
+            causes.explain(row, named_by_ns);
+            self.interrupts.explain(row, softirqs);
+            self.oom_kills.explain(row);
+        }
+        self.oom_kills.end_interval();
+        self.interrupts.end_interval();
+
+        self.look.add_sleeps(rows, named_by_ns, mono_ns());
+        self.quotas.explain(rows, span);
+        self.progress.add_slowdowns(rows, named_by_ns, mono_ns());
+    }
+}
