@@ -257,7 +257,7 @@ mod tests {
             split: [vec![0, 1], vec![1, 2]].into(),
         };
         let notes = contention_notes(&contention, &selection.events);
-        assert!(notes[0].starts_with("branches cannot get a counter on any CPU"), "{notes:?}");
-        assert!(notes[1].contains("count {cycles, instructions} together"), "{notes:?}");
+        assert!(notes[0].starts_with("`branches` cannot get a counter on any CPU"), "{notes:?}");
+        assert!(notes[1].contains("count {`cycles`, `instructions`} together"), "{notes:?}");
     }
 }
