@@ -4,25 +4,25 @@
 //! delta from its nearest ancestor that has the file. What a cgroup did between its last reading
 //! and its removal is never subtracted, and so counts for that ancestor.
 
-mod formats;
-
 use std::collections::HashMap;
 use std::path::Path;
 
 use cgmeter_abi::CgroupId;
 use cgmeter_model::Field::{self, *};
-use cgmeter_model::Usage;
+use cgmeter_model::{CgroupPath, Usage};
 
-use self::formats::{Disks, Formats};
+use super::cgroupfs::CgroupFs;
+use super::disks::Disks;
 use super::subtrees::{Subtree, Subtrees};
-use crate::workload::{Hierarchy, ROOT, Tree};
+use crate::workload::{ROOT, Tree};
 
 /// The block programs count these too. Their counts are used where no file has any. They are also
 /// used for a subtree with others inside it, since some of those may have no file to subtract.
 const REQUESTS: [Field; 4] = [Reads, ReadBytes, Writes, WriteBytes];
 
-pub struct CgroupFiles {
-    formats: Formats,
+pub struct CgroupSource {
+    cgroupfs: CgroupFs,
+    disks: Disks,
     states: HashMap<CgroupId, SubtreeState>,
     has_baseline: bool,
 }
@@ -39,21 +39,17 @@ struct SubtreeState {
     from_removed: Usage,
 }
 
-impl CgroupFiles {
-    pub fn new(hierarchy: &Hierarchy, sysfs_root: &Path) -> Self {
-        Self::with(Formats {
-            memory: hierarchy.controller("memory"),
-            io: hierarchy.controller("io"),
-            pressure: hierarchy.unified(),
+impl CgroupSource {
+    pub fn new(cgroupfs: CgroupFs, sysfs_root: &Path) -> Self {
+        Self {
+            cgroupfs,
             disks: Disks::new(sysfs_root),
-        })
+            states: HashMap::new(),
+            has_baseline: false,
+        }
     }
 
-    fn with(formats: Formats) -> Self {
-        Self { formats, states: HashMap::new(), has_baseline: false }
-    }
-
-    /// Returns what the host lacks. `has_counts` is whether the block programs run.
+    /// Adds to each subtree's usage, and returns what the host lacks. `has_counts` is whether the block programs run.
     pub fn read(&mut self, subtrees: &mut Subtrees, has_counts: bool) -> Option<String> {
         // Files move while we read. Taking a parent's baseline after its children's, and
         // later its readings before theirs, never shows it work that was theirs.
@@ -63,27 +59,28 @@ impl CgroupFiles {
         if is_baseline {
             order.reverse();
         }
-        for (at, subtree) in order.into_iter().map(|at| (at, &subtrees.list[at])) {
+        for position in order {
+            let subtree = &subtrees.list[position];
             // What is excluded is read only to be subtracted from what encloses it.
             if !subtree.is_removed && (subtree.included || subtree.parent.is_some()) {
-                deltas[at] = self.deltas(subtree, has_counts);
+                deltas[position] = self.deltas(subtree, has_counts);
             }
         }
 
         let mut rss_below = vec![0_u64; deltas.len()];
-        for at in (0..deltas.len()).rev() {
-            for (field, amount) in deltas[at].iter() {
-                let mut above =
-                    std::iter::successors(subtrees.list[at].parent, |at| subtrees.list[*at].parent);
-                match above.find(|above| deltas[*above].get(field).is_some()) {
-                    Some(above) if field == RssBytes => rss_below[above] += amount,
-                    Some(above) => {
-                        self.state(&subtrees.list[above]).to_subtract.increase(field, amount)
-                    }
-                    None => {}
+        for position in (0..deltas.len()).rev() {
+            for (field, amount) in deltas[position].iter() {
+                let parent_of = |child: &usize| subtrees.list[*child].parent;
+                let mut ancestors = std::iter::successors(parent_of(&position), parent_of);
+                let has_field = |ancestor: &usize| deltas[*ancestor].get(field).is_some();
+                let Some(ancestor) = ancestors.find(has_field) else { continue };
+                if field == RssBytes {
+                    rss_below[ancestor] += amount;
+                } else {
+                    self.state(&subtrees.list[ancestor]).to_subtract.increase(field, amount);
                 }
             }
-            self.fill_usage(&mut subtrees.list[at], &deltas[at], rss_below[at]);
+            self.fill_usage(&mut subtrees.list[position], &deltas[position], rss_below[position]);
         }
         self.lacks()
     }
@@ -96,14 +93,14 @@ impl CgroupFiles {
         }
         let Some(cgroup) = tree.get(id) else { return };
         let ancestor = if cgroup.owner == id { cgroup.parent } else { Some(cgroup.owner) };
-        let Some((ancestor, its_cgroup)) = ancestor.and_then(|ancestor| tree.owner(ancestor))
+        let Some((ancestor, ancestor_cgroup)) = ancestor.and_then(|ancestor| tree.owner(ancestor))
         else {
             return;
         };
         let state = self
             .states
             .entry(ancestor)
-            .or_insert_with(|| SubtreeState::new(its_cgroup.made_mono_ns.is_some()));
+            .or_insert_with(|| SubtreeState::new(ancestor_cgroup.made_mono_ns.is_some()));
         if cgroup.owner == id || !cgroup.included {
             state.has_had_children = true;
             return;
@@ -111,29 +108,37 @@ impl CgroupFiles {
         state
             .from_removed
             .add(&usage.iter().filter(|(field, _)| REQUESTS.contains(field)).collect());
-        REQUESTS.iter().for_each(|field| usage.set(*field, None));
+        for field in REQUESTS {
+            usage.set(field, None);
+        }
     }
 
     /// The deltas of a subtree's files since the last reading, and their gauges.
     fn deltas(&mut self, subtree: &Subtree, has_counts: bool) -> Usage {
         let mut totals = Usage::default();
-        self.formats.memory(&subtree.path, &mut totals);
+        self.cgroupfs.memory.read_totals(&subtree.path, &mut totals);
         let has_had_children = subtree.has_children
             || self.states.get(&subtree.id).is_some_and(|state| state.has_had_children);
         // The root's `io.stat` is the disks' own account, in other units than the rest.
         if subtree.id != ROOT && !(has_had_children && has_counts) {
-            self.formats.io(&subtree.path, &mut totals);
+            self.cgroupfs.io.read_totals(
+                &subtree.path,
+                |device| self.disks.is_bottom(device),
+                &mut totals,
+            );
         }
         // Stalls overlap, so a parent's own cannot be told from its children's.
         let may_stall = subtree.has_tasks || subtree.usage.has_advanced();
         if !subtree.has_children && (may_stall || !self.states.contains_key(&subtree.id)) {
-            self.formats.pressure(&subtree.path, &mut totals);
+            self.cgroupfs.pressure.read_totals(&subtree.path, &mut totals);
         }
 
         let state = self.state(subtree);
         state.has_had_children = has_had_children;
         if subtree.has_children {
-            Field::PRESSURE.iter().for_each(|field| state.last.set(*field, None));
+            for field in Field::PRESSURE.iter() {
+                state.last.set(*field, None);
+            }
         }
         let mut deltas = Usage::default();
         for (field, total) in totals.iter() {
@@ -159,8 +164,20 @@ impl CgroupFiles {
                 .set(RssBytes, deltas.get(RssBytes).map(|rss| rss.saturating_sub(rss_below)));
             // A limit on an emulator says nothing of its guest's memory.
             if subtree.kind != "vm" {
-                self.formats.limit(&subtree.path, &mut subtree.usage);
+                self.add_memory_limit(subtree);
             }
+        }
+    }
+
+    /// Reports the memory limit, and what is left of it, in the fields of a VM's balloon.
+    fn add_memory_limit(&self, subtree: &mut Subtree) {
+        let Some(limit_bytes) = self.cgroupfs.memory.hard_limit_bytes(&subtree.path) else {
+            return;
+        };
+        subtree.usage.set(ActualBytes, limit_bytes);
+        subtree.usage.set(AvailableBytes, limit_bytes);
+        if let Some(used_bytes) = self.cgroupfs.memory.used_bytes(&subtree.path) {
+            subtree.usage.set(UnusedBytes, limit_bytes.saturating_sub(used_bytes));
         }
     }
 
@@ -169,23 +186,26 @@ impl CgroupFiles {
     }
 
     fn lacks(&self) -> Option<String> {
-        let (root, mut totals) = (cgmeter_model::CgroupPath::root(), Usage::default());
-        let lacks = [
-            self.formats.memory(&root, &mut totals).is_none().then_some(
+        let root = CgroupPath::root();
+        let mut totals = Usage::default();
+        let mut lacks = Vec::new();
+        if self.cgroupfs.memory.read_totals(&root, &mut totals).is_none() {
+            lacks.push(
                 "there is no memory controller; mount it, and boot without `cgroup_disable=memory`",
-            ),
-            self.formats.pressure(&root, &mut totals).is_none().then_some(
+            );
+        }
+        if self.cgroupfs.pressure.read_totals(&root, &mut totals).is_none() {
+            lacks.push(
                 "pressure stall times need cgroup2, CONFIG_PSI=y and, on some kernels, booting \
                  with `psi=1`",
-            ),
-        ];
-        let lacks: Vec<_> = lacks.into_iter().flatten().collect();
-        (!lacks.is_empty()).then(|| lacks.join("; "))
+            );
+        }
+        if lacks.is_empty() { None } else { Some(lacks.join("; ")) }
     }
 }
 
 impl SubtreeState {
-    /// The files of a cgroup that was made after we started are ours from zero.
+    /// The files of a cgroup that was made after we started count from zero.
     fn new(is_new: bool) -> Self {
         let zeros =
             Field::ALL.iter().filter(|field| is_new && !field.is_gauge()).map(|field| (*field, 0));
@@ -197,32 +217,27 @@ impl SubtreeState {
 mod tests {
     use super::*;
     use crate::sources::{files, subtrees};
-    use crate::workload::Controller;
 
     struct FakeCgroupfs {
         dir: tempfile::TempDir,
         tree: Tree,
-        source: CgroupFiles,
+        source: CgroupSource,
     }
 
     impl FakeCgroupfs {
         fn new(is_v1: bool, paths: &[&str], made_mono_ns: Option<u64>) -> Self {
             let dir = tempfile::tempdir().unwrap();
-            let controller = || Some(Controller { mount: dir.path().to_owned(), is_v1 });
-            let (memory, io, pressure) = (controller(), controller(), controller());
-            let formats = Formats { memory, io, pressure, disks: Disks::new(dir.path()) };
-            Self {
-                dir,
-                tree: subtrees::tree(paths, made_mono_ns),
-                source: CgroupFiles::with(formats),
-            }
+            let source = CgroupSource::new(CgroupFs::at(dir.path(), is_v1), dir.path());
+            Self { dir, tree: subtrees::tree(paths, made_mono_ns), source }
         }
 
         /// Each subtree's usage, the root's first. `counted` is what the block programs saw.
         fn read(&mut self, written: &[(&str, &str)], counted: &[(usize, u64)]) -> Vec<Usage> {
             files::write(self.dir.path(), written);
             let mut subtrees = Subtrees::of(&self.tree);
-            counted.iter().for_each(|&(at, reads)| subtrees.list[at].usage.set(Reads, reads));
+            for &(position, reads) in counted {
+                subtrees.list[position].usage.set(Reads, reads);
+            }
             self.source.read(&mut subtrees, !counted.is_empty());
             subtrees.list.into_iter().map(|subtree| subtree.usage).collect()
         }
@@ -290,7 +305,9 @@ mod tests {
             let (parent, child) = (stat(parent), stat(child));
             let written = [("a/memory.stat", &*parent), ("a/no-files/b/memory.stat", &*child)];
             let usage = host.read(&written, &[]);
-            [1, 3].map(|at| (usage[at].get(MinorFaults), usage[at].get(RssBytes).unwrap()))
+            [1, 3].map(|position| {
+                (usage[position].get(MinorFaults), usage[position].get(RssBytes).unwrap())
+            })
         };
         assert_eq!(faults(1000, 900), [(None, 100), (None, 900)]);
         assert_eq!(faults(1050, 970), [(Some(0), 80), (Some(70), 970)]);
