@@ -42,45 +42,63 @@ impl Resolver {
         }
         let metric_sources = self.metric_sources(name);
         // A built-in name keeps its meaning and its unit, whatever catalogue is loaded.
-        match builtin::metric(name).map(|metric| self.builtin_metric(metric)).transpose()? {
-            Some(built) if built.metric.unavailable.is_none() || metric_sources.is_empty() => {
+        if let Some(metric) = builtin::metric(name) {
+            let built = self.builtin_metric(metric)?;
+            if built.metric.unavailable.is_none() || metric_sources.is_empty() {
                 return Ok(vec![built]);
             }
-            _ => {}
         }
-        let compile = |&source: &&MetricSource| {
-            let mut compiled = self.listed_metric(source)?;
-            compiled.metric.name = match self.core_of(source).filter(|_| metric_sources.len() > 1) {
-                Some(core) => format!("{}/{name}/", core.name),
-                None => name.to_owned(),
+        if metric_sources.is_empty() {
+            return self.metric_group(name, own);
+        }
+        let mut metrics = Vec::new();
+        for source in &metric_sources {
+            let mut compiled = self.catalog_metric(source)?;
+            compiled.metric.name = match self.core_of(source) {
+                Some(core) if metric_sources.len() > 1 => format!("{}/{name}/", core.name),
+                _ => name.to_owned(),
             };
-            Ok(compiled)
-        };
-        if !metric_sources.is_empty() {
-            return metric_sources.iter().map(compile).collect();
+            metrics.push(compiled);
         }
-
-        let all = || self.catalog.metrics.values().flatten();
-        let in_group =
-            |source: &&MetricSource| source.groups.iter().any(|g| g.eq_ignore_ascii_case(name));
-        let mut members: Vec<_> = all().filter(in_group).map(|source| &source.name).collect();
-        members.dedup();
-        if members.is_empty() {
-            let listed = all().flat_map(|source| source.groups.iter().chain([&source.name]));
-            let names = listed.map(String::as_str).chain(builtin::METRICS.iter().map(|m| m.name));
-            let hint = match self.is_event(name) {
-                true => "; it is an event, so use -e".to_owned(),
-                false => {
-                    suggest(name, names).unwrap_or("; `cgmeter events list` shows the names".into())
-                }
-            };
-            return Err(Failure::Invalid(format!("unknown metric `{name}`{hint}")));
-        }
-        let members = members.into_iter().map(|member| self.metrics(member, own));
-        Ok(members.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
+        Ok(metrics)
     }
 
-    pub(super) fn builtin_metric(&self, metric: &builtin::Metric) -> Result<Compiled, Failure> {
+    /// The metrics of the catalogue's group `name`.
+    fn metric_group(&self, name: &str, own: UserDefinitions<'_>) -> Result<Vec<Compiled>, Failure> {
+        let mut members = Vec::new();
+        for source in self.catalog.metrics.values().flatten() {
+            if source.groups.iter().any(|group| group.eq_ignore_ascii_case(name)) {
+                members.push(&source.name);
+            }
+        }
+        members.dedup();
+        if members.is_empty() {
+            return Err(self.unknown_metric(name));
+        }
+        let mut metrics = Vec::new();
+        for member in members {
+            metrics.extend(self.metrics(member, own)?);
+        }
+        Ok(metrics)
+    }
+
+    fn unknown_metric(&self, name: &str) -> Failure {
+        let hint = if self.is_event(name) {
+            "; it is an event, so use -e".to_owned()
+        } else {
+            let sources = self.catalog.metrics.values().flatten();
+            let listed = sources.flat_map(|source| source.groups.iter().chain([&source.name]));
+            let built_in = builtin::METRICS.iter().map(|metric| metric.name);
+            suggest(name, listed.map(String::as_str).chain(built_in))
+                .unwrap_or("; `cgmeter events list` shows the names".into())
+        };
+        Failure::Invalid(format!("unknown metric `{name}`{hint}"))
+    }
+
+    pub(super) fn builtin_metric(
+        &self,
+        metric: &builtin::BuiltinMetric,
+    ) -> Result<Compiled, Failure> {
         let source = MetricSource {
             name: metric.name.to_owned(),
             description: metric.description.to_owned(),
@@ -90,25 +108,26 @@ impl Resolver {
         self.compile(&source, FormulaOrigin::Builtin, UserDefinitions::default())
     }
 
-    pub(super) fn listed_metric(&self, source: &MetricSource) -> Result<Compiled, Failure> {
+    pub(super) fn catalog_metric(&self, source: &MetricSource) -> Result<Compiled, Failure> {
         self.compile(source, FormulaOrigin::Catalog(source), UserDefinitions::default())
     }
 
     fn compile<'a>(
         &'a self,
         source: &'a MetricSource,
-        author: FormulaOrigin<'a>,
+        origin: FormulaOrigin<'a>,
         own: UserDefinitions<'a>,
     ) -> Result<Compiled, Failure> {
         let run = |scope| {
             let mut expander = Expander::new(self, own, scope);
-            let value = match author {
+            let value = match origin {
                 FormulaOrigin::Builtin => expander.builtin(&source.name),
-                _ => expander.named(&source.name, &source.expression, author, self.core_of(source)),
+                _ => expander.named(&source.name, &source.expression, origin, self.core_of(source)),
             };
             (value, expander)
         };
-        // The scope follows from the events, and some constants from the scope.
+        // The events decide the scope, and the scope decides some constants, such as `#num_cores`.
+        // So a metric that turns out to be a package's is expanded a second time.
         let (mut value, mut expander) = run(Scope::Cpu);
         let scope = expander.events.first().map_or(Scope::Cpu, |event| event.scope);
         if scope == Scope::Package {
@@ -117,7 +136,7 @@ impl Resolver {
         if value.is_ok() && expander.events.iter().any(|event| event.scope != scope) {
             let why =
                 "it mixes a workload's events with a package's, which are nobody's".to_owned();
-            value = Err(if author == FormulaOrigin::User {
+            value = Err(if origin == FormulaOrigin::User {
                 Failure::Invalid(why)
             } else {
                 Failure::Absent(why)
@@ -132,8 +151,8 @@ impl Resolver {
                 return Err(Failure::Invalid(format!("in {place}: {failure}")));
             }
         };
-        let formula = if author == FormulaOrigin::Builtin {
-            expander.text.join("; ")
+        let formula = if origin == FormulaOrigin::Builtin {
+            expander.builtin_formulas.join("; ")
         } else {
             source.expression.clone()
         };
@@ -147,15 +166,16 @@ impl Resolver {
         let all = self.catalog.metrics.get(&name.to_lowercase()).map_or(&[][..], Vec::as_slice);
         let per_core: Vec<_> = all.iter().filter(|source| self.core_of(source).is_some()).collect();
         let is_for_this_machine =
-            |source: &&MetricSource| self.machine.pmus.iter().any(|pmu| source.pmus.is(pmu));
-        match per_core.is_empty() {
-            true => all.iter().rfind(is_for_this_machine).or(all.last()).into_iter().collect(),
-            false => per_core,
+            |source: &&MetricSource| self.machine.pmus.iter().any(|pmu| source.pmus.matches(pmu));
+        if !per_core.is_empty() {
+            return per_core;
         }
+        all.iter().rfind(is_for_this_machine).or(all.last()).into_iter().collect()
     }
 
+    /// The kind of core that a catalogue's metric names as its PMU, if it names one.
     pub(super) fn core_of(&self, source: &MetricSource) -> Option<&Pmu> {
-        self.machine.cores().find(|core| source.pmus.pmu.is_some() && source.pmus.is(core))
+        self.machine.cores().find(|core| source.pmus.pmu.is_some() && source.pmus.matches(core))
     }
 
     pub(super) fn is_metric(&self, name: &str) -> bool {

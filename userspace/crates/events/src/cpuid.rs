@@ -10,13 +10,22 @@ const REVISION: u64 = 0x00f0_000f;
 /// Whether `id` is one of the CPUs that `pattern` describes, as in `mapfile.csv`.
 pub fn matches(pattern: &str, id: &str) -> Result<bool, regex::Error> {
     if let (Some(wanted), Some(midr)) = (midr(pattern), midr(id)) {
-        return Ok(wanted & !REVISION == midr & !REVISION && midr & REVISION >= wanted & REVISION);
+        let is_same_part = wanted & !REVISION == midr & !REVISION;
+        let is_recent_enough = midr & REVISION >= wanted & REVISION;
+        return Ok(is_same_part && is_recent_enough);
     }
-    let without_stepping = id.rsplit_once('-').filter(|_| id.matches('-').count() == 3);
-    Ok(whole_match(pattern, id)?
-        || without_stepping.map_or(Ok(false), |(model, _)| whole_match(pattern, model))?)
+    if whole_match(pattern, id)? {
+        return Ok(true);
+    }
+    // An x86 id is `vendor-family-model-stepping`, and most patterns leave out the stepping.
+    let has_stepping = id.matches('-').count() == 3;
+    match id.rsplit_once('-') {
+        Some((model, _)) if has_stepping => whole_match(pattern, model),
+        _ => Ok(false),
+    }
 }
 
+/// Whether the regular expression matches all of `text`, in any letter case.
 pub fn whole_match(pattern: &str, text: &str) -> Result<bool, regex::Error> {
     let mut regex = RegexBuilder::new(&format!("^(?:{pattern})$"));
     Ok(regex.case_insensitive(true).build()?.is_match(text))
@@ -25,7 +34,8 @@ pub fn whole_match(pattern: &str, text: &str) -> Result<bool, regex::Error> {
 /// An x86 CPU's vendor, family and model.
 pub fn x86(id: &str) -> Option<(&str, u32, u32)> {
     let mut parts = id.split('-');
-    let (vendor, family) = (parts.next()?, parts.next()?.parse().ok()?);
+    let vendor = parts.next()?;
+    let family = parts.next()?.parse().ok()?;
     Some((vendor, family, u32::from_str_radix(parts.next()?, 16).ok()?))
 }
 

@@ -12,7 +12,8 @@ use super::pmu::Pmu;
 use super::syntax::Spec;
 use super::{Encoding, Event, Failure, NO_PMU, Resolver, Scope, builtin, cpuid, generic};
 
-/// Metrics that each use the last one twice would otherwise double without end.
+/// The most operands of one metric. Without a limit, a chain of metrics that each use the one
+/// before twice would grow exponentially.
 const MAX_OPERANDS: usize = 100_000;
 
 /// The most metrics in the catalogues, and the most that can be asked for. perf's largest model
@@ -34,31 +35,47 @@ pub struct Expander<'a> {
     resolver: &'a Resolver,
     own: UserDefinitions<'a>,
     scope: Scope,
+    /// The events that the formula needs. Its counts are positions in this list.
     pub events: Vec<Event>,
-    /// The metrics being expanded, outermost first, and how deeply they nest in all.
+    /// The metrics being expanded, outermost first.
     path: Vec<(String, FormulaOrigin<'a>)>,
+    /// How deeply the expressions of those metrics nest, all together.
     depth: usize,
     operands: usize,
-    /// The built-in formulas that were used.
-    pub text: Vec<String>,
-    /// What each name has turned out to be, on each kind of core.
+    /// The text of each built-in formula that was used, to show to the user.
+    pub builtin_formulas: Vec<String>,
+    /// The event that each name has resolved to, on each kind of core.
     resolved: BTreeMap<(String, Option<&'a str>), Event>,
 }
 
 impl<'a> Expander<'a> {
     pub fn new(resolver: &'a Resolver, own: UserDefinitions<'a>, scope: Scope) -> Self {
-        let (events, path, text, resolved) = Default::default();
-        Self { resolver, own, scope, events, path, depth: 0, operands: 0, text, resolved }
+        Self {
+            resolver,
+            own,
+            scope,
+            events: Vec::new(),
+            path: Vec::new(),
+            depth: 0,
+            operands: 0,
+            builtin_formulas: Vec::new(),
+            resolved: BTreeMap::new(),
+        }
     }
 
+    /// Expands a built-in metric. A top-down metric has a formula for each kind of core, and on a
+    /// hybrid CPU those are blended.
     pub fn builtin(&mut self, name: &str) -> Result<Formula, Failure> {
         if let Some(formula) = builtin::metric(name).and_then(|metric| metric.formula) {
             return self.named(name, formula, FormulaOrigin::Builtin, None);
         }
-        let (machine, name) = (&self.resolver.machine, name.to_lowercase());
-        let (mut parts, mut failure) = (Vec::new(), Failure::Absent(NO_PMU.into()));
+        let machine = &self.resolver.machine;
+        let name = name.to_lowercase();
+        let mut parts = Vec::new();
+        let mut failure = Failure::Absent(NO_PMU.into());
         for (kind, core) in machine.cores().enumerate() {
-            let (events, text) = (self.events.len(), self.text.len());
+            let events_before = self.events.len();
+            let formulas_before = self.builtin_formulas.len();
             let part = match core.design.and_then(|design| design.formula(&name)) {
                 Some(formula) => self.named(&name, formula, FormulaOrigin::Builtin, Some(core)),
                 None => Err(Failure::Absent("cgmeter has no formula for it on this CPU".into())),
@@ -71,29 +88,32 @@ impl<'a> Expander<'a> {
                 Ok(part) => parts.push((kind, bounded(part))),
                 Err(why) => {
                     failure = why;
-                    self.events.truncate(events);
-                    self.text.truncate(text);
+                    self.events.truncate(events_before);
+                    self.builtin_formulas.truncate(formulas_before);
                 }
             }
         }
-        match (parts.is_empty(), machine.is_hybrid()) {
-            (true, _) => Err(failure),
-            (false, true) => Ok(Formula::Blend(parts)),
-            (false, false) => Ok(parts.remove(0).1),
+        if parts.is_empty() {
+            Err(failure)
+        } else if machine.is_hybrid() {
+            Ok(Formula::Blend(parts))
+        } else {
+            Ok(parts.remove(0).1)
         }
     }
 
+    /// Expands `text`, the expression of the metric `name`.
     pub fn named(
         &mut self,
         name: &str,
         text: &str,
-        author: FormulaOrigin<'a>,
+        origin: FormulaOrigin<'a>,
         core: Option<&'a Pmu>,
     ) -> Result<Formula, Failure> {
-        if let Some(start) = self.path.iter().position(|(n, by)| n == name && *by == author) {
-            return Err(Failure::Invalid(cycle(
-                self.path[start..].iter().map(|(n, _)| n.as_str()),
-            )));
+        let is_this_metric = |(outer, by): &(String, _)| outer == name && *by == origin;
+        if let Some(start) = self.path.iter().position(is_this_metric) {
+            let names = self.path[start..].iter().map(|(name, _)| name.as_str());
+            return Err(Failure::Invalid(describe_cycle(names)));
         }
         let is_name = |name: &str| {
             self.resolver.is_event(name)
@@ -109,25 +129,34 @@ impl<'a> Expander<'a> {
                 "the expression is nested over {MAX_DEPTH} deep"
             )));
         }
-        if author == FormulaOrigin::Builtin {
-            let line =
-                if self.path.is_empty() { text.to_owned() } else { format!("{name} = {text}") };
-            let hybrid = core.filter(|_| self.resolver.machine.is_hybrid());
-            let line = hybrid.map_or(line.clone(), |core| format!("{}: {line}", core.name));
-            self.text.extend(Some(line).filter(|line| !self.text.contains(line)));
+        if origin == FormulaOrigin::Builtin {
+            self.record_builtin_formula(name, text, core);
         }
-        self.path.push((name.to_owned(), author));
+        self.path.push((name.to_owned(), origin));
         self.depth += depth + 1;
-        let formula = self.expr(&expr, author, core);
+        let formula = self.expr(&expr, origin, core);
         self.depth -= depth + 1;
         self.path.pop();
         formula
     }
 
+    fn record_builtin_formula(&mut self, name: &str, text: &str, core: Option<&Pmu>) {
+        let is_outermost = self.path.is_empty();
+        let mut line = if is_outermost { text.to_owned() } else { format!("{name} = {text}") };
+        if let Some(core) = core
+            && self.resolver.machine.is_hybrid()
+        {
+            line = format!("{}: {line}", core.name);
+        }
+        if !self.builtin_formulas.contains(&line) {
+            self.builtin_formulas.push(line);
+        }
+    }
+
     fn expr(
         &mut self,
         expr: &Expr,
-        author: FormulaOrigin<'a>,
+        origin: FormulaOrigin<'a>,
         core: Option<&'a Pmu>,
     ) -> Result<Formula, Failure> {
         self.operands += 1;
@@ -136,11 +165,13 @@ impl<'a> Expander<'a> {
         if self.operands > MAX_OPERANDS {
             return Err(Failure::Invalid(format!("it expands to over {MAX_OPERANDS} operands")));
         }
-        let mut compile = |expr| self.expr(expr, author, core);
+        let mut compile = |expr| self.expr(expr, origin, core);
         match expr {
             Expr::Number(number) => Ok(Formula::Number(*number)),
             Expr::Chain(first, rest) => {
-                let (mut first, mut steps) = (compile(first)?, Vec::new());
+                let mut first = compile(first)?;
+                let mut steps = Vec::new();
+                // Constants at the start of the chain are folded into one.
                 for (op, operand) in rest {
                     match (&first, compile(operand)?) {
                         (Formula::Number(_), number @ Formula::Number(_)) if steps.is_empty() => {
@@ -151,22 +182,28 @@ impl<'a> Expander<'a> {
                 }
                 Ok(if steps.is_empty() { first } else { Formula::Chain(Box::new(first), steps) })
             }
-            Expr::If(parts) => match compile(&parts[0])? {
-                Formula::Number(condition) if condition.is_nan() => Ok(Formula::UNDEFINED),
-                Formula::Number(condition) => compile(&parts[if condition == 0.0 { 2 } else { 1 }]),
-                condition => {
-                    Ok(Formula::If(Box::new([condition, compile(&parts[1])?, compile(&parts[2])?])))
+            Expr::If(parts) => {
+                let [condition, if_true, if_false] = &**parts;
+                match compile(condition)? {
+                    Formula::Number(condition) if condition.is_nan() => Ok(Formula::UNDEFINED),
+                    Formula::Number(condition) => {
+                        compile(if condition == 0.0 { if_false } else { if_true })
+                    }
+                    condition => {
+                        let parts = [condition, compile(if_true)?, compile(if_false)?];
+                        Ok(Formula::If(Box::new(parts)))
+                    }
                 }
-            },
+            }
             Expr::Constant(name) => match self.resolver.machine.constant(name, self.scope, core) {
                 Some(value) if !value.is_nan() => Ok(Formula::Number(value)),
-                None if author == FormulaOrigin::User => {
+                None if origin == FormulaOrigin::User => {
                     Err(Failure::Invalid(format!("unknown constant `#{name}`")))
                 }
                 _ => Err(Failure::Absent(format!("it needs `#{name}`, which is not known here"))),
             },
-            Expr::Query(query, name) => self.query(*query, name, author, core).map(Formula::Number),
-            Expr::Name(name) => self.name(name, author, core),
+            Expr::Query(query, name) => self.query(*query, name, origin, core).map(Formula::Number),
+            Expr::Name(name) => self.name(name, origin, core),
         }
     }
 
@@ -174,49 +211,51 @@ impl<'a> Expander<'a> {
         &mut self,
         query: Query,
         name: &str,
-        author: FormulaOrigin<'a>,
+        origin: FormulaOrigin<'a>,
         core: Option<&'a Pmu>,
     ) -> Result<f64, Failure> {
         let machine = &self.resolver.machine;
         Ok(match query {
-            Query::SourceCount => self.resolve(name, author, core)?.counters.len() as f64,
+            Query::SourceCount => self.resolve(name, origin, core)?.counters.len() as f64,
             Query::IsCpu => {
                 let id = core.map_or(&machine.cpuid, |core| &core.cpuid);
                 id.as_ref().is_some_and(|id| cpuid::matches(name, id) == Ok(true)).into()
             }
-            Query::HasEvent => {
-                // A driver that publishes its generic events leaves out those that it lacks.
-                let left_out = |event: &Event| {
-                    event
-                        .counters
-                        .iter()
-                        .all(|counter| counter.encoding.pmu_type == generic::HARDWARE)
-                        && event.generic != Some(Encoding::CYCLES)
-                        && machine.cores().all(|core| core.events.contains_key("cpu-cycles"))
-                };
-                let event = Spec::parse(name)
-                    .ok()
-                    .and_then(|spec| self.resolver.event_on(&spec, core).ok());
-                event.is_some_and(|event| !left_out(&event)).into()
-            }
+            Query::HasEvent => self.has_event(name, core).into(),
         })
     }
 
+    fn has_event(&self, name: &str, core: Option<&Pmu>) -> bool {
+        let Ok(spec) = Spec::parse(name) else { return false };
+        let Ok(event) = self.resolver.event_on(&spec, core) else { return false };
+        // A driver that publishes its generic events in sysfs leaves out those that it lacks. Such
+        // a name still resolves, but only to the generic encoding.
+        let has_only_generic_encoding =
+            event.counters.iter().all(|counter| counter.encoding.pmu_type == generic::HARDWARE);
+        let publishes_generic_events =
+            self.resolver.machine.cores().all(|core| core.events.contains_key("cpu-cycles"));
+        let is_left_out = has_only_generic_encoding
+            && publishes_generic_events
+            && event.generic != Some(Encoding::CYCLES);
+        !is_left_out
+    }
+
+    /// Expands a name in an expression: a time, another metric, a latency or an event.
     fn name(
         &mut self,
         name: &str,
-        author: FormulaOrigin<'a>,
+        origin: FormulaOrigin<'a>,
         core: Option<&'a Pmu>,
     ) -> Result<Formula, Failure> {
         let resolver = self.resolver;
-        match author {
+        match origin {
             _ if name.eq_ignore_ascii_case("duration_time") => return Ok(Formula::IntervalSeconds),
             _ if name.eq_ignore_ascii_case("cpu_time") && self.scope == Scope::Cpu => {
                 return Ok(Formula::CpuSeconds);
             }
             FormulaOrigin::Builtin => {
                 if let Some(formula) = core.and_then(|core| core.design?.formula(name)) {
-                    return self.named(name, formula, author, core);
+                    return self.named(name, formula, origin, core);
                 }
             }
             FormulaOrigin::Catalog(from) => {
@@ -236,40 +275,58 @@ impl<'a> Expander<'a> {
                 }
             }
         }
-        // perf samples a retirement latency only on request, and otherwise takes the table's.
-        if let Some(event) = name.strip_suffix('R').filter(|rest| rest.ends_with([':', '/'])) {
-            let event = event.trim_end_matches([':', '/']).rsplit('/').next().unwrap_or_default();
-            let mut cores =
-                resolver.machine.cores().filter(|pmu| core.is_none_or(|c| c.name == pmu.name));
-            let latency = cores.find_map(|pmu| resolver.definition(pmu, event)?.latency);
-            let unknown =
-                || Failure::Absent("it needs a retirement latency, which takes sampling".into());
-            return latency.map(Formula::Number).ok_or_else(unknown);
+        if let Some(event) = name.strip_suffix('R')
+            && event.ends_with([':', '/'])
+        {
+            return self.retirement_latency(event, core);
         }
-        let event = self.resolve(name, author, core)?;
+        let event = self.resolve(name, origin, core)?;
         // perf's formulas are written for raw counts. A user sees the scaled ones.
-        let scale = if author == FormulaOrigin::User { event.scale } else { 1.0 };
-        let known = self.events.iter().position(|known| known.counts_like(&event));
-        self.events.extend(known.is_none().then_some(event));
-        Ok(Formula::Count(known.unwrap_or(self.events.len() - 1)).scaled(scale))
+        let scale = if origin == FormulaOrigin::User { event.scale } else { 1.0 };
+        let position = match self.events.iter().position(|known| known.counts_like(&event)) {
+            Some(position) => position,
+            None => {
+                self.events.push(event);
+                self.events.len() - 1
+            }
+        };
+        Ok(Formula::Count(position).scaled(scale))
     }
 
-    /// The user's other metrics come before events, and the tables' metrics after.
+    /// The value of `event:R`. Like perf when it is not asked to sample, this takes the table's mean.
+    fn retirement_latency(&self, event: &str, core: Option<&Pmu>) -> Result<Formula, Failure> {
+        let event = event.trim_end_matches([':', '/']).rsplit('/').next().unwrap_or_default();
+        let is_wanted = |pmu: &&Pmu| core.is_none_or(|core| core.name == pmu.name);
+        let mut cores = self.resolver.machine.cores().filter(is_wanted);
+        match cores.find_map(|pmu| self.resolver.definition(pmu, event)?.latency) {
+            Some(latency) => Ok(Formula::Number(latency)),
+            None => {
+                Err(Failure::Absent("it needs a retirement latency, which takes sampling".into()))
+            }
+        }
+    }
+
+    /// Expands a name in the user's expression, if it means a metric. The user's other metrics take
+    /// precedence over events, and events over built-in and catalogue metrics.
     fn metric_for_user(&mut self, name: &str) -> Option<Result<Formula, Failure>> {
         let resolver = self.resolver;
-        let is_event = resolver.is_event(name) || self.own.events.iter().any(|e| e.name == name);
+        let is_event =
+            resolver.is_event(name) || self.own.events.iter().any(|event| event.name == name);
         let is_itself = self.path.last().is_some_and(|(current, _)| current == name);
-        let own = self.own.metric_source(name);
-        if let Some(source) = own.filter(|_| !(is_itself && is_event)) {
+        // In `cs=cs * 2`, the second `cs` is the event.
+        let means_event = is_itself && is_event;
+        if !means_event && let Some(source) = self.own.metric_source(name) {
             return Some(self.named(name, &source.expression, FormulaOrigin::User, None));
         }
         if is_event {
             return None;
         }
         let metric_sources = resolver.metric_sources(name);
-        match builtin::metric(name).map(|_| self.builtin(name)) {
-            Some(built) if built.is_ok() || metric_sources.is_empty() => return Some(built),
-            _ => {}
+        if builtin::metric(name).is_some() {
+            let built = self.builtin(name);
+            if built.is_ok() || metric_sources.is_empty() {
+                return Some(built);
+            }
         }
         match metric_sources[..] {
             [] => None,
@@ -290,51 +347,62 @@ impl<'a> Expander<'a> {
     fn resolve(
         &mut self,
         name: &str,
-        author: FormulaOrigin<'a>,
+        origin: FormulaOrigin<'a>,
         core: Option<&'a Pmu>,
     ) -> Result<Event, Failure> {
-        let (resolver, key) =
-            (self.resolver, (name.to_owned(), core.map(|core| core.name.as_str())));
-        let selected = self.own.events.iter().filter(|event| event.unavailable.is_none());
-        let selected =
-            selected.filter(|_| author == FormulaOrigin::User).find(|event| event.name == name);
-        if let Some(event) = selected.or(self.resolved.get(&key)) {
+        // The user's expressions can name an event of `-e` by its `name=`.
+        let is_selected = |event: &&Event| event.unavailable.is_none() && event.name == name;
+        if origin == FormulaOrigin::User
+            && let Some(event) = self.own.events.iter().find(is_selected)
+        {
             return Ok(event.clone());
         }
-        let spec = Spec::parse(name).map_err(|err| Failure::Invalid(err.to_string()));
-        let event = spec.and_then(|spec| resolver.event_on(&spec, core)).map_err(|failure| {
-            let is_pmu = resolver.machine.pmus.iter().any(|pmu| pmu.answers_to(name));
-            let why = match (author, failure) {
-                (FormulaOrigin::User, Failure::Unknown(_)) if is_pmu => {
-                    return Failure::Invalid(format!("`/` divides here, so write `{name}@event@`"));
-                }
-                (FormulaOrigin::User, failure) => match resolver.explain(failure) {
-                    Failure::Absent(why) => why,
-                    mistake => return mistake,
-                },
-                (_, Failure::Unknown(name)) => {
-                    resolver.why_absent(&name).unwrap_or("this CPU lacks it".into())
-                }
-                (_, failure) => failure.to_string(),
-            };
-            Failure::Absent(format!("it needs `{name}`, and {why}"))
-        })?;
+        let key = (name.to_owned(), core.map(|core| core.name.as_str()));
+        if let Some(event) = self.resolved.get(&key) {
+            return Ok(event.clone());
+        }
+        let event = Spec::parse(name)
+            .map_err(|err| Failure::Invalid(err.to_string()))
+            .and_then(|spec| self.resolver.event_on(&spec, core))
+            .map_err(|failure| self.explain(failure, name, origin))?;
         Ok(self.resolved.entry(key).or_insert(event).clone())
+    }
+
+    /// What it means for the metric that the event `name` did not resolve. Only the user's own
+    /// expression can be a mistake. Any other metric is just unavailable here.
+    fn explain(&self, failure: Failure, name: &str, origin: FormulaOrigin<'a>) -> Failure {
+        let resolver = self.resolver;
+        let is_pmu = resolver.machine.pmus.iter().any(|pmu| pmu.answers_to(name));
+        let why = match (origin, failure) {
+            (FormulaOrigin::User, Failure::Unknown(_)) if is_pmu => {
+                return Failure::Invalid(format!("`/` divides here, so write `{name}@event@`"));
+            }
+            (FormulaOrigin::User, failure) => match resolver.explain(failure) {
+                Failure::Absent(why) => why,
+                mistake => return mistake,
+            },
+            (_, Failure::Unknown(name)) => {
+                resolver.why_absent(&name).unwrap_or("this CPU lacks it".into())
+            }
+            (_, failure) => failure.to_string(),
+        };
+        Failure::Absent(format!("it needs `{name}`, and {why}"))
     }
 }
 
 impl Resolver {
+    /// Fails if the metrics of the present listing or selection have grown too large together.
     pub(super) fn check_operands(&self) -> Result<(), Failure> {
-        match self.operands.get() <= MAX_OPERANDS_IN_ALL {
-            true => Ok(()),
-            false => Err(Failure::Invalid(format!(
+        if self.operands.get() > MAX_OPERANDS_IN_ALL {
+            return Err(Failure::Invalid(format!(
                 "together the metrics expand to more than the limit of {MAX_OPERANDS_IN_ALL} operands"
-            ))),
+            )));
         }
+        Ok(())
     }
 }
 
-fn cycle<'a>(names: impl Iterator<Item = &'a str>) -> String {
+fn describe_cycle<'a>(names: impl Iterator<Item = &'a str>) -> String {
     let names: Vec<_> = names.collect();
     format!("`{0}` is defined in a cycle: {1} -> {0}", names[0], names.join(" -> "))
 }

@@ -1,10 +1,13 @@
-//! perf's language for metrics, from text to a tree. Names stay names here.
+//! Parses perf's language for metrics into a tree. What the names mean is decided in `expand`.
 
 use anyhow::{Result, anyhow, bail, ensure};
 use cgmeter_model::Op;
 
 /// The deepest nesting, counting the metrics that a formula refers to.
 pub const MAX_DEPTH: usize = 200;
+
+/// An error quotes this much of the text that follows the mistake.
+const QUOTED_CHARS: usize = 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Expr {
@@ -17,7 +20,7 @@ pub enum Expr {
     Query(Query, String),
     /// Applied from left to right. It is flat, so that a long sum is not a deep tree.
     Chain(Box<Expr>, Vec<(Op, Expr)>),
-    /// The condition, then the two values.
+    /// The condition, the value if it holds, and the value if it does not.
     If(Box<[Expr; 3]>),
 }
 
@@ -80,10 +83,11 @@ impl Parser<'_> {
         Ok(Expr::If(Box::new([condition, value, self.nested(Self::conditional)?])))
     }
 
-    /// Whatever an operand takes binds more tightly than the operator before it, so the
-    /// operators that are left apply in order.
+    /// Parses operators whose precedence is at least `weakest`. Each right operand takes all the
+    /// operators that bind more tightly, so those that are left apply from left to right.
     fn binary(&mut self, weakest: u8) -> Result<Expr> {
-        let (first, mut rest) = (self.operand()?, Vec::new());
+        let first = self.operand()?;
+        let mut rest = Vec::new();
         while let Some(&(_, op, precedence)) =
             OPERATORS.iter().find(|(sign, _, precedence)| *precedence >= weakest && self.eat(*sign))
         {
@@ -152,43 +156,54 @@ impl Parser<'_> {
         /// More than any event's name has.
         const MOST_HYPHENS: usize = 8;
         self.rest = self.rest.trim_start();
-        let mut ends = vec![word_len(self.rest)];
-        let is_keyword =
-            ["if", "else"].iter().any(|k| k.eq_ignore_ascii_case(&self.rest[..ends[0]]));
-        ensure!(ends[0] != 0 && !is_keyword, self.expected("a name or a number"));
+        let first_end = word_len(self.rest);
+        let first_word = &self.rest[..first_end];
+        let is_keyword = ["if", "else"].iter().any(|word| word.eq_ignore_ascii_case(first_word));
+        ensure!(first_end != 0 && !is_keyword, self.expected("a name or a number"));
+
+        // The name could end after any of the words that hyphens join.
+        let mut ends = vec![first_end];
         while let Some(&end) = ends.last()
-            && let Some(more @ 1..) = self.rest[end..].strip_prefix('-').map(word_len)
+            && let Some(next_len @ 1..) = self.rest[end..].strip_prefix('-').map(word_len)
             && ends.len() <= MOST_HYPHENS
         {
-            ends.push(end + 1 + more);
+            ends.push(end + 1 + next_len);
         }
-        // If no part is known, all that reads as words is most likely one misspelt name.
-        let known =
-            |end: &&usize| ends.len() == 1 || (self.is_name)(&unescape(&self.rest[..**end]));
-        let wordy = |end: &&usize| {
-            !self.rest[**end..]
-                .strip_prefix('-')
-                .is_some_and(|s| s.starts_with(char::is_alphabetic))
+        let is_known =
+            |&end: &usize| ends.len() == 1 || (self.is_name)(&unescape(&self.rest[..end]));
+        let no_word_follows = |&end: &usize| {
+            let after_hyphen = self.rest[end..].strip_prefix('-');
+            !after_hyphen.is_some_and(|after| after.starts_with(char::is_alphabetic))
         };
-        let end = ends.iter().rev().find(known).or(ends.iter().find(wordy)).unwrap_or(&ends[0]);
-        let (name, rest) = self.rest.split_at(*end);
+        let longest_known = ends.iter().copied().rfind(is_known);
+        // If no part is known, all that reads as words is most likely one misspelt name.
+        let all_words = ends.iter().copied().find(no_word_follows);
+        let (name, rest) = self.rest.split_at(longest_known.or(all_words).unwrap_or(first_end));
         self.rest = rest;
         Ok(unescape(name))
     }
 
+    /// Consumes `sign` if it comes next, and returns whether it did.
     fn eat(&mut self, sign: char) -> bool {
         self.rest = self.rest.trim_start();
-        self.rest.strip_prefix(sign).inspect(|rest| self.rest = rest).is_some()
+        let Some(rest) = self.rest.strip_prefix(sign) else { return false };
+        self.rest = rest;
+        true
     }
 
+    /// Consumes `word` if it comes next, in any letter case, and returns whether it did.
     fn eat_word(&mut self, word: &str) -> bool {
         self.rest = self.rest.trim_start();
         let (next, rest) = self.rest.split_at(word_len(self.rest));
-        next.eq_ignore_ascii_case(word).then(|| self.rest = rest).is_some()
+        let is_next = next.eq_ignore_ascii_case(word);
+        if is_next {
+            self.rest = rest;
+        }
+        is_next
     }
 
     fn expected(&self, what: &str) -> anyhow::Error {
-        match self.rest.trim().chars().take(20).collect::<String>().as_str() {
+        match self.rest.trim().chars().take(QUOTED_CHARS).collect::<String>().as_str() {
             "" => anyhow!("expected {what} at the end"),
             next => anyhow!("expected {what} before `{next}`"),
         }
@@ -202,14 +217,19 @@ fn pair(left: Expr, op: Op, right: Expr) -> Expr {
 /// The length of the name that `text` starts with. Between two `@`, which stand for
 /// slashes, anything goes.
 fn word_len(text: &str) -> usize {
-    let (mut chars, mut fenced, mut suffixed) = (text.char_indices(), false, false);
+    let mut chars = text.char_indices();
+    let mut between_ats = false;
+    let mut after_colon = false;
     while let Some((at, c)) = chars.next() {
         match c {
-            '\\' => drop(chars.next()),
-            '@' => fenced = !fenced,
-            ':' => suffixed = true,
-            '=' if suffixed => {}
-            _ if fenced || c.is_alphanumeric() || "_.?".contains(c) => {}
+            '\\' => {
+                // The escaped character is part of the name, whatever it is.
+                chars.next();
+            }
+            '@' => between_ats = !between_ats,
+            ':' => after_colon = true,
+            '=' if after_colon => {}
+            _ if between_ats || c.is_alphanumeric() || "_.?".contains(c) => {}
             _ => return at,
         }
     }

@@ -6,14 +6,18 @@ use std::sync::LazyLock;
 
 use super::Encoding;
 
+// The kernel's `perf_type_id`.
 pub const HARDWARE: u32 = 0;
 pub const SOFTWARE: u32 = 1;
 pub const TRACEPOINT: u32 = 2;
 pub const HW_CACHE: u32 = 3;
 pub const RAW: u32 = 4;
 
-/// In each table, a row's position is its number. It holds synonyms, the usual one first,
-/// and a description.
+/// The kernel's `PERF_COUNT_HW_CACHE_OP_READ`.
+pub const OPERATION_READ: u8 = 0;
+
+/// A row's position is its number in the kernel's ABI. The row holds its synonyms, the usual one
+/// first, and a description.
 type NameTable = &'static [(&'static [&'static str], &'static str)];
 
 const HARDWARE_EVENTS: NameTable = &[
@@ -54,7 +58,8 @@ const CACHES: NameTable = &[
     (&["node"], "Local memory"),
 ];
 
-/// The usual name of a miss takes the second spelling.
+/// The usual name of an access has the first spelling, as in `LLC-loads`. That of a miss has the
+/// second, as in `LLC-load-misses`.
 const OPERATIONS: NameTable = &[
     (&["-loads", "-load", "-read", ""], "read"),
     (&["-stores", "-store", "-write"], "write"),
@@ -83,15 +88,20 @@ static INDEX: LazyLock<Index> = LazyLock::new(|| {
     // Hardware comes first, as `branch-misses` also reads as a cache event.
     for (pmu_type, table) in [(HARDWARE, HARDWARE_EVENTS), (SOFTWARE, SOFTWARE_EVENTS)] {
         for (id, (names, description)) in (0..).zip(table) {
-            let (name, description) = (names[0].to_owned(), (*description).to_owned());
-            let event = Generic { name, description, encoding: Encoding::new(pmu_type, id) };
+            let event = Generic {
+                name: names[0].to_owned(),
+                description: (*description).to_owned(),
+                encoding: Encoding::new(pmu_type, id),
+            };
             index.add(event, names.iter().map(ToString::to_string));
         }
     }
-    let (name, description) =
-        ("llc-misses".to_owned(), "Misses of the last-level cache".to_owned());
-    let spelling = std::iter::once(name.clone());
-    index.add(Generic { name, description, encoding: Encoding::LLC_MISSES }, spelling);
+    let llc_misses = Generic {
+        name: "llc-misses".to_owned(),
+        description: "Misses of the last-level cache".to_owned(),
+        encoding: Encoding::LLC_MISSES,
+    };
+    index.add(llc_misses, std::iter::once("llc-misses".to_owned()));
     for (cache_id, (caches, cache)) in (0..).zip(CACHES) {
         for (operation_id, (operations, operation)) in (0..).zip(OPERATIONS) {
             for (result_id, (results, result)) in (0..).zip(RESULTS) {
@@ -101,17 +111,28 @@ static INDEX: LazyLock<Index> = LazyLock::new(|| {
                     description: format!("{cache} {operation} {result}"),
                     encoding: Encoding::new(HW_CACHE, config),
                 };
-                let stems = caches.iter().flat_map(|c| operations.iter().map(move |o| [*c, *o]));
-                let names =
-                    stems.flat_map(|[c, o]| results.iter().map(move |r| [c, o, r].concat()));
-                index.add(event, names);
+                index.add(event, cache_spellings(caches, operations, results).into_iter());
             }
         }
     }
     index
 });
 
+/// Every way to join a name of the cache, one of the operation and one of the result.
+fn cache_spellings(caches: &[&str], operations: &[&str], results: &[&str]) -> Vec<String> {
+    let mut spellings = Vec::new();
+    for cache in caches {
+        for operation in operations {
+            for result in results {
+                spellings.push(format!("{cache}{operation}{result}"));
+            }
+        }
+    }
+    spellings
+}
+
 impl Index {
+    /// A spelling that an earlier event has keeps its meaning.
     fn add(&mut self, event: Generic, spellings: impl Iterator<Item = String>) {
         for spelling in spellings {
             self.spellings.entry(spelling.to_lowercase()).or_insert(self.events.len());

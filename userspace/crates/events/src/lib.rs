@@ -1,5 +1,6 @@
-//! From perf's names for events and metrics to encodings, formulas and a plan of groups.
-//! Nothing here touches the kernel or a clock: a machine is a folder laid out like sysfs.
+//! Turns perf's names for events and metrics into encodings, formulas and a plan of groups.
+//! This crate opens no counter and reads no clock. It knows a machine only from a folder that is
+//! laid out like sysfs.
 //!
 //! | Step | Modules |
 //! |---|---|
@@ -47,7 +48,7 @@ pub use self::syntax::{event_list, metric_list};
 /// One thing to count. Its position in the list of events identifies it everywhere.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Event {
-    /// As the user spelt it.
+    /// The name as the user spelt it.
     pub name: String,
     pub description: String,
     /// What one count is worth, in `unit`. A plain count has no unit.
@@ -99,8 +100,8 @@ pub struct Encoding {
     pub exclude: Exclude,
 }
 
-/// The modes in which not to count. By default a guest counts like its host, or a
-/// VM would show the figures of its emulator.
+/// The modes in which not to count. By default none is excluded. If guests were, a VM's figures
+/// would be only those of its emulator's process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Exclude {
     pub user: bool,
@@ -113,7 +114,7 @@ pub struct Exclude {
 /// Why a name gave nothing to count.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Failure {
-    /// No table has this name. [`Resolver::explain`] makes it one of the others.
+    /// No table has this name. The resolver later decides whether it is absent or invalid.
     #[error("unknown event `{0}`")]
     Unknown(String),
     /// It would work on another machine.
@@ -141,10 +142,13 @@ impl Event {
         }
     }
 
-    /// The counter that charges this event to whoever holds `cpu`.
+    /// The counter that charges this event to the task that runs on `cpu`. A package's event has none.
     pub fn on(&self, cpu: u32) -> Option<&Counter> {
+        if self.scope != Scope::Cpu {
+            return None;
+        }
         let covers = |counter: &&Counter| counter.cpus.as_ref().is_none_or(|on| on.contains(&cpu));
-        self.counters.iter().find(covers).filter(|_| self.scope == Scope::Cpu)
+        self.counters.iter().find(covers)
     }
 
     pub fn is_on_the_core_pmu(&self) -> bool {
@@ -153,8 +157,8 @@ impl Event {
 
     /// Whether the two count the same thing, under whatever names.
     fn counts_like(&self, other: &Self) -> bool {
-        (self.generic.is_some() && self.generic == other.generic)
-            || (!self.counters.is_empty() && self.counters == other.counters)
+        let is_same_generic = self.generic.is_some() && self.generic == other.generic;
+        is_same_generic || (!self.counters.is_empty() && self.counters == other.counters)
     }
 }
 
@@ -167,9 +171,9 @@ impl fmt::Display for Event {
 impl Encoding {
     pub const CYCLES: Self = Self::new(generic::HARDWARE, 0);
     pub const INSTRUCTIONS: Self = Self::new(generic::HARDWARE, 1);
-    pub const CACHE_MISSES: Self = Self::new(generic::HARDWARE, 3);
-    /// No kernel knows this one. It only tells the event from others.
-    pub const LLC_MISSES: Self = Self::new(u32::MAX, 0);
+    const CACHE_MISSES: Self = Self::new(generic::HARDWARE, 3);
+    /// No kernel knows this encoding. It only identifies `llc-misses` among the generic events.
+    const LLC_MISSES: Self = Self::new(u32::MAX, 0);
     pub const DUMMY: Self = Self::new(generic::SOFTWARE, 9);
 
     const fn new(pmu_type: u32, config: u64) -> Self {

@@ -26,71 +26,70 @@ pub struct ListedName {
 }
 
 impl Resolver {
-    /// What `wanted` accepts, given a name and a description.
+    /// The events, metrics, groups of metrics and presets that `wanted` accepts, given a name and
+    /// a description.
     pub fn list(&self, wanted: &dyn Fn(&str, &str) -> bool) -> Result<Vec<ListedName>, Failure> {
         self.operands.set(0);
         let mut listed: Vec<_> = self.all_events().into_iter().map(ListedName::from).collect();
         listed.retain(|event| wanted(&event.name, &event.description));
+        listed.extend(self.list_metrics(wanted)?);
+        listed.extend(self.list_groups(wanted));
+        let presets = Preset::value_variants().iter().copied().map(ListedName::from);
+        listed.extend(presets.filter(|preset| wanted(&preset.name, &preset.description)));
+        Ok(listed)
+    }
 
-        let metric_sources = || self.catalog.metrics.values().flatten();
-        let builtin = builtin::METRICS.iter().map(|metric| (metric.name, metric.description));
+    fn list_metrics(
+        &self,
+        wanted: &dyn Fn(&str, &str) -> bool,
+    ) -> Result<Vec<ListedName>, Failure> {
+        let built_in = builtin::METRICS.iter().map(|metric| (metric.name, metric.description));
+        let sources = self.catalog.metrics.values().flatten();
+        let from_catalog = sources.map(|source| (&*source.name, &*source.description));
         let mut seen = BTreeSet::new();
-        for (name, description) in
-            builtin.chain(metric_sources().map(|r| (&*r.name, &*r.description)))
-        {
-            if wanted(name, description) && seen.insert(name.to_lowercase()) {
-                match self.metrics(name, UserDefinitions::default()) {
-                    Ok(all) => {
-                        listed.extend(all.into_iter().map(|one| ListedName::from(one.metric)))
-                    }
-                    Err(fault) => listed.push(ListedName {
-                        name: name.to_owned(),
-                        kind: "metric",
-                        description: description.to_owned(),
-                        unavailable: Some(fault.to_string()),
-                        ..ListedName::default()
-                    }),
+        let mut listed = Vec::new();
+        for (name, description) in built_in.chain(from_catalog) {
+            if !wanted(name, description) || !seen.insert(name.to_lowercase()) {
+                continue;
+            }
+            match self.metrics(name, UserDefinitions::default()) {
+                Ok(all) => {
+                    listed
+                        .extend(all.into_iter().map(|compiled| ListedName::from(compiled.metric)));
                 }
-                self.check_operands()?;
-            }
-        }
-
-        let groups: BTreeSet<_> =
-            metric_sources().flat_map(|metric_source| &metric_source.groups).collect();
-        for name in groups.into_iter().filter(|name| wanted(name, "")) {
-            let members =
-                metric_sources().filter(|metric_source| metric_source.groups.contains(name));
-            let members = Vec::from_iter(members.map(|r| r.name.clone()).collect::<BTreeSet<_>>());
-            let (name, description) = (name.clone(), members.join(", "));
-            listed.push(ListedName {
-                name,
-                kind: "group",
-                description,
-                members,
-                ..ListedName::default()
-            });
-        }
-
-        for preset in Preset::value_variants() {
-            let value = preset.to_possible_value().unwrap_or_else(|| "".into());
-            let description = value.get_help().map(ToString::to_string).unwrap_or_default();
-            let members = preset.events().into_iter().chain(preset.metrics().iter().copied());
-            let members = members.map(String::from).collect();
-            let name = value.get_name().to_owned();
-            if wanted(&name, &description) {
-                listed.push(ListedName {
-                    name,
-                    kind: "preset",
-                    description,
-                    members,
+                Err(fault) => listed.push(ListedName {
+                    name: name.to_owned(),
+                    kind: "metric",
+                    description: description.to_owned(),
+                    unavailable: Some(fault.to_string()),
                     ..ListedName::default()
-                });
+                }),
             }
+            self.check_operands()?;
         }
         Ok(listed)
     }
 
-    /// The generic events, then the others by name. Our own tables show only this CPU's.
+    fn list_groups(&self, wanted: &dyn Fn(&str, &str) -> bool) -> Vec<ListedName> {
+        let sources = || self.catalog.metrics.values().flatten();
+        let groups: BTreeSet<_> = sources().flat_map(|source| &source.groups).collect();
+        let mut listed = Vec::new();
+        for name in groups.into_iter().filter(|name| wanted(name, "")) {
+            let in_group = sources().filter(|source| source.groups.contains(name));
+            let members: BTreeSet<_> = in_group.map(|source| source.name.clone()).collect();
+            let members = Vec::from_iter(members);
+            listed.push(ListedName {
+                name: name.clone(),
+                kind: "group",
+                description: members.join(", "),
+                members,
+                ..ListedName::default()
+            });
+        }
+        listed
+    }
+
+    /// The generic events, then the others by name. Of the built-in events, it has only this CPU's.
     fn all_events(&self) -> Vec<Event> {
         let resolve = |text: &str| self.event(&Spec::parse(text).ok()?).ok();
         let mut names: Vec<_> = self.event_names().collect();
@@ -100,20 +99,39 @@ impl Resolver {
         let mut events: Vec<_> =
             generic::all().iter().filter_map(|generic| resolve(&generic.name)).collect();
         for name in names {
-            let is_listed = self.catalog.events.contains_key(&name.to_lowercase());
-            let bare = resolve(name).filter(|event| event.unavailable.is_none() || is_listed);
-            // What the bare name does not reach needs its PMU's name.
-            let reached = |pmu: &str| bare.iter().flat_map(|e| &e.counters).any(|c| c.pmu == pmu);
-            let others = self.machine.pmus.iter().filter(|pmu| {
-                pmu.events.contains_key(&name.to_lowercase()) && !reached(&pmu.name) && !is_listed
-            });
-            let families: BTreeSet<_> = others.map(|pmu| pmu.family()).collect();
-            let qualified: Vec<_> =
-                families.iter().filter_map(|pmu| resolve(&format!("{pmu}/{name}/"))).collect();
-            events
-                .extend(bare.filter(|event| event.generic.is_none()).into_iter().chain(qualified));
+            let is_in_catalog = self.catalog.events.contains_key(&name.to_lowercase());
+            let bare = resolve(name).filter(|event| event.unavailable.is_none() || is_in_catalog);
+            // The PMUs that the bare name does not reach are listed as `pmu/name/`.
+            let mut unreached = BTreeSet::new();
+            for pmu in &self.machine.pmus {
+                let mut counters = bare.iter().flat_map(|event| &event.counters);
+                let is_reached = counters.any(|counter| counter.pmu == pmu.name);
+                if !is_in_catalog && !is_reached && pmu.events.contains_key(&name.to_lowercase()) {
+                    unreached.insert(pmu.family());
+                }
+            }
+            if let Some(event) = bare
+                && event.generic.is_none()
+            {
+                events.push(event);
+            }
+            events.extend(unreached.iter().filter_map(|pmu| resolve(&format!("{pmu}/{name}/"))));
         }
         events
+    }
+}
+
+impl From<Preset> for ListedName {
+    fn from(preset: Preset) -> Self {
+        let value = preset.to_possible_value().unwrap_or_else(|| "".into());
+        let members = preset.events().into_iter().chain(preset.metrics().iter().copied());
+        Self {
+            name: value.get_name().to_owned(),
+            kind: "preset",
+            description: value.get_help().map(ToString::to_string).unwrap_or_default(),
+            members: members.map(String::from).collect(),
+            ..Self::default()
+        }
     }
 }
 
@@ -140,7 +158,7 @@ impl From<Metric> for ListedName {
             kind: "metric",
             description: metric.description,
             unit: metric.unit,
-            formula: Some(metric.formula).filter(|formula| !formula.is_empty()),
+            formula: if metric.formula.is_empty() { None } else { Some(metric.formula) },
             unavailable: metric.unavailable,
             ..Self::default()
         }

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use super::Failure;
-use super::builtin::Core;
+use super::builtin::CoreDesign;
 use super::syntax::{self, Term};
 
 const CONFIGS: [&str; 4] = ["config", "config1", "config2", "config3"];
@@ -18,7 +18,7 @@ pub struct Pmu {
     pub is_core: bool,
     /// For a core PMU, the id of its cores and the design that we know them as.
     pub cpuid: Option<String>,
-    pub design: Option<Core>,
+    pub design: Option<CoreDesign>,
     /// For a core PMU, the `config` of each event that always occurs on a busy CPU.
     pub always_occurring: Vec<u64>,
     /// The CPUs that a core PMU is on.
@@ -29,7 +29,7 @@ pub struct Pmu {
     pub identifier: Option<String>,
     /// Arm's pipeline width.
     pub slots: Option<u64>,
-    /// By name in lower case.
+    /// The events that sysfs publishes, by name in lower case.
     pub events: BTreeMap<String, Definition>,
     fields: BTreeMap<String, BitField>,
 }
@@ -59,19 +59,19 @@ struct BitField {
 impl Pmu {
     pub fn read(dir: &Path) -> Option<Self> {
         let name = dir.file_name()?.to_str()?.to_owned();
-        let cpus = line(&dir.join("cpus")).and_then(|list| cpu_list(&list));
+        let cpus = read_line(&dir.join("cpus")).and_then(|list| cpu_list(&list));
         let fields = files(&dir.join("format")).into_iter();
         Some(Self {
-            pmu_type: line(&dir.join("type"))?.parse().ok()?,
+            pmu_type: read_line(&dir.join("type"))?.parse().ok()?,
             is_core: cpus.is_some() || ["cpu", "cpum_cf"].contains(&name.as_str()),
             name,
             cpuid: None,
             design: None,
             always_occurring: Vec::new(),
             cpus,
-            cpumask: line(&dir.join("cpumask")).and_then(|list| cpu_list(&list)),
-            identifier: line(&dir.join("identifier")),
-            slots: line(&dir.join("caps/slots")).and_then(|slots| syntax::number(&slots)),
+            cpumask: read_line(&dir.join("cpumask")).and_then(|list| cpu_list(&list)),
+            identifier: read_line(&dir.join("identifier")),
+            slots: read_line(&dir.join("caps/slots")).and_then(|slots| syntax::number(&slots)),
             events: definitions(&files(&dir.join("events"))),
             fields: fields
                 .filter_map(|(key, text)| Some((key.to_lowercase(), BitField::parse(&text)?)))
@@ -98,18 +98,20 @@ impl Pmu {
             rest = after;
         }
         let is_address = |hex: &str| hex.len() > 2 && hex.chars().all(|c| c.is_ascii_hexdigit());
-        let cuts_a_number = [name.chars().last(), rest.chars().next()]
-            .iter()
-            .all(|c| c.is_some_and(|c| c.is_ascii_digit()));
-        let numbered =
+        // `cha_1` must not mean `cha_10`.
+        let is_digit = |c: char| c.is_ascii_digit();
+        let cuts_a_number = name.ends_with(is_digit) && rest.starts_with(is_digit);
+        let rest_is_a_number =
             rest.chars().all(numbering) || rest.strip_prefix('_').is_some_and(is_address);
-        numbered && !cuts_a_number && !name.is_empty()
+        rest_is_a_number && !cuts_a_number && !name.is_empty()
     }
 
     /// The name that it shares with the other boxes of its kind.
     pub fn family(&self) -> &str {
-        let shorter = self.name.rsplit_once('_').map(|(stem, _)| stem);
-        shorter.filter(|stem| !self.is_core && self.answers_to(stem)).unwrap_or(&self.name)
+        match self.name.rsplit_once('_') {
+            Some((stem, _)) if !self.is_core && self.answers_to(stem) => stem,
+            _ => &self.name,
+        }
     }
 
     pub fn has_field(&self, key: &str) -> bool {
@@ -122,11 +124,13 @@ impl Pmu {
         for (index, Term { key, value }) in terms.iter().enumerate() {
             let Some(field) = self.field(key) else {
                 let known: Vec<_> = self.fields.keys().map(String::as_str).chain(CONFIGS).collect();
-                let (pmu, known) = (self.family(), known.join(", "));
+                let pmu = self.family();
+                let known = known.join(", ");
                 return Err(Failure::Invalid(format!("`{pmu}` has no term `{key}`, only {known}")));
             };
             let value = match value.as_deref() {
                 None => 1,
+                // sysfs writes `?` for a value that the user must supply.
                 Some("?") if terms[index + 1..].iter().any(|later| later.key == *key) => continue,
                 Some("?") => return Err(Failure::Absent(format!("it needs a value for `{key}=`"))),
                 Some(text) => syntax::number(text)
@@ -143,14 +147,16 @@ impl Pmu {
 
     fn field(&self, key: &str) -> Option<BitField> {
         let key = key.to_lowercase();
-        let whole =
-            || Some(BitField { word: CONFIGS.iter().position(|c| *c == key)?, mask: u64::MAX });
-        self.fields.get(&key).copied().or_else(whole)
+        if let Some(field) = self.fields.get(&key) {
+            return Some(*field);
+        }
+        let word = CONFIGS.iter().position(|config| *config == key)?;
+        Some(BitField { word, mask: u64::MAX })
     }
 }
 
 impl BitField {
-    /// `config1:0-7,21`
+    /// Parses a file of sysfs's `format`, such as `config1:0-7,21`.
     fn parse(text: &str) -> Option<Self> {
         let (word, bits) = text.split_once(':')?;
         let set = |mask: u64, bit| Some(mask | 1_u64.checked_shl(bit)?);
@@ -160,6 +166,7 @@ impl BitField {
         })
     }
 
+    /// Moves the bits of `value` to the field's positions, unless it has too many.
     fn spread(self, mut value: u64) -> Option<u64> {
         let mut bits = 0;
         for bit in (0..u64::BITS).filter(|bit| self.mask >> bit & 1 == 1) {
@@ -170,6 +177,7 @@ impl BitField {
     }
 }
 
+/// The events of a PMU's folder `events`, given its files.
 fn definitions(files: &BTreeMap<String, String>) -> BTreeMap<String, Definition> {
     const NOTES: [&str; 4] = [".scale", ".unit", ".per-pkg", ".snapshot"];
     const SNAPSHOT: &str = "it reads as a level, and cgmeter only adds up counts";
@@ -191,17 +199,21 @@ fn definitions(files: &BTreeMap<String, String>) -> BTreeMap<String, Definition>
     events.map(definition).collect()
 }
 
-/// The one-line files in `dir`, by name.
+/// The contents of the files in `dir`, by name.
 fn files(dir: &Path) -> BTreeMap<String, String> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    entries.filter_map(|e| Some((e.file_name().into_string().ok()?, line(&e.path())?))).collect()
+    entries
+        .filter_map(|entry| {
+            Some((entry.file_name().into_string().ok()?, read_line(&entry.path())?))
+        })
+        .collect()
 }
 
-pub fn line(path: &Path) -> Option<String> {
+pub fn read_line(path: &Path) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().to_owned())
 }
 
-/// `0-3,8`, the form of both CPU lists and bit ranges.
+/// Parses a list such as `0-3,8`, the form of both CPU lists and bit ranges.
 pub fn cpu_list(text: &str) -> Option<Vec<u32>> {
     let mut numbers = Vec::new();
     for range in text.split(',').filter(|range| !range.is_empty()) {

@@ -37,7 +37,7 @@ const VM_PROFILE: &str = "cycles,cpu_clk_unhalted.thread,idq_uops_not_delivered.
     uops_executed.core_cycles_ge_1,uops_executed.core_cycles_ge_2,uops_executed.core_cycles_ge_3,\
     uops_executed.core_cycles_ge_4,uops_issued.any,uops_retired.retire_slots";
 
-/// Level 1, the levels below `backend_bound`, and the fifth share that only AMD has.
+/// Level 1 comes first, then the levels below `backend_bound`, then the share that only AMD has.
 const TOPDOWN: [&str; 13] = [
     "frontend_bound",
     "bad_speculation",
@@ -53,6 +53,12 @@ const TOPDOWN: [&str; 13] = [
     "ext_memory_latency",
     "smt_contention",
 ];
+
+/// How many of `TOPDOWN` are level 1.
+const LEVEL_1: usize = 4;
+
+/// How many of `TOPDOWN` are in the VM profile: all but AMD's `smt_contention`.
+const IN_VM_PROFILE: usize = 12;
 
 impl Preset {
     /// Its events, as `-e` would take them, and then those that only its other figures need.
@@ -73,12 +79,12 @@ impl Preset {
         match self {
             Self::Generic => &[],
             Self::Topdown => &TOPDOWN,
-            Self::VmProfile => &TOPDOWN[..12],
+            Self::VmProfile => &TOPDOWN[..IN_VM_PROFILE],
         }
     }
 
     /// Whether a metric is reported as absent where the CPU lacks it, and not just left out.
     pub(super) fn promises(self, metric: &str) -> bool {
-        self != Self::Topdown || TOPDOWN[..4].contains(&metric)
+        self != Self::Topdown || TOPDOWN[..LEVEL_1].contains(&metric)
     }
 }

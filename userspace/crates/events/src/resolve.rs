@@ -1,6 +1,7 @@
 //! Finds what an event's name means on one machine.
 //!
-//! On each PMU, a catalogue beats sysfs, which beats our own tables and the generic names.
+//! On each PMU, a catalogue takes precedence over sysfs, and sysfs over our own tables and the
+//! generic names.
 
 use std::borrow::Cow;
 use std::cell::Cell;
@@ -22,6 +23,11 @@ const IGNORED_TERMS: [&str; 6] =
 /// The `config` of Intel's `slots`.
 const SLOTS_CONFIG: u64 = 0x400;
 
+/// The `config` of Intel's eight `topdown-*` shares of `slots` is this, with any of the bits below.
+const SLOTS_SHARE_CONFIG: u64 = 0x8000;
+const SLOTS_SHARE_BITS: u64 = 0x0700;
+
+/// Knows every name on one machine, with the user's catalogues.
 #[derive(Default)]
 pub struct Resolver {
     pub machine: Machine,
@@ -30,9 +36,11 @@ pub struct Resolver {
     pub(super) operands: Cell<usize>,
 }
 
-/// An event's definition on one PMU. A generic event needs neither.
+/// What a name means on one PMU.
 enum Found<'a> {
+    /// An event whose terms the PMU's format encodes.
     Defined(&'a Pmu, Cow<'a, Definition>),
+    /// An event whose encoding the kernel's ABI fixes, with the core PMU that will count it, if any.
     Fixed(Option<&'a Pmu>, Encoding),
 }
 
@@ -42,7 +50,7 @@ impl Resolver {
     }
 
     /// The event, which is unavailable if it needs another machine. Only a mistake fails.
-    pub fn event(&self, spec: &Spec) -> Result<Event, Failure> {
+    pub(crate) fn event(&self, spec: &Spec) -> Result<Event, Failure> {
         match self.event_on(spec, None).map_err(|failure| self.explain(failure)) {
             Err(Failure::Absent(why)) => Ok(Event {
                 description: self.describe(&spec.head),
@@ -60,46 +68,54 @@ impl Resolver {
             let at = terms.iter().position(|term| term.key == key && term.value.is_some())?;
             terms.remove(at).value
         };
-        let (label, only_on) = (take("name"), take("cpu"));
+        let label = take("name");
+        let only_on = take("cpu");
         terms.retain(|term| !IGNORED_TERMS.contains(&term.key.as_str()));
         if let Some(tool) = ToolEvent::of(spec) {
             return Err(Failure::Absent(tool.why_uncounted().to_owned()));
         }
 
         let all = self.machine.pmus.iter();
-        let named: Vec<_> =
-            all.clone().filter(|p| spec.slashed && p.answers_to(&spec.head)).collect();
-        let core = core.filter(|_| self.machine.is_hybrid());
-        let here = |pmu: &&Pmu| !pmu.is_core || core.is_none_or(|core| core.name == pmu.name);
-        let (name, found) = match named.first() {
+        let named_pmus: Vec<_> =
+            all.clone().filter(|pmu| spec.slashed && pmu.answers_to(&spec.head)).collect();
+        let core = if self.machine.is_hybrid() { core } else { None };
+        let is_allowed = |pmu: &&Pmu| !pmu.is_core || core.is_none_or(|core| core.name == pmu.name);
+        let (name, found) = match named_pmus.first() {
             Some(pmu) => {
                 let name = take_name(&mut terms, pmu);
-                (name.clone(), self.find_on(&named, name.as_deref())?)
+                (name.clone(), self.find_on(&named_pmus, name.as_deref())?)
             }
             None => {
-                let found = self.find(&all.filter(here).collect::<Vec<_>>(), &spec.head);
+                let found = self.find(&all.filter(is_allowed).collect::<Vec<_>>(), &spec.head);
                 (Some(spec.head.clone()), found.map_err(|failure| self.no_pmu(spec, failure))?)
             }
         };
 
         let mut event = self.build(spec, &found, &terms)?;
-        let confined = core.filter(|_| named.is_empty() && event.is_on_the_core_pmu());
-        if let Some(label) = label.or_else(|| confined.map(|core| spec.text_on(&core.name))) {
+        let is_bare_core_event = named_pmus.is_empty() && event.is_on_the_core_pmu();
+        let confined_to = if is_bare_core_event { core } else { None };
+        if let Some(label) = label {
             event.name = label;
+        } else if let Some(core) = confined_to {
+            event.name = spec.text_on(&core.name);
         }
         if let Some(pmu) = &only_on {
-            let cpus =
-                self.machine.cores().find(|core| core.answers_to(pmu)).map(|core| &core.cpus);
-            let cpus = cpus.ok_or_else(|| Failure::Absent(format!("no core's PMU is `{pmu}`")))?;
-            event.counters.iter_mut().for_each(|counter| counter.cpus.clone_from(cpus));
+            let Some(core) = self.machine.cores().find(|core| core.answers_to(pmu)) else {
+                return Err(Failure::Absent(format!("no core's PMU is `{pmu}`")));
+            };
+            for counter in &mut event.counters {
+                counter.cpus.clone_from(&core.cpus);
+            }
         }
-        let generic = name.as_deref().and_then(generic::lookup);
-        if let Some(generic) = generic.filter(|_| named.iter().all(|pmu| pmu.is_core)) {
+        if let Some(generic) = name.as_deref().and_then(generic::lookup)
+            && named_pmus.iter().all(|pmu| pmu.is_core)
+        {
             event.description.clone_from(&generic.description);
-            let whole =
-                terms.is_empty() && named.is_empty() && confined.is_none() && only_on.is_none();
-            event.generic =
-                whole.then_some(Encoding { exclude: spec.exclude(), ..generic.encoding });
+            let is_on_every_core =
+                named_pmus.is_empty() && confined_to.is_none() && only_on.is_none();
+            if is_on_every_core && terms.is_empty() {
+                event.generic = Some(Encoding { exclude: spec.exclude(), ..generic.encoding });
+            }
             if generic.encoding == Encoding::CACHE_MISSES
                 && let Some(level) = self.machine.cache_level()
             {
@@ -116,13 +132,13 @@ impl Resolver {
     fn find<'a>(&'a self, pmus: &[&'a Pmu], name: &str) -> Result<Vec<Found<'a>>, Failure> {
         let cores: Vec<_> = pmus.iter().copied().filter(|pmu| pmu.is_core).collect();
         if let Some(generic) = generic::lookup(name) {
-            return match generic.encoding.pmu_type == generic::SOFTWARE || cores.is_empty() {
-                true if generic.encoding == Encoding::LLC_MISSES => {
-                    Err(Failure::Absent(NO_PMU.into()))
-                }
-                true => Ok(vec![Found::Fixed(None, generic.encoding)]),
-                false => self.find_on(&cores, Some(name)),
-            };
+            if generic.encoding.pmu_type != generic::SOFTWARE && !cores.is_empty() {
+                return self.find_on(&cores, Some(name));
+            }
+            if generic.encoding == Encoding::LLC_MISSES {
+                return Err(Failure::Absent(NO_PMU.into()));
+            }
+            return Ok(vec![Found::Fixed(None, generic.encoding)]);
         }
         if let Some((system, tracepoint)) = name.split_once(':') {
             let id = self.machine.tracepoint(system, tracepoint);
@@ -139,62 +155,68 @@ impl Resolver {
             })?;
             return Ok(vec![Found::Fixed(None, Encoding::new(generic::TRACEPOINT, id))]);
         }
-        if let Some(config) = raw(name).filter(|_| cores.is_empty()) {
+        if cores.is_empty()
+            && let Some(config) = raw(name)
+        {
             return Ok(vec![Found::Fixed(None, Encoding::new(generic::RAW, config))]);
         }
         if let Ok(found) = self.find_on(&cores, Some(name)) {
             return Ok(found);
         }
-        let have: Vec<_> =
+        let pmus_with_it: Vec<_> =
             pmus.iter().copied().filter(|pmu| self.definition(pmu, name).is_some()).collect();
-        // Boxes of one kind add up. Different kinds do not.
+        // The counts of uncore boxes of one kind are added up. Across kinds, the name is ambiguous.
         let mut families: Vec<_> =
-            have.iter().map(|pmu| format!("`{}/{name}/`", pmu.family())).collect();
+            pmus_with_it.iter().map(|pmu| format!("`{}/{name}/`", pmu.family())).collect();
         families.dedup();
         let is_one_entry =
             self.catalog.events.get(&name.to_lowercase()).is_some_and(|all| all.len() == 1);
         if families.len() > 1 && !is_one_entry {
             let choices = families.join(" or ");
-            return Err(Failure::Invalid(format!("several PMUs have `{name}`; write {choices}")));
+            return Err(Failure::Invalid(format!(
+                "several PMUs pmus_with_it `{name}`; write {choices}"
+            )));
         }
-        self.find_on(&have, Some(name))
+        self.find_on(&pmus_with_it, Some(name))
     }
 
-    /// With no name, the terms say it all.
+    /// Looks for `name` on each of `pmus`. With no name, the user's terms are the whole encoding.
     fn find_on<'a>(
         &'a self,
         pmus: &[&'a Pmu],
         name: Option<&str>,
     ) -> Result<Vec<Found<'a>>, Failure> {
-        let find = |&pmu: &&'a Pmu| {
-            let Some(name) = name else { return Some(Found::Defined(pmu, Cow::default())) };
-            let generic = generic::lookup(name).map(|generic| generic.encoding);
-            if let Some(generic) = generic.filter(|generic| generic.pmu_type == generic::SOFTWARE) {
-                return (pmu.name == "software").then_some(Found::Fixed(None, generic));
-            }
-            if let Some(definition) = self.definition(pmu, name) {
-                return Some(Found::Defined(pmu, definition));
-            }
-            if let Some(config) = raw(name) {
-                return Some(Found::raw(pmu, config));
-            }
-            if generic == Some(Encoding::LLC_MISSES) {
-                return match LlcMisses::of(pmu.cpuid.as_deref()?)? {
-                    LlcMisses::CacheMisses => {
-                        self.find_on(&[pmu], Some("cache-misses")).ok()?.pop()
-                    }
-                    LlcMisses::Config(config) => Some(Found::raw(pmu, config)),
-                };
-            }
-            generic.filter(|_| pmu.is_core).map(|generic| Found::Fixed(Some(pmu), generic))
-        };
-        let found: Vec<_> = pmus.iter().filter_map(find).collect();
-        match found.is_empty() {
-            true => Err(Failure::Unknown(name.unwrap_or_default().to_owned())),
-            false => Ok(found),
+        let found: Vec<_> = pmus.iter().filter_map(|pmu| self.find_on_one(pmu, name)).collect();
+        if found.is_empty() {
+            return Err(Failure::Unknown(name.unwrap_or_default().to_owned()));
         }
+        Ok(found)
     }
 
+    fn find_on_one<'a>(&'a self, pmu: &'a Pmu, name: Option<&str>) -> Option<Found<'a>> {
+        let Some(name) = name else { return Some(Found::Defined(pmu, Cow::default())) };
+        let generic = generic::lookup(name).map(|generic| generic.encoding);
+        if let Some(generic) = generic
+            && generic.pmu_type == generic::SOFTWARE
+        {
+            return if pmu.name == "software" { Some(Found::Fixed(None, generic)) } else { None };
+        }
+        if let Some(definition) = self.definition(pmu, name) {
+            return Some(Found::Defined(pmu, definition));
+        }
+        if let Some(config) = raw(name) {
+            return Some(Found::raw(pmu, config));
+        }
+        if generic == Some(Encoding::LLC_MISSES) {
+            return match LlcMisses::of(pmu.cpuid.as_deref()?)? {
+                LlcMisses::CacheMisses => self.find_on_one(pmu, Some("cache-misses")),
+                LlcMisses::Config(config) => Some(Found::raw(pmu, config)),
+            };
+        }
+        if pmu.is_core { Some(Found::Fixed(Some(pmu), generic?)) } else { None }
+    }
+
+    /// The definition of `name` on `pmu`: the last catalogue's, or else sysfs's, or else our own.
     pub(super) fn definition<'a>(
         &'a self,
         pmu: &'a Pmu,
@@ -202,7 +224,7 @@ impl Resolver {
     ) -> Option<Cow<'a, Definition>> {
         let name = name.to_lowercase();
         let mut listed = self.catalog.events.get(&name).into_iter().flatten();
-        let listed = listed.rfind(|(pmus, _)| pmus.is(pmu)).map(|(_, definition)| definition);
+        let listed = listed.rfind(|(pmus, _)| pmus.matches(pmu)).map(|(_, definition)| definition);
         let known = listed.or_else(|| pmu.events.get(&name)).map(Cow::Borrowed);
         known.or_else(|| pmu.design?.event(&name).map(Cow::Owned))
     }
@@ -216,7 +238,7 @@ impl Resolver {
                         format!("`{}` has a generic event, which takes no terms", spec.text);
                     return Err(Failure::Invalid(message));
                 }
-                Found::Fixed(core, encoding) => self.fixed(*core, *encoding),
+                Found::Fixed(core, encoding) => self.fixed_counter(*core, *encoding),
                 Found::Defined(pmu, definition) => {
                     if pmu.cpumask.is_some() || (definition.per_package && !pmu.is_core) {
                         event.scope = Scope::Package;
@@ -224,12 +246,12 @@ impl Resolver {
                     event.scale = definition.scale.unwrap_or(1.0);
                     event.unit.clone_from(&definition.unit);
                     event.description.clone_from(&definition.description);
-                    self.defined(pmu, definition, terms, event.scope)?
+                    self.defined_counter(pmu, definition, terms, event.scope)?
                 }
             };
             let exclude = spec.exclude();
-            // There may well be no guest, and nothing that is neither user nor kernel.
-            let sees_work = !(exclude.host || exclude.user && exclude.kernel);
+            // An event that counts only guests, or neither user nor kernel, can rightly stay at zero.
+            let sees_work = !(exclude.host || (exclude.user && exclude.kernel));
             event.always_occurs |= sees_work && found.always_occurs(counter.encoding);
             counter.encoding.exclude = exclude;
             event.counters.push(counter);
@@ -237,10 +259,11 @@ impl Resolver {
         Ok(event)
     }
 
-    fn fixed(&self, core: Option<&Pmu>, mut encoding: Encoding) -> Counter {
+    fn fixed_counter(&self, core: Option<&Pmu>, mut encoding: Encoding) -> Counter {
         let on_core = ![generic::SOFTWARE, generic::TRACEPOINT].contains(&encoding.pmu_type);
         let kind = if on_core { CounterKind::General } else { CounterKind::Other };
-        let Some(core) = core.filter(|_| self.machine.is_hybrid()) else {
+        let hybrid_core = if self.machine.is_hybrid() { core } else { None };
+        let Some(core) = hybrid_core else {
             let pmu = generic::pmu_name(encoding.pmu_type).to_owned();
             return Counter { pmu, encoding, cpus: None, kind };
         };
@@ -253,7 +276,7 @@ impl Resolver {
         Counter { pmu: core.name.clone(), encoding, cpus: core.cpus.clone(), kind }
     }
 
-    fn defined(
+    fn defined_counter(
         &self,
         pmu: &Pmu,
         definition: &Definition,
@@ -277,14 +300,17 @@ impl Resolver {
         let kind = match config[0] {
             _ if !pmu.is_core => CounterKind::Other,
             SLOTS_CONFIG if has_slots => CounterKind::Slots,
-            code if has_slots && code & !0x0700 == 0x8000 => CounterKind::SlotsShare,
+            code if has_slots && code & !SLOTS_SHARE_BITS == SLOTS_SHARE_CONFIG => {
+                CounterKind::SlotsShare
+            }
             _ => CounterKind::General,
         };
         let cpus = match scope {
             Scope::Package => {
                 pmu.cpumask.clone().or_else(|| Some(self.machine.one_cpu_per_package()))
             }
-            Scope::Cpu => pmu.cpus.clone().filter(|_| self.machine.is_hybrid()),
+            Scope::Cpu if self.machine.is_hybrid() => pmu.cpus.clone(),
+            Scope::Cpu => None,
         };
         let encoding = Encoding { config, ..Encoding::new(pmu.pmu_type, 0) };
         Ok(Counter { pmu: pmu.name.clone(), encoding, cpus, kind })
@@ -315,18 +341,20 @@ impl Resolver {
         if let Some(model) = self.catalog.model_with(&name) {
             return Failure::Absent(format!("this CPU lacks it, though `{model}` has it"));
         }
-        let advice = match self.catalog.events.is_empty() {
-            true => "; `cgmeter events list` shows the names, and --catalog adds a vendor's",
-            false => "; `cgmeter events list` shows the names",
+        let advice = if self.catalog.events.is_empty() {
+            "; `cgmeter events list` shows the names, and --catalog adds a vendor's"
+        } else {
+            "; `cgmeter events list` shows the names"
         };
-        let hint = match self.is_metric(&name) {
-            true => Some("; it is a metric, so use -M".to_owned()),
-            false => suggest(&name, self.event_names()),
+        let hint = if self.is_metric(&name) {
+            Some("; it is a metric, so use -M".to_owned())
+        } else {
+            suggest(&name, self.event_names())
         };
         Failure::Invalid(format!("unknown event `{name}`{}", hint.as_deref().unwrap_or(advice)))
     }
 
-    /// Why an event that one of the tables names cannot be had.
+    /// Why this machine lacks an event that some table names. It is `None` if no table does.
     pub(super) fn why_absent(&self, name: &str) -> Option<String> {
         if generic::lookup(name).is_some_and(|generic| generic.encoding == Encoding::LLC_MISSES) {
             return Some("cgmeter knows of no event for the last-level cache on this CPU".into());
@@ -334,13 +362,15 @@ impl Resolver {
         let listed = self.catalog.events.get(&name.to_lowercase()).and_then(|all| all.last());
         let is_builtin = builtin::events().any(|(known, _)| known.eq_ignore_ascii_case(name));
         let elsewhere = self.machine.pmus.iter().find(|pmu| self.definition(pmu, name).is_some());
-        let tabled = |core: &Pmu| core.design.is_some_and(|design| design.has_events());
+        let has_builtin_events = |core: &Pmu| core.design.is_some_and(|design| design.has_events());
         Some(match (elsewhere, listed.and_then(|(pmus, _)| pmus.pmu.as_ref())) {
             (Some(pmu), _) => format!("only the PMU `{}` has it", pmu.family()),
             (_, Some(pmu)) => format!("this host has no PMU `{pmu}`"),
             _ if listed.is_none() && !is_builtin => return None,
             _ if self.machine.cores().next().is_none() => NO_PMU.to_owned(),
-            _ if !self.catalog.events.is_empty() || self.machine.cores().any(tabled) => {
+            _ if !self.catalog.events.is_empty()
+                || self.machine.cores().any(has_builtin_events) =>
+            {
                 "this CPU lacks it".to_owned()
             }
             _ => "this CPU lacks it, unless a --catalog says otherwise".to_owned(),
@@ -399,21 +429,33 @@ fn take_name(terms: &mut Vec<Term>, pmu: &Pmu) -> Option<String> {
     value.or(Some(key))
 }
 
-/// `r1a8`
+/// The `config` of a raw event such as `r1a8`.
 pub fn raw(name: &str) -> Option<u64> {
     u64::from_str_radix(name.strip_prefix('r')?.trim_start_matches("0x"), 16).ok()
 }
 
 /// The end of a sentence that offers the names that `name` may be a misspelling of.
 pub fn suggest<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Option<String> {
-    let (name, allowed) = (name.to_lowercase(), (name.len() / 6).clamp(2, 4));
-    let near = known.filter(|known| known.len().abs_diff(name.len()) <= allowed);
-    let mut near: Vec<_> =
-        near.map(|known| (strsim::osa_distance(&name, &known.to_lowercase()), known)).collect();
-    near.sort_by_key(|&(distance, known)| (distance, known.to_lowercase()));
-    near.dedup_by(|a, b| a.1.eq_ignore_ascii_case(b.1));
-    let least = near.first()?.0;
-    let best = near.iter().take(3).filter(|(distance, _)| *distance == least);
+    /// A longer name may have more typing mistakes, within bounds that keep the guesses likely.
+    const CHARS_PER_EDIT: usize = 6;
+    const FEWEST_EDITS: usize = 2;
+    const MOST_EDITS: usize = 4;
+    const MOST_SUGGESTIONS: usize = 3;
+
+    let allowed_edits = (name.len() / CHARS_PER_EDIT).clamp(FEWEST_EDITS, MOST_EDITS);
+    let name = name.to_lowercase();
+    let mut near: Vec<_> = known
+        .filter(|known| known.len().abs_diff(name.len()) <= allowed_edits)
+        .map(|known| (strsim::osa_distance(&name, &known.to_lowercase()), known))
+        .collect();
+    near.sort_by_key(|&(edits, known)| (edits, known.to_lowercase()));
+    near.dedup_by(|(_, a), (_, b)| a.eq_ignore_ascii_case(b));
+    let &(least_edits, _) = near.first()?;
+    // At least half of a short name must be right.
+    if least_edits > allowed_edits.min(name.len() / 2) {
+        return None;
+    }
+    let best = near.iter().take(MOST_SUGGESTIONS).filter(|(edits, _)| *edits == least_edits);
     let best: Vec<_> = best.map(|(_, known)| format!("`{known}`")).collect();
-    (least <= allowed.min(name.len() / 2)).then(|| format!("; did you mean {}?", best.join(" or ")))
+    Some(format!("; did you mean {}?", best.join(" or ")))
 }

@@ -18,6 +18,7 @@ const DEFAULTS: &str = "cycles,instructions,cache-misses";
 /// The metrics that are on whenever their events are.
 const FREE_METRICS: [&str; 2] = ["ipc", "mpki"];
 
+/// What the user asked to count: each `-e`, `-M` and `--preset`.
 pub struct Request<'a> {
     pub events: &'a [String],
     pub metrics: &'a [String],
@@ -26,6 +27,7 @@ pub struct Request<'a> {
     pub progress: Option<&'a str>,
 }
 
+/// The events and metrics that a request comes to on one machine, and the plan for counting them.
 #[derive(Clone)]
 pub struct Selection {
     pub events: Vec<Event>,
@@ -36,7 +38,7 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// What the outputs need to know of it.
+    /// The events and metrics as the outputs describe them.
     pub fn schema(&self, buckets: Buckets) -> Schema {
         let info = |event: &Event| EventInfo {
             name: event.name.clone(),
@@ -53,7 +55,7 @@ impl Selection {
             (UsualEvent::CacheMisses, Encoding::CACHE_MISSES),
             (UsualEvent::LlcMisses, Encoding::LLC_MISSES),
         ] {
-            if let Some(at) = self.events.iter().position(|it| it.generic == Some(encoding)) {
+            if let Some(at) = self.events.iter().position(|event| event.generic == Some(encoding)) {
                 events[at].usual = Some(usual);
             }
         }
@@ -62,7 +64,9 @@ impl Selection {
 
     /// Makes it no error if an event cannot be counted.
     pub fn optional(mut self) -> Self {
-        self.events.iter_mut().chain(&mut self.plan.columns).for_each(|it| it.required = false);
+        for event in self.events.iter_mut().chain(&mut self.plan.columns) {
+            event.required = false;
+        }
         self
     }
 
@@ -83,38 +87,39 @@ impl Selection {
 impl Resolver {
     pub fn select(&self, request: &Request<'_>) -> Result<Selection> {
         self.operands.set(0);
-        let mut chosen = Chosen { resolver: self, events: vec![], metrics: vec![], groups: vec![] };
+        let mut builder =
+            SelectionBuilder { resolver: self, events: vec![], metrics: vec![], groups: vec![] };
         if request.events.is_empty() {
-            chosen.add_events(DEFAULTS, false)?;
+            builder.add_events(DEFAULTS, false)?;
             if self.has_llc_misses() {
-                chosen.add_events("llc-misses", false)?;
+                builder.add_events("llc-misses", false)?;
             }
         }
         for list in request.events {
-            chosen.add_events(list, true).context("--event")?;
+            builder.add_events(list, true).context("--event")?;
         }
-        let named = request
-            .progress
-            .map(|name| chosen.add_progress(name).context("--progress-event"))
-            .transpose()?;
+        let named_progress = match request.progress {
+            Some(name) => Some(builder.add_progress(name).context("--progress-event")?),
+            None => None,
+        };
         for list in request.presets.iter().flat_map(|preset| preset.event_lists()) {
-            chosen.add_events(list, false)?;
+            builder.add_events(list, false)?;
         }
-        chosen.add_metrics(request.metrics).context("--metric")?;
+        builder.add_metrics(request.metrics).context("--metric")?;
         for &preset in request.presets {
             for metric in preset.metrics().iter().filter_map(|name| builtin::metric(name)) {
                 let compiled = self.builtin_metric(metric)?;
                 if compiled.metric.unavailable.is_none() || preset.promises(metric.name) {
-                    chosen.add_metric(compiled)?;
+                    builder.add_metric(compiled)?;
                 }
             }
         }
-        chosen.add_free_metrics()?;
-        chosen.add_leaders()?;
-        let Chosen { events, mut metrics, groups, .. } = chosen;
+        builder.add_free_metrics()?;
+        builder.add_leaders()?;
+        let SelectionBuilder { events, mut metrics, groups, .. } = builder;
         let plan = Plan::new(&self.machine, &events, groups, &mut metrics)?;
-        let progress =
-            named.or(events.iter().position(|it| it.generic == Some(Encoding::INSTRUCTIONS)));
+        let progress = named_progress
+            .or(events.iter().position(|event| event.generic == Some(Encoding::INSTRUCTIONS)));
         Ok(Selection { events, metrics, plan, progress })
     }
 
@@ -151,7 +156,8 @@ impl Resolver {
     }
 }
 
-struct Chosen<'a> {
+/// A selection while it is being built.
+struct SelectionBuilder<'a> {
     resolver: &'a Resolver,
     events: Vec<Event>,
     metrics: Vec<Metric>,
@@ -159,7 +165,7 @@ struct Chosen<'a> {
     groups: Vec<Bundle>,
 }
 
-impl Chosen<'_> {
+impl SelectionBuilder<'_> {
     fn add_events(&mut self, list: &str, required: bool) -> Result<()> {
         for item in syntax::event_list(list)? {
             let mut members = Vec::new();
@@ -170,20 +176,8 @@ impl Chosen<'_> {
                     continue;
                 }
                 let required = required && tool.is_none();
-                let mut event = Event { required, ..self.resolver.event(spec)? };
-                // perf lets different events have one `name=`. Our outputs go by the name.
-                let is_taken = |it: &Event| {
-                    self.events.iter().any(|own| own.name == it.name && own.counters != it.counters)
-                };
-                while is_taken(&event) {
-                    event.name.push('\'');
-                }
-                let namesake = self.events.iter().position(|other| other.name == event.name);
-                // A preset's group takes an event that is there already under another name, such
-                // as `cycles` for `cpu-cycles`. The second name is then an alias, and is not read.
-                let twin = self.find(&event).filter(|_| !required);
-                let own = namesake.map_or_else(|| self.push(event), Ok)?;
-                let at = twin.unwrap_or(own);
+                let event = Event { required, ..self.resolver.event(spec)? };
+                let at = self.add_listed_event(event)?;
                 if self.events[at].scope == Scope::Cpu && !members.contains(&at) {
                     members.push(at);
                 }
@@ -195,6 +189,23 @@ impl Chosen<'_> {
         Ok(())
     }
 
+    /// Adds an event of a list, unless it is there, and returns the position that its group takes.
+    fn add_listed_event(&mut self, mut event: Event) -> Result<usize> {
+        // perf lets different events have one `name=`. Our outputs go by the name.
+        let clashes = |a: &Event, b: &Event| a.name == b.name && a.counters != b.counters;
+        while self.events.iter().any(|other| clashes(other, &event)) {
+            event.name.push('\'');
+        }
+        // A preset's group takes an event that is there already under another name, such
+        // as `cycles` for `cpu-cycles`. The second name is then an alias, and is not read.
+        let equivalent = if event.required { None } else { self.find(&event) };
+        let own = match self.events.iter().position(|other| other.name == event.name) {
+            Some(at) => at,
+            None => self.push(event)?,
+        };
+        Ok(equivalent.unwrap_or(own))
+    }
+
     fn add_progress(&mut self, name: &str) -> Result<usize> {
         let specs =
             Vec::from_iter(syntax::event_list(name)?.into_iter().flat_map(|item| item.specs));
@@ -204,7 +215,7 @@ impl Chosen<'_> {
             event.scope == Scope::Cpu && ToolEvent::of(spec).is_none(),
             "`{name}` is not counted for each task"
         );
-        let at = self.need(event)?;
+        let at = self.find_or_add(event)?;
         self.events[at].required = true;
         Ok(at)
     }
@@ -217,19 +228,21 @@ impl Chosen<'_> {
         let mut metric_sources: Vec<MetricSource> = Vec::new();
         for MetricItem { name, expression } in items.iter().flatten() {
             let Some(expression) = *expression else { continue };
-            let clashes =
-                metric_sources.iter().any(|r| r.name == *name && r.expression != expression);
+            let clashes = metric_sources
+                .iter()
+                .any(|source| source.name == *name && source.expression != expression);
             ensure!(!clashes, "two different metrics are called `{name}`");
-            let (name, expression) = ((*name).to_owned(), expression.to_owned());
-            metric_sources.push(MetricSource { name, expression, ..MetricSource::default() });
+            metric_sources.push(MetricSource {
+                name: (*name).to_owned(),
+                expression: expression.to_owned(),
+                ..MetricSource::default()
+            });
         }
         metric_sources.sort_by(|a, b| a.name.cmp(&b.name));
-        let named = self.events.clone();
+        let events = self.events.clone();
+        let own = UserDefinitions { metric_sources: &metric_sources, events: &events };
         for item in items.iter().flatten() {
-            for compiled in self.resolver.metrics(
-                item.name,
-                UserDefinitions { metric_sources: &metric_sources, events: &named },
-            )? {
+            for compiled in self.resolver.metrics(item.name, own)? {
                 self.add_metric(compiled)?;
             }
         }
@@ -238,18 +251,21 @@ impl Chosen<'_> {
 
     fn add_metric(&mut self, Compiled { mut metric, events }: Compiled) -> Result<()> {
         if self.metrics.iter().all(|other| other.name != metric.name) {
-            let columns =
-                events.into_iter().map(|event| self.need(event)).collect::<Result<Vec<_>>>()?;
+            let columns = events
+                .into_iter()
+                .map(|event| self.find_or_add(event))
+                .collect::<Result<Vec<_>>>()?;
             metric.value.renumber(&mut |own| columns[own]);
             self.metrics.push(metric);
         }
         Ok(())
     }
 
-    /// Those that need no further event: ours, and the ones that a catalogue attaches to an
-    /// event. They come first.
+    /// Adds the metrics that need no further event: `FREE_METRICS`, and those that a catalogue
+    /// attaches to an event. They are placed before the metrics that were asked for.
     fn add_free_metrics(&mut self) -> Result<()> {
-        let (resolver, asked_for) = (self.resolver, self.metrics.len());
+        let resolver = self.resolver;
+        let asked_for = self.metrics.len();
         let is_attached = |name: &String| {
             let metric_sources = resolver.catalog.metrics.get(&name.to_lowercase());
             metric_sources.into_iter().flatten().any(|metric_source| metric_source.attached)
@@ -270,12 +286,14 @@ impl Chosen<'_> {
     /// Adds the `slots` that each of Intel's `topdown-*` events needs.
     fn add_leaders(&mut self) -> Result<()> {
         for event in self.events.clone() {
-            for counter in event.counters.iter().filter(|c| c.kind == CounterKind::SlotsShare) {
+            for counter in
+                event.counters.iter().filter(|counter| counter.kind == CounterKind::SlotsShare)
+            {
                 let hybrid = self.resolver.machine.is_hybrid();
                 let name = if hybrid { format!("{}/slots/", counter.pmu) } else { "slots".into() };
                 let spec =
                     Spec::parse(&name)?.with_modifiers(&counter.encoding.exclude.modifiers());
-                self.need(self.resolver.event(&spec)?)?;
+                self.find_or_add(self.resolver.event(&spec)?)?;
             }
         }
         Ok(())
@@ -286,7 +304,7 @@ impl Chosen<'_> {
     }
 
     /// The position of an event that counts like this one, which is added if there is none.
-    fn need(&mut self, mut event: Event) -> Result<usize> {
+    fn find_or_add(&mut self, mut event: Event) -> Result<usize> {
         if let Some(at) = self.find(&event) {
             return Ok(at);
         }

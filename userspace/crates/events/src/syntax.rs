@@ -1,10 +1,10 @@
-//! The lists that `-e` and `-M` take, as text. What a name means is for others to say.
+//! Parses the lists that `-e` and `-M` take. What a name means is decided in `resolve` and `compile`.
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Exclude;
 
-/// Those from `p` on say how perf is to sample or schedule an event, and change nothing in a
+/// perf's modifiers. Those from `p` on say how to sample or schedule an event, and change nothing in a
 /// workload's count. `I` leaves out the idle task, which has a row of its own here.
 const MODIFIERS: &str = "ukhGHWpPSDebI";
 pub const MODIFIER_ADVICE: &str = "use u, k, h, G or H";
@@ -15,6 +15,7 @@ pub struct Spec {
     pub text: String,
     /// An event's name, a tracepoint's `system:name` or, if `slashed`, perhaps a PMU's.
     pub head: String,
+    /// Whether it has the form `head/terms/`.
     pub slashed: bool,
     pub terms: Vec<Term>,
     modifiers: String,
@@ -63,18 +64,27 @@ pub fn metric_list(list: &str) -> Result<Vec<MetricItem<'_>>> {
 
 /// Splits at the commas that are not escaped, in brackets or between a pair of `fence`s.
 fn split(list: &str, fence: char, [open, close]: [char; 2]) -> Result<Vec<&str>> {
-    let (mut parts, mut start, mut depth, mut fenced) = (Vec::new(), 0, 0_usize, false);
+    let mut parts = Vec::new();
+    let mut start = 0;
+    let mut depth = 0_usize;
+    let mut fenced = false;
     let mut chars = list.char_indices();
     while let Some((at, c)) = chars.next() {
         match c {
-            '\\' => drop(chars.next()),
+            '\\' => {
+                // The escaped character has no special meaning.
+                chars.next();
+            }
             _ if c == fence => fenced = !fenced,
             _ if fenced => {}
             _ if c == open => depth += 1,
             _ if c == close => {
                 depth = depth.checked_sub(1).with_context(|| format!("`{c}` closes nothing"))?;
             }
-            ',' if depth == 0 => parts.push(&list[std::mem::replace(&mut start, at + 1)..at]),
+            ',' if depth == 0 => {
+                parts.push(&list[start..at]);
+                start = at + 1;
+            }
             _ => {}
         }
     }
@@ -125,9 +135,12 @@ impl Spec {
         };
         for (index, suffix) in suffixes.split(':').enumerate() {
             let checked = check_modifiers(suffix, text);
+            // One or two unknown letters are more likely a mistyped modifier.
+            let is_tracepoint_name =
+                checked.is_err() && index == 0 && !spec.slashed && suffix.len() > 2;
             if suffix.contains('=') {
                 spec.terms.extend(terms(suffix)?);
-            } else if checked.is_err() && index == 0 && !spec.slashed && suffix.len() > 2 {
+            } else if is_tracepoint_name {
                 spec.head = format!("{head}:{suffix}");
             } else {
                 checked?;
@@ -139,8 +152,10 @@ impl Spec {
 
     pub fn with_modifiers(mut self, modifiers: &str) -> Self {
         let new: String = modifiers.chars().filter(|c| !self.modifiers.contains(*c)).collect();
-        let joins = self.text.ends_with(|c| c == '/' || self.modifiers.contains(c));
-        self.text += if new.is_empty() || joins { "" } else { ":" };
+        let needs_no_colon = self.text.ends_with(|c| c == '/' || self.modifiers.contains(c));
+        if !new.is_empty() && !needs_no_colon {
+            self.text.push(':');
+        }
         self.text += &new;
         self.modifiers += &new;
         self
@@ -155,11 +170,13 @@ impl Spec {
         format!("{pmu}/{}{}/{}", self.head, terms.collect::<String>(), self.modifiers)
     }
 
-    /// Naming any member of a set excludes the members that are not named.
+    /// The modes that the modifiers exclude. Naming any of `u`, `k` and `h` excludes the others,
+    /// and so does naming `G` or `H`.
     pub fn exclude(&self) -> Exclude {
         let excludes =
             |mode, set: &[char]| self.modifiers.contains(set) && !self.modifiers.contains(mode);
-        let (levels, sides) = (&['u', 'k', 'h'], &['G', 'H']);
+        let levels = &['u', 'k', 'h'];
+        let sides = &['G', 'H'];
         Exclude {
             user: excludes('u', levels),
             kernel: excludes('k', levels),
@@ -171,23 +188,31 @@ impl Spec {
 }
 
 impl Exclude {
-    /// The modifiers that give this.
-    pub fn modifiers(self) -> String {
+    /// The modifiers that exclude just these modes.
+    pub(crate) fn modifiers(self) -> String {
         let levels = [('u', self.user), ('k', self.kernel), ('h', self.hypervisor)];
         let sides = [('G', self.guest), ('H', self.host)];
-        let sets = [&levels[..], &sides].into_iter().filter(|set| set.iter().any(|mode| mode.1));
-        sets.flatten().filter(|(_, excluded)| !excluded).map(|(letter, _)| letter).collect()
+        let mut modifiers = String::new();
+        for set in [&levels[..], &sides] {
+            if set.iter().any(|(_, excluded)| *excluded) {
+                let included = set.iter().filter(|(_, excluded)| !excluded);
+                modifiers.extend(included.map(|(letter, _)| letter));
+            }
+        }
+        modifiers
     }
 }
 
-/// For libpfm's `pmu::EVENT:MASK` and `EVENT:MASK:MASK`. A plain `EVENT:MASK` looks like a
-/// tracepoint, and is for the resolver.
+/// perf's spelling of libpfm's `pmu::EVENT:MASK` or `EVENT:MASK:MASK`, if `text` is one of those.
+/// A plain `EVENT:MASK` looks like a tracepoint, and is left to the resolver.
 fn perf_spelling(text: &str) -> Option<String> {
     let is_name =
         |part: &&str| part.len() > 2 && !part.contains(|c: char| c == '=' || c.is_lowercase());
     let (pmu, event) = text.split_once("::").unwrap_or(("", text));
     let names: Vec<_> = event.split(':').take_while(is_name).collect();
-    (!names.is_empty() && (!pmu.is_empty() || names.len() > 2)).then(|| names.join("."))
+    let has_pmu_and_event = !pmu.is_empty() && !names.is_empty();
+    let has_several_masks = names.len() > 2;
+    if has_pmu_and_event || has_several_masks { Some(names.join(".")) } else { None }
 }
 
 fn check_modifiers(modifiers: &str, text: &str) -> Result<()> {
@@ -200,7 +225,10 @@ fn check_modifiers(modifiers: &str, text: &str) -> Result<()> {
 /// `key=value,key`, as users, sysfs and catalogues all write them.
 pub fn terms(text: &str) -> Result<Vec<Term>> {
     let term = |term: &str| {
-        let (key, value) = term.split_once('=').map_or((term, None), |(k, v)| (k, Some(v)));
+        let (key, value) = match term.split_once('=') {
+            Some((key, value)) => (key, Some(value)),
+            None => (term, None),
+        };
         let value = value.map(|value| value.trim().trim_matches('\'').to_owned());
         let whole = !key.trim().is_empty() && value.as_deref() != Some("");
         ensure!(whole, "`{term}` is not a term such as `umask=0x1`");

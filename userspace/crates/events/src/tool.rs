@@ -2,7 +2,7 @@
 
 use super::syntax::Spec;
 
-/// Those that are constants of the machine. An expression has each as `#name`.
+/// The tool events that are constants of the machine. An expression has each as `#name`.
 const CONSTANTS: &str =
     "core_wide has_pmem num_cores num_cpus_online num_dies num_packages smt_on system_tsc_freq";
 
@@ -14,10 +14,12 @@ pub enum ToolEvent {
 }
 
 impl ToolEvent {
-    /// From `duration_time` or `tool/duration_time/`.
+    /// The tool event that `spec` names, as in `duration_time` or `tool/duration_time/`.
     pub fn of(spec: &Spec) -> Option<Self> {
-        let within = spec.terms.first().filter(|_| spec.slashed && spec.head == "tool");
-        let name = within.map_or(&spec.head, |term| &term.key).to_lowercase();
+        let name = match spec.terms.first() {
+            Some(term) if spec.slashed && spec.head == "tool" => term.key.to_lowercase(),
+            _ => spec.head.to_lowercase(),
+        };
         let expression = match name.as_str() {
             "user_time" | "system_time" => return Some(Self::CommandTime),
             // perf gives it in nanoseconds.

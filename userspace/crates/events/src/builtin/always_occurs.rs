@@ -6,7 +6,7 @@ use super::{LlcMisses, cpuid};
 use crate::pmu::Pmu;
 use crate::{Encoding, generic, syntax};
 
-/// Of our own table, those that can rightly stay at zero.
+/// The built-in events that can rightly stay at zero on a busy CPU.
 const RARE: [&str; 8] = [
     "cpu_clk_unhalted.one_thread_active",
     "de_no_dispatch_per_slot.smt_contention",
@@ -24,7 +24,11 @@ const ARM: [u64; 20] = [
     0x3a, 0x3b, 0x3d, 0x3e,
 ];
 
-/// The `config` of each such event of a core's PMU, under whatever name it is asked for.
+/// The kernel's `perf_hw_cache_id` for L1D, L1I, the last level, the data TLB and the branch predictor.
+const BUSY_CACHES: [u8; 5] = [0, 1, 2, 3, 5];
+
+/// The `config` of each event of a core's PMU that always occurs. Going by the `config` recognises
+/// the event under any of its names.
 pub fn configs_that_always_occur(pmu: &Pmu) -> Vec<u64> {
     let id = pmu.cpuid.as_deref().unwrap_or_default();
     let mut configs = if cpuid::arm(id).is_some() { ARM.to_vec() } else { Vec::new() };
@@ -43,13 +47,13 @@ pub fn configs_that_always_occur(pmu: &Pmu) -> Vec<u64> {
     configs
 }
 
-/// Every hardware event does, and so do the reads of every cache but the instruction TLB and
-/// memory.
+/// Whether a generic event always occurs. Every hardware event does, and so do the reads of every
+/// cache but the instruction TLB and the memory node.
 pub fn generic_always_occurs(encoding: Encoding) -> bool {
     let [cache, operation, ..] = encoding.config[0].to_le_bytes();
     match encoding.pmu_type {
         generic::HARDWARE => true,
-        generic::HW_CACHE => operation == 0 && matches!(cache, 0..=3 | 5),
+        generic::HW_CACHE => operation == generic::OPERATION_READ && BUSY_CACHES.contains(&cache),
         _ => false,
     }
 }

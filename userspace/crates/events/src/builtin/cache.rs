@@ -1,5 +1,5 @@
-//! Which cache perf's `cache-misses` is about on each CPU, and which event counts the misses of the
-//! last level. The first is up to each driver's map of generic events.
+//! Which cache perf's `cache-misses` counts on each CPU, and which event counts the misses of the
+//! last level. Each PMU driver decides for itself what `cache-misses` means.
 
 use cgmeter_model::CacheLevel;
 
@@ -9,16 +9,18 @@ use crate::cpuid;
 pub enum LlcMisses {
     /// `cache-misses` is the same event.
     CacheMisses,
+    /// It is the raw event with this `config`.
     Config(u64),
 }
 
 /// Arm's `LL_CACHE_MISS_RD`, by the name that the driver publishes if the core has it.
 pub const ARM_LLC_MISSES: &str = "ll_cache_miss_rd";
 
-const ARM_LIMITED: u64 = 0x41;
+// Implementers, as Arm's MIDR register numbers them.
+pub(super) const ARM_LIMITED: u64 = 0x41;
 const APPLE: u64 = 0x61;
 
-/// N1, V1, N2, V2, V3AE, V3 and N3.
+/// The part numbers of Neoverse N1, V1, N2, V2, V3AE, V3 and N3.
 const NEOVERSE: [u64; 7] = [0xd0c, 0xd40, 0xd49, 0xd4f, 0xd83, 0xd84, 0xd8e];
 
 /// The level of `cache-misses` on the CPU with this id, if we know its driver.

@@ -1,33 +1,34 @@
 //! The vendors' events that the presets use, and each one's `config` on each design.
 
-/// A set of designs.
-pub type Set = u16;
+/// A set of core designs, with one bit for each.
+pub type DesignSet = u16;
 
 /// Skylake, to Cascade Lake and Comet Lake.
-pub const SKL: Set = 1 << 0;
+pub const SKL: DesignSet = 1 << 0;
 /// Ice Lake, Tiger Lake and Rocket Lake.
-pub const ICL: Set = 1 << 1;
+pub const ICL: DesignSet = 1 << 1;
 /// Golden Cove to Redwood Cove: Sapphire to Granite Rapids, and Alder to Meteor Lake.
-pub const GLC: Set = 1 << 2;
+pub const GLC: DesignSet = 1 << 2;
 /// Lion Cove and Cougar Cove.
-pub const LNC: Set = 1 << 3;
+pub const LNC: DesignSet = 1 << 3;
 /// Intel's small cores: Gracemont, Crestmont, and Skymont with Darkmont.
-pub const GRT: Set = 1 << 4;
-pub const CMT: Set = 1 << 5;
-pub const SKT: Set = 1 << 6;
+pub const GRT: DesignSet = 1 << 4;
+pub const CMT: DesignSet = 1 << 5;
+pub const SKT: DesignSet = 1 << 6;
 /// Zen 4 and 5.
-pub const ZEN: Set = 1 << 7;
+pub const ZEN: DesignSet = 1 << 7;
 /// Neoverse V1, N2 and V2; then N3 and V3.
-pub const NEO: Set = 1 << 8;
-pub const NE3: Set = 1 << 9;
+pub const NEO: DesignSet = 1 << 8;
+pub const NE3: DesignSet = 1 << 9;
 
-const TO_GLC: Set = SKL | ICL | GLC;
-const FROM_GLC: Set = GLC | LNC;
-const BIG: Set = TO_GLC | LNC;
-const SMALL: Set = GRT | CMT | SKT;
-const ARM: Set = NEO | NE3;
+const TO_GLC: DesignSet = SKL | ICL | GLC;
+const FROM_GLC: DesignSet = GLC | LNC;
+const BIG: DesignSet = TO_GLC | LNC;
+const SMALL: DesignSet = GRT | CMT | SKT;
+const ARM: DesignSet = NEO | NE3;
 
-type EventEncodings = (&'static str, &'static [(Set, u64)], &'static str);
+/// An event's name, its `config` on each set of designs, and its description.
+type EventEncodings = (&'static str, &'static [(DesignSet, u64)], &'static str);
 
 /// On x86 the bytes are, from the right: event, umask, flags and cmask.
 #[rustfmt::skip]

@@ -7,23 +7,32 @@ mod encodings;
 mod topdown;
 
 pub use self::always_occurs::{configs_that_always_occur, generic_always_occurs};
+use self::cache::ARM_LIMITED;
 pub use self::cache::{ARM_LLC_MISSES, LlcMisses, level_of_cache_misses};
 use self::encodings::*;
 use self::topdown::Formulas;
 use super::cpuid;
 use super::pmu::{Definition, Pmu};
 
-/// A design of core.
+/// The general counters that a group can count on having, on Intel's big cores and on cores that we
+/// do not know. Many events of Intel's big cores can use only the first four counters.
+pub const FEWEST_COUNTERS: usize = 4;
+
+/// The other designs have six general counters, of which the NMI watchdog may hold one.
+const OTHER_DESIGNS_COUNTERS: usize = 5;
+
+/// A core's microarchitecture, such as Skylake or Zen 4.
 #[derive(Clone, Copy, Debug)]
-pub struct Core {
-    /// Its mark in the table of events.
-    mark: Set,
-    /// The first of these to define a name has its formula.
+pub struct CoreDesign {
+    /// The design's bit in the table of events, or 0 if the table does not have it.
+    design_bit: DesignSet,
+    /// The tables of formulas. If several define a name, the first one wins.
     formulas: &'static [Formulas],
+    /// The pipeline's slots per cycle. It is `None` for Intel's big cores, whose formulas need none.
     width: Option<u64>,
 }
 
-pub struct Metric {
+pub struct BuiltinMetric {
     pub name: &'static str,
     pub unit: &'static str,
     pub description: &'static str,
@@ -32,18 +41,21 @@ pub struct Metric {
 }
 
 /// The unit of the top-down metrics, which lie between 0 and 1.
-pub const FRACTION: &str = "fraction";
+const FRACTION: &str = "fraction";
 
-const fn ratio(name: &'static str, [unit, formula, description]: [&'static str; 3]) -> Metric {
-    Metric { name, unit, description, formula: Some(formula) }
+const fn ratio(
+    name: &'static str,
+    [unit, formula, description]: [&'static str; 3],
+) -> BuiltinMetric {
+    BuiltinMetric { name, unit, description, formula: Some(formula) }
 }
 
-const fn share(name: &'static str, description: &'static str) -> Metric {
-    Metric { name, unit: FRACTION, description, formula: None }
+const fn share(name: &'static str, description: &'static str) -> BuiltinMetric {
+    BuiltinMetric { name, unit: FRACTION, description, formula: None }
 }
 
 #[rustfmt::skip]
-pub const METRICS: &[Metric] = &[
+pub const METRICS: &[BuiltinMetric] = &[
     ratio("ipc", ["instructions/cycle", "instructions / cycles", "Instructions per cycle"]),
     ratio("cpi", ["cycles/instruction", "cycles / instructions", "Cycles per instruction"]),
     ratio("mpki", ["misses/1000 instructions", "1000 * cache-misses / instructions",
@@ -63,7 +75,7 @@ pub const METRICS: &[Metric] = &[
     share("ext_memory_latency", "Cycles with one to three reads outstanding beyond the core"),
 ];
 
-pub fn metric(name: &str) -> Option<&'static Metric> {
+pub fn metric(name: &str) -> Option<&'static BuiltinMetric> {
     METRICS.iter().find(|metric| metric.name.eq_ignore_ascii_case(name))
 }
 
@@ -72,7 +84,7 @@ pub fn events() -> impl Iterator<Item = (&'static str, &'static str)> {
     EVENTS.iter().map(|(name, _, description)| (*name, *description))
 }
 
-impl Core {
+impl CoreDesign {
     pub fn of(pmu: &Pmu) -> Option<Self> {
         let id = pmu.cpuid.as_deref().unwrap_or_default();
         let known = match cpuid::x86(&id.to_lowercase()) {
@@ -82,7 +94,7 @@ impl Core {
         };
         // A newer core has level 1 too, if its driver names the architectural events.
         let publishes = |event| pmu.events.contains_key(event);
-        let unknown = |formulas| Some(Self { mark: 0, formulas, width: None });
+        let unknown = |formulas| Some(Self { design_bit: 0, formulas, width: None });
         match known {
             None if publishes("slots") => unknown(&[topdown::INTEL_SLOTS]),
             None if publishes("stall_slot") => unknown(&[topdown::ARM]),
@@ -104,12 +116,12 @@ impl Core {
             0xdd => (SKT, SKT),
             _ => return None,
         };
-        let mark = match pmu {
+        let design_bit = match pmu {
             "cpu_atom" => small,
             "cpu_lowpower" => CMT,
             _ => big,
         };
-        let (formulas, width): (&[Formulas], _) = match mark {
+        let (formulas, width): (&[Formulas], _) = match design_bit {
             SKL => (&[topdown::SKYLAKE, INTEL_STALLS], None),
             ICL => (&[topdown::ICE_LAKE, INTEL_GUEST, INTEL_STALLS, INTEL_SLOTS], None),
             GLC => (&[topdown::GOLDEN_COVE, INTEL_GUEST, INTEL_SLOTS, INTEL_STALLS], None),
@@ -118,30 +130,32 @@ impl Core {
             CMT => (&[INTEL_ATOM], Some(6)),
             _ => (&[INTEL_ATOM], Some(8)),
         };
-        Some(Self { mark, formulas, width })
+        Some(Self { design_bit, formulas, width })
     }
 
     fn amd(family: u32, model: u32) -> Option<Self> {
+        // AMD gives each design blocks of 16 model numbers.
         let width = match (family, model >> 4) {
+            // Zen 3 lacks the events of the top-down method.
             (25, 0 | 2 | 4 | 5) => return None,
             (25, _) => 6,
             (26, 0 | 1 | 2 | 4 | 6 | 7) => 8,
             _ => return None,
         };
-        Some(Self { mark: ZEN, formulas: &[topdown::ZEN], width: Some(width) })
+        Some(Self { design_bit: ZEN, formulas: &[topdown::ZEN], width: Some(width) })
     }
 
     fn arm((implementer, part): (u64, u64)) -> Option<Self> {
         use topdown::{ARM, NEOVERSE_3, NEOVERSE_N2_V2, NEOVERSE_V1};
-        let (mark, formulas, width): (_, &[Formulas], _) = match (implementer, part) {
-            (0x41, 0xd40) => (NEO, &[NEOVERSE_V1, ARM], 8),
-            (0x41, 0xd49) => (NEO, &[NEOVERSE_N2_V2, ARM], 5),
-            (0x41, 0xd4f) => (NEO, &[NEOVERSE_N2_V2, ARM], 8),
-            (0x41, 0xd8e) => (NE3, &[NEOVERSE_3, ARM], 5),
-            (0x41, 0xd83 | 0xd84) => (NE3, &[NEOVERSE_3, ARM], 10),
+        let (design_bit, formulas, width): (_, &[Formulas], _) = match (implementer, part) {
+            (ARM_LIMITED, 0xd40) => (NEO, &[NEOVERSE_V1, ARM], 8),
+            (ARM_LIMITED, 0xd49) => (NEO, &[NEOVERSE_N2_V2, ARM], 5),
+            (ARM_LIMITED, 0xd4f) => (NEO, &[NEOVERSE_N2_V2, ARM], 8),
+            (ARM_LIMITED, 0xd8e) => (NE3, &[NEOVERSE_3, ARM], 5),
+            (ARM_LIMITED, 0xd83 | 0xd84) => (NE3, &[NEOVERSE_3, ARM], 10),
             _ => return None,
         };
-        Some(Self { mark, formulas, width: Some(width) })
+        Some(Self { design_bit, formulas, width: Some(width) })
     }
 
     pub fn event(self, name: &str) -> Option<Definition> {
@@ -157,12 +171,15 @@ impl Core {
 
     fn config(self, name: &str) -> Option<u64> {
         let (_, configs, _) = EVENTS.iter().find(|(known, ..)| *known == name)?;
-        configs.iter().find(|(designs, _)| designs & self.mark != 0).map(|(_, config)| *config)
+        configs
+            .iter()
+            .find(|(designs, _)| designs & self.design_bit != 0)
+            .map(|(_, config)| *config)
     }
 
     /// Whether the table of events has a column for this design.
     pub fn has_events(self) -> bool {
-        self.mark != 0
+        self.design_bit != 0
     }
 
     /// The formula of a top-down metric, or of one of the terms that those share.
@@ -175,9 +192,9 @@ impl Core {
         self.width
     }
 
-    /// Many events of Intel's big cores can use only the first four counters. The other
-    /// designs have six, of which the NMI watchdog may hold one.
-    pub fn sure_counters(self) -> usize {
-        if self.width.is_some() { 5 } else { 4 }
+    /// How many general counters a group can expect to find free.
+    pub fn guaranteed_counters(self) -> usize {
+        let is_big_intel_or_unknown = self.width.is_none();
+        if is_big_intel_or_unknown { FEWEST_COUNTERS } else { OTHER_DESIGNS_COUNTERS }
     }
 }

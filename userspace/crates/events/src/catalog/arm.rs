@@ -1,4 +1,4 @@
-//! The specification of one core in Arm's Telemetry Solution.
+//! Reads the specification of one core, in the JSON of Arm's Telemetry Solution.
 
 use std::collections::BTreeMap;
 
@@ -64,14 +64,17 @@ impl Specification {
         let entry = |name: &String, fields: &[(&str, &str)]| {
             let mut entry = CatalogEntry::default();
             entry.arm_part = Some(part);
-            let filled = fields.iter().try_for_each(|(field, value)| entry.set(field, value));
-            filled.map(|()| entry).context(name.clone())
+            for (field, value) in fields {
+                entry.set(field, value).with_context(|| name.clone())?;
+            }
+            Ok(entry)
         };
         let events = self.events.iter().map(|(name, ArmEvent { code, title })| {
             entry(name, &[("EventName", name), ("EventCode", code), ("BriefDescription", title)])
         });
         let metrics = self.metrics.iter().map(|(name, ArmMetric { formula, title, units })| {
-            let groups = self.groups.metrics.iter().filter(|(_, it)| it.metrics.contains(name));
+            let groups =
+                self.groups.metrics.iter().filter(|(_, group)| group.metrics.contains(name));
             let groups = Vec::from_iter(groups.map(|(group, _)| group.as_str())).join(";");
             let fields = [
                 ("MetricName", &**name),

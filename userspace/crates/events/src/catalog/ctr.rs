@@ -9,10 +9,12 @@ use crate::syntax;
 const FIRST_SAMPLING_MODE: u64 = 0xb0000;
 
 pub fn parse(text: &str) -> Result<Vec<CatalogEntry>, ParseError> {
-    let (mut entries, mut open) = (Vec::new(), None::<CatalogEntry>);
-    let mut last = 1;
+    let mut entries = Vec::new();
+    // The record whose closing dot has not come yet.
+    let mut open: Option<CatalogEntry> = None;
+    let mut last_line = 1;
     for (number, line) in (1..).zip(text.lines().map(str::trim)) {
-        last = number;
+        last_line = number;
         let fault = |message: &str| Err((number, message.to_owned()));
         match (&mut open, after(line, "Counter:")) {
             _ if line.is_empty() || line.starts_with('#') => {}
@@ -27,12 +29,13 @@ pub fn parse(text: &str) -> Result<Vec<CatalogEntry>, ParseError> {
         }
     }
     match (open, entries.is_empty()) {
-        (Some(_), _) => Err((last, "the last record has no closing `.`".to_owned())),
-        (None, true) => Err((last, "there is no `Counter:` record".to_owned())),
+        (Some(_), _) => Err((last_line, "the last record has no closing `.`".to_owned())),
+        (None, true) => Err((last_line, "there is no `Counter:` record".to_owned())),
         (None, false) => Ok(entries),
     }
 }
 
+/// Starts a record from the text that follows `Counter:`.
 fn heading(text: &str) -> Result<CatalogEntry, String> {
     let (counter, rest) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
     let number =
@@ -46,16 +49,20 @@ fn heading(text: &str) -> Result<CatalogEntry, String> {
     Ok(entry)
 }
 
+/// Adds a line of a record's short or long description.
 fn describe(entry: &mut CatalogEntry, line: &str) {
     if let Some(brief) = after(line, "Short-Description:") {
-        entry.brief = Some(brief.to_owned()).filter(|brief| !brief.is_empty());
+        entry.brief = if brief.is_empty() { None } else { Some(brief.to_owned()) };
     } else {
         let long = entry.long.get_or_insert_default();
-        *long += if long.is_empty() { "" } else { " " };
-        *long += after(line, "Description:").unwrap_or(line);
+        if !long.is_empty() {
+            long.push(' ');
+        }
+        long.push_str(after(line, "Description:").unwrap_or(line));
     }
 }
 
+/// The rest of `line`, if it starts with `keyword` in any letter case.
 fn after<'a>(line: &'a str, keyword: &str) -> Option<&'a str> {
     let (start, rest) = line.split_at_checked(keyword.len())?;
     start.eq_ignore_ascii_case(keyword).then(|| rest.trim())

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::MetricSource;
 use crate::pmu::Definition;
@@ -29,7 +29,7 @@ const TERMS: [(&str, &str); 17] = [
     ("equal", "eq"),
 ];
 
-/// The numeric fields that need more work.
+/// The numeric fields that are not a term by themselves.
 const OTHER_NUMBERS: [&str; 6] =
     ["extsel", "umaskext", "msrindex", "msrvalue", "filter_value", "perpkg"];
 
@@ -40,7 +40,7 @@ const NOT_ENCODED: &str = "aggregationmode collectpebsrecord counterhtoff counte
     pebs pebscounters precise precise_store retirementlatencymax retirementlatencymin \
     sampleaftervalue speculative takenalone";
 
-/// The units whose PMUs have another name.
+/// The values of `Unit` that differ from the name of their PMU, each with that name.
 const PMUS: [(&str, &str); 12] = [
     ("cbo", "cbox"),
     ("sbo", "sbox"),
@@ -56,7 +56,7 @@ const PMUS: [(&str, &str); 12] = [
     ("pai-ext", "pai_ext"),
 ];
 
-/// Intel's tables give these a fixed counter's pseudo-encoding, and Linux wants the real one.
+/// Intel's tables give these events a fixed counter's pseudo-encoding. Linux wants the real one.
 const FIXED: [(&str, &str); 6] = [
     ("inst_retired.any", "event=0xc0"),
     ("inst_retired.any_p", "event=0xc0"),
@@ -66,12 +66,21 @@ const FIXED: [(&str, &str); 6] = [
     ("cpu_clk_unhalted.ref", "umask=0x3"),
 ];
 
+// Intel's extra registers, by their numbers in `MSRIndex`.
+const MSR_OFFCORE_RSP_0: u64 = 0x1a6;
+const MSR_OFFCORE_RSP_1: u64 = 0x1a7;
+const MSR_PEBS_LD_LAT_THRESHOLD: u64 = 0x3f6;
+const MSR_PEBS_FRONTEND: u64 = 0x3f7;
+
+/// No real `ScaleUnit` starts with a longer number, and each length costs a parse.
+const MAX_SCALE_CHARS: usize = 32;
+
 /// An event, a metric, or both.
 #[derive(Clone, Debug, Default)]
 pub struct CatalogEntry {
     pub event_name: Option<String>,
     pub metric_name: Option<String>,
-    /// The architecture's entry that supplies what this one leaves out.
+    /// `ArchStdEvent`: the name of the architecture's entry that supplies the missing fields.
     pub standard: Option<String>,
     pub pmu: Option<String>,
     pub compat: Option<String>,
@@ -79,7 +88,7 @@ pub struct CatalogEntry {
     pub arm_part: Option<u64>,
     pub brief: Option<String>,
     pub long: Option<String>,
-    /// By field, in lower case.
+    /// The numeric fields, by their names in lower case.
     pub numbers: BTreeMap<&'static str, u64>,
     filter: Option<String>,
     /// Whether `FILTER_VALUE` is for the second filter register of one of Intel's uncore boxes.
@@ -96,6 +105,7 @@ pub struct CatalogEntry {
 }
 
 impl CatalogEntry {
+    /// Takes the fields that this entry lacks from the architecture's standard entry.
     pub fn fill_from(&mut self, standard: &Self) {
         for (field, default) in [
             (&mut self.event_name, &standard.event_name),
@@ -106,7 +116,9 @@ impl CatalogEntry {
             (&mut self.expression, &standard.expression),
             (&mut self.groups, &standard.groups),
         ] {
-            *field = field.take().or_else(|| default.clone());
+            if field.is_none() {
+                field.clone_from(default);
+            }
         }
         self.scale_unit = self.scale_unit.take().or_else(|| standard.scale_unit.clone());
         self.unencodable = self.unencodable.take().or_else(|| standard.unencodable.clone());
@@ -115,8 +127,12 @@ impl CatalogEntry {
         }
     }
 
+    /// The event that the entry defines, if any.
     pub fn definition(&self) -> Option<Definition> {
-        let name = self.event_name.clone().filter(|_| !self.is_generic)?;
+        if self.is_generic {
+            return None;
+        }
+        let name = self.event_name.clone()?;
         let fixed = FIXED.iter().find(|(fixed, _)| name.eq_ignore_ascii_case(fixed));
         let (scale, unit) = self.scale_unit.clone().unzip();
         Some(Definition {
@@ -131,9 +147,11 @@ impl CatalogEntry {
         })
     }
 
+    /// The metric that the entry defines, if any.
     pub fn metric_source(&self) -> Option<MetricSource> {
-        // With no name of its own it has no unit either: that is the event's.
-        let (scale, unit) = self.scale_unit.clone().filter(|_| self.metric_name.is_some()).unzip();
+        // A metric with no name of its own is attached to the event, and `ScaleUnit` is the event's.
+        let attached = self.metric_name.is_none();
+        let (scale, unit) = if attached { (None, None) } else { self.scale_unit.clone().unzip() };
         let groups = self.groups.iter().flat_map(|groups| groups.split(';')).map(str::trim);
         Some(MetricSource {
             expression: self.expression.clone()?,
@@ -142,7 +160,7 @@ impl CatalogEntry {
             scale,
             unit: unit.unwrap_or_default(),
             groups: groups.filter(|group| !group.is_empty()).map(str::to_owned).collect(),
-            attached: self.metric_name.is_none(),
+            attached,
             ..MetricSource::default()
         })
     }
@@ -155,6 +173,7 @@ impl CatalogEntry {
         self.numbers.get(field).copied().unwrap_or(0)
     }
 
+    /// The encoding as sysfs would write it, such as `event=0x3c,umask=0x1`.
     fn terms(&self) -> String {
         if self.is_on_fixed_counter && self.pmu.is_some() && self.number("configcode") == 0 {
             return "event=0xff".to_owned();
@@ -167,24 +186,30 @@ impl CatalogEntry {
             _ => self.number(field),
         };
         let register = match self.number("msrindex") {
-            0x1a6 | 0x1a7 => Some("offcore_rsp"),
-            0x3f6 => Some("ldlat"),
-            0x3f7 => Some("frontend"),
+            MSR_OFFCORE_RSP_0 | MSR_OFFCORE_RSP_1 => Some("offcore_rsp"),
+            MSR_PEBS_LD_LAT_THRESHOLD => Some("ldlat"),
+            MSR_PEBS_FRONTEND => Some("frontend"),
             0 => None,
             // Each of Intel's extra registers is in this word.
             _ => Some("config1"),
         };
-        let terms = TERMS.iter().map(|&(field, term)| (term, value(field)));
-        let terms = terms.chain(register.map(|term| (term, self.number("msrvalue"))));
-        // The driver writes the upper half of `config1` to the second filter register.
-        let filter1 = self.has_filter1.then(|| ("config1", self.number("filter_value") << 32));
-        let terms = terms.chain(filter1);
-        let terms = terms.filter(|(_, n)| *n != 0).map(|(term, n)| format!("{term}={n:#x}"));
-        terms.chain(self.filter.clone()).collect::<Vec<_>>().join(",")
+        let mut terms: Vec<_> = TERMS.iter().map(|&(field, term)| (term, value(field))).collect();
+        if let Some(term) = register {
+            terms.push((term, self.number("msrvalue")));
+        }
+        if self.has_filter1 {
+            // The driver writes the upper half of `config1` to the second filter register.
+            terms.push(("config1", self.number("filter_value") << 32));
+        }
+        terms.retain(|(_, value)| *value != 0);
+        let texts = terms.iter().map(|(term, value)| format!("{term}={value:#x}"));
+        texts.chain(self.filter.clone()).collect::<Vec<_>>().join(",")
     }
 
-    pub fn set(&mut self, field: &str, value: &str) -> Result<()> {
-        let (spelt, field, value) = (field, field.to_lowercase(), value.trim());
+    /// Takes one field of the table, whose name may be in any letter case.
+    pub fn set(&mut self, as_spelt: &str, value: &str) -> Result<()> {
+        let field = as_spelt.to_lowercase();
+        let value = value.trim();
         let text = || Some(value.to_owned());
         match field.as_str() {
             _ if value.is_empty() => {}
@@ -197,8 +222,12 @@ impl CatalogEntry {
             "metricgroup" => self.groups = text(),
             "filter" if value.eq_ignore_ascii_case("Filter1") => self.has_filter1 = true,
             // Old tables also have `na`, and the names of registers, which set nothing.
-            "filter" => self.filter = text().filter(|filter| filter.contains('=')),
-            "metricexpr" => self.expression = expr::parse(value, &|_| false).map(|_| text())?,
+            "filter" => self.filter = if value.contains('=') { text() } else { None },
+            "metricexpr" => {
+                // It is parsed here only so that a fault is reported with its line.
+                expr::parse(value, &|_| false)?;
+                self.expression = text();
+            }
             "scaleunit" => self.scale_unit = Some(scale_unit(value)?),
             "retirementlatencymean" => self.latency = value.parse().ok(),
             "legacyconfigcode" | "legacycachecode" => self.is_generic = true,
@@ -213,22 +242,27 @@ impl CatalogEntry {
                 let renamed = PMUS.iter().find(|(known, _)| *known == unit);
                 self.pmu = Some(renamed.map_or(unit, |(_, pmu)| (*pmu).to_owned()));
             }
-            _ => {
-                let mut numeric = TERMS.iter().map(|(field, _)| *field).chain(OTHER_NUMBERS);
-                // A list offers alternatives, of which the kernel wants the first.
-                let number = value.split(',').next().and_then(syntax::number);
-                if let Some(field) = numeric.find(|known| *known == field) {
-                    let number = number.with_context(|| format!("`{value}` is not a number"))?;
-                    self.numbers.insert(field, number);
-                } else if number.is_some_and(|number| number != 0)
-                    && !NOT_ENCODED.split_whitespace().any(|known| known == field)
-                {
-                    self.unencodable = Some(format!(
-                        "its catalogue sets `{spelt}`, a field that cgmeter does not know and that \
-                         may change the encoding; if it does not, remove it"
-                    ));
-                }
-            }
+            _ => self.set_number(as_spelt, &field, value)?,
+        }
+        Ok(())
+    }
+
+    /// Takes a numeric field. An unknown one that is not zero makes the event unencodable.
+    fn set_number(&mut self, as_spelt: &str, field: &str, value: &str) -> Result<()> {
+        // A list offers alternatives, of which the kernel wants the first.
+        let number = value.split(',').next().and_then(syntax::number);
+        let mut numeric_fields = TERMS.iter().map(|(field, _)| *field).chain(OTHER_NUMBERS);
+        if let Some(field) = numeric_fields.find(|known| *known == field) {
+            let number = number.with_context(|| format!("`{value}` is not a number"))?;
+            self.numbers.insert(field, number);
+            return Ok(());
+        }
+        let is_set = number.is_some_and(|number| number != 0);
+        if is_set && !NOT_ENCODED.split_whitespace().any(|known| known == field) {
+            self.unencodable = Some(format!(
+                "its catalogue sets `{as_spelt}`, a field that cgmeter does not know and that \
+                 may change the encoding; if it does not, remove it"
+            ));
         }
         Ok(())
     }
@@ -239,10 +273,14 @@ fn perf_name(name: &str) -> String {
     name.replace(":request=", ".").replace(":response=", ".")
 }
 
-/// `6.4e-5MB/s`: the longest number, and then the unit.
+/// Splits a text such as `6.4e-5MB/s` into the longest number that starts it, and the unit.
 fn scale_unit(text: &str) -> Result<(f64, String)> {
-    let numeric = text.bytes().take(32).take_while(|c| b"0123456789.eE+-".contains(c)).count();
-    let split = |at: usize| Some((text[..at].parse().ok()?, text[at..].trim().to_owned()));
-    let split = (1..=numeric).rev().find_map(split);
-    split.with_context(|| format!("`{text}` does not start with a number"))
+    let is_numeric = |byte: &u8| b"0123456789.eE+-".contains(byte);
+    let numeric_len = text.bytes().take(MAX_SCALE_CHARS).take_while(is_numeric).count();
+    for end in (1..=numeric_len).rev() {
+        if let Ok(scale) = text[..end].parse() {
+            return Ok((scale, text[end..].trim().to_owned()));
+        }
+    }
+    bail!("`{text}` does not start with a number")
 }

@@ -1,5 +1,5 @@
 //! Tables in JSON: perf's, of 2017 and of today, and Intel's, whose entries have the same fields.
-//! Each value is checked as it is read, so that the parser's position is the fault's.
+//! Each value is checked as it is read, so that an error has the line of the faulty value.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -79,7 +79,9 @@ impl<'de> Visitor<'de> for CatalogEntry {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        let (mut about_counters, mut dialect) = (false, None);
+        // An entry of perf's `counter.json` only says how many counters a PMU has.
+        let mut about_counters = false;
+        let mut dialect = None;
         while let Some(field) = map.next_key::<String>()? {
             about_counters |= field.eq_ignore_ascii_case("CountersNumGeneric");
             dialect = dialect.or_else(|| unread_dialect(&field));

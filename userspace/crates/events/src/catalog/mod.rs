@@ -22,13 +22,15 @@ use super::{Machine, cpuid};
 
 const LIMIT_BYTES: u64 = 64 << 20;
 
-/// Both maps go by the name in lower case, and hold a later definition after an earlier.
+/// The events and metrics of all the user's tables. Both maps are keyed by the name in lower case,
+/// and list the definitions of one name in the order in which they were loaded.
 #[derive(Debug, Default)]
 pub struct Catalog {
     pub(super) events: BTreeMap<String, Vec<(PmuFilter, Definition)>>,
     pub(super) metrics: BTreeMap<String, Vec<MetricSource>>,
-    /// The folders or files of the trees' other models, and the events there once anyone has asked.
+    /// The folders or files of every model in the trees, for hints about events that this CPU lacks.
     other_models: Vec<PathBuf>,
+    /// Their events, each with a position in `other_models`. They are read on first use.
     other_events: OnceCell<HashMap<String, usize>>,
 }
 
@@ -52,7 +54,8 @@ pub struct MetricSource {
     pub unit: String,
     pub groups: Vec<String>,
     pub pmus: PmuFilter,
-    /// Whether it has its event's name, by which formulas still mean the event.
+    /// Whether the metric is attached to an event and shares its name. In a formula, that name
+    /// still means the event.
     pub attached: bool,
     pub file: Option<PathBuf>,
 }
@@ -69,7 +72,7 @@ impl Catalog {
         }
         let is_hybrid = machine.pmus.iter().any(|pmu| pmu.name == "cpu_atom");
         let mut definitions = catalog.events.values().flatten();
-        if let Some((_, event)) = definitions.find(|(pmus, _)| is_hybrid && pmus.pmu.is_none()) {
+        if is_hybrid && let Some((_, event)) = definitions.find(|(pmus, _)| pmus.pmu.is_none()) {
             log::warn!(
                 "the catalogue does not say which kind of core `{}` is for, so both get its \
                  encoding; give it a `Unit`, or pass the whole of Intel's checkout",
@@ -111,12 +114,13 @@ impl Catalog {
                     })?);
                 }
                 let pmu = entry.pmu.clone().or(core.map(str::to_owned));
-                let (compat, arm_part) = (entry.compat.clone(), entry.arm_part);
-                self.add(&entry, PmuFilter { pmu, compat, arm_part }, file);
-                let (fits, file) = (self.metrics.len() <= MAX_METRICS, file.display());
+                let pmus =
+                    PmuFilter { pmu, compat: entry.compat.clone(), arm_part: entry.arm_part };
+                self.add(&entry, pmus, file);
                 ensure!(
-                    fits,
-                    "{file}: the catalogues have more than the limit of {MAX_METRICS} metrics"
+                    self.metrics.len() <= MAX_METRICS,
+                    "{}: the catalogues have more than the limit of {MAX_METRICS} metrics",
+                    file.display()
                 );
             }
         }
@@ -140,7 +144,7 @@ impl Catalog {
 }
 
 impl PmuFilter {
-    pub fn is(&self, pmu: &Pmu) -> bool {
+    pub fn matches(&self, pmu: &Pmu) -> bool {
         let compatible = |pattern: &String| {
             pmu.identifier.as_ref().is_some_and(|id| cpuid::whole_match(pattern, id) == Ok(true))
         };
@@ -163,15 +167,17 @@ fn entries(path: &Path) -> Result<Vec<CatalogEntry>> {
 /// A line's number, and what is wrong there.
 type ParseError = (usize, String);
 
+/// Reads a table's text, without any byte order mark.
 fn read(path: &Path) -> Result<String> {
-    let (shown, mut bytes) = (path.display(), Vec::new());
+    let shown = path.display();
     let unreadable = |err| anyhow!("cannot read {shown}: {err}");
+    let too_large = || anyhow!("{shown} is larger than 64 MiB");
     let file = File::open(path).map_err(unreadable)?;
+    ensure!(file.metadata().map_err(unreadable)?.len() <= LIMIT_BYTES, too_large());
     // A pipe has no length, so the read is bounded too.
-    let fits = file.metadata().map_err(unreadable)?.len() <= LIMIT_BYTES
-        && file.take(LIMIT_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)? as u64
-            <= LIMIT_BYTES;
-    ensure!(fits, "{shown} is larger than 64 MiB");
+    let mut bytes = Vec::new();
+    file.take(LIMIT_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    ensure!(bytes.len() as u64 <= LIMIT_BYTES, too_large());
     let text = String::from_utf8(bytes).map_err(|err| {
         let line = err.as_bytes()[..err.utf8_error().valid_up_to()].split(|c| *c == b'\n').count();
         anyhow!("{shown}:{line}: this is not UTF-8; save the file as that")
@@ -219,7 +225,8 @@ mod tests {
     fn a_counter_file_gives_numbers_and_descriptions() {
         let catalog = load("a.ctr", CTR).unwrap();
         let events = catalog.events.values().flatten();
-        let events: Vec<_> = events.map(|(_, e)| (&*e.terms, &*e.description)).collect();
+        let events: Vec<_> =
+            events.map(|(_, event)| (&*event.terms, &*event.description)).collect();
         assert_eq!(events, [("config=0x20", "first second"), ("config=0x21", "brief")]);
     }
 

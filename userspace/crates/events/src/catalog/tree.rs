@@ -14,9 +14,14 @@ use crate::{Machine, cpuid};
 
 const MAPFILE: &str = "mapfile.csv";
 
-/// `dir` is the tree, its `arch`, one architecture's folder, or any folder of tables.
+/// How far below an architecture's folder to look for `sys`. perf has `VENDOR/CHIP/sys`.
+const SYSTEM_FOLDER_DEPTH: u32 = 3;
+
+/// Adds this machine's tables to `catalog`. `dir` is the tree, its `arch`, one architecture's
+/// folder, or any folder of tables.
 pub fn load(catalog: &mut Catalog, dir: &Path, machine: &Machine) -> Result<()> {
-    let top = Some(dir.join("arch")).filter(|arch| arch.is_dir()).unwrap_or(dir.to_owned());
+    let arch = dir.join("arch");
+    let top = if arch.is_dir() { arch } else { dir.to_owned() };
     let mut architectures = children(&top)?;
     architectures.push(top.clone());
     architectures.retain(|arch| arch.join(MAPFILE).is_file());
@@ -46,7 +51,7 @@ pub fn load(catalog: &mut Catalog, dir: &Path, machine: &Machine) -> Result<()> 
     // Tables for the PMUs of a system on a chip go by their identifiers, not by the CPU.
     if machine.pmus.iter().any(|pmu| pmu.identifier.is_some()) {
         for arch in &architectures {
-            for dir in system_folders(arch, 3)? {
+            for dir in system_folders(arch, SYSTEM_FOLDER_DEPTH)? {
                 catalog.add_files(&tables_in(&dir)?, None)?;
             }
         }
@@ -66,13 +71,14 @@ fn ids(machine: &Machine) -> Result<Vec<(&str, Option<&str>)>> {
     Ok(ids.collect())
 }
 
+/// One row of a `mapfile.csv`.
 struct Model {
     pattern: String,
-    /// In perf's tree a folder with all of them. In Intel's it is one file of several.
+    /// In perf's tree, the folder with all of the model's tables. In Intel's, one file of several.
     tables: PathBuf,
-    /// The PMU that they are for, if it is just one kind of core's.
+    /// The PMU that the tables are for, if they describe just one kind of core.
     core: Option<&'static str>,
-    /// The file and line that say so.
+    /// The file and line of the row.
     place: String,
 }
 
@@ -84,9 +90,10 @@ fn mapfile(arch: &Path) -> Result<Vec<Model>> {
         if let [pattern, _, file, kind, _, _, role] = line.split(',').collect::<Vec<_>>()[..]
             && file.starts_with('/')
         {
-            let tables = perfmon_table(&arch.join(&file[1..]), kind);
-            let (pattern, core) = (pattern.to_owned(), perfmon_core(role));
-            models.extend(tables.map(|tables| Model { pattern, tables, core, place }));
+            if let Some(tables) = perfmon_table(&arch.join(&file[1..]), kind) {
+                let core = perfmon_core(role);
+                models.push(Model { pattern: pattern.to_owned(), tables, core, place });
+            }
             continue;
         }
         // From the right, since a pattern can hold a comma.
@@ -94,8 +101,8 @@ fn mapfile(arch: &Path) -> Result<Vec<Model>> {
             _ if line.is_empty() || line.starts_with('#') => {}
             _ if line.to_lowercase().starts_with("family-model") => {}
             [_, dir, _, pattern] => {
-                let (pattern, tables) = (pattern.to_owned(), arch.join(dir));
-                models.push(Model { pattern, tables, core: None, place });
+                let tables = arch.join(dir);
+                models.push(Model { pattern: pattern.to_owned(), tables, core: None, place });
             }
             _ => bail!("{place}: expected `CPUID,VERSION,FOLDER,TYPE`"),
         }
@@ -109,7 +116,8 @@ fn perfmon_table(file: &Path, kind: &str) -> Option<PathBuf> {
         "core" | "hybridcore" | "uncore" | "uncore experimental" => Some(file.to_owned()),
         "metrics" => {
             let name = format!("perf/{}_perf.json", file.file_stem()?.display());
-            Some(file.with_file_name(name)).filter(|file| file.is_file())
+            let copy = file.with_file_name(name);
+            if copy.is_file() { Some(copy) } else { None }
         }
         _ => None,
     }
@@ -124,7 +132,8 @@ fn perfmon_core(role: &str) -> Option<&'static str> {
     }
 }
 
-/// The first folder that is for this CPU, or all of the files.
+/// The rows for this CPU. perf's first matching folder has everything, while Intel's map has a row
+/// for each file.
 fn find<'a>(models: &'a [Model], id: &str) -> Result<Vec<&'a Model>> {
     let mut found = Vec::new();
     for model @ Model { pattern, place, tables, .. } in models {
@@ -149,8 +158,9 @@ pub fn standard_entries(file: &Path) -> Result<HashMap<String, CatalogEntry>> {
     let tables = file.ancestors().skip(1).find(is_architecture).map(tables_in).transpose()?;
     for table in tables.into_iter().flatten() {
         for entry in entries(&table)? {
-            let name = entry.event_name.as_ref().or(entry.metric_name.as_ref());
-            standard.extend(name.map(|name| name.to_lowercase()).zip(Some(entry)));
+            if let Some(name) = entry.event_name.as_ref().or(entry.metric_name.as_ref()) {
+                standard.insert(name.to_lowercase(), entry);
+            }
         }
     }
     Ok(standard)
@@ -165,6 +175,7 @@ pub fn tables_in(dir: &Path) -> Result<Vec<PathBuf>> {
     Ok(children(dir)?.into_iter().filter(is_table).collect())
 }
 
+/// The folders called `sys` that are at most `depth` levels below `dir`.
 fn system_folders(dir: &Path, depth: u32) -> Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     for child in children(dir)?.into_iter().filter(|child| child.is_dir()) {

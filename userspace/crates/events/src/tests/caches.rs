@@ -6,10 +6,10 @@ fn config(resolver: &Resolver, name: &str) -> Option<u64> {
     Some(resolver.one(name).ok()?.counters.first()?.encoding.config[0])
 }
 
-/// Ours must be the union of perf's events `theirs`.
+/// Checks that our `llc-misses` is the union of perf's events `theirs`, and the level of `cache-misses`.
 fn check(model: &str, cpuid: &str, level: CacheLevel, theirs: &[&str]) {
-    let (root, tree) = (root(model), tree());
-    let [ours, perfs] = [&[][..], &[tree]].map(|it| resolver_at(&root, Some(cpuid), it).unwrap());
+    let ours = resolver_at(&root(model), Some(cpuid), &[]).unwrap();
+    let perfs = resolver_at(&root(model), Some(cpuid), &[tree()]).unwrap();
     let union = theirs.iter().map(|name| config(&perfs, name).expect(name)).reduce(|a, b| a | b);
     assert_eq!(config(&ours, "llc-misses"), union, "{cpuid}");
     assert_eq!(ours.one("cache-misses").unwrap().cache_level, Some(level), "{cpuid}");
@@ -28,7 +28,8 @@ fn on_intel_it_is_the_architectural_event() {
 #[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn on_amd_it_is_every_fill_from_beyond_the_core_complex() {
     let check = |model: &str, event: &str, sources: &str| {
-        let names = Vec::from_iter(sources.split_whitespace().map(|it| format!("{event}.{it}")));
+        let names = sources.split_whitespace().map(|source| format!("{event}.{source}"));
+        let names = Vec::from_iter(names);
         let names = Vec::from_iter(names.iter().map(String::as_str));
         check("amdzen4", &format!("AuthenticAMD-{model}-0"), CacheLevel::L2, &names);
     };
@@ -88,6 +89,7 @@ fn it_joins_the_defaults_where_it_exists_and_is_not_read_twice() {
 #[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn perf_s_own_spelling_keeps_perf_s_meaning() {
     let resolver = resolver("amdzen4", &[]);
-    let configs = ["LLC-misses", "LLC-load-misses", "llc-misses"].map(|it| config(&resolver, it));
+    let configs =
+        ["LLC-misses", "LLC-load-misses", "llc-misses"].map(|name| config(&resolver, name));
     assert_eq!(configs, [0x10002, 0x10002, 0xdc44].map(Some));
 }

@@ -1,4 +1,4 @@
-//! The planner, on PMUs that the tests play themselves.
+//! The planner, on simulated PMUs.
 
 use std::collections::BTreeSet;
 
@@ -17,8 +17,9 @@ fn pack(plan: &Plan, mut fits: impl FnMut(&[usize]) -> bool) -> Vec<Vec<usize>> 
 }
 
 fn named(plan: &Plan, groups: &[Vec<usize>]) -> Vec<String> {
-    let names =
-        |group: &Vec<usize>| group.iter().map(|&c| &*plan.columns[c].name).collect::<Vec<_>>();
+    let names = |group: &Vec<usize>| {
+        group.iter().map(|&column| &*plan.columns[column].name).collect::<Vec<_>>()
+    };
     groups.iter().map(|group| names(group).join(" ")).collect()
 }
 
@@ -45,7 +46,7 @@ fn a_bundle_that_is_split_is_known() {
 fn a_trial_finds_events_that_need_the_same_counter() {
     let Selection { plan, .. } = plain("cs,r1,r2,r3,r4,r5", "").unwrap();
     let fits = |group: &[usize]| {
-        group.iter().filter(|&&c| c != 0).count() <= 3
+        group.iter().filter(|&&column| column != 0).count() <= 3
             && !(group.contains(&1) && group.contains(&2))
     };
     assert_eq!(named(&plan, &pack(&plan, fits)), ["r1 r3 r4 cs", "r2 r5"]);
@@ -82,7 +83,8 @@ fn slots_leads_every_group_that_has_a_share_of_it() {
         let selection = super::resolver(model, &[]).choose("", "", &[Preset::Topdown]).unwrap();
         let (plan, groups) = (&selection.plan, selection.plan.guess(0));
         for group in &groups {
-            let mut leaders = group.iter().filter_map(|&c| plan.counter(c, 0).unwrap().leader());
+            let mut leaders =
+                group.iter().filter_map(|&column| plan.counter(column, 0).unwrap().leader());
             assert!(leaders.all(|leader| leader == plan.counter(group[0], 0).unwrap().encoding));
         }
         let level_1 = Preset::Topdown.metrics()[..4].iter().map(|name| selection.metric(name));
@@ -127,13 +129,17 @@ proptest! {
         let Selection { plan, metrics, .. } = plain(&events, &Vec::from_iter(metrics).join(",")).unwrap();
         let groups = pack(&plan, |group| group.len() <= counters);
 
-        let (mut placed, room) = (groups.concat(), counters.min(SLOTS));
+        let room = counters.min(SLOTS);
+        let mut placed = groups.concat();
         placed.sort();
         prop_assert_eq!(placed, Vec::from_iter(0..plan.columns.len()));
         prop_assert!(groups.iter().all(|group| group.len() <= room));
         prop_assert!(groups.len() <= plan.columns.len().div_ceil(room) + 1);
-        for metric in metrics.iter().filter(|_| counters >= 4) {
-            prop_assert!(groups.iter().any(|group| is_within(metric, &plan, group)));
+        // Each ratio has up to four events.
+        if counters >= 4 {
+            for metric in &metrics {
+                prop_assert!(groups.iter().any(|group| is_within(metric, &plan, group)));
+            }
         }
     }
 }

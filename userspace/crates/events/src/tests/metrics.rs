@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::*;
 
-/// `faults` is never counted.
+/// The value of an expression over some fixed counts. `faults` is never counted.
 fn value(expression: &str) -> Option<f64> {
     let selection = Resolver::default().choose("cs", &format!("x={expression}"), &[]).unwrap();
     let counts = [("cs", 0), ("cycles", 200), ("instructions", 300), ("cache-misses", 6)];
@@ -142,8 +142,10 @@ fn each_of_a_model_s_metrics_compiles_or_says_what_is_missing() {
         // The sysfs roots have only some of each model's PMUs, and no root tells a frequency.
         let excuses =
             ["has no PMU", "no formula", "msr/smi", "#SYSTEM_TSC_FREQ", "latency", "it mixes"];
-        let unexcused: Vec<_> =
-            reasons.iter().filter(|why| !excuses.iter().any(|e| why.contains(e))).collect();
+        let unexcused: Vec<_> = reasons
+            .iter()
+            .filter(|why| !excuses.iter().any(|excuse| why.contains(excuse)))
+            .collect();
         assert!(
             unexcused.is_empty() && reasons.len() < metrics.len() / 2,
             "{model}: {unexcused:#?}"

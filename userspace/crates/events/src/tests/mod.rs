@@ -1,4 +1,4 @@
-//! Tests of the whole stage, most of them against perf's own tables and encodings.
+//! Tests of the whole crate, most of them against perf's own tables and encodings.
 
 mod caches;
 mod dialects;
@@ -58,7 +58,7 @@ impl Resolver {
 
     /// `-e events -M metrics`, either of which may be empty, and the presets.
     fn choose(&self, events: &str, metrics: &str, presets: &[Preset]) -> Result<Selection, String> {
-        let lists = |list: &str| Vec::from_iter((!list.is_empty()).then(|| list.to_owned()));
+        let lists = |list: &str| if list.is_empty() { vec![] } else { vec![list.to_owned()] };
         let request =
             Request { events: &lists(events), metrics: &lists(metrics), presets, progress: None };
         self.select(&request).map_err(|err| format!("{err:#}"))

@@ -26,26 +26,31 @@ pub fn error(resolver: &Resolver, name: &str) -> String {
 }
 
 fn files_below(dir: &Path, extension: &str) -> Vec<PathBuf> {
-    let paths = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
-    let below = |path: PathBuf| match path.is_dir() {
-        true => files_below(&path, extension),
-        false => Vec::from_iter(path.extension().is_some_and(|e| e == extension).then_some(path)),
-    };
-    paths.flat_map(below).collect()
+    let mut files = Vec::new();
+    for entry in fs::read_dir(dir).unwrap() {
+        let path = entry.unwrap().path();
+        if path.is_dir() {
+            files.extend(files_below(&path, extension));
+        } else if path.extension().is_some_and(|found| found == extension) {
+            files.push(path);
+        }
+    }
+    files
 }
 
 #[test]
 #[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn every_name_encodes_as_perf_does_and_on_the_same_pmus() {
-    let (tree, tables) = (tree(), data_path("encodings"));
+    let tree = tree();
+    let tables = data_path("encodings");
     let mut checked = 0;
     for table in files_below(&tables, "tsv") {
         let resolver = match table.file_stem().unwrap().to_str().unwrap() {
             "generic" => Resolver::default(),
             model => resolver(model, std::slice::from_ref(&tree)),
         };
-        let (text, mut expected) =
-            (fs::read_to_string(&table).unwrap(), BTreeMap::<_, BTreeSet<_>>::new());
+        let text = fs::read_to_string(&table).unwrap();
+        let mut expected = BTreeMap::<_, BTreeSet<_>>::new();
         for (name, row) in text.lines().skip(1).map(|line| line.split_once('\t').unwrap()) {
             expected.entry(name).or_default().insert(row.to_owned());
             checked += 1;
@@ -66,7 +71,8 @@ fn every_name_encodes_as_perf_does_and_on_the_same_pmus() {
 #[test]
 #[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn every_file_of_perf_s_tree_and_every_counter_file_loads() {
-    let (tree, s390) = (tree(), unpacked("s390-ctr"));
+    let tree = tree();
+    let s390 = unpacked("s390-ctr");
     let load =
         |file: &PathBuf| Catalog::load(std::slice::from_ref(file), &Machine::default()).unwrap();
     let mut expressions = 0;
@@ -111,7 +117,8 @@ fn the_generic_preset_is_the_31_events_of_the_charts() {
 #[test]
 #[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn power7_s_names_need_nothing_but_sysfs() {
-    let (list, resolver) = (data("required/power7-sysfs-events.txt"), resolver("power7", &[]));
+    let list = data("required/power7-sysfs-events.txt");
+    let resolver = resolver("power7", &[]);
     let on_the_pmu = |name: &&str| resolver.one(name).unwrap().counters[0].pmu == "cpu";
     assert_eq!(list.lines().filter(on_the_pmu).collect::<BTreeSet<_>>().len(), 553);
 }
@@ -120,7 +127,8 @@ fn power7_s_names_need_nothing_but_sysfs() {
 #[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn s390_s_counter_file_gives_numbers_and_descriptions() {
     let file = data_path("required/cpum-cf-generic.ctr");
-    let (with, without) = (resolver("s390", &[file]), resolver("s390", &[]));
+    let with = resolver("s390", &[file]);
+    let without = resolver("s390", &[]);
     assert_eq!(with.catalog.events.len(), 28);
     for name in with.catalog.events.keys() {
         let event = with.one(name).unwrap();
@@ -155,7 +163,8 @@ fn jaketown_s_old_file_gives_package_events_with_units_and_metrics() {
     assert_eq!((data.scope, data.scale, &*data.unit), (Scope::Package, 8.0, "Bytes"));
     assert_eq!((data.counters[0].cpus.clone(), data.on(0)), (Some(vec![0, 4]), None));
 
-    let (half_width, clock) = ("UNC_Q_RxL0P_POWER_CYCLES", "UNC_Q_CLOCKTICKS");
+    let half_width = "UNC_Q_RxL0P_POWER_CYCLES";
+    let clock = "UNC_Q_CLOCKTICKS";
     for (events, metrics) in [("", half_width), (&format!("{half_width},{clock}"), "")] {
         let selection = resolver.choose(events, metrics, &[]).unwrap();
         assert_eq!(selection.value_by_name(half_width, &[(half_width, 1), (clock, 8)]), Some(12.5));
@@ -166,7 +175,8 @@ fn jaketown_s_old_file_gives_package_events_with_units_and_metrics() {
 #[test]
 #[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn the_vm_profile_s_rows_resolve_with_no_catalogue() {
-    let (list, table) = (data("required/vm-profile-103.csv"), data("encodings/skylakex.tsv"));
+    let list = data("required/vm-profile-103.csv");
+    let table = data("encodings/skylakex.tsv");
     let names: Vec<_> = list.lines().skip(54).map(|row| row.split(',').nth(1).unwrap()).collect();
     assert_eq!([&Preset::VmProfile.events(), Preset::VmProfile.metrics()].concat(), names);
     for cpuid in ["GenuineIntel-6-55-4", "GenuineIntel-6-55-7", "GenuineIntel-6-5E-3"] {
@@ -232,8 +242,8 @@ fn a_hybrid_cpu_has_a_counter_for_each_kind_of_core_that_has_the_event() {
 #[test]
 #[ignore = "needs the outside test data in CGMETER_TEST_DATA"]
 fn a_misspelt_name_is_told_from_one_that_this_cpu_lacks() {
-    let tree = tree();
-    let (bare, full) = (resolver("icelakex", &[]), resolver("icelakex", &[tree]));
+    let bare = resolver("icelakex", &[]);
+    let full = resolver("icelakex", &[tree()]);
     assert_eq!(error(&bare, "cylces"), "unknown event `cylces`; did you mean `cycles`?");
     assert!(error(&full, "l2_rqsts.al_rfo").ends_with("did you mean `L2_RQSTS.ALL_RFO`?"));
     assert!(error(&bare, "l2_rqsts.all_rfo").ends_with("--catalog adds a vendor's"));

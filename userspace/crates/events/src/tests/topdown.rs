@@ -37,11 +37,10 @@ const MODELS: [(&str, &str); 25] = [
 const NEWEST: [(&str, &str); 2] =
     [("alderlake", "GenuineIntel-6-CC-2"), ("jaketown", "GenuineIntel-6-DD-0")];
 
-/// A model with no catalogue, and with perf's.
+/// A model's resolver with no catalogue, and its resolver with perf's.
 fn pair((model, cpuid): (&str, &str)) -> (Resolver, Resolver) {
-    let (root, tree) = (root(model), tree());
-    let resolver = |catalogs: &[_]| resolver_at(&root, Some(cpuid), catalogs).unwrap();
-    (resolver(&[]), resolver(&[tree]))
+    let resolver = |catalogs: &[_]| resolver_at(&root(model), Some(cpuid), catalogs).unwrap();
+    (resolver(&[]), resolver(&[tree()]))
 }
 
 fn check(resolver: &Resolver, counts: &[(&str, u64)], expected: &[(&str, f64)]) {
@@ -220,8 +219,8 @@ fn perf_s_version(perfs: &Resolver, name: &str, pmu: &str) -> Option<Selection> 
         [&tma, name].into_iter().chain(synonyms).filter_map(|name| perfs.catalog.metrics.get(name));
     let core = perfs.machine.cores().find(|core| core.name == pmu)?;
     let metric_source =
-        metric_sources.flatten().find(|metric_source| metric_source.pmus.is(core))?;
-    let compile::Compiled { metric, events } = perfs.listed_metric(metric_source).unwrap();
+        metric_sources.flatten().find(|metric_source| metric_source.pmus.matches(core))?;
+    let compile::Compiled { metric, events } = perfs.catalog_metric(metric_source).unwrap();
     let mut metrics = vec![metric];
     assert_eq!(metrics[0].unavailable, None, "{}", metric_source.name);
     let plan = Plan::new(&perfs.machine, &events, Vec::new(), &mut metrics).unwrap();
