@@ -293,7 +293,8 @@ impl<'a> Expander<'a> {
         Ok(Formula::Count(position).scaled(scale))
     }
 
-    /// The value of `event:R`. Like perf when it is not asked to sample, this takes the table's mean.
+    /// The value of `event:R`. Like perf when it is not asked to sample, this takes the table's
+    /// mean.
     fn retirement_latency(&self, event: &str, core: Option<&Pmu>) -> Result<Formula, Failure> {
         let event = event.trim_end_matches([':', '/']).rsplit('/').next().unwrap_or_default();
         let is_wanted = |pmu: &&Pmu| core.is_none_or(|core| core.name == pmu.name);

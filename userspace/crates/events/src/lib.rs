@@ -142,7 +142,8 @@ impl Event {
         }
     }
 
-    /// The counter that charges this event to the task that runs on `cpu`. A package's event has none.
+    /// The counter that charges this event to the task that runs on `cpu`. A package's event has
+    /// none.
     pub fn on(&self, cpu: u32) -> Option<&Counter> {
         if self.scope != Scope::Cpu {
             return None;

@@ -77,7 +77,7 @@ impl Machine {
             root: Some(root.to_owned()),
             pmus,
             cpuid: id_of(0),
-            tsc_hz: host.tsc_hz.filter(|_| is_host),
+            tsc_hz: if is_host { host.tsc_hz } else { None },
             is_guest: host.is_guest && is_host && cpuid_of_copy.is_none(),
             topology: online.into_iter().flatten().map(place).collect(),
             smt_on: read_line(&cpu_dir.join("smt/active")).is_some_and(|active| active == "1"),

@@ -40,7 +40,8 @@ pub struct Resolver {
 enum Found<'a> {
     /// An event whose terms the PMU's format encodes.
     Defined(&'a Pmu, Cow<'a, Definition>),
-    /// An event whose encoding the kernel's ABI fixes, with the core PMU that will count it, if any.
+    /// An event whose encoding the kernel's ABI fixes, with the core PMU that will count it, if
+    /// any.
     Fixed(Option<&'a Pmu>, Encoding),
 }
 
@@ -173,9 +174,7 @@ impl Resolver {
             self.catalog.events.get(&name.to_lowercase()).is_some_and(|all| all.len() == 1);
         if families.len() > 1 && !is_one_entry {
             let choices = families.join(" or ");
-            return Err(Failure::Invalid(format!(
-                "several PMUs pmus_with_it `{name}`; write {choices}"
-            )));
+            return Err(Failure::Invalid(format!("several PMUs have `{name}`; write {choices}")));
         }
         self.find_on(&pmus_with_it, Some(name))
     }
@@ -250,7 +249,8 @@ impl Resolver {
                 }
             };
             let exclude = spec.exclude();
-            // An event that counts only guests, or neither user nor kernel, can rightly stay at zero.
+            // An event that counts only guests, or neither user nor kernel, can rightly stay at
+            // zero.
             let sees_work = !(exclude.host || (exclude.user && exclude.kernel));
             event.always_occurs |= sees_work && found.always_occurs(counter.encoding);
             counter.encoding.exclude = exclude;

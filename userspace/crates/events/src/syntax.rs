@@ -1,11 +1,12 @@
-//! Parses the lists that `-e` and `-M` take. What a name means is decided in `resolve` and `compile`.
+//! Parses the lists that `-e` and `-M` take. What a name means is decided in `resolve` and
+//! `compile`.
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Exclude;
 
-/// perf's modifiers. Those from `p` on say how to sample or schedule an event, and change nothing in a
-/// workload's count. `I` leaves out the idle task, which has a row of its own here.
+/// perf's modifiers. Those from `p` on say how to sample or schedule an event, and change nothing
+/// in a workload's count. `I` leaves out the idle task, which has a row of its own here.
 const MODIFIERS: &str = "ukhGHWpPSDebI";
 pub const MODIFIER_ADVICE: &str = "use u, k, h, G or H";
 

@@ -24,7 +24,8 @@ const ARM: [u64; 20] = [
     0x3a, 0x3b, 0x3d, 0x3e,
 ];
 
-/// The kernel's `perf_hw_cache_id` for L1D, L1I, the last level, the data TLB and the branch predictor.
+/// The kernel's `perf_hw_cache_id` for L1D, L1I, the last level, the data TLB and the branch
+/// predictor.
 const BUSY_CACHES: [u8; 5] = [0, 1, 2, 3, 5];
 
 /// The `config` of each event of a core's PMU that always occurs. Going by the `config` recognises

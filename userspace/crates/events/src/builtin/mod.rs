@@ -28,7 +28,8 @@ pub struct CoreDesign {
     design_bit: DesignSet,
     /// The tables of formulas. If several define a name, the first one wins.
     formulas: &'static [Formulas],
-    /// The pipeline's slots per cycle. It is `None` for Intel's big cores, whose formulas need none.
+    /// The pipeline's slots per cycle. It is `None` for Intel's big cores, whose formulas need
+    /// none.
     width: Option<u64>,
 }
 

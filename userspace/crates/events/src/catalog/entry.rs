@@ -1,4 +1,5 @@
-//! One entry of a table, whatever its dialect: its fields, and the event or metric that they define.
+//! One entry of a table, whatever its dialect: its fields, and the event or metric that they
+//! define.
 
 use std::collections::BTreeMap;
 
@@ -149,7 +150,8 @@ impl CatalogEntry {
 
     /// The metric that the entry defines, if any.
     pub fn metric_source(&self) -> Option<MetricSource> {
-        // A metric with no name of its own is attached to the event, and `ScaleUnit` is the event's.
+        // A metric with no name of its own is attached to the event, and `ScaleUnit` is the
+        // event's.
         let attached = self.metric_name.is_none();
         let (scale, unit) = if attached { (None, None) } else { self.scale_unit.clone().unzip() };
         let groups = self.groups.iter().flat_map(|groups| groups.split(';')).map(str::trim);

@@ -10,7 +10,8 @@ use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visi
 use super::entry::CatalogEntry;
 use super::{ParseError, arm};
 
-/// The dialects that we do not read, each with a key of its top level, or of an entry, in lower case.
+/// The dialects that we do not read, each with a key of its top level, or of an entry, in lower
+/// case.
 #[rustfmt::skip]
 const UNREAD: [(&str, &str); 9] = [
     ("metrics", "Intel's perfmon metrics; use the file in the folder `perf` beside it"),

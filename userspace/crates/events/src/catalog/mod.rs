@@ -28,7 +28,8 @@ const LIMIT_BYTES: u64 = 64 << 20;
 pub struct Catalog {
     pub(super) events: BTreeMap<String, Vec<(PmuFilter, Definition)>>,
     pub(super) metrics: BTreeMap<String, Vec<MetricSource>>,
-    /// The folders or files of every model in the trees, for hints about events that this CPU lacks.
+    /// The folders or files of every model in the trees, for hints about events that this CPU
+    /// lacks.
     other_models: Vec<PathBuf>,
     /// Their events, each with a position in `other_models`. They are read on first use.
     other_events: OnceCell<HashMap<String, usize>>,

@@ -110,7 +110,8 @@ fn mapfile(arch: &Path) -> Result<Vec<Model>> {
     Ok(models)
 }
 
-/// The file to load for a row of Intel's map. Its metrics have a copy in perf's dialect, for servers.
+/// The file to load for a row of Intel's map. Its metrics have a copy in perf's dialect, for
+/// servers.
 fn perfmon_table(file: &Path, kind: &str) -> Option<PathBuf> {
     match kind {
         "core" | "hybridcore" | "uncore" | "uncore experimental" => Some(file.to_owned()),

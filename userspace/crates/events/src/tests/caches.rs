@@ -6,7 +6,8 @@ fn config(resolver: &Resolver, name: &str) -> Option<u64> {
     Some(resolver.one(name).ok()?.counters.first()?.encoding.config[0])
 }
 
-/// Checks that our `llc-misses` is the union of perf's events `theirs`, and the level of `cache-misses`.
+/// Checks that our `llc-misses` is the union of perf's events `theirs`, and the level of
+/// `cache-misses`.
 fn check(model: &str, cpuid: &str, level: CacheLevel, theirs: &[&str]) {
     let ours = resolver_at(&root(model), Some(cpuid), &[]).unwrap();
     let perfs = resolver_at(&root(model), Some(cpuid), &[tree()]).unwrap();

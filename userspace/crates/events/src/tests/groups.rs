@@ -81,7 +81,8 @@ fn slots_leads_every_group_that_has_a_share_of_it() {
 
     for model in ["icelakex", "sapphirerapids", "alderlake"] {
         let selection = super::resolver(model, &[]).choose("", "", &[Preset::Topdown]).unwrap();
-        let (plan, groups) = (&selection.plan, selection.plan.guess(0));
+        let plan = &selection.plan;
+        let groups = plan.guess(0);
         for group in &groups {
             let mut leaders =
                 group.iter().filter_map(|&column| plan.counter(column, 0).unwrap().leader());
