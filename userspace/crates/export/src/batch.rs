@@ -7,36 +7,44 @@ use super::request::{ExportRequest, RequestSize};
 /// After this many passes with no request too large, the receiver is tried with twice the size.
 const PASSES_TO_GROW: u32 = 30;
 
-/// Whole workloads, which are confirmed together. They are one request, unless a single one needs more.
+/// The exports of whole workloads, which are confirmed together. A batch is one request, unless it
+/// has a single workload that needs several.
 pub struct Batch {
-    /// Those that are yet to be accepted, from the last to the first.
+    /// The requests that are yet to be accepted. The next one to send is at the end.
     pub requests: Vec<ExportRequest>,
-    /// It is empty if the requests have the agent's own metrics.
+    /// The workloads in the requests. A batch of the agent's own metrics has none.
     pub exports: Vec<PendingExport>,
-    /// Whether the receiver has, or may have, some of it. Such deltas must never be merged with
-    /// later ones.
+    /// Whether the receiver has, or may have, some of the batch. Its deltas must then never be
+    /// merged with later ones.
     pub in_doubt: bool,
 }
 
 pub struct Batcher {
-    /// The user's.
+    /// The limit that the user has set.
     limit: RequestSize,
-    /// What the receiver's refusals have taught.
+    /// The limit on bytes for now, which is lower if the receiver has refused a request as too
+    /// large.
     most_bytes: usize,
-    passes: u32,
+    passes_since_resize: u32,
 }
 
 impl Batcher {
     pub fn new(limit: RequestSize) -> Self {
-        Self { limit, most_bytes: limit.bytes, passes: 0 }
+        Self { limit, most_bytes: limit.bytes, passes_since_resize: 0 }
     }
 
-    /// At `most` so many of the workloads that are due.
-    pub fn check_out(&self, ledger: &mut Ledger, encoder: &Encoder, most: usize) -> Option<Batch> {
+    /// Makes a batch of the workloads that are due, or returns `None` if there are none.
+    pub fn check_out(
+        &self,
+        ledger: &mut Ledger,
+        encoder: &Encoder,
+        most_workloads: usize,
+    ) -> Option<Batch> {
         let limit = RequestSize { bytes: self.most_bytes, ..self.limit };
-        let (mut request, mut exports, mut size) =
-            <(ExportRequest, Vec<_>, RequestSize)>::default();
-        while exports.len() < most
+        let mut request = ExportRequest::default();
+        let mut exports = Vec::new();
+        let mut size = RequestSize::default();
+        while exports.len() < most_workloads
             && let Some(export) = ledger.check_out()
         {
             let resource = encoder.encode(&export);
@@ -48,20 +56,24 @@ impl Batcher {
             request.resources.push(resource);
             exports.push(export);
         }
-        (!exports.is_empty()).then(|| Batch::new(request, exports))
+        if exports.is_empty() { None } else { Some(Batch::new(request, exports)) }
     }
 
+    /// Whether the request is within the user's limit.
     pub fn allows(&self, request: &ExportRequest) -> bool {
         request.size().is_within(self.limit)
     }
 
-    pub fn was_too_large(&mut self, request: &ExportRequest) {
-        (self.most_bytes, self.passes) = (self.most_bytes.min(request.size().bytes / 2), 0);
+    /// Keeps later batches to half the size of a request that was too large.
+    pub fn shrink_below(&mut self, request: &ExportRequest) {
+        self.most_bytes = self.most_bytes.min(request.size().bytes / 2);
+        self.passes_since_resize = 0;
     }
 
     pub fn end_pass(&mut self) {
-        self.passes = (self.passes + 1) % PASSES_TO_GROW;
-        if self.passes == 0 {
+        self.passes_since_resize += 1;
+        if self.passes_since_resize == PASSES_TO_GROW {
+            self.passes_since_resize = 0;
             self.most_bytes = self.limit.bytes.min(self.most_bytes.saturating_mul(2));
         }
     }
@@ -72,8 +84,8 @@ impl Batch {
         Self { requests: vec![request], exports, in_doubt: false }
     }
 
-    /// Halves the next request. If that has several workloads, the second half becomes a batch of its
-    /// own in `later`. Returns false if it is a single point, which is then dropped.
+    /// Halves the next request. If that has several workloads, the second half becomes a batch of
+    /// its own in `later`. Returns false if it is a single point, which is then dropped.
     pub fn halve(&mut self, later: &mut Vec<Self>) -> bool {
         let Some(mut first) = self.requests.pop() else { return false };
         let Some(second) = first.halve() else { return false };

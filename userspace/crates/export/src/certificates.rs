@@ -28,14 +28,18 @@ pub struct Pem {
 }
 
 impl TlsFiles {
-    /// Returns whether any file has changed. One that is faulty keeps its old text.
+    /// Reads the files that have changed, and returns whether there were any. A faulty file keeps
+    /// its old text.
     pub fn refresh(&mut self) -> Result<bool> {
         let identity = self.identity.iter_mut().flat_map(|(chain, key)| [chain, key]);
         let mut has_changed = false;
         for pem in self.authority.iter_mut().chain(identity) {
             let modified = modified(&pem.path);
-            if modified.is_some() && std::mem::replace(&mut pem.modified, modified) != modified {
-                (*pem, has_changed) = (Pem::read(pem.path.clone(), pem.check)?, true);
+            if modified.is_some() && modified != pem.modified {
+                // The time is noted first, so that a faulty file is reported only once.
+                pem.modified = modified;
+                *pem = Pem::read(pem.path.clone(), pem.check)?;
+                has_changed = true;
             }
         }
         Ok(has_changed)
@@ -60,14 +64,15 @@ impl Pem {
     }
 
     fn read(path: PathBuf, check: fn(&[u8]) -> Result<()>) -> Result<Self> {
-        let (modified, text) = (modified(&path), settings_file::read(&path)?);
+        let modified = modified(&path);
+        let text = settings_file::read(&path)?;
         check(text.as_bytes())
             .map_err(|lack| anyhow::anyhow!("{} holds {lack}", path.display()))?;
         Ok(Self { text, path, modified, check })
     }
 }
 
-/// `None` for a pipe, which cannot be read twice.
+/// When the file was last changed. It is `None` for a pipe, which cannot be read twice.
 fn modified(path: &Path) -> Option<SystemTime> {
     fs::metadata(path).ok().filter(fs::Metadata::is_file)?.modified().ok()
 }

@@ -1,7 +1,7 @@
 //! The few culprits that have a series of their own in one workload's blame.
 //!
 //! A culprit keeps its slot, and its total only grows, until it has gone quiet or a much
-//! heavier one needs the slot. What those without a slot do is `other_workloads`.
+//! heavier one needs the slot. Culprits without a slot are summed as `other_workloads`.
 
 use std::collections::BTreeMap;
 
@@ -14,15 +14,19 @@ const DECAY: f64 = 0.75;
 /// displace each other by turns.
 const MARGIN: f64 = 2.0;
 
-/// A slot lighter than this, in nanoseconds, has been quiet for tens of intervals.
-const QUIET: f64 = 100.0;
+/// A slot lighter than this has been quiet for tens of intervals.
+const QUIET_NS: f64 = 100.0;
 
-/// Those of each kind of harm that it has come to.
+/// A displaced culprit stays until its stale marker is delivered. So that an outage cannot pile
+/// those up, all the slots together are at most this many times the limit.
+const MOST_SLOTS_FACTOR: usize = 2;
+
+/// One workload's culprits, for each kind of time that it has lost.
 #[derive(Default)]
-pub struct ExportedCulprits(BTreeMap<Harm, CulpritSlots>);
+pub struct ExportedCulprits(BTreeMap<LossKind, CulpritSlots>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Harm {
+pub enum LossKind {
     Wait,
     Stall(Resource),
     Interference,
@@ -38,15 +42,15 @@ struct CulpritSlots {
 pub struct CulpritLabel {
     pub name: String,
     pub namespace: Option<String>,
-    pub harm: Harm,
+    pub loss: LossKind,
 }
 
 struct CulpritSlot {
     series: CulpritSeries,
     /// The part of the total that the receiver has.
     delivered_ns: u64,
-    /// A running mean of the wait caused in an interval.
-    weight: f64,
+    /// A running mean of the time that the culprit makes the workload lose in an interval.
+    weight_ns: f64,
 }
 
 /// One culprit's series. It has a start of its own, as a culprit can leave and return.
@@ -56,55 +60,75 @@ pub struct CulpritSeries {
     pub start_mono_ns: u64,
     pub total_ns: u64,
     pub needs_zero: bool,
-    /// Whether it has lost its slot.
+    /// Whether the culprit has lost its slot.
     pub is_stale: bool,
 }
 
 impl ExportedCulprits {
-    /// Adds a row's culprits. What finds no slot among `limit` goes into `unsent`, as other workloads'.
+    /// Adds a row's culprits. The time of those that get none of the `limit` slots is added to
+    /// `unsent`, as that of other workloads.
     pub fn add(&mut self, row: &Row, limit: usize, start_mono_ns: u64, unsent: &mut Usage) {
-        let mut add = |harm: Harm, culprits: &mut dyn Iterator<Item = (&Workload, u64)>| {
-            let culprits =
-                Vec::from_iter(culprits.map(|(it, ns)| (CulpritLabel::of(it, harm), ns)));
-            if !culprits.is_empty() || self.0.contains_key(&harm) {
-                match self.0.entry(harm).or_default().add(culprits, limit, start_mono_ns) {
-                    0 => {}
-                    unnamed_ns => unsent.increase(harm.others(), unnamed_ns),
-                }
+        let stalls = Resource::ALL.into_iter().map(LossKind::Stall);
+        for loss in [LossKind::Wait].into_iter().chain(stalls).chain([LossKind::Interference]) {
+            let culprits = loss.culprits_in(row);
+            if culprits.is_empty() && !self.0.contains_key(&loss) {
+                continue;
             }
-        };
-        add(Harm::Wait, &mut row.culprits.iter().map(|it| (&*it.workload, it.wait_ns)));
-        for resource in Resource::ALL {
-            let related = row.details.related(RelationKind::Stall(resource));
-            add(Harm::Stall(resource), &mut related.map(|it| (&*it.workload, it.ns)));
+            let unnamed_ns = self.0.entry(loss).or_default().add(culprits, limit, start_mono_ns);
+            if unnamed_ns != 0 {
+                unsent.increase(loss.others(), unnamed_ns);
+            }
         }
-        add(Harm::Interference, &mut row.details.slowdowns().map(|it| (&*it.workload, it.ns)));
     }
 
     pub fn series(&self) -> Vec<CulpritSeries> {
         self.0.values().flat_map(CulpritSlots::series).collect()
     }
 
-    /// The receiver has these.
+    /// Records that the receiver has these series.
     pub fn confirm(&mut self, series: &[CulpritSeries]) {
-        self.0.values_mut().for_each(|slots| slots.confirm(series));
+        for slots in self.0.values_mut() {
+            slots.confirm(series);
+        }
     }
 
     /// Begins each series anew, with what has not been delivered.
     pub fn restart(&mut self, start_mono_ns: u64) {
-        self.0.values_mut().for_each(|slots| slots.restart(start_mono_ns));
+        for slots in self.0.values_mut() {
+            slots.restart(start_mono_ns);
+        }
     }
 
     pub fn skip_initial_zeros(&mut self) {
-        self.0
-            .values_mut()
-            .flat_map(|it| &mut it.slots)
-            .for_each(|slot| slot.series.needs_zero = false);
+        for slot in self.0.values_mut().flat_map(|of_kind| &mut of_kind.slots) {
+            slot.series.needs_zero = false;
+        }
     }
 }
 
-impl Harm {
-    /// The field for what culprits with no series do.
+impl LossKind {
+    /// The row's culprits for this kind of loss, each with the nanoseconds that it caused.
+    fn culprits_in(self, row: &Row) -> Vec<(CulpritLabel, u64)> {
+        let labelled =
+            |workload: &Workload, lost_ns: u64| (CulpritLabel::of(workload, self), lost_ns);
+        match self {
+            Self::Wait => row
+                .culprits
+                .iter()
+                .map(|culprit| labelled(&culprit.workload, culprit.wait_ns))
+                .collect(),
+            Self::Stall(resource) => {
+                let related = row.details.related(RelationKind::Stall(resource));
+                related.map(|culprit| labelled(&culprit.workload, culprit.ns)).collect()
+            }
+            Self::Interference => {
+                let slowdowns = row.details.slowdowns();
+                slowdowns.map(|culprit| labelled(&culprit.workload, culprit.ns)).collect()
+            }
+        }
+    }
+
+    /// The field that sums the culprits which have no series.
     pub fn others(self) -> Field {
         match self {
             Self::Wait => Field::BlameOthersNs,
@@ -115,21 +139,27 @@ impl Harm {
 }
 
 impl CulpritSlots {
-    /// Adds an interval's culprits, heaviest first, and returns the wait that found no
-    /// slot among `limit`. A new series would begin at `start_mono_ns`.
+    /// Adds an interval's culprits, heaviest first, and returns the time of those that got none of
+    /// the `limit` slots. A new series would begin at `start_mono_ns`.
     fn add(&mut self, culprits: Vec<(CulpritLabel, u64)>, limit: usize, start_mono_ns: u64) -> u64 {
-        self.slots.iter_mut().for_each(|slot| slot.weight *= DECAY);
-        // Those who have a slot get this interval's weight first, before any newcomer is compared
-        // with them.
-        let newcomers: Vec<_> =
-            culprits.into_iter().filter(|(label, ns)| !self.add_to_slot(label, *ns)).collect();
-        for slot in self.slots.iter_mut().filter(|slot| slot.weight < QUIET) {
+        for slot in &mut self.slots {
+            slot.weight_ns *= DECAY;
+        }
+        // Culprits with a slot get this interval's weight before any newcomer is compared with
+        // them.
+        let mut newcomers = Vec::new();
+        for (label, lost_ns) in culprits {
+            if !self.add_to_slot(&label, lost_ns) {
+                newcomers.push((label, lost_ns));
+            }
+        }
+        for slot in self.slots.iter_mut().filter(|slot| slot.weight_ns < QUIET_NS) {
             slot.series.is_stale = true;
         }
         let mut unnamed_ns = 0;
-        for (label, wait_ns) in newcomers {
+        for (label, lost_ns) in newcomers {
             if self.slots.iter().all(|slot| slot.series.label != label)
-                && self.make_room(wait_ns, limit)
+                && self.make_room(lost_ns, limit)
             {
                 let series = CulpritSeries {
                     label: label.clone(),
@@ -141,15 +171,18 @@ impl CulpritSlots {
                 self.slots.push(CulpritSlot {
                     series,
                     delivered_ns: 0,
-                    weight: wait_ns as f64 * DECAY,
+                    weight_ns: lost_ns as f64 * DECAY,
                 });
             }
-            unnamed_ns += if self.add_to_slot(&label, wait_ns) { 0 } else { wait_ns };
+            if !self.add_to_slot(&label, lost_ns) {
+                unnamed_ns += lost_ns;
+            }
         }
         unnamed_ns
     }
 
-    /// One that has lost its slot is stale only once the receiver has its final value.
+    /// The series to send. A culprit that has lost its slot gets a stale marker only once the
+    /// receiver has its final value.
     fn series(&self) -> Vec<CulpritSeries> {
         let to_send = |CulpritSlot { series, delivered_ns, .. }: &CulpritSlot| CulpritSeries {
             is_stale: series.is_stale && series.total_ns == *delivered_ns,
@@ -163,7 +196,8 @@ impl CulpritSlots {
             let Some(sent) = all_series.iter().find(|sent| sent.label == slot.series.label) else {
                 return true;
             };
-            (slot.delivered_ns, slot.series.needs_zero) = (sent.total_ns, false);
+            slot.delivered_ns = sent.total_ns;
+            slot.series.needs_zero = false;
             !sent.is_stale
         });
     }
@@ -171,42 +205,48 @@ impl CulpritSlots {
     fn restart(&mut self, start_mono_ns: u64) {
         for CulpritSlot { series, delivered_ns, .. } in &mut self.slots {
             series.total_ns -= std::mem::take(delivered_ns);
-            (series.start_mono_ns, series.needs_zero) = (start_mono_ns, true);
+            series.start_mono_ns = start_mono_ns;
+            series.needs_zero = true;
         }
     }
 
     /// Returns whether `label` has a slot to add to.
-    fn add_to_slot(&mut self, label: &CulpritLabel, wait_ns: u64) -> bool {
+    fn add_to_slot(&mut self, label: &CulpritLabel, lost_ns: u64) -> bool {
         let mut slots = self.slots.iter_mut();
         let Some(slot) = slots.find(|slot| !slot.series.is_stale && slot.series.label == *label)
         else {
             return false;
         };
-        slot.series.total_ns += wait_ns;
-        slot.weight += wait_ns as f64 * (1.0 - DECAY);
+        slot.series.total_ns += lost_ns;
+        slot.weight_ns += lost_ns as f64 * (1.0 - DECAY);
         true
     }
 
-    /// The displaced stay until their stale markers are delivered, so an outage must not
-    /// be allowed to pile them up.
-    fn make_room(&mut self, wait_ns: u64, limit: usize) -> bool {
-        if self.slots.len() >= 2 * limit || (wait_ns as f64) < QUIET {
+    /// Returns whether a newcomer that caused `lost_ns` can have a slot, and displaces the lightest
+    /// culprit if it must.
+    fn make_room(&mut self, lost_ns: u64, limit: usize) -> bool {
+        if self.slots.len() >= MOST_SLOTS_FACTOR * limit || (lost_ns as f64) < QUIET_NS {
             return false;
         }
         let occupied: Vec<_> = self.slots.iter_mut().filter(|slot| !slot.series.is_stale).collect();
         if occupied.len() < limit {
             return true;
         }
-        let lightest = occupied.into_iter().min_by(|a, b| a.weight.total_cmp(&b.weight));
-        let displaced = lightest.filter(|slot| wait_ns as f64 > MARGIN * slot.weight);
-        displaced.map(|slot| slot.series.is_stale = true).is_some()
+        let lightest = occupied.into_iter().min_by(|a, b| a.weight_ns.total_cmp(&b.weight_ns));
+        match lightest {
+            Some(slot) if lost_ns as f64 > MARGIN * slot.weight_ns => {
+                slot.series.is_stale = true;
+                true
+            }
+            _ => false,
+        }
     }
 }
 
 impl CulpritLabel {
-    fn of(workload: &Workload, harm: Harm) -> Self {
+    fn of(workload: &Workload, loss: LossKind) -> Self {
         let namespace = workload.attribute("k8s.namespace.name").map(String::from);
-        Self { name: workload.name.clone(), namespace, harm }
+        Self { name: workload.name.clone(), namespace, loss }
     }
 }
 
@@ -219,7 +259,7 @@ mod tests {
     fn check(slots: &mut CulpritSlots, culprits: &[(&str, u64)], unnamed: u64, expected: &[&str]) {
         const MS: u64 = 1_000_000;
         let culprit = |&(name, ms): &(&str, u64)| {
-            (CulpritLabel { name: name.into(), namespace: None, harm: Harm::Wait }, ms * MS)
+            (CulpritLabel { name: name.into(), namespace: None, loss: LossKind::Wait }, ms * MS)
         };
         let culprits: Vec<_> = culprits.iter().map(culprit).collect();
         assert_eq!(slots.add(culprits, 2, 0), unnamed * MS);
@@ -254,7 +294,9 @@ mod tests {
     fn a_culprit_that_stays_quiet_is_let_go() {
         let slots = &mut CulpritSlots::default();
         check(slots, &[("a", 1)], 0, &["a 1"]);
-        (0..32).for_each(|_| check(slots, &[], 0, &["a 1"]));
+        for _ in 0..32 {
+            check(slots, &[], 0, &["a 1"]);
+        }
         check(slots, &[], 0, &["a 1 stale"]);
         check(slots, &[], 0, &[]);
     }

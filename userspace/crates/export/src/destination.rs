@@ -19,7 +19,7 @@ pub enum Protocol {
 #[derive(Clone)]
 pub struct Destination {
     pub protocol: Protocol,
-    /// For HTTP, with the whole path.
+    /// The receiver's URL. For HTTP it has the whole path.
     pub url: Url,
     /// The Unix socket to connect to, in place of the URL's host.
     pub socket: Option<PathBuf>,
@@ -34,6 +34,9 @@ pub const USER_AGENT: &str = concat!("cgmeter/", env!("CARGO_PKG_VERSION"));
 
 /// The specification asks clients to bound responses, and suggests this.
 pub const MAX_RESPONSE_BYTES: usize = 4 << 20;
+
+/// A receiver's message is cut to this length, so that a whole page does not end up in the log.
+const MAX_LOGGED_BYTES: usize = 400;
 
 impl Destination {
     /// The URL without the parts that can hold a secret.
@@ -57,6 +60,7 @@ impl Destination {
                 }
             }
         }
-        cgmeter_model::text::escape_controls(&text[..text.floor_char_boundary(400)]).into_owned()
+        text.truncate(text.floor_char_boundary(MAX_LOGGED_BYTES));
+        cgmeter_model::text::escape_controls(&text).into_owned()
     }
 }

@@ -25,7 +25,9 @@ pub struct Encoder {
     pub schema: Arc<Schema>,
     pub node: Node,
     pub temporality: Temporality,
+    /// Whether histograms are exponential, and not explicit.
     pub exponential: bool,
+    /// The names of the metrics to leave out.
     pub disabled: GlobSet,
     /// The most culprits to name for each workload.
     pub culprits: usize,
@@ -33,7 +35,7 @@ pub struct Encoder {
 
 /// `ResourceMetrics`, with its parts encoded already.
 #[derive(prost::Message)]
-struct Parts {
+struct EncodedParts {
     #[prost(bytes = "bytes", tag = "1")]
     resource: Bytes,
     #[prost(bytes = "vec", tag = "2")]
@@ -43,12 +45,12 @@ struct Parts {
 /// A series' value at one time.
 struct Sample<'a> {
     point: Point<'a>,
-    stamp: Stamp,
+    common: TimesAndFlags,
 }
 
 /// What the three kinds of data point have in common.
 #[derive(Clone, Copy)]
-struct Stamp {
+struct TimesAndFlags {
     start_unix_ns: u64,
     unix_ns: u64,
     flags: u32,
@@ -56,64 +58,76 @@ struct Stamp {
 
 impl Encoder {
     pub fn encode(&self, export: &PendingExport) -> EncodedResource {
-        let (host, samples) = (export.workload.is_host(), self.samples(export));
-        let (mut writer, mut points) = (ScopeWriter::with_room_for(samples.len()), 0);
+        let is_host = export.workload.is_host();
+        let samples = self.samples(export);
+        let mut writer = ScopeWriter::with_room_for(samples.len());
+        let mut points = 0;
+        // OTLP wants each metric's points together, so they are all written when its first one
+        // comes.
         let mut seen: Vec<&Instrument> = Vec::with_capacity(samples.len());
-        for (first, &Sample { point: Point { metric, .. }, .. }) in samples.iter().enumerate() {
-            if seen.iter().any(|it| ptr::eq(*it, metric)) {
+        for (first, sample) in samples.iter().enumerate() {
+            let metric = sample.point.metric;
+            if seen.iter().any(|&earlier| ptr::eq(earlier, metric)) {
                 continue;
             }
             seen.push(metric);
-            if metrics::is_disabled(metric, host, &self.disabled) {
+            if metrics::is_disabled(metric, is_host, &self.disabled) {
                 continue;
             }
-            for sample in samples[first..].iter().filter(|it| ptr::eq(it.point.metric, metric)) {
-                self.write(&mut writer, sample);
-                points += 1;
+            for sample in &samples[first..] {
+                if ptr::eq(sample.point.metric, metric) {
+                    self.write(&mut writer, sample);
+                    points += 1;
+                }
             }
-            writer.end_metric(&metrics::name_of(metric, host), metric, &self.empty(metric));
+            let name = metrics::name_of(metric, is_host);
+            writer.end_metric(&name, metric, &self.data_without_points(metric));
         }
         let scope_metrics = writer.finish();
         let resource = export.attributes.otlp.get_or_init(|| {
             let attributes = Attributes::from(self.node.workload(&export.workload)).0;
             Resource { attributes, ..Default::default() }.encode_to_vec().into()
         });
-        let bytes = Parts { resource: resource.clone(), scope_metrics }.encode_to_vec().into();
+        let bytes =
+            EncodedParts { resource: resource.clone(), scope_metrics }.encode_to_vec().into();
         EncodedResource { bytes, points }
     }
 
-    /// Each series has its value, perhaps after an initial zero, or else a stale marker. That repeats
-    /// the final value, for a back end that ignores the flag.
+    /// Each series has its value, perhaps after an initial zero, or else a stale marker. The marker
+    /// repeats the final value, for a back end that ignores the flag.
     fn samples<'a>(&'a self, export: &'a PendingExport) -> Vec<Sample<'a>> {
-        let at = |start_ns, mono_ns, is_stale: bool| {
-            let [start_unix_ns, unix_ns] = [start_ns, mono_ns].map(|ns| export.clock.unix_ns(ns));
-            let flags = if is_stale { otlp::DataPointFlags::NoRecordedValueMask as u32 } else { 0 };
-            move |point| Sample { point, stamp: Stamp { start_unix_ns, unix_ns, flags } }
-        };
-        let points = |recent| metrics::points(&self.schema, export, recent).into_iter();
-        let (start_ns, end_ns) = (export.start_mono_ns, export.end_mono_ns);
-        let over_its_life = (&export.total, end_ns.saturating_sub(start_ns));
-
-        let mut samples = Vec::with_capacity(32 + export.culprits.len());
+        let mut samples = Vec::with_capacity(metrics::USUAL_SERIES + export.culprits.len());
+        let lifetime = (&export.total, export.end_mono_ns.saturating_sub(export.start_mono_ns));
         if export.needs_zero {
-            let sums = points(over_its_life).filter(|it| it.metric.kind != InstrumentKind::Gauge);
-            samples.extend(sums.map(Point::zeroed).map(at(start_ns, start_ns, false)));
+            let common = TimesAndFlags::at_start(export, export.start_mono_ns);
+            for point in metrics::points(&self.schema, export, lifetime) {
+                if point.metric.kind != InstrumentKind::Gauge {
+                    samples.push(Sample { point: point.zeroed(), common });
+                }
+            }
         }
-        // A gauge that has no value now may have had one, and needs a marker too.
-        let gauges = if export.is_stale { over_its_life } else { export.for_gauges() };
-        samples.extend(points(gauges).map(at(start_ns, end_ns, export.is_stale)));
-        let cumulative = self.temporality == Temporality::Cumulative;
+
+        // A gauge that has no value now may have had one earlier, and needs a stale marker too.
+        let for_gauges = if export.is_stale { lifetime } else { export.for_gauges() };
+        let common = TimesAndFlags::at_end(export, export.start_mono_ns, export.is_stale);
+        for point in metrics::points(&self.schema, export, for_gauges) {
+            samples.push(Sample { point, common });
+        }
+
+        let is_cumulative = self.temporality == Temporality::Cumulative;
         for series in &export.culprits {
-            let start_ns = series.start_mono_ns;
-            let zero = (cumulative && series.needs_zero).then(|| metrics::culprit(series).zeroed());
-            samples.extend(zero.map(at(start_ns, start_ns, false)));
-            let is_stale = cumulative && (series.is_stale || export.is_stale);
-            samples.push(at(start_ns, end_ns, is_stale)(metrics::culprit(series)));
+            if is_cumulative && series.needs_zero {
+                let common = TimesAndFlags::at_start(export, series.start_mono_ns);
+                samples.push(Sample { point: metrics::culprit(series).zeroed(), common });
+            }
+            let is_stale = is_cumulative && (series.is_stale || export.is_stale);
+            let common = TimesAndFlags::at_end(export, series.start_mono_ns, is_stale);
+            samples.push(Sample { point: metrics::culprit(series), common });
         }
         samples
     }
 
-    fn empty(&self, metric: &Instrument) -> Data {
+    fn data_without_points(&self, metric: &Instrument) -> Data {
         let aggregation_temporality = match self.temporality {
             Temporality::Cumulative => otlp::AggregationTemporality::Cumulative,
             Temporality::Delta => otlp::AggregationTemporality::Delta,
@@ -137,35 +151,42 @@ impl Encoder {
         }
     }
 
-    fn write(&self, writer: &mut ScopeWriter, &Sample { ref point, stamp }: &Sample<'_>) {
+    fn write(&self, writer: &mut ScopeWriter, &Sample { ref point, common }: &Sample<'_>) {
         use number_data_point::Value::{AsDouble, AsInt};
         let number = match point.value {
             PointValue::Count(count) => AsInt(count.try_into().unwrap_or(i64::MAX)),
             PointValue::Nanoseconds(ns) => AsDouble(seconds(ns)),
             PointValue::Ratio(ratio) => AsDouble(ratio),
             PointValue::Waits { counts, sum_ns } => {
-                return self.write_waits(writer, stamp, counts, sum_ns);
+                return self.write_waits(writer, common, counts, sum_ns);
             }
         };
         let number = otlp::NumberDataPoint {
-            start_time_unix_nano: stamp.start_unix_ns,
-            time_unix_nano: stamp.unix_ns,
-            flags: stamp.flags,
+            start_time_unix_nano: common.start_unix_ns,
+            time_unix_nano: common.unix_ns,
+            flags: common.flags,
             value: Some(number),
             ..Default::default()
         };
         writer.add_number(&number, point.attributes());
     }
 
-    fn write_waits(&self, writer: &mut ScopeWriter, stamp: Stamp, waits: &[u64], sum_ns: u64) {
+    fn write_waits(
+        &self,
+        writer: &mut ScopeWriter,
+        common: TimesAndFlags,
+        waits: &[u64],
+        sum_ns: u64,
+    ) {
         let buckets = &self.schema.buckets;
-        let (count, sum) = (waits.iter().sum(), Some(seconds(sum_ns)));
+        let count = waits.iter().sum();
+        let sum = Some(seconds(sum_ns));
         if self.exponential {
             let exponential = buckets.exponential(waits);
             writer.add_point(&otlp::ExponentialHistogramDataPoint {
-                start_time_unix_nano: stamp.start_unix_ns,
-                time_unix_nano: stamp.unix_ns,
-                flags: stamp.flags,
+                start_time_unix_nano: common.start_unix_ns,
+                time_unix_nano: common.unix_ns,
+                flags: common.flags,
                 count,
                 sum,
                 scale: Buckets::SCALE,
@@ -180,9 +201,9 @@ impl Encoder {
         } else {
             let bounds_ns = buckets.explicit_bounds_ns();
             writer.add_point(&otlp::HistogramDataPoint {
-                start_time_unix_nano: stamp.start_unix_ns,
-                time_unix_nano: stamp.unix_ns,
-                flags: stamp.flags,
+                start_time_unix_nano: common.start_unix_ns,
+                time_unix_nano: common.unix_ns,
+                flags: common.flags,
                 count,
                 sum,
                 bucket_counts: buckets.explicit(waits),
@@ -193,9 +214,26 @@ impl Encoder {
     }
 }
 
+impl TimesAndFlags {
+    /// For the initial zero of a series that starts at `start_mono_ns`.
+    fn at_start(export: &PendingExport, start_mono_ns: u64) -> Self {
+        let start_unix_ns = export.clock.unix_ns(start_mono_ns);
+        Self { start_unix_ns, unix_ns: start_unix_ns, flags: 0 }
+    }
+
+    /// For the value or the stale marker of such a series, at the end of the export.
+    fn at_end(export: &PendingExport, start_mono_ns: u64, is_stale: bool) -> Self {
+        Self {
+            start_unix_ns: export.clock.unix_ns(start_mono_ns),
+            unix_ns: export.clock.unix_ns(export.end_mono_ns),
+            flags: if is_stale { otlp::DataPointFlags::NoRecordedValueMask as u32 } else { 0 },
+        }
+    }
+}
+
 #[cfg(test)]
 impl Encoder {
-    /// For the schema of the sample intervals.
+    /// An encoder for the schema of the sample intervals.
     pub fn sample() -> Self {
         Self {
             schema: cgmeter_testing::sample::schema().into(),

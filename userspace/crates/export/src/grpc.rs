@@ -1,6 +1,7 @@
 //! OTLP over gRPC.
 
 use std::error::Error;
+use std::time::Duration;
 
 use anyhow::Result;
 use http::uri::PathAndQuery;
@@ -20,6 +21,9 @@ use super::request::WireRequest;
 
 const METHOD: &str = "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export";
 
+/// By default, a gRPC server closes the connection of a client that pings more often than this.
+const PING_INTERVAL: Duration = Duration::from_secs(300);
+
 #[derive(Clone)]
 pub struct Grpc {
     channel: Channel,
@@ -38,7 +42,7 @@ impl Grpc {
             .connect_timeout(destination.timeout)
             // Without pings, every later request would queue on a connection that has died.
             .keep_alive_timeout(destination.timeout)
-            .http2_keep_alive_interval(std::time::Duration::from_secs(300));
+            .http2_keep_alive_interval(PING_INTERVAL);
         if destination.url.scheme() == "https" {
             let mut tls = match &destination.tls.authority {
                 Some(pem) => {
@@ -54,9 +58,10 @@ impl Grpc {
         let channel = match destination.proxy() {
             None => endpoint.connect_lazy(),
             Some(proxy) => {
-                let tunnel = Tunnel::new(proxy.uri().clone(), HttpConnector::new());
-                let tunnel =
-                    proxy.basic_auth().cloned().into_iter().fold(tunnel, Tunnel::with_auth);
+                let mut tunnel = Tunnel::new(proxy.uri().clone(), HttpConnector::new());
+                if let Some(credentials) = proxy.basic_auth() {
+                    tunnel = tunnel.with_auth(credentials.clone());
+                }
                 endpoint.connect_with_connector_lazy(tunnel)
             }
         };
@@ -72,13 +77,14 @@ impl Grpc {
             client = client.send_compressed(CompressionEncoding::Gzip);
         }
         if let Err(err) = client.ready().await {
-            return ExportOutcome::Failed { cause: err.to_string(), after: None };
+            return ExportOutcome::Failed { cause: err.to_string(), retry_after: None };
         }
         let codec = ProstCodec::<_, ExportMetricsServiceResponse>::default();
         let request = Request::from_parts(self.headers.clone(), Default::default(), request);
-        let call = client.unary(request, PathAndQuery::from_static(METHOD), codec);
-        call.await
-            .map_or_else(|status| outcome_of(&status), |response| response.into_inner().into())
+        match client.unary(request, PathAndQuery::from_static(METHOD), codec).await {
+            Ok(response) => response.into_inner().into(),
+            Err(status) => outcome_of(&status),
+        }
     }
 }
 
@@ -88,16 +94,17 @@ fn outcome_of(status: &Status) -> ExportOutcome {
         let root = anyhow::Chain::new(source).last().unwrap_or(source);
         return ExportOutcome::Failed {
             cause: format!("{}: {root}", status.message()),
-            after: None,
+            retry_after: None,
         };
     }
     let cause = format!("gRPC {:?}: {}", status.code(), status.message());
     let retry_info = status.get_details_retry_info();
-    // gRPC has no code for it. Go's servers give the first of these, and tonic's the second.
+    // gRPC has no code for a message that is too large. Go's servers give the first of these codes,
+    // and tonic's the second.
     let may_be_size = [Code::ResourceExhausted, Code::OutOfRange].contains(&status.code());
     let message = status.message().to_lowercase();
     let is_about_size =
-        ["larger than", "too large", "too big"].iter().any(|it| message.contains(it));
+        ["larger than", "too large", "too big"].iter().any(|phrase| message.contains(phrase));
     if may_be_size && is_about_size && retry_info.is_none() {
         return ExportOutcome::TooLarge { cause };
     }
@@ -110,7 +117,7 @@ fn outcome_of(status: &Status) -> ExportOutcome {
     if retryable {
         return ExportOutcome::Failed {
             cause,
-            after: retry_info.and_then(|info| info.retry_delay),
+            retry_after: retry_info.and_then(|info| info.retry_delay),
         };
     }
     let fault = match status.code() {
@@ -125,8 +132,6 @@ fn outcome_of(status: &Status) -> ExportOutcome {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use tonic_types::ErrorDetails;
 
     use super::*;
@@ -149,10 +154,10 @@ mod tests {
 
     #[test]
     fn exhaustion_is_retried_when_the_server_says_when() {
-        let after = Some(Duration::from_secs(3));
-        let details = ErrorDetails::with_retry_info(after);
+        let retry_after = Some(Duration::from_secs(3));
+        let details = ErrorDetails::with_retry_info(retry_after);
         let status = Status::with_error_details(Code::ResourceExhausted, "full", details);
         let cause = "gRPC ResourceExhausted: full".to_owned();
-        assert_eq!(outcome_of(&status), ExportOutcome::Failed { cause, after });
+        assert_eq!(outcome_of(&status), ExportOutcome::Failed { cause, retry_after });
     }
 }

@@ -8,10 +8,15 @@ use super::metrics;
 #[derive(Default)]
 pub struct AgentHealth {
     pub collector: Health,
+    /// Rows that went to `overflow` because the ledger was full.
     pub backlog_overflows: u64,
+    /// Points that the receiver rejected in a request that it accepted.
     pub rejected_points: u64,
+    /// Points that were too large for a request even by themselves.
     pub oversized_points: u64,
+    /// Workloads' exports that were refused and then given up.
     pub abandoned: u64,
+    /// This and the next two count the requests with workload data, by their outcome.
     pub accepted: u64,
     pub failed: u64,
     pub refused: u64,
@@ -36,16 +41,19 @@ impl AgentHealth {
             (&metrics::SWITCHES, "full", cost.full_switches),
             (&metrics::SWITCHES, "short", cost.switches.saturating_sub(cost.full_switches)),
         ];
-        let mut readings = counts.map(|(metric, label, n)| (metric, label, n as f64)).to_vec();
+        let mut readings =
+            counts.map(|(metric, label, count)| (metric, label, count as f64)).to_vec();
         for (event, up) in schema.events.iter().zip(counting) {
             readings.push((&metrics::EVENT_UP, &event.name, f64::from(*up)));
         }
-        readings
-            .extend(schema.cache_level().map(|level| (&metrics::CACHE_LEVEL, level.into(), 1.0)));
-        for (metric, counts) in [(&metrics::DROPS, drops), (&metrics::INTERRUPTS, &cost.interrupts)]
-        {
-            readings
-                .extend(counts.iter().map(|(reason, count)| (metric, &**reason, *count as f64)));
+        if let Some(level) = schema.cache_level() {
+            readings.push((&metrics::CACHE_LEVEL, level.into(), 1.0));
+        }
+        for (reason, count) in drops {
+            readings.push((&metrics::DROPS, &**reason, *count as f64));
+        }
+        for (reason, count) in &cost.interrupts {
+            readings.push((&metrics::INTERRUPTS, &**reason, *count as f64));
         }
         readings.push((&metrics::INTERRUPT_TIME, "", seconds(cost.interrupt_ns)));
         readings.push((&metrics::READ_TIME, "", seconds(cost.read_ns)));
@@ -53,7 +61,9 @@ impl AgentHealth {
         readings.push((&metrics::WAKEUP_TIME, "", seconds(cost.wakeup_ns)));
         readings.push((&metrics::STALL_TIME, "", seconds(cost.stall_ns)));
         readings.push((&metrics::LOOK_TIME, "", seconds(cost.look_ns)));
-        readings.extend(cost.progress_ns.map(|ns| (&metrics::PROGRESS_TIME, "", seconds(ns))));
+        if let Some(progress_ns) = cost.progress_ns {
+            readings.push((&metrics::PROGRESS_TIME, "", seconds(progress_ns)));
+        }
         for SourceStatus { source, state, dropped, .. } in &self.collector.sources {
             let up = match state {
                 SourceState::Up => 1.0,
@@ -61,8 +71,9 @@ impl AgentHealth {
                 SourceState::Down => 0.0,
             };
             readings.push((&metrics::SOURCE_UP, source.into(), up));
-            readings
-                .extend(source.drop_reason().map(|why| (&metrics::DROPS, why, *dropped as f64)));
+            if let Some(reason) = source.drop_reason() {
+                readings.push((&metrics::DROPS, reason, *dropped as f64));
+            }
         }
         if let Some(RecordingHealth { backlog, errors, dropped }) = self.collector.recording {
             readings.push((&metrics::RECORDING_BACKLOG, "", backlog as f64));
@@ -70,7 +81,9 @@ impl AgentHealth {
             readings.push((&metrics::DROPS, "unrecorded", dropped as f64));
         }
         readings.push((&metrics::AGENT_CPU_TIME, "", own_cpu_seconds()));
-        readings.extend(own_resident_bytes().map(|bytes| (&metrics::AGENT_MEMORY, "", bytes)));
+        if let Some(bytes) = own_resident_bytes() {
+            readings.push((&metrics::AGENT_MEMORY, "", bytes));
+        }
         readings
     }
 }

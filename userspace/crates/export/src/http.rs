@@ -38,10 +38,11 @@ impl Http {
             builder = builder.unix_socket(socket.clone());
         }
         if let Some(chosen) = destination.proxy() {
-            let proxy = Proxy::all(chosen.uri().to_string())?;
-            builder = builder.proxy(
-                chosen.basic_auth().cloned().into_iter().fold(proxy, Proxy::custom_http_auth),
-            );
+            let mut proxy = Proxy::all(chosen.uri().to_string())?;
+            if let Some(credentials) = chosen.basic_auth() {
+                proxy = proxy.custom_http_auth(credentials.clone());
+            }
+            builder = builder.proxy(proxy);
         }
         if let Some(pem) = &destination.tls.authority {
             builder = builder.tls_certs_only(Certificate::from_pem_bundle(pem.text.as_bytes())?);
@@ -59,19 +60,19 @@ impl Http {
     pub async fn send(&self, request: WireRequest) -> ExportOutcome {
         match self.post(request.encode_to_vec().into()).await {
             Ok(response) => outcome_of(&response, SystemTime::now()),
-            Err(err) => ExportOutcome::Failed { cause: format!("{err:#}"), after: None },
+            Err(err) => ExportOutcome::Failed { cause: format!("{err:#}"), retry_after: None },
         }
     }
 
     async fn post(&self, mut body: Bytes) -> Result<Response<Bytes>> {
+        let mut headers = HeaderMap::new();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static(PROTOBUF));
         if self.gzip {
             let mut encoder = GzEncoder::new(Vec::new(), GZIP_LEVEL);
             encoder.write_all(&body)?;
             body = encoder.finish()?.into();
+            headers.insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
         }
-        let mut headers =
-            HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(PROTOBUF))]);
-        headers.extend(self.gzip.then(|| (CONTENT_ENCODING, HeaderValue::from_static("gzip"))));
         let request = self.client.post(self.url.clone()).headers(headers).body(body);
         let mut received = request.send().await.map_err(reqwest::Error::without_url)?;
 
@@ -89,7 +90,8 @@ impl Http {
 }
 
 fn outcome_of(response: &Response<Bytes>, now: SystemTime) -> ExportOutcome {
-    let (status, body) = (response.status(), response.body().as_ref());
+    let status = response.status();
+    let body = response.body().as_ref();
     if status.is_success() {
         return outcome_of_success(response);
     }
@@ -99,7 +101,9 @@ fn outcome_of(response: &Response<Bytes>, now: SystemTime) -> ExportOutcome {
     };
     let cause = format!("HTTP {status}: {}", detail.trim()).trim_end_matches(": ").to_owned();
     match status.as_u16() {
-        429 | 502 | 503 | 504 => ExportOutcome::Failed { cause, after: retry_after(response, now) },
+        429 | 502 | 503 | 504 => {
+            ExportOutcome::Failed { cause, retry_after: retry_after(response, now) }
+        }
         400 => ExportOutcome::Refused { cause, fault: RefusalCause::Data },
         413 => ExportOutcome::TooLarge { cause },
         300..400 | 401 | 403 | 404 => ExportOutcome::Refused { cause, fault: RefusalCause::Access },
@@ -107,17 +111,19 @@ fn outcome_of(response: &Response<Bytes>, now: SystemTime) -> ExportOutcome {
     }
 }
 
-/// A page, such as a login, is from something that stands before the receiver. Other answers that
-/// are not OTLP's come from receivers that do store the data.
+/// An HTML page, such as a login form, comes from something in front of the receiver, so nothing
+/// was delivered. Other answers that are not OTLP's come from receivers that do store the data.
 fn outcome_of_success(response: &Response<Bytes>) -> ExportOutcome {
-    let content_type = response.headers().get(CONTENT_TYPE).and_then(|it| it.to_str().ok());
-    let (content_type, status) = (content_type.unwrap_or("no content type"), response.status());
+    let content_type = response.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
+    let content_type = content_type.unwrap_or("no content type");
+    let status = response.status();
     let cause = format!("HTTP {status} came with {content_type}, which is no answer of OTLP's");
+    // Some frameworks call even an empty answer HTML.
+    let is_page = content_type.to_lowercase().contains("html") && !response.body().is_empty();
+    if is_page {
+        return ExportOutcome::Refused { cause, fault: RefusalCause::Access };
+    }
     match ExportMetricsServiceResponse::decode(response.body().clone()) {
-        // Some frameworks call even an empty answer HTML.
-        _ if content_type.to_lowercase().contains("html") && !response.body().is_empty() => {
-            ExportOutcome::Refused { cause, fault: RefusalCause::Access }
-        }
         Ok(answer) => answer.into(),
         Err(_) => ExportOutcome::Accepted { rejected: 0, message: cause },
     }
@@ -125,8 +131,10 @@ fn outcome_of_success(response: &Response<Bytes>) -> ExportOutcome {
 
 fn retry_after(response: &Response<Bytes>, now: SystemTime) -> Option<Duration> {
     let value = response.headers().get(RETRY_AFTER)?.to_str().ok()?;
-    let until_date = || httpdate::parse_http_date(value).ok()?.duration_since(now).ok();
-    value.parse().ok().map(Duration::from_secs).or_else(until_date)
+    if let Ok(seconds) = value.parse() {
+        return Some(Duration::from_secs(seconds));
+    }
+    httpdate::parse_http_date(value).ok()?.duration_since(now).ok()
 }
 
 #[cfg(test)]
@@ -161,8 +169,8 @@ mod tests {
             [("7", Some(7)), ("Thu, 01 Jan 1970 00:01:00 GMT", Some(60)), ("soon", None)]
         {
             let cause = "HTTP 429 Too Many Requests".to_owned();
-            let after = seconds.map(Duration::from_secs);
-            assert_eq!(check(429, value), ExportOutcome::Failed { cause, after });
+            let retry_after = seconds.map(Duration::from_secs);
+            assert_eq!(check(429, value), ExportOutcome::Failed { cause, retry_after });
         }
     }
 }

@@ -1,4 +1,4 @@
-//! From intervals to a metrics back end.
+//! Exports intervals to a metrics back end, by pushing OTLP or as a page for Prometheus to scrape.
 //!
 //! The workloads' figures are built directly as OTLP messages, because the SDK has no
 //! way to take a histogram that is already counted, a resource per workload or a
@@ -37,12 +37,13 @@ pub use self::push::Pusher;
 pub use self::request::RequestSize;
 pub use self::resource::Node;
 
-/// The fastest level that fits its codes to the data. Level 1 has fixed ones, and gives far more bytes.
+/// The fastest level that fits its Huffman codes to the data. Level 1 has fixed codes, and its
+/// output is far larger.
 pub const GZIP_LEVEL: flate2::Compression = flate2::Compression::new(2);
 
-/// Must come before any HTTP or gRPC client is made.
+/// Installs rustls's provider. It must be called before any HTTP or gRPC client is made.
 #[expect(deprecated, reason = "ring has no post-quantum ciphers, but needs only a C compiler")]
 pub fn install_cryptography() {
-    // It fails only if it is installed already.
+    // This fails only if a provider is installed already.
     let _ = rustls::crypto::ring::default_provider().install_default();
 }

@@ -1,5 +1,5 @@
-//! Which series a workload's usage gives. Those of its fields follow from the model's table; the
-//! metrics of events, and the agent's own, are declared here.
+//! Turns a workload's usage into series. The metrics of its fields come from the model's table.
+//! The metrics of events, and the agent's own, are declared here.
 
 use std::borrow::Cow;
 
@@ -8,7 +8,7 @@ use cgmeter_model::instrument;
 use cgmeter_model::{Blamed, EventInfo, Schema, Scope, Usage, UsualEvent};
 use globset::GlobSet;
 
-use super::culprits::{CulpritLabel, CulpritSeries, Harm};
+use super::culprits::{CulpritLabel, CulpritSeries, LossKind};
 use super::ledger::PendingExport;
 
 macro_rules! metrics {
@@ -68,8 +68,8 @@ metrics! { AGENT:
     AGENT_MEMORY = Gauge "cgmeter.agent.memory.usage" "By" "Resident memory of the agent's process";
 }
 
-/// The units that sysfs and perf's tables use for a package's events, the metric for each, and its
-/// worth in that metric's unit.
+/// Each unit that sysfs and perf's tables use for a package's events, with its metric and the
+/// factor that converts it to that metric's unit.
 static PACKAGE_UNITS: [(&str, &Instrument, f64); 6] = [
     ("Joules", &PACKAGE_ENERGY, 1.0),
     ("Bytes", &PACKAGE_TRAFFIC, 1.0),
@@ -78,6 +78,9 @@ static PACKAGE_UNITS: [(&str, &Instrument, f64); 6] = [
     ("KB", &PACKAGE_TRAFFIC, 1e3),
     ("MB", &PACKAGE_TRAFFIC, 1e6),
 ];
+
+/// A usual workload has fewer series than this, so its list is allocated once.
+pub(crate) const USUAL_SERIES: usize = 32;
 
 pub fn of_workloads() -> impl Iterator<Item = &'static Instrument> + Clone {
     METRICS.iter().map(|metric| &metric.instrument).chain(OF_EVENTS.iter().chain(PACKAGE).copied())
@@ -92,7 +95,7 @@ pub struct Point<'a> {
     pub metric: &'static Instrument,
     /// The value of the metric's attribute.
     pub label: Option<&'a str>,
-    /// For a part of a stall.
+    /// The cause, if the series is one part of a stall.
     pub cause: Option<&'static str>,
     pub culprit: Option<&'a CulpritLabel>,
     pub value: PointValue<'a>,
@@ -112,7 +115,9 @@ impl Point<'_> {
             self.metric.attribute.zip(self.label),
             self.cause.map(|cause| ("cgmeter.blame.cause", cause)),
             self.culprit.map(|culprit| ("cgmeter.blame.workload", culprit.name.as_str())),
-            self.culprit.and_then(|it| Some(("cgmeter.blame.namespace", it.namespace.as_deref()?))),
+            self.culprit.and_then(|culprit| {
+                Some(("cgmeter.blame.namespace", culprit.namespace.as_deref()?))
+            }),
         ];
         pairs.into_iter().flatten()
     }
@@ -130,16 +135,16 @@ impl Point<'_> {
 
 /// Idle and unattributed time go under `cgmeter.host.`, so that a sum over any
 /// other metric is a sum over workloads.
-pub fn name_of(metric: &Instrument, host: bool) -> Cow<'static, str> {
-    if host && !PACKAGE.contains(&metric) {
+pub fn name_of(metric: &Instrument, is_host: bool) -> Cow<'static, str> {
+    if is_host && !PACKAGE.contains(&metric) {
         metric.name.replacen('.', ".host.", 1).into()
     } else {
         metric.name.into()
     }
 }
 
-pub fn is_disabled(metric: &Instrument, host: bool, disabled: &GlobSet) -> bool {
-    !disabled.is_empty() && disabled.is_match(&*name_of(metric, host))
+pub fn is_disabled(metric: &Instrument, is_host: bool, disabled: &GlobSet) -> bool {
+    !disabled.is_empty() && disabled.is_match(&*name_of(metric, is_host))
 }
 
 /// The series of one workload. Sums come from the export's total, and gauges from `recent`, which
@@ -149,12 +154,18 @@ pub fn points<'a>(
     PendingExport { workload, total, .. }: &'a PendingExport,
     (recent, recent_ns): (&Usage, u64),
 ) -> Vec<Point<'a>> {
-    let mut points = Vec::with_capacity(32);
+    let mut points = Vec::with_capacity(USUAL_SERIES);
     for FieldMetric { instrument, fields } in METRICS {
         for &field in *fields {
-            let is_known = field.origin() == Origin::Scheduler && workload.scope() == Scope::Cpu;
-            let measured = if field.is_gauge() { recent } else { total }.get(field);
-            let Some(value) = measured.or(is_known.then_some(0)) else { continue };
+            let usage = if field.is_gauge() { recent } else { total };
+            // The scheduler's fields are always measured, so one that is missing is zero.
+            let is_always_measured =
+                field.origin() == Origin::Scheduler && workload.scope() == Scope::Cpu;
+            let value = match usage.get(field) {
+                Some(value) => value,
+                None if is_always_measured => 0,
+                None => continue,
+            };
             let value = match (instrument.kind, instrument.unit) {
                 (InstrumentKind::Histogram, _) => {
                     PointValue::Waits { counts: &total.waits, sum_ns: value }
@@ -162,8 +173,13 @@ pub fn points<'a>(
                 (_, "s") => PointValue::Nanoseconds(value),
                 _ => PointValue::Count(value),
             };
-            let (label, cause) = (field.label(), field.cause());
-            points.push(Point { metric: instrument, label, cause, culprit: None, value });
+            points.push(Point {
+                metric: instrument,
+                label: field.label(),
+                cause: field.cause(),
+                culprit: None,
+                value,
+            });
         }
     }
     let mut push = |metric, label, value| {
@@ -183,12 +199,13 @@ pub fn points<'a>(
     points
 }
 
-/// An event's metric, and its count in that metric's unit. It stays a whole number unless it is scaled.
+/// An event's metric, and its count in that metric's unit. It stays a whole number unless it is
+/// scaled.
 fn event_value(event: &EventInfo, count: u64) -> (&'static Instrument, PointValue<'static>) {
     let unit = PACKAGE_UNITS.iter().find(|(unit, ..)| event.unit.eq_ignore_ascii_case(unit));
     let metric = match (event.scope, event.usual, unit) {
-        (Scope::Package, _, Some(&(_, metric, worth))) => {
-            return (metric, PointValue::Ratio(event.amount(count) * worth));
+        (Scope::Package, _, Some(&(_, metric, factor))) => {
+            return (metric, PointValue::Ratio(event.amount(count) * factor));
         }
         (Scope::Package, ..) => &PACKAGE_EVENTS,
         (_, Some(UsualEvent::Cycles), _) => &CYCLES,
@@ -198,21 +215,20 @@ fn event_value(event: &EventInfo, count: u64) -> (&'static Instrument, PointValu
         (_, None, _) => &EVENTS,
     };
     let is_scaled = event.scale != 1.0;
-    (
-        metric,
-        if is_scaled { PointValue::Ratio(event.amount(count)) } else { PointValue::Count(count) },
-    )
+    let value =
+        if is_scaled { PointValue::Ratio(event.amount(count)) } else { PointValue::Count(count) };
+    (metric, value)
 }
 
 /// The series of a culprit that has a name.
 pub fn culprit(series: &CulpritSeries) -> Point<'_> {
-    let (label, cause) = match series.label.harm {
-        Harm::Wait => (Some(Blamed::WORKLOAD), None),
-        Harm::Stall(resource) => (Some(resource.name()), Some(Blamed::WORKLOAD)),
-        Harm::Interference => (None, None),
+    let (label, cause) = match series.label.loss {
+        LossKind::Wait => (Some(Blamed::WORKLOAD), None),
+        LossKind::Stall(resource) => (Some(resource.name()), Some(Blamed::WORKLOAD)),
+        LossKind::Interference => (None, None),
     };
     Point {
-        metric: series.label.harm.others().instrument(),
+        metric: series.label.loss.others().instrument(),
         label,
         cause,
         culprit: Some(&series.label),
@@ -227,7 +243,8 @@ mod tests {
     fn row(Instrument { name, kind, unit, attribute, description }: &Instrument) -> String {
         let code = |text: &str| if text.is_empty() { String::new() } else { format!("`{text}` ") };
         let kind = format!("{kind:?}").to_lowercase();
-        let (unit, attribute) = (code(unit), code(attribute.unwrap_or_default()));
+        let unit = code(unit);
+        let attribute = code(attribute.unwrap_or_default());
         format!("| `{name}` | {kind} | {unit}| {attribute}| {description} |")
     }
 
@@ -236,13 +253,14 @@ mod tests {
         format!("| Name | Type | Unit | Attribute | Meaning |\n|---|---|---|---|---|\n{rows}")
     }
 
-    /// With each metric's fields as `stat` names them.
+    /// The table of the fields' metrics, with each metric's fields as `stat` names them.
     fn table_of_fields(opt_in: bool) -> String {
         let mut table =
             "| Name | Type | Unit | Attribute | Meaning | In `stat`'s JSON |\n".to_owned();
         table += "|---|---|---|---|---|---|\n";
         for FieldMetric { instrument, fields } in METRICS {
-            let names = fields.iter().filter_map(|it| it.json().or(opt_in.then(|| it.name())));
+            let names =
+                fields.iter().filter_map(|field| field.json().or(opt_in.then(|| field.name())));
             let names = Vec::from_iter(names.map(|name| format!(" `{name}`"))).join(",");
             if (fields[0].origin() == Origin::OptInSource) == opt_in {
                 table += &format!("{}{names} |\n", row(instrument));

@@ -21,14 +21,17 @@ mod field {
     pub const HISTOGRAM: u32 = 9;
     pub const EXPONENTIAL_HISTOGRAM: u32 = 10;
     pub const SUMMARY: u32 = 11;
-    /// The same in each of those.
+    /// The points have this number in each of the five kinds above.
     pub const DATA_POINTS: u32 = 1;
-    /// Of a `NumberDataPoint`.
+    /// The attributes of a `NumberDataPoint`.
     pub const ATTRIBUTES: u32 = 7;
 }
 
 /// About what a point takes, with its share of its metric's heading.
 const POINT_BYTES: usize = 160;
+
+/// The buffers for one metric start with room for this many points, which is enough for most.
+const USUAL_POINTS: usize = 6;
 
 /// Writes one `ScopeMetrics`: a metric's points, then the metric, and so on.
 #[derive(Default)]
@@ -36,7 +39,7 @@ pub struct ScopeWriter {
     scope_metrics: Vec<u8>,
     /// The points since the last metric.
     data: Vec<u8>,
-    // These are kept only for their room.
+    // The fields below are scratch space, kept so that their allocations are reused.
     part: Vec<u8>,
     attribute: KeyValue,
     heading: Metric,
@@ -47,15 +50,20 @@ impl ScopeWriter {
         let mut scope_metrics = Vec::with_capacity(POINT_BYTES * points);
         let scope = InstrumentationScope { name: "cgmeter".to_owned(), ..Default::default() };
         message::encode(field::SCOPE, &scope, &mut scope_metrics);
-        let [data, part] = [(); 2].map(|()| Vec::with_capacity(6 * POINT_BYTES));
-        Self { scope_metrics, data, part, ..Self::default() }
+        Self {
+            scope_metrics,
+            data: Vec::with_capacity(USUAL_POINTS * POINT_BYTES),
+            part: Vec::with_capacity(USUAL_POINTS * POINT_BYTES),
+            ..Self::default()
+        }
     }
 
-    /// A point of any kind, as it is.
+    /// Adds a point of any kind, as it is.
     pub fn add_point(&mut self, point: &impl Message) {
         message::encode(field::DATA_POINTS, point, &mut self.data);
     }
 
+    /// Adds a point with these attributes, without allocating for them.
     pub fn add_number<'a, 'b>(
         &mut self,
         point: &NumberDataPoint,
@@ -74,15 +82,30 @@ impl ScopeWriter {
         bytes::encode(field::DATA_POINTS, &self.part, &mut self.data);
     }
 
-    /// Makes a metric of the points since the last one. `data` has the rest of what it says of them.
+    /// Makes a metric of the points since the last one. `data` gives its kind and temporality.
     pub fn end_metric(&mut self, name: &str, instrument: &Instrument, data: &Data) {
         let out = &mut self.data;
-        let (kind, ()) = match data {
-            Data::Gauge(it) => (field::GAUGE, it.encode_raw(out)),
-            Data::Sum(it) => (field::SUM, it.encode_raw(out)),
-            Data::Histogram(it) => (field::HISTOGRAM, it.encode_raw(out)),
-            Data::ExponentialHistogram(it) => (field::EXPONENTIAL_HISTOGRAM, it.encode_raw(out)),
-            Data::Summary(it) => (field::SUMMARY, it.encode_raw(out)),
+        let kind = match data {
+            Data::Gauge(gauge) => {
+                gauge.encode_raw(out);
+                field::GAUGE
+            }
+            Data::Sum(sum) => {
+                sum.encode_raw(out);
+                field::SUM
+            }
+            Data::Histogram(histogram) => {
+                histogram.encode_raw(out);
+                field::HISTOGRAM
+            }
+            Data::ExponentialHistogram(histogram) => {
+                histogram.encode_raw(out);
+                field::EXPONENTIAL_HISTOGRAM
+            }
+            Data::Summary(summary) => {
+                summary.encode_raw(out);
+                field::SUMMARY
+            }
         };
         name.clone_into(&mut self.heading.name);
         instrument.description.clone_into(&mut self.heading.description);

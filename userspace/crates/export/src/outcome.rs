@@ -8,8 +8,8 @@ use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceResp
 pub enum ExportOutcome {
     /// Any points that were `rejected` must not be sent again.
     Accepted { rejected: u64, message: String },
-    /// The request may be sent again, though not before `after`.
-    Failed { cause: String, after: Option<Duration> },
+    /// The request may be sent again, though not before `retry_after`.
+    Failed { cause: String, retry_after: Option<Duration> },
     /// A smaller request may be accepted.
     TooLarge { cause: String },
     /// Trying the request again would not help.
@@ -19,6 +19,7 @@ pub enum ExportOutcome {
 /// What a refusal blames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RefusalCause {
+    /// The request's contents.
     Data,
     /// Our credentials or the address, so that any request would be refused.
     Access,

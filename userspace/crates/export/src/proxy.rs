@@ -10,8 +10,10 @@ use super::{Destination, Protocol};
 
 impl Destination {
     pub fn proxy(&self) -> Option<Intercept> {
-        let chosen = choose(&self.url, self.protocol, &|name| std::env::var(name).ok());
-        chosen.filter(|_| self.socket.is_none())
+        if self.socket.is_some() {
+            return None;
+        }
+        choose(&self.url, self.protocol, &|name| std::env::var(name).ok())
     }
 }
 
@@ -27,20 +29,24 @@ fn choose(
     if host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback()) {
         return None;
     }
-    // gRPC always tunnels, and takes the proxy for that even without TLS.
+    // gRPC always tunnels, and so takes `HTTPS_PROXY` even without TLS.
     let is_plain = protocol == Protocol::Http && url.scheme() == "http";
     let proxy = variable(if is_plain { "HTTP_PROXY" } else { "HTTPS_PROXY" })?;
 
-    // Go also takes `*.domain`, and an entry that is for one port.
-    let (port, exceptions) = (format!(":{}", url.port_or_known_default()?), variable("NO_PROXY"));
-    let exceptions = exceptions.iter().flat_map(|list| list.split(',')).map(|entry| {
+    // Unlike the matcher, Go also takes `*`, `*.domain`, and an entry that is for one port.
+    let port = format!(":{}", url.port_or_known_default()?);
+    let no_proxy = variable("NO_PROXY");
+    let mut exceptions = Vec::new();
+    for entry in no_proxy.iter().flat_map(|list| list.split(',')) {
         let entry = entry.trim().trim_start_matches("*.");
-        entry.strip_suffix(&port).unwrap_or(entry).trim_matches(['[', ']'])
-    });
-    let exceptions = Vec::from_iter(exceptions);
+        exceptions.push(entry.strip_suffix(&port).unwrap_or(entry).trim_matches(['[', ']']));
+    }
+    if exceptions.contains(&"*") {
+        return None;
+    }
     let matcher = Matcher::builder().all(proxy).no(exceptions.join(",")).build();
     let origin = url.origin().ascii_serialization().parse().ok()?;
-    matcher.intercept(&origin).filter(|_| !exceptions.contains(&"*"))
+    matcher.intercept(&origin)
 }
 
 #[cfg(test)]
@@ -69,7 +75,7 @@ mod tests {
             ("http://[::1]", Protocol::Http, None),
         ] {
             let proxy = choose(&url.parse().unwrap(), protocol, &env);
-            assert_eq!(proxy.as_ref().and_then(|it| it.uri().host()), expected, "{url}");
+            assert_eq!(proxy.as_ref().and_then(|proxy| proxy.uri().host()), expected, "{url}");
         }
     }
 }

@@ -24,7 +24,7 @@ pub struct WireRequest {
     resource_metrics: Vec<Bytes>,
 }
 
-/// The bytes are before compression.
+/// A request's size, or a limit on it. The bytes are counted before compression.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RequestSize {
     pub points: usize,
@@ -37,7 +37,13 @@ impl ExportRequest {
     }
 
     pub fn to_wire(&self) -> WireRequest {
-        WireRequest { resource_metrics: self.resources.iter().map(|it| it.bytes.clone()).collect() }
+        WireRequest {
+            resource_metrics: self
+                .resources
+                .iter()
+                .map(|resource| resource.bytes.clone())
+                .collect(),
+        }
     }
 
     /// Keeps the first half and returns the second: of the resources or, if there is only one, of
@@ -46,25 +52,35 @@ impl ExportRequest {
         let [only] = &mut self.resources[..] else {
             return Some(Self { resources: self.resources.split_off(self.resources.len() / 2) });
         };
-        let (whole, half) = (ResourceMetrics::decode(only.bytes.clone()).ok()?, only.points / 2);
-        let second = (half != 0).then(|| EncodedResource::of(whole.clone(), half..))?;
+        let half = only.points / 2;
+        if half == 0 {
+            return None;
+        }
+        let whole = ResourceMetrics::decode(only.bytes.clone()).ok()?;
+        let second = EncodedResource::of(whole.clone(), half..);
         *only = EncodedResource::of(whole, ..half);
         Some(Self { resources: vec![second] })
     }
 }
 
 impl EncodedResource {
-    /// With only the points at these positions. Their order stays, so a zero still leads its series.
+    /// Encodes `resource` with only the points at the positions in `kept`. Their order stays, so a
+    /// zero still leads its series.
     pub fn of(mut resource: ResourceMetrics, kept: impl std::ops::RangeBounds<usize>) -> Self {
-        let (mut positions, mut points) = (0.., 0);
+        let mut positions = 0..;
+        let mut points = 0;
         let mut keep = || positions.next().is_some_and(|at| kept.contains(&at));
         for scope in &mut resource.scope_metrics {
             scope.metrics.retain_mut(|metric| {
                 let left = match &mut metric.data {
-                    Some(Data::Gauge(it)) => retain(&mut it.data_points, &mut keep),
-                    Some(Data::Sum(it)) => retain(&mut it.data_points, &mut keep),
-                    Some(Data::Histogram(it)) => retain(&mut it.data_points, &mut keep),
-                    Some(Data::ExponentialHistogram(it)) => retain(&mut it.data_points, &mut keep),
+                    Some(Data::Gauge(gauge)) => retain(&mut gauge.data_points, &mut keep),
+                    Some(Data::Sum(sum)) => retain(&mut sum.data_points, &mut keep),
+                    Some(Data::Histogram(histogram)) => {
+                        retain(&mut histogram.data_points, &mut keep)
+                    }
+                    Some(Data::ExponentialHistogram(histogram)) => {
+                        retain(&mut histogram.data_points, &mut keep)
+                    }
                     Some(Data::Summary(_)) | None => 0,
                 };
                 points += left;
@@ -75,6 +91,7 @@ impl EncodedResource {
     }
 }
 
+/// Asks `keep` about each point in turn, and returns how many are left.
 fn retain<T>(points: &mut Vec<T>, keep: &mut impl FnMut() -> bool) -> usize {
     points.retain(|_| keep());
     points.len()
@@ -112,7 +129,8 @@ mod tests {
         let mut ledger = Ledger::new(Temporality::Cumulative, 10, 3);
         ledger.absorb(&sample::interval());
         let exports = std::iter::from_fn(|| ledger.check_out());
-        let resources = Vec::from_iter(exports.map(|it| crate::Encoder::sample().encode(&it)));
+        let resources =
+            Vec::from_iter(exports.map(|export| crate::Encoder::sample().encode(&export)));
         let expected = resources.iter().flat_map(|resource| {
             let whole = ResourceMetrics::decode(resource.bytes.clone()).unwrap();
             assert_eq!(EncodedResource::of(whole.clone(), ..).points, resource.points);

@@ -14,7 +14,7 @@ pub struct Node {
 }
 
 impl Node {
-    /// `extra` is the user's, and overrides the defaults.
+    /// `extra` has the user's attributes, which override the defaults.
     pub fn new(name: String, cpu_model: Option<String>, extra: Vec<KeyValue>) -> Self {
         let mut attributes = vec![KeyValue::new("service.name", "cgmeter")];
         attributes.extend(cpu_model.map(|model| KeyValue::new("host.cpu.model.name", model)));
@@ -26,34 +26,38 @@ impl Node {
     pub fn workload(&self, workload: &Workload) -> Vec<KeyValue> {
         let path = workload.path();
         let identity = path.map_or(workload.name.as_bytes(), CgroupPath::as_bytes);
-        // The series of its old name end only after those of the new one have begun.
-        let name =
+        // A renamed workload needs a new id, because the series of its old name end only after
+        // those of the new one have begun.
+        let suffix =
             if workload.renames == 0 { String::new() } else { format!("\0{}", workload.name) };
-        let mut attributes = self.identified(&[identity, name.as_bytes()].concat());
-        let in_pod = ["cgmeter.pod.qos", "k8s.pod.name"].map(|key| workload.attribute(key));
-        let in_pod = in_pod.iter().any(Option::is_some);
-        let own = [
-            path.map(|path| KeyValue::new("cgmeter.cgroup.path", path.to_string())),
-            in_pod.then(|| KeyValue::new("k8s.node.name", self.name.clone())),
-            Some(KeyValue::new("cgmeter.workload.kind", workload.kind.clone())),
-            Some(KeyValue::new("cgmeter.workload.name", workload.name.clone())),
-        ];
-        overlay(
-            &mut attributes,
-            own.into_iter().flatten().chain(workload.attributes.iter().map(key_value)),
-        );
+        let mut attributes = self.with_instance_id(&[identity, suffix.as_bytes()].concat());
+
+        let mut own = Vec::new();
+        if let Some(path) = path {
+            own.push(KeyValue::new("cgmeter.cgroup.path", path.to_string()));
+        }
+        let is_in_pod = workload.attribute("cgmeter.pod.qos").is_some()
+            || workload.attribute("k8s.pod.name").is_some();
+        if is_in_pod {
+            own.push(KeyValue::new("k8s.node.name", self.name.clone()));
+        }
+        own.push(KeyValue::new("cgmeter.workload.kind", workload.kind.clone()));
+        own.push(KeyValue::new("cgmeter.workload.name", workload.name.clone()));
+        own.extend(workload.attributes.iter().map(key_value));
+        overlay(&mut attributes, own);
         attributes
     }
 
     pub fn agent(&self) -> Vec<KeyValue> {
-        let mut attributes = self.identified(b"agent");
+        let mut attributes = self.with_instance_id(b"agent");
         overlay(&mut attributes, [KeyValue::new("service.version", env!("CARGO_PKG_VERSION"))]);
         attributes
     }
 
-    /// Prometheus tells resources apart by `service.instance.id` alone, so each has its
-    /// own. Only a path starts with a slash, and neither part can hold a NUL.
-    fn identified(&self, identity: &[u8]) -> Vec<KeyValue> {
+    /// The shared attributes, and a `service.instance.id` made from `identity`. Prometheus tells
+    /// resources apart by that id alone. No two ids collide, because only a path starts with a
+    /// slash, and neither the node's name nor a path can hold a NUL.
+    fn with_instance_id(&self, identity: &[u8]) -> Vec<KeyValue> {
         let id = Uuid::new_v5(&NAMESPACE, &[self.name.as_bytes(), b"\0", identity].concat());
         let mut attributes = self.attributes.clone();
         overlay(&mut attributes, [KeyValue::new("service.instance.id", id.to_string())]);
@@ -71,10 +75,11 @@ fn key_value((key, value): &Attribute) -> KeyValue {
     KeyValue::new(key.clone(), value)
 }
 
-fn overlay(attributes: &mut Vec<KeyValue>, winners: impl IntoIterator<Item = KeyValue>) {
-    for winner in winners {
-        attributes.retain(|attribute| attribute.key != winner.key);
-        attributes.push(winner);
+/// Adds `overrides`, each of which replaces any attribute with the same key.
+fn overlay(attributes: &mut Vec<KeyValue>, overrides: impl IntoIterator<Item = KeyValue>) {
+    for added in overrides {
+        attributes.retain(|attribute| attribute.key != added.key);
+        attributes.push(added);
     }
 }
 

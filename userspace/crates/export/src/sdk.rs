@@ -1,5 +1,5 @@
 //! The agent's own metrics. They are one resource of plain instruments, which is what
-//! the OpenTelemetry SDK is made for, so it collects them. They then leave as the workloads' do.
+//! the OpenTelemetry SDK is made for, so it collects them. They are then sent like the workloads'.
 
 use std::cell::Cell;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -24,7 +24,7 @@ use super::ledger::{TICK_NS, Temporality};
 use super::metrics;
 use super::request::{EncodedResource, ExportRequest};
 
-pub struct Instruments {
+pub struct AgentMetrics {
     health: Arc<Mutex<AgentHealth>>,
     reader: SharedReader,
     collected_at: Cell<Instant>,
@@ -32,7 +32,7 @@ pub struct Instruments {
     _provider: SdkMeterProvider,
 }
 
-impl Instruments {
+impl AgentMetrics {
     pub fn new(encoder: &Encoder) -> Self {
         let temporality = match encoder.temporality {
             Temporality::Cumulative => sdk::Temporality::Cumulative,
@@ -52,15 +52,17 @@ impl Instruments {
         lock(&self.health)
     }
 
-    /// `None` if every one of them is disabled.
+    /// A request with the metrics as of now, or `None` if every one of them is disabled.
     pub async fn request(&self) -> Option<ExportRequest> {
         let request = ExportMetricsServiceRequest::from(&self.collect().await.ok()?);
-        let resources = request.resource_metrics.into_iter().map(|it| EncodedResource::of(it, ..));
-        Some(ExportRequest { resources: resources.collect() }).filter(|it| it.size().points != 0)
+        let resources =
+            request.resource_metrics.into_iter().map(|resource| EncodedResource::of(resource, ..));
+        let request = ExportRequest { resources: resources.collect() };
+        if request.size().points == 0 { None } else { Some(request) }
     }
 
     /// The SDK stamps each point as it collects it. Exports can follow each other at once,
-    /// when an interval came during the first, so this keeps them a tick apart.
+    /// when an interval came during the first, so this keeps them a millisecond apart.
     async fn collect(&self) -> Result<ResourceMetrics, OTelSdkError> {
         sleep_until(self.collected_at.get() + Duration::from_nanos(TICK_NS)).await;
         let mut collected = ResourceMetrics::default();
@@ -77,10 +79,12 @@ fn register(
     disabled: &GlobSet,
 ) {
     let meter = provider.meter("cgmeter");
-    for metric in
-        metrics::of_agent().filter(|metric| !metrics::is_disabled(metric, false, disabled))
-    {
-        let (health, schema) = (health.clone(), schema.clone());
+    for metric in metrics::of_agent() {
+        if metrics::is_disabled(metric, false, disabled) {
+            continue;
+        }
+        let health = health.clone();
+        let schema = schema.clone();
         let observe = move |instrument: &dyn AsyncInstrument<f64>| {
             let health = lock(&health);
             let readings = health.readings(&schema);
@@ -141,7 +145,7 @@ mod tests {
     #[tokio::test]
     async fn no_two_exports_share_a_millisecond() {
         let encoder = crate::Encoder::sample();
-        let instruments = Instruments::new(&encoder);
+        let instruments = AgentMetrics::new(&encoder);
         let mut times_ms = Vec::new();
         for _ in 0..100 {
             let collected = instruments.collect().await.unwrap();

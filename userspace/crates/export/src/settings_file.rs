@@ -6,12 +6,15 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 
+/// No real settings or certificates come near this, and it ends the read of an endless file.
 const LIMIT_BYTES: u64 = 1 << 20;
 
-/// Without its byte order mark.
+/// The file's text, without any byte order mark.
 pub fn read(path: &Path) -> Result<String> {
-    let (mut text, shown) = (String::new(), path.display());
-    let read = File::open(path).and_then(|it| it.take(LIMIT_BYTES + 1).read_to_string(&mut text));
+    let shown = path.display();
+    let mut text = String::new();
+    let read =
+        File::open(path).and_then(|file| file.take(LIMIT_BYTES + 1).read_to_string(&mut text));
     let length = read.map_err(|err| anyhow!("cannot read {shown}: {err}"))?;
     ensure!(length as u64 <= LIMIT_BYTES, "{shown} is larger than 1 MiB");
     Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).to_owned())

@@ -30,10 +30,11 @@ impl Transport {
     }
 
     pub async fn send(&self, request: &ExportRequest) -> ExportOutcome {
-        if let Err(err) = self.follow_certificates() {
+        if let Err(err) = self.reload_certificates() {
             warn!("keeping the old OTLP certificates: {err:#}");
         }
-        let (client, limit) = (self.client.borrow().clone(), self.destination.borrow().timeout);
+        let client = self.client.borrow().clone();
+        let limit = self.destination.borrow().timeout;
         let sending = async {
             match client {
                 Client::Http(http) => http.send(request.to_wire()).await,
@@ -42,12 +43,13 @@ impl Transport {
         };
         timeout(limit, sending).await.unwrap_or_else(|_| ExportOutcome::Failed {
             cause: format!("no answer in {}", humantime::format_duration(limit)),
-            after: None,
+            retry_after: None,
         })
     }
 
-    /// A certificate may be written before its key. That fails here, and the key's change tries again.
-    fn follow_certificates(&self) -> Result<()> {
+    /// Makes a new client if the files have changed. A certificate may be written before its key.
+    /// This then fails, and tries again when the key changes too.
+    fn reload_certificates(&self) -> Result<()> {
         let destination = &mut *self.destination.borrow_mut();
         if destination.tls.refresh()? {
             self.client.replace(Client::new(destination)?);

@@ -1,4 +1,4 @@
-//! What the receiver has, and what it has yet to be sent.
+//! For each workload, the sums that the receiver has, and those that are still to be sent.
 //!
 //! Intervals are added up here and never queued, so an outage costs one sum for each workload,
 //! however long it lasts. Usage leaves in a [`PendingExport`], and counts as delivered only once
@@ -14,8 +14,16 @@ use foldhash::HashMap;
 
 use super::culprits::{CulpritSeries, ExportedCulprits};
 
-/// Back ends keep milliseconds, and drop a second sample in the same one.
+/// The resolution of back ends' timestamps. They drop a second sample in the same millisecond.
 pub const TICK_NS: u64 = 1_000_000;
+
+/// How long after the end of a cumulative series the next one starts. The new series' zero must
+/// follow the old one's stale marker.
+const RESTART_GAP_NS: u64 = 2 * TICK_NS;
+
+/// A series restarts once a sum is past this. OTLP's integers are signed, and a large host's
+/// top-down slots can fill one in weeks.
+const LARGEST_SUM: u64 = 1 << 62;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Temporality {
@@ -30,12 +38,12 @@ pub struct Ledger {
     temporality: Temporality,
     /// The most workloads to keep. The usage of any more goes to `overflow`.
     capacity: usize,
-    /// The most culprits to name for each.
+    /// The most culprits to name for each workload.
     most_culprits: usize,
-    accounts: HashMap<SeriesKey, Tracked>,
-    /// The live account of each workload that has been renamed.
+    accounts: HashMap<SeriesKey, Account>,
+    /// For each workload that has been renamed, the count in the key of its current account.
     renames: HashMap<Key, u32>,
-    /// The workloads that have not been sent since the last interval, longest first.
+    /// The workloads that have not been sent since the last interval, in the order of sending.
     due: VecDeque<SeriesKey>,
     /// The end of the last interval, and its clock.
     latest: Option<(u64, WallClock)>,
@@ -43,25 +51,25 @@ pub struct Ledger {
     folded: FoldedUsage,
 }
 
-/// Times are monotonic, so a step of the wall clock changes no length.
-struct Tracked {
+/// One workload's sums. Times are monotonic, so a step of the wall clock changes no duration.
+struct Account {
     workload: Arc<Workload>,
     attributes: Arc<EncodedAttributes>,
-    /// The series' start, and the clock that its timestamps have gone by.
-    start_ns: u64,
+    start_mono_ns: u64,
+    /// The clock that the series' timestamps have been converted with.
     clock: WallClock,
-    /// The usage from the start until `delivered_ns`, which the receiver has.
+    /// The usage from the start until `delivered_until_mono_ns`, which the receiver has.
     delivered: Usage,
-    delivered_ns: u64,
+    delivered_until_mono_ns: u64,
     unsent: Usage,
     /// The latest row, if there has been a late one since the last export. `unsent` then has usage
-    /// from before `delivered_ns`, and would give rates that are too high.
+    /// from before `delivered_until_mono_ns`, and would give rates that are too high.
     gauge_row: Option<Box<Row>>,
     culprits: ExportedCulprits,
     needs_zero: bool,
     ended: bool,
     /// The end of the last interval that had a row for the workload.
-    touched_ns: u64,
+    last_row_mono_ns: u64,
     /// Whether its last export was refused as invalid.
     was_invalid: bool,
     is_due: bool,
@@ -77,17 +85,19 @@ pub struct PendingExport {
     pub end_mono_ns: u64,
     /// The usage since the start.
     pub total: Usage,
-    /// The part of it that the receiver does not have yet.
+    /// The part of `total` that the receiver does not have yet.
     pub recent: Usage,
     /// The length of the time that `recent` covers.
     pub recent_ns: u64,
+    /// The row to take the gauges from, if `recent` has late usage.
     pub gauge_row: Option<Box<Row>>,
     pub culprits: Vec<CulpritSeries>,
     /// Whether to lead with a zero at the start, so that `rate()` sees the first usage.
     pub needs_zero: bool,
     pub ended: bool,
-    /// Whether it has ended and the receiver has its final values, so that only the stale markers
-    /// are left. Sent with those values, they could displace them in a back end that thins samples out.
+    /// Whether the workload has ended and the receiver has its final values, so that only the stale
+    /// markers are left to send. If the markers went with those values, a back end that thins
+    /// samples out could keep only the markers.
     pub is_stale: bool,
 }
 
@@ -101,32 +111,33 @@ pub struct EncodedAttributes {
 
 impl Ledger {
     pub fn new(temporality: Temporality, capacity: usize, most_culprits: usize) -> Self {
-        let (accounts, renames, due, latest, overflowed, folded) = Default::default();
         Self {
             temporality,
             capacity,
             most_culprits,
-            accounts,
-            renames,
-            due,
-            latest,
-            overflowed,
-            folded,
+            accounts: HashMap::default(),
+            renames: HashMap::default(),
+            due: VecDeque::new(),
+            latest: None,
+            overflowed: 0,
+            folded: FoldedUsage::default(),
         }
     }
 
+    /// Adds the interval's rows to the accounts, and makes every account due.
     pub fn absorb(&mut self, interval: &Interval) {
         self.absorb_as_of(interval, interval.clock);
     }
 
+    /// Like `absorb`, but with `clock` in place of the interval's own.
     pub fn absorb_as_of(&mut self, interval: &Interval, clock: WallClock) {
         self.latest = Some((interval.span.end_mono_ns, clock));
         for part in self.folded.advance(interval) {
-            if let Some(account) = self.accounts.get_mut(&self.live_key(&part.workload)) {
+            if let Some(account) = self.accounts.get_mut(&self.current_key(&part.workload)) {
                 account.show_in_gauges(&part);
             }
         }
-        for row @ Row { ended, .. } in interval.all_rows() {
+        for row in interval.all_rows() {
             let workload = &self.follow_rename(&row.workload);
             let is_new =
                 workload.path().is_some() && !self.accounts.contains_key(&series_key(workload));
@@ -134,7 +145,7 @@ impl Ledger {
                 self.overflowed += 1;
                 self.add_row(interval, clock, &Arc::new(Workload::new(Key::Overflow)), row, false);
             } else {
-                self.add_row(interval, clock, workload, row, *ended);
+                self.add_row(interval, clock, workload, row, row.ended);
             }
         }
         for (key, account) in self.accounts.iter_mut().filter(|(_, account)| !account.is_due) {
@@ -159,12 +170,13 @@ impl Ledger {
         let (end_mono_ns, clock) = self.latest?;
         let account = self.accounts.get_mut(&self.due.pop_front()?)?;
         account.is_due = false;
-        let cumulative = self.temporality == Temporality::Cumulative;
-        let is_stale = cumulative && account.ended && account.touched_ns <= account.delivered_ns;
+        let is_cumulative = self.temporality == Temporality::Cumulative;
+        let is_all_delivered = account.last_row_mono_ns <= account.delivered_until_mono_ns;
+        let is_stale = is_cumulative && account.ended && is_all_delivered;
         let starts_anew =
-            !cumulative || account.clock != clock || is_nearly_full(&account.delivered);
+            !is_cumulative || account.clock != clock || is_nearly_full(&account.delivered);
         if starts_anew && !is_stale {
-            account.restart(account.delivered_ns, self.temporality);
+            account.restart(account.delivered_until_mono_ns, self.temporality);
             account.clock = clock;
         }
         let recent = take(&mut account.unsent);
@@ -174,11 +186,11 @@ impl Ledger {
             workload: account.workload.clone(),
             attributes: account.attributes.clone(),
             clock: account.clock,
-            start_mono_ns: account.start_ns,
+            start_mono_ns: account.start_mono_ns,
             end_mono_ns,
             total,
             recent,
-            recent_ns: end_mono_ns.saturating_sub(account.delivered_ns),
+            recent_ns: end_mono_ns.saturating_sub(account.delivered_until_mono_ns),
             gauge_row: account.gauge_row.take(),
             culprits: account.culprits.series(),
             needs_zero: account.needs_zero,
@@ -187,7 +199,7 @@ impl Ledger {
         })
     }
 
-    /// The receiver has the export.
+    /// Records that the receiver has the export.
     pub fn confirm(&mut self, export: &PendingExport) {
         self.confirm_totals(export);
         if export.is_stale || (export.ended && self.temporality == Temporality::Delta) {
@@ -200,66 +212,75 @@ impl Ledger {
         let Some(account) = self.accounts.get_mut(&series_key(&export.workload)) else { return };
         account.culprits.confirm(&export.culprits);
         account.delivered.clone_from(&export.total);
-        account.delivered_ns = export.end_mono_ns;
-        (account.needs_zero, account.was_invalid) = (false, false);
+        account.delivered_until_mono_ns = export.end_mono_ns;
+        account.needs_zero = false;
+        account.was_invalid = false;
     }
 
     /// Ends the series of a workload whose last export is confirmed.
     pub fn close(&mut self, export: &PendingExport) {
         let key = series_key(&export.workload);
         let Some(account) = self.accounts.get_mut(&key) else { return };
-        if account.touched_ns > export.end_mono_ns {
-            // Its path was made again while that was on its way.
+        if account.last_row_mono_ns > export.end_mono_ns {
+            // The workload's cgroup was made again while the export was on its way.
             account.restart(export.end_mono_ns, self.temporality);
             return;
         }
         if self.accounts.remove(&key).is_some_and(|account| account.is_due) {
             self.due.retain(|due| *due != key);
         }
-        if self.live_key(&export.workload) == key {
+        if self.current_key(&export.workload) == key {
             self.renames.remove(&key.0);
         }
     }
 
-    /// The export did not arrive, and is to be sent again first.
+    /// Takes back an export that did not arrive. Its workload is the next to be sent.
     pub fn retry(&mut self, export: PendingExport) {
         if let Some(account) = self.take_back(&export)
-            && !std::mem::replace(&mut account.is_due, true)
+            && !account.is_due
         {
+            account.is_due = true;
             self.due.push_front(series_key(&export.workload));
         }
     }
 
-    /// The export was refused, and must not be sent again; its usage goes into the next interval's.
-    /// If it was called `invalid`, the likely cause is an initial zero that is too old to store or
-    /// is stored already, so that is given up. So is usage that would come back unchanged for ever:
-    /// a delta at once, and an ended workload the second time in a row. Then this returns true.
-    pub fn defer(&mut self, export: PendingExport, invalid: bool) -> bool {
+    /// Takes back an export that was refused, and so must not be sent again. Its usage goes into
+    /// the next interval's export. Returns true if the usage was given up instead.
+    ///
+    /// If the receiver called the export invalid, the likely cause is an initial zero that is too
+    /// old to store or is stored already, so the zero is left out from now on. Usage that would
+    /// come back unchanged for ever is given up: a delta's at once, and an ended workload's when it
+    /// is invalid for the second time in a row.
+    pub fn defer(&mut self, export: PendingExport, is_invalid: bool) -> bool {
         let Some(account) = self.accounts.get_mut(&series_key(&export.workload)) else {
             return false;
         };
-        let is_again = std::mem::replace(&mut account.was_invalid, invalid);
-        if invalid && (self.temporality == Temporality::Delta || (export.ended && is_again)) {
+        let was_invalid = std::mem::replace(&mut account.was_invalid, is_invalid);
+        let would_repeat = self.temporality == Temporality::Delta || (export.ended && was_invalid);
+        if is_invalid && would_repeat {
             self.confirm_totals(&export);
             if export.ended {
                 self.close(&export);
             }
             return !export.is_stale;
         }
-        if let Some(account) = self.take_back(&export).filter(|_| invalid) {
+        if let Some(account) = self.take_back(&export)
+            && is_invalid
+        {
             account.needs_zero = false;
             account.culprits.skip_initial_zeros();
         }
         false
     }
 
-    fn live_key(&self, workload: &Workload) -> SeriesKey {
+    fn current_key(&self, workload: &Workload) -> SeriesKey {
         (workload.key.clone(), self.renames.get(&workload.key).copied().unwrap_or(0))
     }
 
-    /// The workload as its account has it. Under another name, that account ends and it gets a new one.
+    /// The workload as its account has it. If the name has changed, that account ends, and the
+    /// workload that is returned has the key of a new one.
     fn follow_rename(&mut self, workload: &Arc<Workload>) -> Arc<Workload> {
-        let key = self.live_key(workload);
+        let key = self.current_key(workload);
         let Some(account) = self.accounts.get_mut(&key) else {
             self.renames.remove(&key.0);
             return workload.clone();
@@ -273,7 +294,7 @@ impl Ledger {
         Workload { renames, ..Workload::clone(workload) }.into()
     }
 
-    fn take_back(&mut self, export: &PendingExport) -> Option<&mut Tracked> {
+    fn take_back(&mut self, export: &PendingExport) -> Option<&mut Account> {
         let account = self.accounts.get_mut(&series_key(&export.workload))?;
         account.unsent.add(&export.recent);
         account.gauge_row = account.gauge_row.take().or(export.gauge_row.clone());
@@ -289,37 +310,50 @@ impl Ledger {
         ended: bool,
     ) {
         let account = self.accounts.entry(series_key(workload)).or_insert_with(|| {
-            let mut account = Tracked {
-                workload: workload.clone(),
-                attributes: Arc::default(),
-                start_ns: 0,
-                clock,
-                delivered: Usage::default(),
-                delivered_ns: 0,
-                unsent: Usage::default(),
-                gauge_row: None,
-                culprits: ExportedCulprits::default(),
-                needs_zero: false,
-                ended,
-                touched_ns: 0,
-                was_invalid: false,
-                is_due: false,
-            };
-            account.restart(row.span.start_mono_ns, self.temporality);
-            account
+            Account::new(workload.clone(), clock, row.span.start_mono_ns, self.temporality)
         });
         // If an ended workload's path is made again before it is closed, its series go on.
         account.unsent.add(&row.usage);
-        if !row.folded && (row.span != interval.span || account.gauge_row.is_some()) {
+        let is_late = row.span != interval.span;
+        if !row.folded && (is_late || account.gauge_row.is_some()) {
             account.show_in_gauges(row);
         }
-        let start_ns = self.temporality.start_after(interval.span.start_mono_ns);
-        account.culprits.add(row, self.most_culprits, start_ns, &mut account.unsent);
-        (account.ended, account.touched_ns) = (ended, interval.span.end_mono_ns);
+        let start_mono_ns = self.temporality.start_after(interval.span.start_mono_ns);
+        account.culprits.add(row, self.most_culprits, start_mono_ns, &mut account.unsent);
+        account.ended = ended;
+        account.last_row_mono_ns = interval.span.end_mono_ns;
     }
 }
 
-impl Tracked {
+impl Account {
+    /// An account for the usage that comes after `after_mono_ns`.
+    fn new(
+        workload: Arc<Workload>,
+        clock: WallClock,
+        after_mono_ns: u64,
+        temporality: Temporality,
+    ) -> Self {
+        let mut account = Self {
+            workload,
+            attributes: Arc::default(),
+            start_mono_ns: 0,
+            clock,
+            delivered: Usage::default(),
+            delivered_until_mono_ns: 0,
+            unsent: Usage::default(),
+            gauge_row: None,
+            culprits: ExportedCulprits::default(),
+            needs_zero: false,
+            ended: false,
+            last_row_mono_ns: 0,
+            was_invalid: false,
+            is_due: false,
+        };
+        account.restart(after_mono_ns, temporality);
+        account
+    }
+
+    /// Makes `row` the source of the gauges. Rows of the same span are added up.
     fn show_in_gauges(&mut self, row: &Row) {
         match &mut self.gauge_row {
             Some(shown) if shown.span == row.span => shown.add(row),
@@ -327,24 +361,28 @@ impl Tracked {
         }
     }
 
-    /// Begins a series that holds only what comes after `after_ns`.
-    fn restart(&mut self, after_ns: u64, temporality: Temporality) {
+    /// Begins a series that holds only what comes after `after_mono_ns`.
+    fn restart(&mut self, after_mono_ns: u64, temporality: Temporality) {
         self.needs_zero = temporality == Temporality::Cumulative;
-        self.start_ns = temporality.start_after(after_ns);
-        self.culprits.restart(self.start_ns);
-        (self.delivered, self.delivered_ns) = (Usage::default(), after_ns);
+        self.start_mono_ns = temporality.start_after(after_mono_ns);
+        self.culprits.restart(self.start_mono_ns);
+        self.delivered = Usage::default();
+        self.delivered_until_mono_ns = after_mono_ns;
     }
 }
 
 impl Temporality {
-    /// A cumulative series' zero must follow the stale marker of any earlier one like it.
-    fn start_after(self, after_ns: u64) -> u64 {
-        after_ns + if self == Self::Cumulative { 2 * TICK_NS } else { 0 }
+    /// The start of a series that holds what comes after `after_mono_ns`.
+    fn start_after(self, after_mono_ns: u64) -> u64 {
+        match self {
+            Self::Cumulative => after_mono_ns + RESTART_GAP_NS,
+            Self::Delta => after_mono_ns,
+        }
     }
 }
 
 impl PendingExport {
-    /// One that has sums, and neither times nor gauges.
+    /// An export that has sums, and neither times nor gauges.
     pub fn of_totals(workload: Arc<Workload>, total: Usage) -> Self {
         Self {
             workload,
@@ -365,9 +403,10 @@ impl PendingExport {
 
     /// The usage that the gauges are worked out from, and the length of its span.
     pub fn for_gauges(&self) -> (&Usage, u64) {
-        self.gauge_row
-            .as_ref()
-            .map_or((&self.recent, self.recent_ns), |row| (&row.usage, row.span.ns()))
+        match &self.gauge_row {
+            Some(row) => (&row.usage, row.span.ns()),
+            None => (&self.recent, self.recent_ns),
+        }
     }
 }
 
@@ -375,10 +414,9 @@ pub fn series_key(workload: &Workload) -> SeriesKey {
     (workload.key.clone(), workload.renames)
 }
 
-/// OTLP's integers are signed, and a large host's top-down slots can fill one in weeks.
 fn is_nearly_full(usage: &Usage) -> bool {
     let counts = usage.events.iter().map(|event| event.count);
-    counts.chain([usage.cpu_ns(), usage.wait_ns()]).any(|sum| sum > 1 << 62)
+    counts.chain([usage.cpu_ns(), usage.wait_ns()]).any(|sum| sum > LARGEST_SUM)
 }
 
 #[cfg(test)]

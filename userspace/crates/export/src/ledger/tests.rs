@@ -12,7 +12,7 @@ fn interval(n: u64, clock_offset_ns: u64, rows: &[(&str, u64, bool)]) -> Interva
     let span = Span { start_mono_ns: n * INTERVAL_NS, end_mono_ns: (n + 1) * INTERVAL_NS };
     let row = |&(path, cpu_ns, ended): &(&str, u64, bool)| {
         let workload = |path: &str| Arc::new(Workload::new(Key::Cgroup(path.into())));
-        // It waits for as long as it runs, and each length has a culprit of its own.
+        // The wait is in proportion to the CPU time, which also chooses the culprit.
         let culprit =
             Culprit { workload: workload(&format!("/{}", cpu_ns / 20)), wait_ns: cpu_ns * TICK_NS };
         let row = Row::new(workload(path), span, Usage::of(cpu_ns, 0));
@@ -43,8 +43,10 @@ impl Receiver {
         assert!(export.total.cpu_ns() >= *value, "a total ran backwards");
         *value = export.total.cpu_ns();
         let others = (export.start_mono_ns, "", export.total.or_zero(Field::BlameOthersNs));
-        let named =
-            export.culprits.iter().map(|it| (it.start_mono_ns, &*it.label.name, it.total_ns));
+        let named = export
+            .culprits
+            .iter()
+            .map(|series| (series.start_mono_ns, &*series.label.name, series.total_ns));
         for (start_ns, name, total_ns) in named.chain([others]) {
             let series = (key.clone(), export.clock.unix_ns(start_ns), name.to_owned());
             assert!(self.blame.insert(series, total_ns) <= Some(total_ns), "blame ran backwards");
@@ -130,7 +132,9 @@ fn a_gauge_shows_folded_jobs_at_the_rate_at_which_they_ran() {
         let mut interval = interval(n, 0, &[("/jobs", 1, false)]);
         let span = Span { start_mono_ns: (n - 3) * INTERVAL_NS, end_mono_ns: n * INTERVAL_NS };
         let job = Row::new(interval.rows[0].workload.clone(), span, Usage::of(30, 0));
-        interval.late_rows.extend((4..9).contains(&n).then_some(Row { folded: true, ..job }));
+        if (4..9).contains(&n) {
+            interval.late_rows.push(Row { folded: true, ..job });
+        }
         ledger.absorb(&interval);
         let export = ledger.check_out().unwrap();
         ledger.confirm(&export);
@@ -163,8 +167,12 @@ fn a_renamed_workload_ends_its_series_and_starts_others() {
         Arc::make_mut(&mut interval.rows[0].workload).name = name.to_owned();
         ledger.absorb(&interval);
         let exports = Vec::from_iter(std::iter::from_fn(|| ledger.check_out()));
-        exports.iter().for_each(|export| ledger.confirm(export));
-        let summary = |it: &PendingExport| (it.workload.renames, it.total.cpu_ns(), it.is_stale);
+        for export in &exports {
+            ledger.confirm(export);
+        }
+        let summary = |export: &PendingExport| {
+            (export.workload.renames, export.total.cpu_ns(), export.is_stale)
+        };
         Vec::from_iter(std::collections::BTreeSet::from_iter(exports.iter().map(summary)))
     };
     assert_eq!(sent(0, "a", false), [(0, 5, false)]);
@@ -192,7 +200,8 @@ fn past_its_capacity_the_ledger_keeps_the_usage_and_counts_the_loss_of_names() {
     let mut ledger = Ledger::new(Temporality::Delta, 1, 1);
     ledger.absorb(&interval(0, 0, &[("/a", 1, true), ("/b", 2, true), ("/c", 4, true)]));
     let exports = std::iter::from_fn(|| ledger.check_out());
-    let mut sent: Vec<_> = exports.map(|p| (p.workload.name.clone(), p.total.cpu_ns())).collect();
+    let mut sent: Vec<_> =
+        exports.map(|export| (export.workload.name.clone(), export.total.cpu_ns())).collect();
     sent.sort();
     assert_eq!(sent, [("a".to_owned(), 1), ("overflow".to_owned(), 6)]);
     assert_eq!(ledger.overflowed(), 2);
@@ -208,11 +217,14 @@ proptest! {
         temporality in prop::sample::select(vec![Temporality::Cumulative, Temporality::Delta]),
         steps in prop::collection::vec((0..3_usize, 0..100_u64, any::<bool>(), 0..4_u8, 0..10_u8), 1..80),
     ) {
-        let (mut ledger, mut receiver) = (Ledger::new(temporality, 10, 1), Receiver::default());
+        let mut ledger = Ledger::new(temporality, 10, 1);
+        let mut receiver = Receiver::default();
         let mut offset_ns = 0;
         for (n, &(path, cpu_ns, ended, fate, step)) in (0..).zip(&steps) {
             let export = ledger.check_out();
-            offset_ns += if step == 0 { 1 << 40 } else { 0 };
+            if step == 0 {
+                offset_ns += 1 << 40;
+            }
             ledger.absorb(&interval(n, offset_ns, &[(["/a", "/b", "/c"][path], cpu_ns, ended)]));
             match (export, fate) {
                 (None, _) => {}

@@ -17,9 +17,9 @@ use crate::ledger::PendingExport;
 use crate::metrics::{self, Point, PointValue};
 use crate::{AgentHealth, Encoder};
 
-/// Workloads rendered at a time. A scrape holds no more text than that, and other work
-/// gets its turn between.
-const BATCH: usize = 128;
+/// The page is rendered in pieces of this many workloads. A scrape holds only one piece in memory,
+/// and other work can run between two of them.
+const WORKLOADS_PER_PIECE: usize = 128;
 
 /// Keeps the totals that a scrape shows.
 pub struct Exposition {
@@ -46,7 +46,7 @@ impl Exposition {
     }
 
     /// The page as of now, in pieces that are rendered as they are asked for. `pushed` is
-    /// the OTLP side's own figures, if there is one.
+    /// the OTLP exporter's health, if the agent pushes too.
     pub fn page(
         &mut self,
         pushed: Option<&AgentHealth>,
@@ -58,44 +58,49 @@ impl Exposition {
         readings.push((&metrics::DROPS, "page_full", self.shown.evictions as f64));
         let agent = render(|out| write_agent(out, &encoder, &readings));
         let exports = self.shown.scrape(scraper, now_mono_ns);
-        let (hosts, workloads): (Vec<_>, _) =
-            exports.into_iter().partition(|it| it.to.workload.is_host());
-        let groups = [(false, Arc::<[_]>::from(workloads)), (true, hosts.into())];
-        let present: Vec<_> =
-            metrics::of_workloads().filter(|it| self.present.contains(it.name)).collect();
-        let families = groups.into_iter().flat_map(move |(host, exports)| {
-            let encoder = encoder.clone();
-            present
-                .clone()
-                .into_iter()
-                .flat_map(move |metric| family(encoder.clone(), metric, host, exports.clone()))
-        });
-        std::iter::once(agent).chain(families)
+        let (hosts, workloads): (Vec<_>, Vec<_>) =
+            exports.into_iter().partition(|scraped| scraped.to.workload.is_host());
+        let mut families = Vec::new();
+        for (is_host, exports) in [(false, Arc::<[_]>::from(workloads)), (true, hosts.into())] {
+            for metric in metrics::of_workloads() {
+                if self.present.contains(metric.name)
+                    && !metrics::is_disabled(metric, is_host, &encoder.disabled)
+                {
+                    families.push(family(encoder.clone(), metric, is_host, exports.clone()));
+                }
+            }
+        }
+        std::iter::once(agent).chain(families.into_iter().flatten())
     }
 }
 
-/// The format wants each metric's series together, under one heading.
+/// The pieces of one metric family. The format wants all of its series together, under one heading.
 fn family(
     encoder: Arc<Encoder>,
     metric: &'static Instrument,
-    host: bool,
+    is_host: bool,
     exports: Arc<[Scraped]>,
 ) -> impl Iterator<Item = String> {
-    let len = if metrics::is_disabled(metric, host, &encoder.disabled) { 0 } else { exports.len() };
-    let (name, mut headed) = (name(metric, host), false);
-    (0..len).step_by(BATCH).map(move |first| {
+    let name = name(metric, is_host);
+    let mut has_heading = false;
+    (0..exports.len()).step_by(WORKLOADS_PER_PIECE).map(move |first| {
         render(|out| {
-            for scraped @ Scraped { from, to, .. } in exports[first..].iter().take(BATCH) {
-                let describe = || labels(&encoder.node.workload(&to.workload));
-                let labels = to.attributes.labels.get_or_init(describe);
+            for scraped @ Scraped { from, to, .. } in
+                exports[first..].iter().take(WORKLOADS_PER_PIECE)
+            {
+                let encode_labels = || labels(&encoder.node.workload(&to.workload));
+                let labels = to.attributes.labels.get_or_init(encode_labels);
                 let earlier = from.as_ref().map(|from| points(&encoder, from, metric));
                 for point in points(&encoder, to, metric) {
-                    if !std::mem::replace(&mut headed, true) {
+                    if !has_heading {
+                        has_heading = true;
                         write_heading(out, &name, metric)?;
                     }
-                    let is_same = |it: &&Point<'_>| it.attributes().eq(point.attributes());
-                    let from = earlier.iter().flatten().find(is_same).map(|it| it.value);
-                    write_point(out, &encoder, (&name, labels), scraped, from, &point)?;
+                    let is_same_series =
+                        |other: &&Point<'_>| other.attributes().eq(point.attributes());
+                    let from =
+                        earlier.iter().flatten().find(is_same_series).map(|other| other.value);
+                    write_point(out, &encoder, &name, labels, scraped, from, &point)?;
                 }
             }
             Ok(())
@@ -103,6 +108,7 @@ fn family(
     })
 }
 
+/// The export's series of one metric.
 fn points<'a>(
     encoder: &'a Encoder,
     export: &'a PendingExport,
@@ -118,18 +124,21 @@ fn points<'a>(
 fn write_point(
     out: &mut String,
     encoder: &Encoder,
-    (name, own): (&str, &str),
+    name: &str,
+    workload_labels: &str,
     scraped: &Scraped,
     from: Option<PointValue<'_>>,
     point: &Point<'_>,
 ) -> fmt::Result {
     use PointValue::{Count, Nanoseconds, Ratio, Waits};
-    let more = point.attributes().map(|(key, value)| KeyValue::new(key, value.to_owned()));
-    let more = labels(&more.collect::<Vec<_>>());
-    let labels = format!("{own}{}{more}", if more.is_empty() { "" } else { "," });
-    let is_gauge = point.metric.kind == InstrumentKind::Gauge;
-    let (from_whole, from_ratio, from_waits) = match if is_gauge { Some(point.value) } else { from }
-    {
+    let attributes: Vec<_> =
+        point.attributes().map(|(key, value)| KeyValue::new(key, value.to_owned())).collect();
+    let point_labels = labels(&attributes);
+    let separator = if point_labels.is_empty() { "" } else { "," };
+    let labels = format!("{workload_labels}{separator}{point_labels}");
+    // Only sums are interpolated. A gauge shows its latest value.
+    let from = if point.metric.kind == InstrumentKind::Gauge { Some(point.value) } else { from };
+    let (from_whole, from_ratio, from_waits) = match from {
         Some(Count(whole) | Nanoseconds(whole)) => (whole, 0.0, &[][..]),
         Some(Ratio(ratio)) => (0, ratio, &[][..]),
         Some(Waits { counts, sum_ns }) => (sum_ns, 0.0, counts),
@@ -141,20 +150,20 @@ fn write_point(
         Nanoseconds(ns) => writeln!(out, "{name}{{{labels}}} {}", seconds(shown(ns))),
         Ratio(ratio) => {
             // Rounding must not take a sum past its next value, which would look like a reset.
-            let ratio = ratio.min(from_ratio + (ratio - from_ratio) * scraped.part());
+            let ratio = ratio.min(from_ratio + (ratio - from_ratio) * scraped.fraction());
             writeln!(out, "{name}{{{labels}}} {ratio}")
         }
         Waits { counts, sum_ns } => {
             let buckets = &encoder.schema.buckets;
             let bounds = buckets.explicit_bounds_ns().iter().map(|ns| seconds(*ns).to_string());
             let counts = buckets.explicit(from_waits).into_iter().zip(buckets.explicit(counts));
-            let mut below = 0;
+            let mut cumulative_count = 0;
             for (bound, (from, to)) in bounds.chain(["+Inf".to_owned()]).zip(counts) {
-                below += scraped.between(from, to);
-                writeln!(out, "{name}_bucket{{{labels},le=\"{bound}\"}} {below}")?;
+                cumulative_count += scraped.between(from, to);
+                writeln!(out, "{name}_bucket{{{labels},le=\"{bound}\"}} {cumulative_count}")?;
             }
             writeln!(out, "{name}_sum{{{labels}}} {}", seconds(shown(sum_ns)))?;
-            writeln!(out, "{name}_count{{{labels}}} {below}")
+            writeln!(out, "{name}_count{{{labels}}} {cumulative_count}")
         }
     }
 }
@@ -168,18 +177,20 @@ fn write_agent(
     let all: Vec<_> = resource.iter().map(label).collect();
     writeln!(out, "# HELP target_info The agent and its host\n# TYPE target_info gauge")?;
     writeln!(out, "target_info{{{}}} 1", all.join(","))?;
-    for metric in
-        metrics::of_agent().filter(|metric| !metrics::is_disabled(metric, false, &encoder.disabled))
-    {
+    for metric in metrics::of_agent() {
+        if metrics::is_disabled(metric, false, &encoder.disabled) {
+            continue;
+        }
         let name = name(metric, false);
-        for (index, (_, value, number)) in
-            readings.iter().filter(|(own, ..)| *own == metric).enumerate()
-        {
+        let of_metric = readings.iter().filter(|(instrument, ..)| *instrument == metric);
+        for (index, (_, label_value, value)) in of_metric.enumerate() {
             if index == 0 {
                 write_heading(out, &name, metric)?;
             }
-            let own = metric.attribute.map(|key| KeyValue::new(key, (*value).to_owned()));
-            writeln!(out, "{name}{{{}}} {number}", labels(&[&resource, own.as_slice()].concat()))?;
+            let attribute =
+                metric.attribute.map(|key| KeyValue::new(key, (*label_value).to_owned()));
+            let labels = labels(&[&resource, attribute.as_slice()].concat());
+            writeln!(out, "{name}{{{labels}}} {value}")?;
         }
     }
     Ok(())
@@ -194,8 +205,9 @@ fn write_heading(out: &mut String, name: &str, metric: &Instrument) -> fmt::Resu
     writeln!(out, "# HELP {name} {}\n# TYPE {name} {kind}", metric.description)
 }
 
-fn name(metric: &Instrument, host: bool) -> String {
-    let mut name = metrics::name_of(metric, host).replace('.', "_");
+/// The metric's name in Prometheus, with the suffixes for its unit and its kind.
+fn name(metric: &Instrument, is_host: bool) -> String {
+    let mut name = metrics::name_of(metric, is_host).replace('.', "_");
     let unit = match metric.unit {
         "s" => "seconds",
         "By" => "bytes",
@@ -206,10 +218,14 @@ fn name(metric: &Instrument, host: bool) -> String {
     if !unit.is_empty() && !name.split('_').any(|word| word == unit) {
         name = format!("{name}_{unit}");
     }
-    name + if metric.kind == InstrumentKind::Sum { "_total" } else { "" }
+    if metric.kind == InstrumentKind::Sum {
+        name.push_str("_total");
+    }
+    name
 }
 
-/// What is the same for the whole agent and identifies nothing is left to `target_info`.
+/// The attributes as labels, with commas between. Those that are the same for the whole agent and
+/// identify nothing are left to `target_info`.
 fn labels(attributes: &[KeyValue]) -> String {
     let shared = ["service.name", "service.version", "host.cpu.model.name"];
     let own = attributes.iter().filter(|pair| !shared.contains(&pair.key.as_str()));
