@@ -1,6 +1,7 @@
 //! `cgmeter diff`: compares the time before a change with the time after it.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use cgmeter_diagnose::{Comparison, Side};
@@ -17,23 +18,18 @@ pub async fn diff(args: &DiffArgs) -> Result<ExitCode> {
     let earlier = Past::open(args.against.clone().unwrap_or(location.clone())).await?;
     let later = Past::open(location).await?;
     let change_unix_ns = args.at.as_ref().map(|at| later.time(at)).transpose()?;
-    let [before, after] = match change_unix_ns {
+    let [period_before, period_after] = match change_unix_ns {
         Some(unix_ns) => {
             let length_ns = args.duration.unwrap_or(DEFAULT_LENGTH).as_nanos() as u64;
             [Period::before(unix_ns, length_ns), Period::after(unix_ns, length_ns)]
         }
-        None => [&earlier, &later].map(|Past { archive, .. }| match args.duration {
-            Some(length) => {
-                Period::before(archive.extent.last.end_unix_ns, length.as_nanos() as u64)
-            }
-            None => archive.extent.period,
-        }),
+        None => [last_period(&earlier, args.duration), last_period(&later, args.duration)],
     };
-    let (before, read_before) = gather(&earlier, before, change_unix_ns, args).await?;
-    let (after, read_after) = gather(&later, after, change_unix_ns, args).await?;
-    let sides =
+    let (before, read_before) = read_side(&earlier, period_before, change_unix_ns, args).await?;
+    let (after, read_after) = read_side(&later, period_after, change_unix_ns, args).await?;
+    let sources =
         [(earlier.location.to_string(), read_before), (later.location.to_string(), read_after)];
-    let report = DiffReport::new(Comparison::of([&before, &after])?, sides);
+    let report = DiffReport::new(Comparison::of([&before, &after])?, sources);
     super::print_all(match args.format {
         ReportFormat::Table => report.to_string(),
         ReportFormat::Json => format!("{}\n", report.to_json()),
@@ -41,7 +37,17 @@ pub async fn diff(args: &DiffArgs) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn gather(
+/// The last `length` of the archive, or all of it if no length is given.
+fn last_period(past: &Past, length: Option<Duration>) -> Period {
+    let extent = &past.archive.extent;
+    match length {
+        Some(length) => Period::before(extent.last.end_unix_ns, length.as_nanos() as u64),
+        None => extent.period,
+    }
+}
+
+/// Reads one side of the comparison. The `Continuity` covers only the intervals that were used.
+async fn read_side(
     past: &Past,
     period: Period,
     change_unix_ns: Option<u64>,
@@ -49,13 +55,13 @@ async fn gather(
 ) -> Result<(Side, Continuity)> {
     let mut side =
         Side::new(period.intersection(past.archive.extent.period), args.workload.as_deref());
-    let (mut used, mut covered_ns) = (None::<Period>, 0);
+    let mut used: Option<Period> = None;
+    let mut covered_ns = 0;
     let read = past.read(period, |interval| {
-        // The interval in which the change came belongs to neither side.
         let own = interval.period();
-        if period.contains(own.middle_unix_ns())
-            && !change_unix_ns.is_some_and(|it| own.contains(it))
-        {
+        // The interval in which the change came belongs to neither side.
+        let holds_change = change_unix_ns.is_some_and(|unix_ns| own.contains(unix_ns));
+        if period.contains(own.middle_unix_ns()) && !holds_change {
             side.add_interval(&interval);
             covered_ns += own.ns();
             used = Some(used.map_or(own, |used| used.union(own)));

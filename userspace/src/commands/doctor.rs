@@ -1,4 +1,4 @@
-//! `cgmeter doctor`: tries everything that the agent would, and says what came of it.
+//! `cgmeter doctor`: tries everything that the agent would, and reports what works.
 
 use std::fmt::Write;
 use std::fs;
@@ -21,6 +21,7 @@ use crate::view::profile::TrialMeasurement;
 /// How long each counter group gets to show that it counts.
 const TRIAL: Duration = Duration::from_millis(30);
 
+/// How many times the trial sleeps, so that there are context switches to time on a quiet host.
 const SHORT_SLEEPS: u32 = 1000;
 
 /// How long to watch the host's rate of context switches.
@@ -33,7 +34,7 @@ const HOST_PID_NAMESPACE: &str = "pid:[4026531836]";
 struct Finding {
     check: String,
     status: Severity,
-    /// The fact; for a problem, the cause and the remedy.
+    /// What was found. For a problem, it gives the cause and the remedy.
     detail: String,
 }
 
@@ -71,22 +72,11 @@ pub fn doctor(args: &DoctorArgs) -> Result<ExitCode> {
     }
     report.pid_namespace();
 
-    let mut out = String::new();
-    for finding in &report.0 {
-        let Finding { check, status, detail } = finding;
-        match args.format {
-            ReportFormat::Json => writeln!(out, "{}", serde_json::to_string(finding)?),
-            ReportFormat::Table => {
-                let status = <&str>::from(status);
-                writeln!(out, "{status:<4}  {check:<13}  {}", escape_controls(detail))
-            }
-        }?;
-    }
-    print_all(out)?;
+    print_all(report.render(args.format)?)?;
     Ok(if report.has_failed() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-/// The report says all that the collector's warnings would.
+/// Hides the collector's warnings, which the report would repeat, unless debug logging is on.
 pub(super) fn silence_warnings() {
     if log::max_level() < log::LevelFilter::Debug {
         log::set_max_level(log::LevelFilter::Error);
@@ -106,7 +96,8 @@ impl Findings {
         self.require("privileges", privileges.map(|()| "enough to load BPF programs".into()));
     }
 
-    /// On a hybrid host with no container yet, nothing tells which version its runtime will use.
+    /// Warns on a hybrid host with no container yet, where nothing tells which cgroup version the
+    /// container runtime will use.
     fn cgroups(&mut self, found: &Hierarchy) {
         let Some(v1) = found.v1_alternative() else {
             return self.add("cgroups", Severity::Ok, found.to_string());
@@ -120,9 +111,10 @@ impl Findings {
         self.add("cgroups", if is_unused { Severity::Warn } else { Severity::Ok }, detail);
     }
 
-    /// Measures for real, and keeps a CPU busy so that there is something to count.
+    /// Runs a collector briefly, and keeps a CPU busy so that there is something to count.
     fn trial(&mut self, settings: Settings, is_vm_profile: bool) -> Result<()> {
-        let (selection, budget) = (settings.selection.clone(), settings.budget);
+        let selection = settings.selection.clone();
+        let budget = settings.budget;
         let mut collector = Collector::start(Settings { reports_cost: true, ..settings })?;
         let (abilities, groups) =
             (collector.probe.abilities.clone(), collector.probe.rotation_len());
@@ -144,14 +136,18 @@ impl Findings {
         for (names, why) in uncountable_events(&selection.events, &abilities.uncountable) {
             self.add("counters", Severity::Warn, format!("cannot count {names}: {why}"));
         }
-        let opened = |counts: bool| {
+        // The names of the events that were opened, and that did or did not count.
+        let opened_names = |has_counted: bool| {
+            let mut names = Vec::new();
             let events = selection.events.iter().zip(&abilities.uncountable).zip(counting);
-            let opened =
-                events.filter(|((_, why), counting)| why.is_none() && **counting == counts);
-            let names: Vec<_> = opened.map(|((event, _), _)| event.to_string()).collect();
+            for ((event, why_uncountable), &is_counting) in events {
+                if why_uncountable.is_none() && is_counting == has_counted {
+                    names.push(event.to_string());
+                }
+            }
             (!names.is_empty()).then(|| names.join(", "))
         };
-        if let Some(names) = opened(true) {
+        if let Some(names) = opened_names(true) {
             let turns = if groups > 1 {
                 format!(", as {groups} groups that take turns")
             } else {
@@ -159,7 +155,7 @@ impl Findings {
             };
             self.add("counters", Severity::Ok, format!("counting {names}{turns}"));
         }
-        if let Some(names) = opened(false) {
+        if let Some(names) = opened_names(false) {
             let detail = format!(
                 "{names} opened but did not count; stop whatever holds the PMU, or in a VM, check \
                  its virtual PMU"
@@ -200,23 +196,27 @@ impl Findings {
 
     fn cache_levels(&mut self, schema: &Schema, abilities: &Abilities) {
         let opened = |event| {
-            let at = schema.position(event)?;
-            abilities.uncountable[at].is_none().then_some(&schema.events[at])
+            let index = schema.position(event)?;
+            abilities.uncountable[index].is_none().then_some(&schema.events[index])
         };
         let Some(misses) = opened(UsualEvent::CacheMisses) else { return };
-        let level =
-            misses.cache_level.map_or("a cache that cgmeter does not know", |it| it.in_words());
-        let llc = opened(UsualEvent::LlcMisses).map(|_| ", and `llc-misses` the last level");
-        let detail = format!("`cache-misses` is {level} on this CPU{}", llc.unwrap_or_default());
+        let level = misses
+            .cache_level
+            .map_or("a cache that cgmeter does not know", |level| level.in_words());
+        let mut detail = format!("`cache-misses` is {level} on this CPU");
+        if opened(UsualEvent::LlcMisses).is_some() {
+            detail += ", and `llc-misses` the last level";
+        }
         self.add("caches", Severity::Ok, detail);
     }
 
     fn kernel_accounting(&mut self, abilities: &Abilities, sleep: SleepInRunDelay, has_pmu: bool) {
-        let reads = match abilities.timed_reads {
-            true => "counters are shared with other users of the PMU",
-            false => "this kernel refuses bpf_perf_event_read_value, so counters are pinned",
-        };
         if has_pmu {
+            let reads = if abilities.timed_reads {
+                "counters are shared with other users of the PMU"
+            } else {
+                "this kernel refuses bpf_perf_event_read_value, so counters are pinned"
+            };
             self.add("counter reads", Severity::Ok, reads);
         }
         if abilities.kernel.run_queues {
@@ -241,15 +241,16 @@ impl Findings {
         };
         self.add("waits", status, waits);
         if !abilities.kernel.run_queues {
-            let detail = "every cause is `unknown`, and no switch can take the short path; use a kernel with CONFIG_FAIR_GROUP_SCHED=y";
+            let detail = "every cause is `unknown`, and no switch can take the short path; use \
+                          a kernel with CONFIG_FAIR_GROUP_SCHED=y";
             self.add("blame", Severity::Warn, detail);
         }
     }
 
     fn predict_overhead(&mut self, prediction: &Prediction) {
-        self.add("overhead", Severity::Ok, prediction.overhead());
+        self.add("overhead", Severity::Ok, prediction.describe_overhead());
         let status = if prediction.coverage() < 1.0 { Severity::Warn } else { Severity::Ok };
-        self.add("budget", status, prediction.budget());
+        self.add("budget", status, prediction.describe_budget());
     }
 
     fn pid_namespace(&mut self) {
@@ -262,6 +263,22 @@ impl Findings {
         }
     }
 
+    fn render(&self, format: ReportFormat) -> Result<String> {
+        let mut out = String::new();
+        for finding in &self.0 {
+            match format {
+                ReportFormat::Json => writeln!(out, "{}", serde_json::to_string(finding)?)?,
+                ReportFormat::Table => {
+                    let Finding { check, status, detail } = finding;
+                    let status = <&str>::from(status);
+                    writeln!(out, "{status:<4}  {check:<13}  {}", escape_controls(detail))?;
+                }
+            }
+        }
+        Ok(out)
+    }
+
+    /// Adds the result of a check that must pass for the agent to run.
     fn require(&mut self, check: &'static str, result: Result<String>) {
         match result {
             Ok(detail) => self.add(check, Severity::Ok, detail),

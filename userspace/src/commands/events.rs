@@ -12,71 +12,104 @@ use cgmeter_events::{Counter, Encoding, Event, ListedName, Plan, Request, Resolv
 use cgmeter_model::Scope;
 use cgmeter_model::text::escape_controls;
 use log::{error, info, warn};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::BadSettings;
 use crate::cli::{EventsCommand, ListArgs, ReportFormat, ResolveArgs};
 
+/// The most characters that a table's column is padded to. A longer cell shifts the rest of its
+/// own row, so that one long name does not widen the column for every row.
+const MAX_COLUMN_WIDTH: usize = 52;
+
 pub fn events(command: &EventsCommand) -> Result<ExitCode> {
     let mut text = String::new();
-    let complete = match command {
-        EventsCommand::List(args) => list(&mut text, args).map(|()| true),
-        EventsCommand::Resolve(args) => resolve(&mut text, args),
-    }?;
+    let has_succeeded = match command {
+        EventsCommand::List(args) => {
+            list(&mut text, args)?;
+            true
+        }
+        EventsCommand::Resolve(args) => resolve(&mut text, args)?,
+    };
     super::print_all(text)?;
-    Ok(if complete { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if has_succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn list(out: &mut String, args: &ListArgs) -> Result<()> {
     let resolver = args.tables.resolver().map_err(BadSettings)?;
     let pattern = args.pattern.as_deref().unwrap_or_default().to_lowercase();
-    let matches = |text: &str| {
-        let text = text.to_lowercase();
-        let after = |rest, part| Some(str::split_once(rest, part)?.1);
-        pattern.split('*').try_fold(text.as_str(), after).is_some()
-    };
-    let listed = resolver.list(&|name, description| matches(name) || matches(description));
+    let listed = resolver.list(&|name, description| {
+        contains_pattern(name, &pattern) || contains_pattern(description, &pattern)
+    });
     let listed = listed.context("--catalog").map_err(BadSettings)?;
     if listed.is_empty() {
         info!("nothing matches `{pattern}`; --catalog adds a vendor's names");
     }
-    if let ReportFormat::Json = args.format {
-        return listed.iter().try_for_each(|entry| Ok(writeln!(out, "{}", json!(entry))?));
+    match args.format {
+        ReportFormat::Json => {
+            for entry in &listed {
+                writeln!(out, "{}", json!(entry))?;
+            }
+        }
+        ReportFormat::Table => {
+            let rows = listed.into_iter().map(list_row).collect();
+            write_table(out, ["NAME", "KIND", "DESCRIPTION"], rows);
+        }
     }
-    let row = |ListedName { name, kind, description, unit, scope, unavailable, .. }| {
-        let kind =
-            if scope == Some(Scope::Package) { format!("package {kind}") } else { kind.into() };
-        let unit = if unit.is_empty() { unit } else { format!(" [{unit}]") };
-        let why = unavailable.map(|why| format!(" (unavailable: {why})")).unwrap_or_default();
-        [name, kind, [description, unit, why].concat().trim().to_owned()]
-    };
-    table(out, ["NAME", "KIND", "DESCRIPTION"], listed.into_iter().map(row).collect());
     Ok(())
+}
+
+/// Whether `text`, in any case, contains `lowercase_pattern`, in which `*` stands for any text.
+fn contains_pattern(text: &str, lowercase_pattern: &str) -> bool {
+    let text = text.to_lowercase();
+    let mut rest = text.as_str();
+    for part in lowercase_pattern.split('*') {
+        let Some((_, after)) = rest.split_once(part) else { return false };
+        rest = after;
+    }
+    true
+}
+
+fn list_row(listed: ListedName) -> [String; 3] {
+    let ListedName { name, kind, mut description, unit, scope, unavailable, .. } = listed;
+    let kind = if scope == Some(Scope::Package) { format!("package {kind}") } else { kind.into() };
+    if !unit.is_empty() {
+        description += &format!(" [{unit}]");
+    }
+    if let Some(why) = unavailable {
+        description += &format!(" (unavailable: {why})");
+    }
+    [name, kind, description.trim().to_owned()]
 }
 
 /// Returns whether every name that the user gave was resolved.
 fn resolve(out: &mut String, args: &ResolveArgs) -> Result<bool> {
     let resolver = args.events.tables.resolver().map_err(BadSettings)?;
     let asked = args.events.request();
-    let (mut events, mut complete) = (Vec::new(), true);
-    let (mut lists, mut metrics) = (Vec::new(), asked.metrics.to_vec());
-    for name in if args.names.is_empty() { asked.events } else { &args.names } {
+    let names = if args.names.is_empty() { asked.events } else { &args.names };
+    let mut events = Vec::new();
+    let mut lists = Vec::new();
+    let mut metrics = asked.metrics.to_vec();
+    let mut is_all_resolved = true;
+    for name in names {
         match resolver.events_of(name) {
             Ok(named) => {
                 events.extend(named.into_iter().map(|event| Event { required: true, ..event }));
-                if resolver.means_metric(name) { &mut metrics } else { &mut lists }
-                    .push(name.clone());
+                if resolver.means_metric(name) {
+                    metrics.push(name.clone());
+                } else {
+                    lists.push(name.clone());
+                }
             }
             Err(err) => {
                 error!("{err:#}");
-                complete = false;
+                is_all_resolved = false;
             }
         }
     }
 
-    let only_names =
-        (!events.is_empty() || !complete) && asked.metrics.is_empty() && asked.presets.is_empty();
-    if args.plan || !only_names {
+    let has_names = !events.is_empty() || !is_all_resolved;
+    let has_only_names = has_names && asked.metrics.is_empty() && asked.presets.is_empty();
+    if args.plan || !has_only_names {
         let request = Request { events: &lists, metrics: &metrics, ..asked };
         let selection = resolver.select(&request).map_err(BadSettings)?;
         for (names, why) in selection.unavailable_metrics() {
@@ -84,68 +117,104 @@ fn resolve(out: &mut String, args: &ResolveArgs) -> Result<bool> {
         }
         events = selection.events;
         if args.plan {
-            plan(out, args, &resolver, &selection.plan)?;
+            write_plan(out, args, &resolver, &selection.plan)?;
         }
     }
     for event in &events {
-        match (&event.unavailable, event.required) {
-            (None, _) => {}
-            (Some(why), true) => error!("cannot count {event}: {why}"),
-            (Some(why), false) => warn!("cannot count {event}: {why}"),
+        let Some(why) = &event.unavailable else { continue };
+        if event.required {
+            error!("cannot count {event}: {why}");
+            is_all_resolved = false;
+        } else {
+            warn!("cannot count {event}: {why}");
         }
-        complete &= event.unavailable.is_none() || !event.required;
     }
     if !args.plan {
-        encodings(out, args.format, &events)?;
+        write_encodings(out, args.format, &events)?;
     }
-    Ok(complete)
+    Ok(is_all_resolved)
 }
 
-fn encodings(out: &mut String, format: ReportFormat, events: &[Event]) -> Result<()> {
+fn write_encodings(out: &mut String, format: ReportFormat, events: &[Event]) -> Result<()> {
     let mut rows = Vec::new();
-    for event @ Event { name, scope, scale, unit, .. } in events {
-        for Counter { pmu, encoding, cpus, .. } in &event.counters {
-            let Encoding { pmu_type, config, exclude } = *encoding;
-            let [config, config1, config2, config3] = config.map(|word| format!("{word:#x}"));
-            let mut line = json!({
-                "event": name, "pmu": pmu, "type": pmu_type, "config": config, "config1": config1,
-                "config2": config2, "scope": scope,
-            });
-            // The rest only where they say something.
-            let modes = json!(exclude);
-            let modes = modes.as_object().into_iter().flatten().filter(|(_, on)| **on == true);
-            let modes: Vec<_> = modes.map(|(mode, _)| mode).collect();
-            let notes = [
-                ("config3", (config3 != "0x0").then(|| json!(config3))),
-                ("exclude", (!modes.is_empty()).then(|| json!(modes))),
-                ("scale", (*scale != 1.0).then(|| json!(scale))),
-                ("unit", (!unit.is_empty()).then(|| json!(unit))),
-                ("cpus", cpus.as_ref().map(|cpus| json!(cpus))),
-            ];
-            let mut noted = Vec::new();
-            for (key, value) in notes.into_iter().filter_map(|(key, value)| Some((key, value?))) {
-                noted.push(format!("{key}={value}").replace(['"', '[', ']'], ""));
-                line[key] = value;
+    for event in events {
+        for counter in &event.counters {
+            let Encoding { pmu_type, config, .. } = counter.encoding;
+            let [config, config1, config2, _] = config.map(|word| format!("{word:#x}"));
+            let optional = optional_fields(event, counter);
+            match format {
+                ReportFormat::Json => {
+                    let mut line = json!({
+                        "event": event.name, "pmu": counter.pmu, "type": pmu_type, "config": config,
+                        "config1": config1, "config2": config2, "scope": event.scope,
+                    });
+                    for (key, value) in optional {
+                        line[key] = value;
+                    }
+                    writeln!(out, "{line}")?;
+                }
+                ReportFormat::Table => {
+                    let scope = json!(event.scope).as_str().unwrap_or_default().to_owned();
+                    let notes: Vec<_> = optional
+                        .iter()
+                        .map(|(key, value)| format!("{key}={value}").replace(['"', '[', ']'], ""))
+                        .collect();
+                    rows.push([
+                        event.name.clone(),
+                        counter.pmu.clone(),
+                        pmu_type.to_string(),
+                        config,
+                        config1,
+                        config2,
+                        scope,
+                        notes.join(" "),
+                    ]);
+                }
             }
-            if let ReportFormat::Json = format {
-                writeln!(out, "{line}")?;
-                continue;
-            }
-            let scope = line["scope"].as_str().unwrap_or_default().to_owned();
-            let (name, pmu, pmu_type) = (name.clone(), pmu.clone(), pmu_type.to_string());
-            rows.push([name, pmu, pmu_type, config, config1, config2, scope, noted.join(" ")]);
         }
     }
-    table(out, ["EVENT", "PMU", "TYPE", "CONFIG", "CONFIG1", "CONFIG2", "SCOPE", ""], rows);
+    write_table(out, ["EVENT", "PMU", "TYPE", "CONFIG", "CONFIG1", "CONFIG2", "SCOPE", ""], rows);
     Ok(())
 }
 
-/// Tries the groups on this host's PMU if it may, and otherwise supposes a small one.
-fn plan(out: &mut String, args: &ResolveArgs, resolver: &Resolver, plan: &Plan) -> Result<()> {
+/// The fields of an encoding that are printed only if they differ from their defaults.
+fn optional_fields(event: &Event, counter: &Counter) -> Vec<(&'static str, Value)> {
+    let Encoding { config: [.., config3], exclude, .. } = counter.encoding;
+    let mut fields = Vec::new();
+    if config3 != 0 {
+        fields.push(("config3", json!(format!("{config3:#x}"))));
+    }
+    let exclude = json!(exclude);
+    let modes = exclude.as_object().into_iter().flatten();
+    let excluded_modes: Vec<_> =
+        modes.filter(|(_, is_excluded)| **is_excluded == true).map(|(mode, _)| mode).collect();
+    if !excluded_modes.is_empty() {
+        fields.push(("exclude", json!(excluded_modes)));
+    }
+    if event.scale != 1.0 {
+        fields.push(("scale", json!(event.scale)));
+    }
+    if !event.unit.is_empty() {
+        fields.push(("unit", json!(event.unit)));
+    }
+    if let Some(cpus) = &counter.cpus {
+        fields.push(("cpus", json!(cpus)));
+    }
+    fields
+}
+
+/// Writes the groups in which the events would be counted. They are tried on this host's PMU if we
+/// may open counters. Otherwise the grouping assumes a small PMU.
+fn write_plan(
+    out: &mut String,
+    args: &ResolveArgs,
+    resolver: &Resolver,
+    plan: &Plan,
+) -> Result<()> {
     let tables = &args.events.tables;
     let is_this_host = tables.sysfs_root == Path::new("/sys") && tables.cpuid.is_none();
     let mut rows = Vec::new();
-    let mut add = |pmu: &str, group: Option<usize>, fit: &str, names: Vec<&str>| {
+    let mut add_group = |pmu: &str, group: Option<usize>, fit: &str, names: Vec<&str>| {
         if let ReportFormat::Json = args.format {
             let line = json!({ "pmu": pmu, "group": group, "fit": fit, "events": names });
             return writeln!(out, "{line}");
@@ -156,58 +225,66 @@ fn plan(out: &mut String, args: &ResolveArgs, resolver: &Resolver, plan: &Plan) 
     };
     for (pmu, cpu) in resolver.machine.kinds_of_core() {
         let tried =
-            is_this_host.then(|| probe::try_groups(plan, &tables.sysfs_root, cpu)).flatten();
+            if is_this_host { probe::try_groups(plan, &tables.sysfs_root, cpu) } else { None };
         let fit = if tried.is_some() { "tried" } else { "assumed" };
         let mut groups = tried.unwrap_or_else(|| plan.guess(cpu));
         for bundle in plan.split_bundles(&groups) {
-            let names = Vec::from_iter(bundle.iter().map(|&c| plan.columns[c].to_string()));
+            let names: Vec<_> =
+                bundle.iter().map(|&column| plan.columns[column].to_string()).collect();
             warn!("CPU {cpu} has too few free counters to count {} together", names.join(", "));
         }
         for &(alias, original) in &plan.aliases {
-            groups.iter_mut().filter(|it| it.contains(&original)).for_each(|it| it.push(alias));
+            for group in &mut groups {
+                if group.contains(&original) {
+                    group.push(alias);
+                }
+            }
         }
-        let placed = groups.concat();
-        let left_out = plan
-            .columns
-            .iter()
-            .enumerate()
-            .filter(|(column, event)| event.on(cpu).is_some() && !placed.contains(column));
-        let left_out: BTreeSet<_> = left_out.map(|(_, event)| event.to_string()).collect();
-        if !left_out.is_empty() {
-            warn!(
-                "CPU {cpu} cannot count {}; `cgmeter doctor` says why",
-                Vec::from_iter(left_out).join(", ")
-            );
-        }
+        warn_of_left_out(plan, cpu, &groups.concat());
         for (number, group) in (1..).zip(groups) {
             let names = group.iter().map(|&column| plan.columns[column].name.as_str());
-            add(pmu, Some(number), fit, names.collect())?;
+            add_group(pmu, Some(number), fit, names.collect())?;
         }
     }
     let polled = plan.columns.iter().filter(|event| event.scope == Scope::Package);
     let polled: Vec<_> = polled.map(|event| event.name.as_str()).collect();
     if !polled.is_empty() {
-        add("package", None, "polled", polled)?;
+        add_group("package", None, "polled", polled)?;
     }
-    table(out, ["PMU", "GROUP", "FIT", "EVENTS"], rows);
+    write_table(out, ["PMU", "GROUP", "FIT", "EVENTS"], rows);
     Ok(())
 }
 
-/// A cell that is wider than most pushes its own row along, and not the whole column.
-fn table<const N: usize>(out: &mut String, headings: [&str; N], rows: Vec<[String; N]>) {
-    const WIDEST: usize = 52;
+/// Warns of the events that are meant for `cpu`, but are in none of its groups.
+fn warn_of_left_out(plan: &Plan, cpu: u32, grouped_columns: &[usize]) {
+    let mut left_out = BTreeSet::new();
+    for (column, event) in plan.columns.iter().enumerate() {
+        if event.on(cpu).is_some() && !grouped_columns.contains(&column) {
+            left_out.insert(event.to_string());
+        }
+    }
+    if !left_out.is_empty() {
+        let names = Vec::from_iter(left_out).join(", ");
+        warn!("CPU {cpu} cannot count {names}; `cgmeter doctor` says why");
+    }
+}
+
+/// Writes aligned columns. A table with no rows gets no headings either.
+fn write_table<const N: usize>(out: &mut String, headings: [&str; N], mut rows: Vec<[String; N]>) {
     if rows.is_empty() {
         return;
     }
-    let rows: Vec<_> = [headings.map(String::from)].into_iter().chain(rows).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    let widths: [_; N] = std::array::from_fn(|column| width(column).unwrap_or(0).min(WIDEST));
+    rows.insert(0, headings.map(String::from));
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        let widest = rows.iter().map(|row| row[column].chars().count()).max();
+        widest.unwrap_or(0).min(MAX_COLUMN_WIDTH)
+    });
     for row in &rows {
-        let cells = row
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{:width$}  ", escape_controls(cell)));
-        *out += cells.collect::<String>().trim_end();
+        let mut line = String::new();
+        for (cell, width) in row.iter().zip(widths) {
+            line += &format!("{:width$}  ", escape_controls(cell));
+        }
+        out.push_str(line.trim_end());
         out.push('\n');
     }
 }

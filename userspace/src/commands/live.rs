@@ -1,4 +1,4 @@
-//! The intervals of a collector of our own, as it measures them.
+//! A [`Store`] that yields the intervals of a collector in this process, as they are measured.
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;

@@ -10,7 +10,7 @@ use clap_complete::Shell;
 use crate::cli::Cli;
 
 pub fn completions(shell: Shell) -> Result<ExitCode> {
-    // Into memory first, as the generator panics on a closed pipe.
+    // The script goes to memory first, because the generator panics on a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "cgmeter", &mut script);
     super::print_all(script)?;
@@ -18,8 +18,8 @@ pub fn completions(shell: Shell) -> Result<ExitCode> {
 }
 
 pub fn manual(dir: &Path) -> Result<ExitCode> {
-    let written =
-        std::fs::create_dir_all(dir).and_then(|()| clap_mangen::generate_to(Cli::command(), dir));
-    written.with_context(|| format!("cannot write to {}", dir.display()))?;
+    let cannot_write = || format!("cannot write to {}", dir.display());
+    std::fs::create_dir_all(dir).with_context(cannot_write)?;
+    clap_mangen::generate_to(Cli::command(), dir).with_context(cannot_write)?;
     Ok(ExitCode::SUCCESS)
 }

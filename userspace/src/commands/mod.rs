@@ -12,10 +12,10 @@ mod progress;
 pub mod report;
 pub mod run;
 pub mod save;
+mod seek;
 pub mod stat;
 mod stat_from;
 pub mod top;
-mod travel;
 pub mod verify;
 pub mod why;
 
@@ -26,33 +26,37 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use self::output::Output;
 
-/// Marks an error as the user's to fix in the settings, which is exit status 2.
+/// An error that the user must fix in the settings. The process exits with status 2.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
 pub struct BadSettings(#[from] pub anyhow::Error);
 
 /// The signals that ask us to stop.
 struct StopSignals {
-    signals: [(Signal, SignalKind); 2],
-    has_come: bool,
+    interrupt: Signal,
+    terminate: Signal,
+    /// Whether `next` has returned a signal.
+    was_received: bool,
 }
 
 impl StopSignals {
-    /// From here on nothing may block for good, or a signal would go unanswered.
+    /// Takes over SIGINT and SIGTERM. After this call nothing may block without a limit, or a
+    /// signal would go unanswered.
     fn listen() -> io::Result<Self> {
         crate::logging::never_block()?;
-        let listen = |kind| io::Result::Ok((signal(kind)?, kind));
-        let signals = [listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?];
-        Ok(Self { signals, has_come: false })
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+            was_received: false,
+        })
     }
 
     async fn next(&mut self) -> SignalKind {
-        let [(first, first_kind), (second, second_kind)] = &mut self.signals;
         let kind = tokio::select! {
-            _ = first.recv() => *first_kind,
-            _ = second.recv() => *second_kind,
+            _ = self.interrupt.recv() => SignalKind::interrupt(),
+            _ = self.terminate.recv() => SignalKind::terminate(),
         };
-        self.has_come = true;
+        self.was_received = true;
         kind
     }
 
@@ -66,11 +70,11 @@ impl StopSignals {
 
 /// Prints the whole output of a command that leaves signals to their default actions.
 fn print_all(text: impl AsRef<[u8]>) -> Result<()> {
-    was_read(io::stdout().write_all(text.as_ref()))
+    ignore_closed_pipe(io::stdout().write_all(text.as_ref()))
 }
 
-/// A closed pipe, as after `| head`, is no error.
-fn was_read(written: io::Result<()>) -> Result<()> {
+/// Passes on the result of a write, except that a closed pipe, as after `| head`, is no error.
+fn ignore_closed_pipe(written: io::Result<()>) -> Result<()> {
     match written {
         Err(err) if err.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result.context("cannot write the output"),

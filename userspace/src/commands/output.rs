@@ -1,5 +1,5 @@
-//! Writes on a thread of its own, so that a reader who has stopped reading holds up neither a
-//! signal nor any other output.
+//! Writes a command's output on a thread of its own, so that a reader who has stopped reading
+//! delays neither the response to a signal nor any other output.
 
 use std::io::{self, Write};
 use std::sync::mpsc;
@@ -9,15 +9,16 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use tokio::sync::watch;
 
-use super::{StopSignals, was_read};
+use super::{StopSignals, ignore_closed_pipe};
 
 /// How long a reader gets to take the rest, once we have been asked to stop.
 const GRACE: Duration = Duration::from_secs(2);
 
 pub struct Output {
     texts: mpsc::Sender<Vec<u8>>,
+    /// How many texts have been queued since the start.
     queued: u64,
-    /// How many have been written. It closes when the writer ends.
+    /// How many texts have been written. The channel closes when the writer thread ends.
     written: watch::Receiver<u64>,
     writer: JoinHandle<io::Result<()>>,
 }
@@ -28,13 +29,15 @@ pub struct Unread;
 
 impl Output {
     pub fn start(mut out: impl Write + Send + 'static) -> io::Result<Self> {
-        let ((texts, queue), (progress, written)) = (mpsc::channel::<Vec<u8>>(), watch::channel(0));
+        let (texts, queue) = mpsc::channel::<Vec<u8>>();
+        let (written_sender, written) = watch::channel(0);
         let write = move || {
-            queue.into_iter().try_for_each(|text| {
-                out.write_all(&text).and_then(|()| out.flush())?;
-                progress.send_modify(|written| *written += 1);
-                Ok(())
-            })
+            for text in queue {
+                out.write_all(&text)?;
+                out.flush()?;
+                written_sender.send_modify(|written| *written += 1);
+            }
+            Ok(())
         };
         let writer = thread::Builder::new().name("output".to_owned()).spawn(write)?;
         Ok(Self { texts, queued: 0, written, writer })
@@ -55,15 +58,15 @@ impl Output {
         self.queued - *self.written.borrow()
     }
 
-    /// Waits until there is no backlog. Returns false if there can be no more writing.
+    /// Waits until there is no backlog. Returns false if the writer thread ended before that.
     pub async fn drained(&mut self) -> bool {
         self.written.wait_for(|written| *written == self.queued).await.is_ok()
     }
 
-    /// Waits for the rest to be written: for as long as that takes, unless we are asked to stop.
+    /// Waits for the backlog to be written. After a stop signal, it waits for at most [`GRACE`].
     pub async fn finish(mut self, signals: &mut StopSignals) -> Result<()> {
         let deadline = async {
-            if !signals.has_come {
+            if !signals.was_received {
                 signals.next().await;
             }
             tokio::time::sleep(GRACE).await;
@@ -73,6 +76,6 @@ impl Output {
             () = deadline => return Err(Unread.into()),
         }
         drop(self.texts);
-        was_read(self.writer.join().map_err(|_| anyhow!("the writer panicked"))?)
+        ignore_closed_pipe(self.writer.join().map_err(|_| anyhow!("the writer panicked"))?)
     }
 }

@@ -3,30 +3,44 @@
 use cgmeter_abi::Budget;
 use cgmeter_model::{Cost, seconds};
 
-/// With fewer full switches than this to go by, those of the trial before are used too.
+/// The fewest switches on the full path from which to take a mean cost. If the observation had
+/// fewer, the switches of the trial before it count too.
 const ENOUGH_SWITCHES: u64 = 100;
 
 pub struct Prediction {
     /// Switches a second, on each CPU.
     rates: Vec<f64>,
+    /// What the kernel's call and the short path add to each switch, if it was measured.
     fixed_ns: Option<u64>,
+    /// The mean cost of a switch on the full path.
     full_ns: u64,
+    /// The mean cost of the hook on wakeups, for each switch.
     wakeup_ns: u64,
+    /// The cost of one reading of the counters.
     read_ns: Option<u64>,
+    /// The overhead budget, as a share of each CPU.
     budget: Option<f64>,
 }
 
 impl Prediction {
-    /// The costs are those at either end of the time in which the rates were seen.
+    /// `before` and `after` are the total costs at the start and the end of the observation that
+    /// gave `rates`. Returns `None` if no switch has taken the full path.
     pub fn new(rates: Vec<f64>, [before, after]: [&Cost; 2], budget: Option<f64>) -> Option<Self> {
-        let new = |field: fn(&Cost) -> u64| field(after) - field(before);
-        let full_ns = match new(|it| it.full_switches) {
-            full @ ENOUGH_SWITCHES.. => new(|it| it.full_ns) / full,
-            _ => after.full_ns.checked_div(after.full_switches)?,
+        let switches = after.switches - before.switches;
+        let full_switches = after.full_switches - before.full_switches;
+        let full_ns = if full_switches >= ENOUGH_SWITCHES {
+            (after.full_ns - before.full_ns) / full_switches
+        } else {
+            after.full_ns.checked_div(after.full_switches)?
         };
-        let wakeup_ns = new(|it| it.wakeup_ns) / new(|it| it.switches).max(1);
-        let (fixed_ns, read_ns) = (after.fixed_ns, after.each_read_ns);
-        Some(Self { rates, fixed_ns, full_ns, wakeup_ns, read_ns, budget })
+        Some(Self {
+            rates,
+            fixed_ns: after.fixed_ns,
+            full_ns,
+            wakeup_ns: (after.wakeup_ns - before.wakeup_ns) / switches.max(1),
+            read_ns: after.each_read_ns,
+            budget,
+        })
     }
 
     /// The share of the switches that would take the full path.
@@ -35,7 +49,7 @@ impl Prediction {
         if covered == 0.0 { 1.0 } else { covered / self.rates.iter().sum::<f64>() }
     }
 
-    pub fn overhead(&self) -> String {
+    pub fn describe_overhead(&self) -> String {
         let rate = self.rates.iter().sum::<f64>() / self.rates.len() as f64;
         let each_ns = (self.fixed_ns.unwrap_or(0) + self.wakeup_ns) as f64
             + self.coverage() * self.full_ns as f64;
@@ -49,10 +63,11 @@ impl Prediction {
         )
     }
 
-    pub fn budget(&self) -> String {
-        let reading = self.read_ns.map(|ns| format!(", at {ns} ns a reading of the counters"));
-        let cost =
-            format!("the full path takes {} ns{}", self.full_ns, reading.unwrap_or_default());
+    pub fn describe_budget(&self) -> String {
+        let mut cost = format!("the full path takes {} ns", self.full_ns);
+        if let Some(read_ns) = self.read_ns {
+            cost += &format!(", at {read_ns} ns a reading of the counters");
+        }
         match self.budget {
             None => format!("{cost}; there is no budget"),
             Some(budget) if self.coverage() < 1.0 => format!(
@@ -69,10 +84,13 @@ impl Prediction {
         }
     }
 
-    /// What `budget` in the BPF programs comes to on a steady CPU.
+    /// The share of the switches that take the full path, on a CPU that switches at a steady
+    /// `rate`. This follows the rules in `ebpf/src/budget.rs`.
     fn coverage_at(&self, rate: f64) -> f64 {
         let Some(budget) = self.budget else { return 1.0 };
+        // The hook on wakeups is paid first, from at most half of the budget.
         let available = budget - (rate * seconds(self.wakeup_ns)).min(budget / 2.0);
+        // How many times over the budget the full path would be, if every switch took it.
         let excess = rate * seconds(self.full_ns) / available;
         if excess <= 1.0 {
             return 1.0;
@@ -95,9 +113,11 @@ mod tests {
     fn each_cpu_has_its_own_budget() {
         assert_eq!(predict(&[19_000.0, 19_000.0], Some(0.01)).coverage(), 1.0);
         assert_eq!(predict(&[200_000.0, 0.0], None).coverage(), 1.0);
-        // Ten times over the budget, of which it then spends a quarter.
-        let stormy = predict(&[200_000.0, 0.0], Some(0.01));
-        assert!(stormy.budget().contains("2.5% of the switches"), "{}", stormy.budget());
-        assert!(stormy.overhead().contains("take 0.525% of it; 40 ns"), "{}", stormy.overhead());
+        // This CPU is ten times over its budget, so it spends only a quarter of the budget.
+        let busy = predict(&[200_000.0, 0.0], Some(0.01));
+        let budget = busy.describe_budget();
+        assert!(budget.contains("2.5% of the switches"), "{budget}");
+        let overhead = busy.describe_overhead();
+        assert!(overhead.contains("take 0.525% of it; 40 ns"), "{overhead}");
     }
 }

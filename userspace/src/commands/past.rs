@@ -1,4 +1,5 @@
-//! What the commands that read the past have in common: from flags to a source and a period in it.
+//! What the commands that read the past share: it turns their flags into an archive and a period,
+//! and reads that period.
 
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -12,51 +13,66 @@ use log::warn;
 use super::BadSettings;
 use super::progress::ProgressBar;
 use crate::cli::{FromArgs, PeriodArgs, TimeArg};
-use crate::view::{continuity, times};
+use crate::view::{continuity, figures, times};
 
-/// Where the package's unit and the chart record.
+/// The folder in which the package's systemd unit and the Helm chart keep their recording.
 const DEFAULT_FOLDER: &str = "/var/lib/cgmeter";
 
-/// How much to take around a time, unless the command or the user says otherwise.
+/// The length of the period around a time, unless the command or the user gives another.
 pub const DEFAULT_LENGTH: Duration = Duration::from_secs(600);
 
 const DAY_NS: u64 = 24 * 3600 * 1_000_000_000;
 
+/// An open archive, with the clock by which times on the command line are read.
 pub struct Past {
     pub location: Location,
     pub archive: Archive,
-    /// What `10m` counts back from. For an agent it goes by that agent's clock.
+    /// The time from which `10m` counts back. For an agent, it is taken from that agent's clock.
     now_unix_ns: u64,
 }
 
-/// `needed_by` is the flag or the command that asks about the past.
+/// The location that `--from` names, or else the default folder if it exists. `needed_by` is the
+/// flag or the command that asks about the past, for the error message.
 pub fn location(args: &FromArgs, needed_by: &str) -> Result<Location> {
-    let default = Path::new(DEFAULT_FOLDER)
-        .symlink_metadata()
-        .is_ok()
-        .then(|| Location::Path(DEFAULT_FOLDER.into()));
-    let advice = || {
-        anyhow!(
-            "{needed_by} needs --from: an agent's address, a recording's folder or a saved file"
-        )
-    };
-    Ok(args.from.clone().or(default).ok_or_else(|| BadSettings(advice()))?)
+    if let Some(location) = &args.from {
+        return Ok(location.clone());
+    }
+    if Path::new(DEFAULT_FOLDER).symlink_metadata().is_ok() {
+        return Ok(Location::Path(DEFAULT_FOLDER.into()));
+    }
+    bail!(BadSettings(anyhow!(
+        "{needed_by} needs --from: an agent's address, a recording's folder or a saved file"
+    )))
 }
 
-/// The first flag that is given.
-pub fn flag_of(PeriodArgs { since, until, .. }: &PeriodArgs) -> &'static str {
-    since.as_ref().map(|_| "--since").or(until.as_ref().map(|_| "--until")).unwrap_or("--at")
+/// The name of the first flag of the period that is given, for an error message.
+pub fn flag_of(period: &PeriodArgs) -> &'static str {
+    if period.since.is_some() {
+        "--since"
+    } else if period.until.is_some() {
+        "--until"
+    } else {
+        "--at"
+    }
 }
 
 pub fn warn_of_gaps(read: &Continuity) {
-    continuity::notes(read).iter().for_each(|note| warn!("{note}"));
+    for note in continuity::notes(read) {
+        warn!("{note}");
+    }
 }
 
-/// A time of day in a saved file is the one nearest to what it holds, however old that is.
+/// Turns `time` into Unix nanoseconds. A time of day means its last occurrence. For a saved file it
+/// means the occurrence nearest to the file's contents, however old they are.
 pub fn resolve(archive: &Archive, time: &TimeArg, now_unix_ns: u64) -> Result<u64> {
-    let period = archive.extent.period;
-    let nearest = period.end_unix_ns.saturating_add(DAY_NS.saturating_sub(period.ns()) / 2);
-    time.resolve(now_unix_ns, if archive.is_saved_file() { nearest } else { now_unix_ns })
+    let latest_unix_ns = if archive.is_saved_file() {
+        // This is the end of a day that has the file's period in its middle.
+        let period = archive.extent.period;
+        period.end_unix_ns.saturating_add(DAY_NS.saturating_sub(period.ns()) / 2)
+    } else {
+        now_unix_ns
+    };
+    time.resolve(now_unix_ns, latest_unix_ns)
 }
 
 pub fn now_unix_ns() -> u64 {
@@ -74,24 +90,26 @@ impl Past {
     }
 
     pub fn time(&self, time: &TimeArg) -> Result<u64> {
-        // The interval in progress has the agent's present.
-        let is_ago = matches!(time, TimeArg::Ago(_));
-        let now_unix_ns = self.now_unix_ns + if is_ago { 0 } else { self.archive.extent.last.ns() };
+        // An agent's present lies in the interval in progress, so a time of day may be up to one
+        // interval after `now_unix_ns`.
+        let now_unix_ns = match time {
+            TimeArg::Ago(_) => self.now_unix_ns,
+            _ => self.now_unix_ns + self.archive.extent.last.ns(),
+        };
         Ok(resolve(&self.archive, time, now_unix_ns).map_err(BadSettings)?)
     }
 
-    /// `length` stands in for an end that is not given. With neither end, it is the last of that length.
+    /// The period that the flags ask for. If they give only one end, `length` sets the other. If
+    /// they give neither, the period is the archive's last `length`.
     pub fn period(&self, args: &PeriodArgs, length: Option<Duration>) -> Result<Period> {
         let length_ns = length.map(|length| length.as_nanos() as u64);
         if let Some(at) = &args.at {
-            return Ok(Period::around(
-                self.time(at)?,
-                length_ns.unwrap_or(DEFAULT_LENGTH.as_nanos() as u64),
-            ));
+            let length_ns = length_ns.unwrap_or(DEFAULT_LENGTH.as_nanos() as u64);
+            return Ok(Period::around(self.time(at)?, length_ns));
         }
         let since = args.since.as_ref().map(|since| self.time(since)).transpose()?;
         let until = match (&args.until, since) {
-            // It is the next such time of day.
+            // A time of day in `--until` means its first occurrence after `--since`.
             (Some(until @ TimeArg::OfDay(..)), Some(since)) => {
                 Some(until.resolve(0, since + DAY_NS - 1).map_err(BadSettings)?)
             }
@@ -106,7 +124,8 @@ impl Past {
         };
         Ok(match (since, until, length_ns) {
             (Some(since), Some(until), _) if until <= since => {
-                let (since, until) = (times::moment(since), times::moment(until));
+                let since = times::moment(since);
+                let until = times::moment(until);
                 bail!(BadSettings(anyhow!("--until ({until}) is not after --since ({since})")))
             }
             (Some(since), Some(until), _) => Period::new(since, until),
@@ -128,6 +147,7 @@ impl Past {
         self.read_while(period, true, take).await
     }
 
+    /// Like [`Self::read`], but `take` may fail or end the read early.
     pub async fn read_while(
         &self,
         period: Period,
@@ -135,41 +155,41 @@ impl Past {
         mut take: impl FnMut(Interval) -> Result<ControlFlow<()>>,
     ) -> Result<Continuity> {
         let expected = period.intersection(self.archive.extent.period);
-        let mut bar =
-            ProgressBar::new(format!("reading {}", crate::view::figures::duration(expected.ns())));
+        let mut bar = ProgressBar::new(format!("reading {}", figures::duration(expected.ns())));
         let read = self.archive.read(period, |interval| {
             if shows_progress {
-                bar.show(
-                    Period::new(expected.start_unix_ns, interval.end_unix_ns()).ns(),
-                    expected.ns(),
-                );
+                let done = Period::new(expected.start_unix_ns, interval.end_unix_ns());
+                bar.show(done.ns(), expected.ns());
             }
             take(interval)
         });
         let read = read.await?;
-        ensure!(read.read.is_some(), self.no_data(&read));
+        ensure!(read.read.is_some(), self.no_data_message(&read));
         Ok(read)
     }
 
-    fn no_data(&self, read @ Continuity { asked, .. }: &Continuity) -> String {
-        let when = match (
-            asked.start_unix_ns,
-            asked.end_unix_ns == Period::ALL.end_unix_ns || asked.ns() == 0,
-        ) {
-            (0, true) => "that can be read".to_owned(),
-            (0, false) => format!("before {}", times::moment(asked.end_unix_ns)),
-            (start, true) => format!("after {}", times::moment(start)),
-            (_, false) => format!("from {}", times::period(*asked)),
+    fn no_data_message(&self, read: &Continuity) -> String {
+        let asked = read.asked;
+        let has_start = asked.start_unix_ns != 0;
+        let has_end = asked.end_unix_ns != Period::ALL.end_unix_ns && asked.ns() != 0;
+        let when = match (has_start, has_end) {
+            (false, false) => "that can be read".to_owned(),
+            (false, true) => format!("before {}", times::moment(asked.end_unix_ns)),
+            (true, false) => format!("after {}", times::moment(asked.start_unix_ns)),
+            (true, true) => format!("from {}", times::period(asked)),
         };
-        let faults = continuity::notes(&Continuity { gaps: Vec::new(), ..read.clone() });
-        let faults = String::from_iter(faults.iter().map(|note| format!("\n{note}")));
-        let (location, extent) = (&self.location, times::period(self.archive.extent.period));
-        format!("{location} has no data {when}; its first and last are from {extent}{faults}")
+        // The message itself reports the gap, so only the other notes are added.
+        let notes = continuity::notes(&Continuity { gaps: Vec::new(), ..read.clone() });
+        let notes: String = notes.iter().map(|note| format!("\n{note}")).collect();
+        let location = &self.location;
+        let extent = times::period(self.archive.extent.period);
+        format!("{location} has no data {when}; its first and last are from {extent}{notes}")
     }
 
     /// Fails if writing `output` would destroy what is being read.
     pub fn check_output(&self, output: &Path) -> Result<()> {
-        if let (Location::Path(source), Ok(output)) = (&self.location, output.canonicalize())
+        if let Location::Path(source) = &self.location
+            && let Ok(output) = output.canonicalize()
             && output.starts_with(source.canonicalize()?)
         {
             bail!(BadSettings(anyhow!(

@@ -23,23 +23,27 @@ use crate::serve::Server;
 use crate::view::{Format, Printer};
 
 /// How many tables may wait for a reader who is behind. Any more are dropped.
-const BACKLOG: u64 = 4;
+const MAX_QUEUED_TABLES: u64 = 4;
 
-/// The table of each interval, on standard output.
+/// The room that a ledger keeps beyond `--max-workloads`, for `idle`, `unattributed` and `overflow`.
+const SPECIAL_WORKLOADS: usize = 3;
+
+/// Prints each interval's table on standard output.
 struct Console {
     printer: Printer,
     output: Output,
-    dropped: u64,
+    dropped_tables: u64,
 }
 
 pub async fn run(args: &RunArgs) -> Result<ExitCode> {
     let mut signals = StopSignals::listen()?;
-    // To make a huge page of our heap, khugepaged would interrupt every CPU. A seccomp filter may
-    // refuse this, which does no other harm.
+    // khugepaged would interrupt every CPU to collapse our heap into a huge page. A seccomp filter
+    // may refuse this call, and the agent works all the same.
     let _ = rustix::thread::disable_transparent_huge_pages(true);
     let mut settings =
         args.measure.settings(&args.wait_buckets, args.min_lifetime).map_err(BadSettings)?;
-    (settings.sources.interval, settings.reports_cost) = (Some(args.interval), true);
+    settings.sources.interval = Some(args.interval);
+    settings.reports_cost = true;
     let node = args.otlp.node();
     Arc::make_mut(&mut settings.schema).node_name = Some(node.name.clone());
     let encoder = Arc::new(Encoder {
@@ -50,17 +54,18 @@ pub async fn run(args: &RunArgs) -> Result<ExitCode> {
         disabled: GlobSet::new(&args.disable_metric)?,
         culprits: args.measure.culprits.into(),
     });
-    // Room for every live workload, and as many that have ended and have yet to be sent.
-    let backlog = 2 * settings.policy.max_workloads + 3;
-    let pusher = pusher(args, &encoder, backlog).map_err(BadSettings)?.map(Rc::new);
-    // Past `ulimit -f`, a write must fail and not end the agent.
+    // A ledger has room for every live workload, and for as many that have ended and are not yet
+    // sent.
+    let ledger_capacity = 2 * settings.policy.max_workloads + SPECIAL_WORKLOADS;
+    let pusher = make_pusher(args, &encoder, ledger_capacity).map_err(BadSettings)?.map(Rc::new);
+    // With SIGXFSZ handled, a write past `ulimit -f` fails and does not end the agent.
     let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
     let mut recorder = args.recording.settings().map(Recorder::start).transpose()?;
     let server = match args.address() {
         Some(address) => {
             let recording = args.recording.record.as_deref().map(Recording::at);
             let server = Server::new(
-                Exposition::new(encoder, backlog),
+                Exposition::new(encoder, ledger_capacity),
                 pusher.clone(),
                 recording,
                 args.interval,
@@ -69,72 +74,89 @@ pub async fn run(args: &RunArgs) -> Result<ExitCode> {
         }
         None => None,
     };
-    let by_default =
+    let has_no_destination =
         args.otlp.exporter.is_empty() && pusher.is_none() && server.is_none() && recorder.is_none();
-    let prints = by_default || args.otlp.exporter.contains(&Exporter::Console);
-    let printer = prints.then(|| Printer::new(Format::Table, args.measure.culprits.into()));
-    let mut console = printer.map(Console::start).transpose()?;
+    let mut console = if has_no_destination || args.otlp.exporter.contains(&Exporter::Console) {
+        Some(Console::start(Printer::new(Format::Table, args.measure.culprits.into()))?)
+    } else {
+        None
+    };
 
     let schedule = Schedule { interval: Some(args.interval), duration: args.duration };
     let running = Running::spawn(Collector::start(settings)?, schedule)?;
-    if by_default {
+    if has_no_destination {
         info!(
             "printing tables; to export, pass --otlp-endpoint http://HOST:4318 or --listen :9464"
         );
     }
-    let mut blocks = (server.is_some() || recorder.is_some()).then(BlockEncoder::default);
-    let take = |mut interval: Interval| {
-        let dropped_tables = console.as_ref().map_or(0, |console| console.dropped);
+    let mut block_encoder = (server.is_some() || recorder.is_some()).then(BlockEncoder::default);
+    let export = |mut interval: Interval| {
+        let dropped_tables = console.as_ref().map_or(0, |console| console.dropped_tables);
         let dropped = dropped_tables + logging::dropped_lines();
         interval.health.drops.insert("output_blocked".to_owned(), dropped);
         interval.health.recording = recorder.as_ref().map(Recorder::health);
-        if let Some(block) = blocks.as_mut().map(|blocks| blocks.encode(&interval)) {
-            server.iter().for_each(|server| server.absorb(&interval, &block));
+        if let Some(block_encoder) = &mut block_encoder {
+            let block = block_encoder.encode(&interval);
+            if let Some(server) = &server {
+                server.absorb(&interval, &block);
+            }
             if let Some(recorder) = &mut recorder {
                 recorder.push(block);
             }
         }
-        pusher.iter().for_each(|pusher| pusher.absorb(&interval));
-        console.as_mut().map_or(Ok(true), |console| console.print(&interval))
+        if let Some(pusher) = &pusher {
+            pusher.absorb(&interval);
+        }
+        match &mut console {
+            Some(console) => console.print(&interval),
+            None => Ok(true),
+        }
     };
     let exported = match &pusher {
-        Some(pusher) => push(running, &mut signals, take, pusher).await,
-        None => consume(running, &mut signals, take).await,
+        Some(pusher) => consume_and_push(running, &mut signals, export, pusher).await,
+        None => consume(running, &mut signals, export).await,
     };
-    recorder.into_iter().for_each(Recorder::finish);
+    if let Some(recorder) = recorder {
+        recorder.finish();
+    }
     if let Some(console) = console {
         match console.output.finish(&mut signals).await {
             Err(err) if err.is::<Unread>() => warn!("{err}"),
             printed => printed?,
         }
     }
-    exported.map(|()| ExitCode::SUCCESS)
+    exported?;
+    Ok(ExitCode::SUCCESS)
 }
 
 impl Console {
     fn start(printer: Printer) -> Result<Self> {
-        Ok(Self { printer, output: Output::start(std::io::stdout())?, dropped: 0 })
+        Ok(Self { printer, output: Output::start(std::io::stdout())?, dropped_tables: 0 })
     }
 
     /// Returns whether anyone may still be reading.
     fn print(&mut self, interval: &Interval) -> Result<bool> {
-        if self.output.backlog() < BACKLOG {
+        if self.output.backlog() < MAX_QUEUED_TABLES {
             return Ok(self.output.write(self.printer.render(interval)?));
         }
-        if self.dropped == 0 {
+        if self.dropped_tables == 0 {
             warn!("standard output is not being read; dropping tables until it is");
         }
-        self.dropped += 1;
+        self.dropped_tables += 1;
         Ok(self.output.is_open())
     }
 }
 
-fn pusher(args: &RunArgs, encoder: &Arc<Encoder>, backlog: usize) -> Result<Option<Pusher>> {
+/// Returns `None` if there is no OTLP destination.
+fn make_pusher(
+    args: &RunArgs,
+    encoder: &Arc<Encoder>,
+    ledger_capacity: usize,
+) -> Result<Option<Pusher>> {
     let Some(destination) = args.otlp.destination()? else { return Ok(None) };
-    let pusher = Pusher::new(destination, encoder.clone(), args.interval, backlog);
-    pusher
-        .map(Some)
-        .context("the OTLP certificates (--otlp-certificate, --otlp-client-key) are unusable")
+    let pusher = Pusher::new(destination, encoder.clone(), args.interval, ledger_capacity)
+        .context("the OTLP certificates (--otlp-certificate, --otlp-client-key) are unusable")?;
+    Ok(Some(pusher))
 }
 
 fn listen(address: SocketAddr, server: Server) -> Result<Rc<Server>> {
@@ -156,15 +178,19 @@ async fn consume(
         tokio::select! {
             _ = signals.next() => running.stop(),
             interval = running.intervals.recv() => {
-                if !interval.map_or(Ok(false), &mut take)? {
-                    return running.join();
+                let Some(interval) = interval else { break };
+                let wants_more = take(interval)?;
+                if !wants_more {
+                    break;
                 }
             }
         }
     }
+    running.join()
 }
 
-async fn push(
+/// Runs [`consume`] while `pusher` delivers, and then waits for the last figures to be delivered.
+async fn consume_and_push(
     running: Running,
     signals: &mut StopSignals,
     take: impl FnMut(Interval) -> Result<bool>,

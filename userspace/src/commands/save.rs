@@ -1,4 +1,4 @@
-//! `cgmeter save`: cuts a period into one file.
+//! `cgmeter save`: copies a period of the past into one file.
 
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -14,16 +14,17 @@ use super::past::{self, Past};
 use crate::cli::ExtractArgs;
 use crate::view::{figures, times};
 
-/// How many intervals go in one commit.
-const BATCH: usize = 256;
+/// How many intervals are written in one SQLite transaction, which spreads the cost of a commit.
+const INTERVALS_PER_COMMIT: usize = 256;
 
 pub async fn save(args: &ExtractArgs) -> Result<ExitCode> {
     let past = Past::open(past::location(&args.source, "`save`")?).await?;
-    let (period, output) = (past.period(&args.period, args.duration)?, &args.output);
+    let period = past.period(&args.period, args.duration)?;
+    let output = &args.output;
     past.check_output(output)?;
     let cannot_write = || format!("cannot write to {}", output.display());
     ensure!(!output.exists() || output.is_file(), "{}: it is not a regular file", cannot_write());
-    // An earlier file of that name stays until this one is whole.
+    // An earlier file of that name stays until the new one is complete.
     let folder = std::path::absolute(output)?.with_file_name("");
     let partial = tempfile::NamedTempFile::new_in(folder).with_context(cannot_write)?;
     let mut signals = StopSignals::listen()?;
@@ -39,16 +40,18 @@ pub async fn save(args: &ExtractArgs) -> Result<ExitCode> {
 }
 
 async fn copy(past: &Past, period: Period, path: &Path) -> Result<Continuity> {
-    let (mut file, mut encoder, mut blocks) =
-        (FileWriter::open(path)?, BlockEncoder::default(), Vec::new());
+    let mut file = FileWriter::open(path)?;
+    let mut encoder = BlockEncoder::default();
+    let mut blocks = Vec::new();
     let mut append = |blocks: Vec<_>| file.append(&blocks).context("cannot write the file");
     let read = past.read_while(period, true, |interval| {
         blocks.push(encoder.encode(&interval));
-        if blocks.len() == BATCH {
+        if blocks.len() == INTERVALS_PER_COMMIT {
             append(std::mem::take(&mut blocks))?;
         }
         Ok(ControlFlow::Continue(()))
     });
     let read = read.await?;
-    append(blocks).map(|()| read)
+    append(blocks)?;
+    Ok(read)
 }

@@ -20,6 +20,13 @@ use crate::cli::StatArgs;
 use crate::view::Printer;
 use crate::view::profile::{Profile, Setup};
 
+/// The exit statuses that a shell gives for a command that it cannot execute, or cannot find.
+const STATUS_CANNOT_EXECUTE: u8 = 126;
+const STATUS_NOT_FOUND: u8 = 127;
+
+/// For a command that a signal ended, a shell gives this status plus the signal's number.
+const STATUS_SIGNAL_BASE: i32 = 128;
+
 pub async fn stat(args: &StatArgs) -> Result<ExitCode> {
     if args.source.from.is_some() || args.period.is_given() {
         return super::stat_from::stat(args).await;
@@ -30,17 +37,22 @@ pub async fn stat(args: &StatArgs) -> Result<ExitCode> {
     settings.sources.interval = args.interval;
     let profile = extras.map(|extras| Profile::new(&settings.schema, &settings.selection, extras));
     let collector = Collector::start(settings)?;
-    // Only now, so that a run that cannot start leaves the last one's file alone.
+    // The file is created only now, so that a run that cannot start keeps the last run's file.
     let mut output = match &args.output {
-        Some(path) => Output::start(
-            File::create(path).with_context(|| format!("cannot write to {}", path.display()))?,
-        ),
-        None => Output::start(io::stdout()),
-    }?;
+        Some(path) => {
+            let file = File::create(path)
+                .with_context(|| format!("cannot write to {}", path.display()))?;
+            Output::start(file)?
+        }
+        None => Output::start(io::stdout())?,
+    };
     let mut printer = Printer::new(args.format, args.measure.culprits.into());
     let schedule = Schedule { interval: args.interval, duration: args.duration };
-    if let (Some(profile), Some(path)) = (&profile, &args.output) {
-        let (cpus, groups) = (collector.probe.cpu_count(), collector.probe.rotation_len());
+    if let Some(profile) = &profile
+        && let Some(path) = &args.output
+    {
+        let cpus = collector.probe.cpu_count();
+        let groups = collector.probe.rotation_len();
         let rotation = (groups, mean_turn(schedule, groups).max(collector.probe.shortest_turn()));
         profile.describe(path, &Setup { interval: args.interval, cpus, rotation })?;
     }
@@ -51,43 +63,56 @@ pub async fn stat(args: &StatArgs) -> Result<ExitCode> {
         Ok(child) => child,
         Err(code) => return Ok(code),
     };
-    let (mut status, mut collecting) = (None, true);
-    while collecting || child.is_some() {
-        // While the reader is behind, the interval runs on. At the end, the rest is queued.
-        let is_ending = signals.has_come && child.is_none();
-        let next = async {
-            let is_read = is_ending || output.drained().await;
-            if is_read { running.intervals.recv().await } else { None }
+    let mut status = None;
+    let mut is_collecting = true;
+    while is_collecting || child.is_some() {
+        // While the reader is behind, no interval is taken, so the one in progress grows longer.
+        // Once we are stopping, the remaining intervals are queued without waiting for the reader.
+        let is_stopping = signals.was_received && child.is_none();
+        let next_interval = async {
+            let can_write = is_stopping || output.drained().await;
+            if can_write { running.intervals.recv().await } else { None }
         };
         tokio::select! {
             kind = signals.next() => match &child {
-                // Ctrl-C has reached the command too. Its end is ours.
                 Some(child) if kind == SignalKind::terminate() => terminate(child),
+                // Ctrl-C has reached the command too. We stop when the command ends.
                 Some(_) => {}
                 None => running.stop(),
             },
             Some(ended) = wait(&mut child) => {
-                (status, child) = (Some(ended?), None);
+                status = Some(ended?);
+                child = None;
                 running.stop();
             }
-            interval = next, if collecting => match interval {
-                Some(interval) if output.write(printer.render(&interval)?) => {}
-                _ => collecting = false,
-            },
+            interval = next_interval, if is_collecting => {
+                is_collecting = match interval {
+                    Some(interval) => output.write(printer.render(&interval)?),
+                    None => false,
+                };
+            }
         }
     }
     let collected = running.join();
-    output.finish(&mut signals).await.and(collected)?;
+    output.finish(&mut signals).await?;
+    collected?;
     Ok(status.map_or(ExitCode::SUCCESS, exit_code))
 }
 
-/// On failure, gives the status that a shell would.
+/// Starts the command, if there is one. The error is the status that a shell would give.
 fn spawn(command: &[OsString]) -> Result<Option<Child>, ExitCode> {
     let Some((program, args)) = command.split_first() else { return Ok(None) };
-    Command::new(program).args(args).spawn().map(Some).map_err(|err| {
-        error!("cannot run {}: {err}", program.display());
-        ExitCode::from(if err.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
-    })
+    match Command::new(program).args(args).spawn() {
+        Ok(child) => Ok(Some(child)),
+        Err(err) => {
+            error!("cannot run {}: {err}", program.display());
+            let status = match err.kind() {
+                io::ErrorKind::NotFound => STATUS_NOT_FOUND,
+                _ => STATUS_CANNOT_EXECUTE,
+            };
+            Err(ExitCode::from(status))
+        }
+    }
 }
 
 async fn wait(child: &mut Option<Child>) -> Option<io::Result<ExitStatus>> {
@@ -96,11 +121,15 @@ async fn wait(child: &mut Option<Child>) -> Option<io::Result<ExitStatus>> {
 
 fn terminate(child: &Child) {
     if let Some(pid) = child.id().and_then(|pid| Pid::from_raw(pid.cast_signed())) {
-        // It fails only if the command has just ended.
+        // The call fails only if the command has just ended.
         let _ = kill_process(pid, Signal::TERM);
     }
 }
 
 fn exit_code(status: ExitStatus) -> ExitCode {
-    ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+    match (status.code(), status.signal()) {
+        (Some(code), _) => ExitCode::from(code as u8),
+        (None, Some(signal)) => ExitCode::from((STATUS_SIGNAL_BASE + signal) as u8),
+        (None, None) => ExitCode::FAILURE,
+    }
 }

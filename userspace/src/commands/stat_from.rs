@@ -1,4 +1,4 @@
-//! `cgmeter stat --from`: the same output, of the past.
+//! `cgmeter stat --from`: prints the figures of `stat` for a period in the past.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use cgmeter_model::{Interval, IntervalTotal, Schema};
 
 use super::past::{self, Past};
-use super::{BadSettings, was_read};
+use super::{BadSettings, ignore_closed_pipe};
 use crate::cli::StatArgs;
 use crate::view::{Printer, times};
 
@@ -20,7 +20,8 @@ struct Totals<'a> {
     args: &'a StatArgs,
     total: IntervalTotal,
     printer: Printer,
-    /// The first schema, and the output, which is made only once there is something for it.
+    /// The first sum's schema, and the output. The output is opened only when there is a sum to
+    /// print.
     output: Option<(Arc<Schema>, Box<dyn Write>)>,
 }
 
@@ -31,13 +32,17 @@ pub async fn stat(args: &StatArgs) -> Result<ExitCode> {
         )));
     }
     let past = Past::open(past::location(&args.source, past::flag_of(&args.period))?).await?;
-    args.output.iter().try_for_each(|output| past.check_output(output))?;
+    if let Some(output) = &args.output {
+        past.check_output(output)?;
+    }
     let printer = Printer::new(args.format, args.measure.culprits.into());
     let mut totals = Totals { args, total: IntervalTotal::default(), printer, output: None };
-    let is_quiet = args.output.is_some() || args.interval.is_none() || !io::stdout().is_terminal();
-    let read = past
-        .read_while(past.period(&args.period, args.duration)?, is_quiet, |it| totals.add(it))
-        .await?;
+    // A progress bar would be mixed up with sums that are printed to the terminal during the read.
+    let prints_to_terminal =
+        args.output.is_none() && args.interval.is_some() && io::stdout().is_terminal();
+    let period = past.period(&args.period, args.duration)?;
+    let read =
+        past.read_while(period, !prints_to_terminal, |interval| totals.add(interval)).await?;
     if totals.print()?.is_continue() {
         past::warn_of_gaps(&read);
     }
@@ -45,33 +50,36 @@ pub async fn stat(args: &StatArgs) -> Result<ExitCode> {
 }
 
 impl Totals<'_> {
-    /// A sum spans no change of events or buckets, and with `--interval` no restart.
+    /// Adds `interval`, after printing the sum so far if the interval belongs to the next one.
     fn add(&mut self, interval: Interval) -> Result<ControlFlow<()>> {
-        let length = Duration::from_nanos(self.total.length_ns() + interval.span.ns() / 2);
-        let is_due = |last: &Interval| {
-            !last.has_schema_of(&interval)
-                || self
-                    .args
-                    .interval
-                    .is_some_and(|wanted| length > wanted || last.clock != interval.clock)
-        };
-        let flow = if self.total.last().is_some_and(is_due) {
-            self.print()?
-        } else {
-            ControlFlow::Continue(())
-        };
+        let flow =
+            if self.starts_new_sum(&interval) { self.print()? } else { ControlFlow::Continue(()) };
         self.total.add(interval);
         Ok(flow)
     }
 
-    /// It breaks if nobody is reading.
+    /// A sum ends where the events or the buckets change. With `--interval`, it also ends at that
+    /// length, and where the agent was restarted.
+    fn starts_new_sum(&self, interval: &Interval) -> bool {
+        let Some(last) = self.total.last() else { return false };
+        if !last.has_schema_of(interval) {
+            return true;
+        }
+        let Some(wanted_length) = self.args.interval else { return false };
+        // An interval belongs to the sum in which its middle falls.
+        let length_to_middle =
+            Duration::from_nanos(self.total.length_ns() + interval.span.ns() / 2);
+        length_to_middle > wanted_length || last.clock != interval.clock
+    }
+
+    /// Prints the sum so far, and starts a new one. Returns `Break` if nobody is reading.
     fn print(&mut self) -> Result<ControlFlow<()>> {
         let Some(total) = std::mem::take(&mut self.total).finish() else {
             return Ok(ControlFlow::Continue(()));
         };
         let (first_schema, output) = match &mut self.output {
             Some(output) => output,
-            none => none.insert((total.schema.clone(), open(self.args)?)),
+            unopened => unopened.insert((total.schema.clone(), open_output(self.args)?)),
         };
         ensure!(
             self.printer.can_join(first_schema, &total.schema),
@@ -81,12 +89,12 @@ impl Totals<'_> {
         );
         match output.write_all(&self.printer.render(&total)?) {
             Ok(()) => Ok(ControlFlow::Continue(())),
-            failed => was_read(failed).map(ControlFlow::Break),
+            failed => ignore_closed_pipe(failed).map(ControlFlow::Break),
         }
     }
 }
 
-fn open(args: &StatArgs) -> Result<Box<dyn Write>> {
+fn open_output(args: &StatArgs) -> Result<Box<dyn Write>> {
     Ok(match &args.output {
         Some(path) => Box::new(
             File::create(path).with_context(|| format!("cannot write to {}", path.display()))?,

@@ -19,23 +19,28 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 use super::live::Live;
-use super::{BadSettings, StopSignals, past, travel};
+use super::{BadSettings, StopSignals, past, seek};
 use crate::cli::{TimeArg, TopArgs};
 use crate::view::top::{App, Arrival};
 
 /// How much history to start the sparklines with.
 const BACKFILL: Duration = Duration::from_secs(120);
 
-/// Where the intervals come from, and where their past is.
+/// How many terminal events may wait to be handled, before the thread that reads them blocks.
+const MAX_QUEUED_EVENTS: usize = 64;
+
+/// The source of new intervals, and of past ones.
 struct Feed {
     store: Box<dyn Store>,
+    /// The agent or the recording that is followed. It is `None` if this process measures.
     location: Option<Location>,
-    /// What we have measured ourselves.
+    /// The intervals that this process has measured.
     history: Rc<RefCell<History>>,
-    blocks: BlockEncoder,
+    block_encoder: BlockEncoder,
 }
 
-type Journey = Pin<Box<dyn Future<Output = Result<Arrival>>>>;
+/// A search in progress for the interval that the user asked to go to.
+type Seek = Pin<Box<dyn Future<Output = Result<Arrival>>>>;
 
 pub async fn top(args: &TopArgs) -> Result<ExitCode> {
     if !io::stdout().is_terminal() {
@@ -49,25 +54,34 @@ pub async fn top(args: &TopArgs) -> Result<ExitCode> {
         (None, Some(TimeArg::Ago(since))) => (HISTORY_LENGTH.min(*since), None),
         (at, since) => (BACKFILL, at.as_ref().or(since.as_ref())),
     };
-    let flag = args.at.as_ref().map(|_| "--at").or(args.since.as_ref().map(|_| "--since"));
-    let location = flag.map(|flag| past::location(&args.source.past, flag)).transpose()?;
-    let mut feed = Feed::start(args, location.or(args.source.past.from.clone()), backfill).await?;
+    let location = if args.at.is_some() {
+        Some(past::location(&args.source.past, "--at")?)
+    } else if args.since.is_some() {
+        Some(past::location(&args.source.past, "--since")?)
+    } else {
+        args.source.past.from.clone()
+    };
+    let mut feed = Feed::start(args, location, backfill).await?;
     let arrival = match start {
-        Some(time) => Some(travel::to_time(&feed.archive().await?, time).await?),
+        Some(time) => Some(seek::to_time(&feed.archive().await?, time).await?),
         None => None,
     };
     let colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let mut app = App::new(feed.location.as_ref().map(Location::to_string), colour);
-    arrival.into_iter().for_each(|arrival| app.start_at(arrival));
+    if let Some(arrival) = arrival {
+        app.start_at(arrival);
+    }
     let signals = StopSignals::listen()?;
-    // This also makes a panic restore the terminal.
+    // `try_init` also makes a panic restore the terminal.
     let shown = match ratatui::try_init() {
         Ok(mut terminal) => show(&mut terminal, app, &mut feed, signals).await,
         Err(err) => Err(err.into()),
     };
-    // It fails only if the terminal is gone.
+    // Restoring fails only if the terminal is gone.
     let _ = ratatui::try_restore();
-    feed.store.finish().and(shown).map(|()| ExitCode::SUCCESS)
+    feed.store.finish()?;
+    shown?;
+    Ok(ExitCode::SUCCESS)
 }
 
 impl Feed {
@@ -76,8 +90,8 @@ impl Feed {
             Some(Location::Agent(url)) => RemoteAgent::new(url)?.follow(backfill).await?,
             Some(location @ Location::Path(path)) => {
                 let end_unix_ns = Archive::open(location).await?.extent.last.end_unix_ns;
-                Recording::at(path)
-                    .follow(end_unix_ns.saturating_sub(backfill.as_nanos() as u64 + 1))?
+                let start_unix_ns = end_unix_ns.saturating_sub(backfill.as_nanos() as u64 + 1);
+                Recording::at(path).follow(start_unix_ns)?
             }
             None => {
                 let schedule = Schedule { interval: Some(args.interval), duration: None };
@@ -87,12 +101,13 @@ impl Feed {
                 Box::new(Live(Running::spawn(Collector::start(settings)?, schedule)?))
             }
         };
-        Ok(Self { store, location, history: Rc::default(), blocks: BlockEncoder::default() })
+        Ok(Self { store, location, history: Rc::default(), block_encoder: BlockEncoder::default() })
     }
 
-    /// It is opened anew each time, as it grows.
+    /// Opens the archive anew on each call, because it keeps growing.
     fn archive(&self) -> impl Future<Output = Result<Archive>> + use<> {
-        let (location, history) = (self.location.clone(), self.history.clone());
+        let location = self.location.clone();
+        let history = self.history.clone();
         async move {
             match location {
                 Some(location) => Archive::open(&location).await,
@@ -108,18 +123,17 @@ async fn show(
     feed: &mut Feed,
     mut signals: StopSignals,
 ) -> Result<()> {
-    let (mut hangup, mut quit) = (signal(SignalKind::hangup())?, signal(SignalKind::quit())?);
-    let (sender, mut events) = mpsc::channel(64);
-    thread::spawn(
-        move || while event::read().is_ok_and(|event| sender.blocking_send(event).is_ok()) {},
-    );
-    let mut journey = None::<Journey>;
+    let mut hangup = signal(SignalKind::hangup())?;
+    let mut quit = signal(SignalKind::quit())?;
+    let mut events = read_terminal_events();
+    let mut seeking: Option<Seek> = None;
     while !app.has_quit() {
-        journey = journey.filter(|_| app.is_travelling());
+        if !app.is_travelling() {
+            seeking = None;
+        }
         if let Some((shown, to)) = app.depart() {
             let archive = feed.archive();
-            journey =
-                Some(Box::pin(async move { travel::travel(&archive.await?, shown, to).await }));
+            seeking = Some(Box::pin(async move { seek::seek(&archive.await?, shown, to).await }));
         }
         // Keys that are held down must not queue up behind the drawing.
         if events.is_empty() {
@@ -134,15 +148,28 @@ async fn show(
                 Some(_) => {}
                 None => break,
             },
-            Some(arrival) = async { Some(journey.as_mut()?.await) } => app.arrive(arrival),
+            Some(arrival) = async { Some(seeking.as_mut()?.await) } => app.arrive(arrival),
             interval = feed.store.next() => {
                 let Some(interval) = interval else { break };
-                if let (Ok(interval), None) = (&interval, &feed.location) {
-                    feed.history.borrow_mut().push(&feed.blocks.encode(interval));
+                if feed.location.is_none() && let Ok(interval) = &interval {
+                    feed.history.borrow_mut().push(&feed.block_encoder.encode(interval));
                 }
                 app.receive(interval);
             }
         }
     }
     Ok(())
+}
+
+/// Reads the terminal on a thread of its own. The channel closes if the terminal cannot be read.
+fn read_terminal_events() -> mpsc::Receiver<Event> {
+    let (sender, events) = mpsc::channel(MAX_QUEUED_EVENTS);
+    thread::spawn(move || {
+        while let Ok(event) = event::read() {
+            if sender.blocking_send(event).is_err() {
+                break;
+            }
+        }
+    });
+    events
 }

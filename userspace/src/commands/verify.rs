@@ -18,6 +18,9 @@ use crate::cli::{DoctorArgs, ReportFormat};
 use crate::verify::{self, Check, Status};
 use crate::view::figures::{count, duration, percent};
 
+/// Coverage from this share up rounds to 100%, so the table does not mention it.
+const FULL_COVERAGE: f64 = 0.995;
+
 pub async fn verify(args: &DoctorArgs) -> Result<ExitCode> {
     super::doctor::silence_warnings();
     let resolver = args.measure.events.tables.resolver().map_err(BadSettings)?;
@@ -28,7 +31,7 @@ pub async fn verify(args: &DoctorArgs) -> Result<ExitCode> {
         progress: None,
     };
     let selection = resolver.select(&request).map_err(BadSettings)?.optional();
-    let settings = || {
+    let make_settings = || {
         let usual = args.measure.settings(&[], Duration::ZERO).map_err(BadSettings)?;
         anyhow::Ok(Settings {
             schema: selection.schema(Buckets::new(&[])?).into(),
@@ -36,7 +39,7 @@ pub async fn verify(args: &DoctorArgs) -> Result<ExitCode> {
             ..usual
         })
     };
-    let settings = [settings()?, settings()?];
+    let settings = [make_settings()?, make_settings()?];
 
     let mut signals = StopSignals::listen()?;
     let mut hangup = signal(SignalKind::hangup())?;
@@ -47,13 +50,13 @@ pub async fn verify(args: &DoctorArgs) -> Result<ExitCode> {
     };
     let text = match args.format {
         ReportFormat::Table => table(&checks)?,
-        ReportFormat::Json => report(&checks, &resolver.machine)?,
+        ReportFormat::Json => json_report(&checks, &resolver.machine)?,
     };
     signals.print_all(text).await?;
     Ok(if has_passed(&checks) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// Checking nothing is no pass.
+/// A pass needs at least one check that is right, and none that is wrong.
 fn has_passed(checks: &[Check]) -> bool {
     how_many(checks, Status::Wrong) == 0 && how_many(checks, Status::Ok) != 0
 }
@@ -64,14 +67,14 @@ fn how_many(checks: &[Check], status: Status) -> usize {
 
 fn table(checks: &[Check]) -> Result<String> {
     let mut out = String::new();
-    let mut line = |[status, check, measured, allowed, detail]: [&str; 5]| {
+    let mut write_row = |[status, check, measured, allowed, detail]: [&str; 5]| {
         writeln!(
             out,
             "{status:<11}  {check:<24}  {measured:>8}  {allowed:<18}  {}",
             escape_controls(detail)
         )
     };
-    line(["", "CHECK", "MEASURED", "ALLOWED", "AGAINST"])?;
+    write_row(["", "CHECK", "MEASURED", "ALLOWED", "AGAINST"])?;
     for Check { check, status, unit, measured, allowed, coverage, detail } in checks {
         let show = |value: f64| match *unit {
             "s" => duration((value * 1e9) as u64),
@@ -84,15 +87,19 @@ fn table(checks: &[Check]) -> Result<String> {
             Status::NotChecked => "not checked",
             Status::Measured => "measured",
         };
-        let allowed = allowed.map(|range| range.map(show).join(" to ")).unwrap_or("-".into());
-        let coverage = coverage.filter(|share| *share < 0.995);
-        let coverage =
-            coverage.map(|share| format!(" (counted {:.0}% of the time)", 100.0 * share));
-        let detail = format!("{detail}{}", coverage.unwrap_or_default());
-        line([status, check, &measured.map_or("-".into(), show), &allowed, &detail])?;
+        let measured = measured.map_or("-".into(), show);
+        let allowed = allowed.map_or("-".into(), |range| range.map(show).join(" to "));
+        let mut detail = detail.to_string();
+        if let Some(share) = *coverage
+            && share < FULL_COVERAGE
+        {
+            write!(detail, " (counted {:.0}% of the time)", 100.0 * share)?;
+        }
+        write_row([status, check, &measured, &allowed, &detail])?;
     }
-    let [right, wrong, unchecked] =
-        [Status::Ok, Status::Wrong, Status::NotChecked].map(|status| how_many(checks, status));
+    let right = how_many(checks, Status::Ok);
+    let wrong = how_many(checks, Status::Wrong);
+    let unchecked = how_many(checks, Status::NotChecked);
     write!(out, "\n{right} right, {wrong} wrong, {unchecked} not checked.")?;
     if wrong != 0 {
         write!(out, " Please report this, with what `--format json` prints.")?;
@@ -101,7 +108,7 @@ fn table(checks: &[Check]) -> Result<String> {
 }
 
 /// One object with all that a bug report needs, and nothing that names the host.
-fn report(checks: &[Check], machine: &Machine) -> Result<String> {
+fn json_report(checks: &[Check], machine: &Machine) -> Result<String> {
     let report = json!({
         "cgmeter": env!("CARGO_PKG_VERSION"),
         "kernel": host::kernel_release(),

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use cgmeter_collect::probe::mono_ns;
 use cgmeter_collect::{Collector, LookPolicy, Running, Schedule};
 use cgmeter_diagnose::{Coverage, Diagnoser, Diagnosis, EpisodeFinder, MatchQuality, Stretch};
-use cgmeter_model::{Interval, Period};
+use cgmeter_model::Period;
 use cgmeter_store::{Continuity, Store};
 use log::info;
 
@@ -22,28 +22,39 @@ use crate::view::{continuity, times};
 /// The measurement is cut into this many intervals, to tell bursts from a steady delay.
 const INTERVALS: u32 = 20;
 
-/// What a search has to say if it had to forget.
-pub const FORGOTTEN: &str = "There were too many episodes to keep, so the mildest are left out.";
+/// The limits on the length of those intervals, for a very short or very long `--duration`.
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+const LONGEST_INTERVAL: Duration = Duration::from_secs(5);
+
+/// The fewest intervals that are read on each side of the worst window. The worst stretch may
+/// straddle two windows, and its late rows can follow it by some intervals.
+const MARGIN_INTERVALS: u64 = 10;
+
+/// The note for a search that found more episodes than it could keep.
+pub const TOO_MANY_EPISODES: &str =
+    "There were too many episodes to keep, so the mildest are left out.";
 
 struct Answer {
     diagnoses: Vec<Diagnosis>,
     coverage: Coverage,
-    /// For the past.
+    /// What was read from the archive. It is `None` for a live measurement.
     read: Option<Continuity>,
 }
 
 pub async fn why(args: &WhyArgs) -> Result<ExitCode> {
     if args.source.past.from.is_none() && !args.period.is_given() {
-        let (mut diagnoser, mut signals) =
-            (Diagnoser::new(args.workload.as_deref()), StopSignals::listen()?);
+        let mut diagnoser = Diagnoser::new(args.workload.as_deref());
+        let mut signals = StopSignals::listen()?;
         measure(args, &mut diagnoser, &mut signals).await?;
-        signals.print_all(Answer::of(&diagnoser, Stretch::All, None)?.render(args)).await?;
+        let answer = Answer::of(&diagnoser, Stretch::All, None)?;
+        signals.print_all(answer.render(args)).await?;
         return Ok(ExitCode::SUCCESS);
     }
     let past = Past::open(past::location(&args.source.past, past::flag_of(&args.period))?).await?;
     let is_search = args.period.is_given() && args.period.at.is_none();
-    let answer = if is_search { search(args, &past).await } else { one_moment(args, &past).await };
-    super::print_all(answer?.render(args))?;
+    let answer =
+        if is_search { search(args, &past).await? } else { one_moment(args, &past).await? };
+    super::print_all(answer.render(args))?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -58,11 +69,15 @@ impl Answer {
 
     fn render(self, args: &WhyArgs) -> String {
         let Self { mut diagnoses, mut coverage, read } = self;
-        coverage.notes.splice(0..0, read.iter().flat_map(continuity::notes));
-        diagnoses.iter_mut().for_each(|diagnosis| diagnosis.coverage = coverage.clone());
-        // With no workload to report on, JSON has no line to say it in.
-        if diagnoses.is_empty() && matches!(args.format, ReportFormat::Json) {
-            read.iter().for_each(past::warn_of_gaps);
+        if let Some(read) = &read {
+            coverage.notes.splice(0..0, continuity::notes(read));
+            // JSON has a line for each workload. If there is none, the notes go to the log.
+            if diagnoses.is_empty() && matches!(args.format, ReportFormat::Json) {
+                past::warn_of_gaps(read);
+            }
+        }
+        for diagnosis in &mut diagnoses {
+            diagnosis.coverage = coverage.clone();
         }
         let mut reports = Reports::new(diagnoses, args.source.measure.culprits.into());
         reports.gaps = read.map(|read| [read.gaps, read.damaged].concat());
@@ -71,7 +86,7 @@ impl Answer {
                 reports.iter().map(|report| format!("{}\n", report.to_json())).collect()
             }
             ReportFormat::Table if args.workload.is_some() => {
-                reports.iter().map(|it| it.to_string()).collect()
+                reports.iter().map(|report| report.to_string()).collect()
             }
             ReportFormat::Table => {
                 HostReport { reports: &reports, coverage: &coverage }.to_string()
@@ -80,16 +95,16 @@ impl Answer {
     }
 }
 
-/// That of `--at`, or else the latest.
+/// Diagnoses the time that `--at` gives, or else the archive's latest.
 async fn one_moment(args: &WhyArgs, past: &Past) -> Result<Answer> {
     let period = past.period(&args.period, Some(args.duration))?;
     let mut diagnoser = Diagnoser::new(args.workload.as_deref());
     let read = past.read(period, |interval| diagnoser.add_interval(interval)).await?;
     let unix_ns =
         if args.period.at.is_some() { period.middle_unix_ns() } else { period.end_unix_ns };
-    let lacking = read.gaps.iter().chain(&read.damaged).find(|gap| gap.contains(unix_ns));
+    let is_in_gap = read.gaps.iter().chain(&read.damaged).any(|gap| gap.contains(unix_ns));
     ensure!(
-        lacking.is_none(),
+        !is_in_gap,
         "{} has no data at {}\n{}",
         past.location,
         times::moment(unix_ns),
@@ -98,53 +113,58 @@ async fn one_moment(args: &WhyArgs, past: &Past) -> Result<Answer> {
     Answer::of(&diagnoser, Stretch::Around(unix_ns, period), Some(read))
 }
 
+/// Searches a period for episodes. For one workload, it also diagnoses the worst stretch.
 async fn search(args: &WhyArgs, past: &Past) -> Result<Answer> {
     let period = past.period(&args.period, None)?;
     let mut finder = EpisodeFinder::new(args.workload.as_deref(), args.duration);
     let read = past.read(period, |interval| finder.add_interval(interval)).await?;
     finder.end_window();
     let mut coverage = finder.coverage()?;
-    let forgotten = finder.has_forgotten.then(|| FORGOTTEN.to_owned());
+    let dropped_note = finder.has_forgotten.then(|| TOO_MANY_EPISODES.to_owned());
     if args.workload.is_none() {
-        coverage.notes.extend(forgotten);
+        coverage.notes.extend(dropped_note);
         return Ok(Answer { diagnoses: finder.into_diagnoses()?, coverage, read: Some(read) });
     }
-    // The worst stretch may straddle two windows, and late rows can follow it by some intervals.
+
     let found = finder.into_found()?;
-    let widened =
-        |by_ns: u64| Period::around(found.worst.middle_unix_ns(), found.worst.ns() + 2 * by_ns);
-    let margin_ns = found.worst.ns().max(u64::from(INTERVALS / 2) * past.archive.extent.last.ns());
-    let context =
-        widened(margin_ns).union(Period::before(found.reported_unix_ns, 1)).intersection(period);
+    let worst = found.worst;
+    let worst_with_margin =
+        |margin_ns: u64| Period::around(worst.middle_unix_ns(), worst.ns() + 2 * margin_ns);
+    let margin_ns = worst.ns().max(MARGIN_INTERVALS * past.archive.extent.last.ns());
+    let surroundings = worst_with_margin(margin_ns)
+        .union(Period::before(found.reported_unix_ns, 1))
+        .intersection(period);
     let mut diagnoser = Diagnoser::of_subject(&found.subject);
-    let is_its_own = |it: &Interval| it.clock == found.clock;
-    past.read(context, |interval| {
-        Some(interval).filter(is_its_own).into_iter().for_each(|it| diagnoser.add_interval(it))
+    past.read(surroundings, |interval| {
+        // If the clock was set back, other intervals have the same times.
+        if interval.clock == found.clock {
+            diagnoser.add_interval(interval);
+        }
     })
     .await?;
-    let mut answer =
-        Answer::of(&diagnoser, Stretch::Worst(args.duration, widened(found.worst.ns() / 2)), None)?;
-    // Harm alone can lead to a calm stretch beside it, as a workload that sleeps on another waits little itself.
-    if !found.episodes.is_empty() && answer.diagnoses.iter().all(|it| it.causes.is_empty()) {
-        answer = Answer::of(
-            &diagnoser,
-            Stretch::Around(found.worst.middle_unix_ns(), found.worst),
-            None,
-        )?;
+
+    let worst_stretch = Stretch::Worst(args.duration, worst_with_margin(worst.ns() / 2));
+    let mut answer = Answer::of(&diagnoser, worst_stretch, None)?;
+    // A workload that sleeps on another waits little itself, so the stretch with the most harm can
+    // be a calm one beside the episode. In that case the worst window itself is diagnosed.
+    let has_no_cause = answer.diagnoses.iter().all(|diagnosis| diagnosis.causes.is_empty());
+    if has_no_cause && !found.episodes.is_empty() {
+        answer = Answer::of(&diagnoser, Stretch::Around(worst.middle_unix_ns(), worst), None)?;
     }
-    answer.diagnoses.iter_mut().for_each(|it| it.episodes.clone_from(&found.episodes));
-    let notes = answer.coverage.notes.into_iter().chain(forgotten).collect();
+    for diagnosis in &mut answer.diagnoses {
+        diagnosis.episodes.clone_from(&found.episodes);
+    }
+    let notes = answer.coverage.notes.into_iter().chain(dropped_note).collect();
     Ok(Answer { coverage: Coverage { notes, ..coverage }, read: Some(read), ..answer })
 }
 
-/// Ctrl-C ends it early, with what there is.
+/// Measures for `--duration`. Ctrl-C ends the measurement early, and keeps what was measured.
 async fn measure(
     args: &WhyArgs,
     diagnoser: &mut Diagnoser,
     signals: &mut StopSignals,
 ) -> Result<()> {
-    let interval =
-        (args.duration / INTERVALS).clamp(Duration::from_millis(100), Duration::from_secs(5));
+    let interval = (args.duration / INTERVALS).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL);
     let mut settings = args.source.measure.settings(&[], Duration::ZERO).map_err(BadSettings)?;
     settings.sources.interval = Some(interval);
     if settings.looks != LookPolicy::Never {
@@ -154,7 +174,7 @@ async fn measure(
     if let Some(query) = &args.workload {
         diagnoser.set_process_workloads(collector.workloads_of_process(query.trim()));
     }
-    // Those that neither run nor wait are in no interval, and deserve an answer too.
+    // Workloads that neither run nor wait are in no interval, but the user may ask about them too.
     let subjects = collector.pending_workloads()?;
     let named = |now_ns| subjects.iter().filter_map(move |it| it.workload(now_ns));
     diagnoser.add_workloads(named(mono_ns()));
@@ -164,10 +184,11 @@ async fn measure(
     let mut store: Box<dyn Store> = Box::new(Live(Running::spawn(collector, schedule)?));
 
     let label = format!("measuring for {}", humantime::format_duration(args.duration));
-    let (mut bar, mut elapsed_ns) = (ProgressBar::new(label.clone()), 0);
+    let mut bar = ProgressBar::new(label.clone());
     if !bar.is_visible {
         info!("{label}");
     }
+    let mut elapsed_ns = 0;
     loop {
         bar.show(elapsed_ns, args.duration.as_nanos() as u64);
         tokio::select! {
@@ -176,7 +197,7 @@ async fn measure(
                 let Some(interval) = interval.transpose()? else { break };
                 elapsed_ns += interval.span.ns();
                 diagnoser.add_interval(interval);
-                // Once every name has been looked up, there is no point in measuring on.
+                // If every name has been looked up and none matches, measuring on cannot help.
                 if diagnoser.check_found().is_err() && named(mono_ns()).count() == subjects.len() {
                     diagnoser.add_workloads(named(mono_ns()));
                     if diagnoser.check_found().is_err() {

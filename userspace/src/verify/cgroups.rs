@@ -79,7 +79,8 @@ impl OwnCgroups {
 impl Drop for OwnCgroups {
     fn drop(&mut self) {
         let deadline = Instant::now() + EXIT_TIMEOUT;
-        let children = fs::read_dir(&self.dir).into_iter().flatten().flatten().map(|it| it.path());
+        let children =
+            fs::read_dir(&self.dir).into_iter().flatten().flatten().map(|entry| entry.path());
         for dir in children.filter(|path| path.is_dir()).chain([self.dir.clone()]) {
             while let Err(err) = fs::remove_dir(&dir) {
                 if err.kind() != io::ErrorKind::ResourceBusy || Instant::now() > deadline {
@@ -129,7 +130,7 @@ impl Worker {
             .with_context(|| format!("{path} is not as expected"))?;
         let stat = fs::read_to_string(self.dir.join("cpu.stat")).unwrap_or_default();
         let usage_us =
-            stat.lines().find_map(|it| it.strip_prefix("usage_usec ")?.parse::<u64>().ok());
+            stat.lines().find_map(|line| line.strip_prefix("usage_usec ")?.parse::<u64>().ok());
         Ok(KernelAccount { cpu_ns: usage_us.map_or(run_ns, |us| us * 1000), wait_ns })
     }
 

@@ -87,16 +87,28 @@ impl Measured<'_> {
         let set =
             |index: usize| trials.loads.as_ref().map(|sets| &sets[index]).map_err(String::clone);
         let comparisons = [
-            ("working events read", "", loops().and_then(|it| self.events_read(&it.long))),
-            ("instructions, long loop", "", loops().and_then(|it| self.instructions(&it.long))),
-            ("instructions, short loop", "", loops().and_then(|it| self.instructions(&it.short))),
-            ("cycles", "", loops().and_then(|it| self.cycles(&it.long))),
-            ("llc-misses, small set", "", set(0).and_then(|it| self.misses(it, SMALL_SET_MISSES))),
-            ("llc-misses, large set", "", set(1).and_then(|it| self.misses(it, LARGE_SET_MISSES))),
-            ("page-faults", "", faults.and_then(|it| self.faults(it))),
-            ("CPU time", "s", loops().map(|it| self.cpu_time(it))),
-            ("wait", "s", loops().map(|it| self.wait(it))),
-            ("blame", "s", loops().and_then(|it| self.blame(it, bpf_scheduler))),
+            ("working events read", "", loops().and_then(|runs| self.events_read(&runs.long))),
+            ("instructions, long loop", "", loops().and_then(|runs| self.instructions(&runs.long))),
+            (
+                "instructions, short loop",
+                "",
+                loops().and_then(|runs| self.instructions(&runs.short)),
+            ),
+            ("cycles", "", loops().and_then(|runs| self.cycles(&runs.long))),
+            (
+                "llc-misses, small set",
+                "",
+                set(0).and_then(|run| self.misses(run, SMALL_SET_MISSES)),
+            ),
+            (
+                "llc-misses, large set",
+                "",
+                set(1).and_then(|run| self.misses(run, LARGE_SET_MISSES)),
+            ),
+            ("page-faults", "", faults.and_then(|run| self.faults(run))),
+            ("CPU time", "s", loops().map(|runs| self.cpu_time(runs))),
+            ("wait", "s", loops().map(|runs| self.wait(runs))),
+            ("blame", "s", loops().and_then(|runs| self.blame(runs, bpf_scheduler))),
         ];
         let checks = comparisons.map(|(name, unit, comparison)| Check::of(name, unit, comparison));
         checks.into_iter().chain([self.read_cost()]).collect()
@@ -248,7 +260,7 @@ impl Finished {
 }
 
 pub fn why_uncountable(schema: &Schema, abilities: &Abilities, event: &str) -> Option<String> {
-    let index = schema.events.iter().position(|it| it.name == event)?;
+    let index = schema.events.iter().position(|known| known.name == event)?;
     abilities.uncountable[index].as_ref().map(ToString::to_string)
 }
 
@@ -358,8 +370,12 @@ mod tests {
         interval.schema = selection.schema(Buckets::default()).into();
         let checks = Measured { abilities: &abilities, interval: &interval }.judge(&trials, None);
         let unchecked = usize::from(interval.rows[0].usage.event(0).is_none());
-        assert_eq!(checks.iter().filter(|it| it.allowed.is_some()).count(), 10 - unchecked);
-        checks.iter().filter(|it| it.status == Status::Wrong).map(|it| it.check).collect()
+        assert_eq!(checks.iter().filter(|check| check.allowed.is_some()).count(), 10 - unchecked);
+        checks
+            .iter()
+            .filter(|check| check.status == Status::Wrong)
+            .map(|check| check.check)
+            .collect()
     }
 
     #[test]

@@ -61,15 +61,16 @@ pub async fn compare(mut settings: Settings, cgroups: &OwnCgroups, cpu: u32) -> 
     let (chase_count, _) = chase.finish().await?;
     let total = total.finish().context("nothing was measured")?;
     let row = total.rows.iter().find(|row| row.workload.id() == chase.path);
-    let Some(found) =
-        row.and_then(|row| row.details.interference.as_ref()).filter(|it| it.examined_ns != 0)
+    let Some(found) = row
+        .and_then(|row| row.details.interference.as_ref())
+        .filter(|found| found.examined_ns != 0)
     else {
         return Ok(Err(total
             .health
             .no_progress
             .unwrap_or("there were too few samples".to_owned())));
     };
-    let estimated = found.slowdowns.iter().find(|it| it.workload.id() == stream.path);
+    let estimated = found.slowdowns.iter().find(|slowdown| slowdown.workload.id() == stream.path);
     let Some(own) = chase_count.slowdown else {
         return Ok(Err("the chase ran too little to time itself".to_owned()));
     };
