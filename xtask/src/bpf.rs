@@ -14,12 +14,13 @@ use crate::toolchain::{self, LLVM_BIN};
 /// only selects one of aya's equivalent sets of bindings.
 const BYTE_ORDERS: [(&str, &str); 2] = [("bpfel", "x86_64"), ("bpfeb", "s390x")];
 
-/// Lets the agent's build script notice a stale object with no BPF toolchain.
+/// The checksums of the sources. With them, the agent's build script can notice a stale object
+/// without a BPF toolchain.
 const CHECKSUMS: &str = "ebpf/objects/sources.sha256";
 
 pub fn rebuild(sh: &Shell) -> Result<()> {
     for (order, arch) in BYTE_ORDERS {
-        let path = committed(order);
+        let path = committed_path(order);
         let object = compile(sh, order, arch)?;
         if sh.read_binary_file(&path).ok().as_ref() != Some(&object) {
             sh.write_file(path, object)?;
@@ -35,9 +36,9 @@ pub fn rebuild(sh: &Shell) -> Result<()> {
 pub fn verify(sh: &Shell) -> Result<()> {
     ensure!(!sources_changed(sh)?, "{CHECKSUMS} is stale; run `cargo xtask build`");
     for (order, arch) in BYTE_ORDERS {
-        let path = committed(order);
-        let current = sh.read_binary_file(&path)? == compile(sh, order, arch)?;
-        ensure!(current, "{path} differs from its source; run `cargo xtask build`");
+        let path = committed_path(order);
+        let is_current = sh.read_binary_file(&path)? == compile(sh, order, arch)?;
+        ensure!(is_current, "{path} differs from its source; run `cargo xtask build`");
     }
     Ok(())
 }
@@ -51,7 +52,7 @@ pub fn sources_changed(sh: &Shell) -> Result<bool> {
     Ok(sh.read_file(CHECKSUMS).ok() != Some(checksums(sh)?))
 }
 
-fn committed(order: &str) -> String {
+fn committed_path(order: &str) -> String {
     format!("ebpf/objects/cgmeter.{order}.o")
 }
 
@@ -63,7 +64,7 @@ fn compile(sh: &Shell, order: &str, arch: &str) -> Result<Vec<u8>> {
     Ok(sh.read_binary_file(stripped)?)
 }
 
-fn cargo<'a>(sh: &'a Shell, verb: &str, order: &str, arch: &str) -> Result<Cmd<'a>> {
+fn cargo<'a>(sh: &'a Shell, subcommand: &str, order: &str, arch: &str) -> Result<Cmd<'a>> {
     toolchain::check_pinned(sh)?;
     let registry = PathBuf::from(sh.var("CARGO_HOME")?).join("registry/src");
     let mut flags = vec![
@@ -80,12 +81,13 @@ fn cargo<'a>(sh: &'a Shell, verb: &str, order: &str, arch: &str) -> Result<Cmd<'
     let ebpf = sh.current_dir().canonicalize()?.join("ebpf");
     flags.push(format!("--remap-path-prefix={}=ebpf", ebpf.display()));
 
-    let cargo = cmd!(sh, "cargo {verb} --quiet --locked --release --target {order}-unknown-none")
-        .arg("--manifest-path")
-        .arg(ebpf.join("Cargo.toml"))
-        .env("CARGO_TARGET_DIR", target_dir()?)
-        .env("CARGO_INCREMENTAL", "0")
-        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+    let cargo =
+        cmd!(sh, "cargo {subcommand} --quiet --locked --release --target {order}-unknown-none")
+            .arg("--manifest-path")
+            .arg(ebpf.join("Cargo.toml"))
+            .env("CARGO_TARGET_DIR", target_dir()?)
+            .env("CARGO_INCREMENTAL", "0")
+            .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
     toolchain::build_std(sh, cargo, "core")
 }
 
@@ -93,14 +95,18 @@ fn target_dir() -> Result<PathBuf> {
     cache::build_dir("bpf")
 }
 
-/// The sources, in the format of `sha256sum`.
+/// The checksums of the sources, in the format of `sha256sum`.
 fn checksums(sh: &Shell) -> Result<String> {
     let _inside = sh.push_dir("ebpf");
     let mut names = ["Cargo.lock", "Cargo.toml", "abi/Cargo.toml"].map(PathBuf::from).to_vec();
     for dir in ["abi/src", "src", "src/kernel"] {
-        let files = sh.read_dir(dir)?.into_iter();
-        let sources = files.filter(|file| file.extension() == Some("rs".as_ref()));
-        names.extend(sources.filter_map(|file| Some(PathBuf::from(dir).join(file.file_name()?))));
+        for file in sh.read_dir(dir)? {
+            if file.extension() == Some("rs".as_ref())
+                && let Some(name) = file.file_name()
+            {
+                names.push(PathBuf::from(dir).join(name));
+            }
+        }
     }
     let mut text = String::new();
     for name in names {

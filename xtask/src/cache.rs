@@ -20,15 +20,15 @@ pub fn entry(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathB
     let lock = File::create(root.join(format!(".{name}.lock")))?;
     lock.lock()?;
     let dir = root.join(name);
-    let complete = dir.join(".complete");
-    if !complete.exists() {
+    let complete_marker = dir.join(".complete");
+    if !complete_marker.exists() {
         eprintln!("xtask: setting up {name} in {}", dir.display());
         if dir.exists() {
             fs::remove_dir_all(&dir)?;
         }
         fs::create_dir(&dir)?;
         fill(&dir).with_context(|| format!("setting up {name}"))?;
-        File::create(complete)?;
+        File::create(complete_marker)?;
     }
     Ok(dir.canonicalize()?)
 }
@@ -38,11 +38,12 @@ pub fn build_dir(name: &str) -> Result<PathBuf> {
     let dir = root()?.join("target").join(name);
     let stamp = dir.join("checkout");
     let checkout = env!("CARGO_MANIFEST_DIR");
-    // Cargo goes by modification times, and would take another checkout's crates for ours.
+    // Cargo compares modification times, so it would mistake another checkout's crates for ours.
+    // When the checkout changes, their fingerprints are deleted.
     if fs::read_to_string(&stamp).ok().as_deref() != Some(checkout) {
         fs::create_dir_all(&dir)?;
-        let ours = ["-regex", r".*/\.fingerprint/\(cgmeter\|xtask\).*", "-delete"];
-        crate::finish(Command::new("find").arg(&dir).args(ours))?;
+        let delete_fingerprints = ["-regex", r".*/\.fingerprint/\(cgmeter\|xtask\).*", "-delete"];
+        crate::finish(Command::new("find").arg(&dir).args(delete_fingerprints))?;
         fs::write(stamp, checkout)?;
     }
     Ok(dir)

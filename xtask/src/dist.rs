@@ -1,4 +1,4 @@
-//! The tarball and the Debian package. Both have their times from the last commit, so
+//! Packs the tarball and the Debian package. Both take their timestamps from the last commit, so
 //! the same binary gives the same bytes.
 
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use crate::target::{Profile, Target};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// Each shell, and where Debian keeps its completions.
+/// Each shell, the folder under `/usr/share` where Debian keeps its completions, and the file.
 const COMPLETIONS: [(&str, &str, &str); 3] = [
     ("bash", "bash-completion/completions", "cgmeter"),
     ("fish", "fish/vendor_completions.d", "cgmeter.fish"),
@@ -34,33 +34,43 @@ pub struct Packed {
 pub fn pack(sh: &Shell, target: &Target, profile: Profile) -> Result<Packed> {
     let out = match profile {
         Profile::Release => sh.current_dir().canonicalize()?.join("target/dist"),
-        // These must never be taken for a release's.
+        // Test packages get a folder of their own, so that nobody mistakes them for a release.
         Profile::Tested => target.folder(sh, profile)?.join("packed"),
     };
     sh.create_dir(&out)?;
-    // A source archive has no commits.
-    let committed = || cmd!(sh, "git log -1 --format=%ct").ignore_stderr().read();
-    let epoch = sh.var("SOURCE_DATE_EPOCH").or_else(|_| committed()).unwrap_or("0".to_owned());
+    let epoch = source_date_epoch(sh);
     let _dated = sh.push_env("SOURCE_DATE_EPOCH", &epoch);
 
     let stage = sh.create_temp_dir()?;
     let stage = stage.path();
     let name = format!("cgmeter-{VERSION}-{}", target.triple);
     let files = stage.join(&name);
-    gather(sh, target, profile, &files)?;
+    gather_files(sh, target, profile, &files)?;
     let tarball = out.join(format!("{name}.tar.gz"));
-    let plain = ["--sort=name", "--owner=0", "--group=0", "--numeric-owner", "--mode=u+rw,go=rX"];
-    cmd!(sh, "tar {plain...} --mtime=@{epoch} -C {stage} -czf {tarball} {name}").quiet().run()?;
+    let reproducible =
+        ["--sort=name", "--owner=0", "--group=0", "--numeric-owner", "--mode=u+rw,go=rX"];
+    cmd!(sh, "tar {reproducible...} --mtime=@{epoch} -C {stage} -czf {tarball} {name}")
+        .quiet()
+        .run()?;
 
     let root = stage.join("root");
     let package = out.join(format!("cgmeter_{VERSION}_{}.deb", target.debian));
-    lay_out(sh, target, &files, &root)?;
+    lay_out_package(sh, target, &files, &root)?;
     cmd!(sh, "dpkg-deb --root-owner-group --build {root} {package}").quiet().read()?;
     Ok(Packed { tarball, package })
 }
 
-/// What the tarball holds.
-fn gather(sh: &Shell, target: &Target, profile: Profile, into: &Path) -> Result<()> {
+/// The time to give every file, in Unix seconds.
+fn source_date_epoch(sh: &Shell) -> String {
+    if let Ok(epoch) = sh.var("SOURCE_DATE_EPOCH") {
+        return epoch;
+    }
+    // Git fails in a source archive, which has no commits.
+    cmd!(sh, "git log -1 --format=%ct").ignore_stderr().read().unwrap_or("0".to_owned())
+}
+
+/// Puts the files of the tarball in the folder `into`.
+fn gather_files(sh: &Shell, target: &Target, profile: Profile, into: &Path) -> Result<()> {
     let shipped = target.folder(sh, profile)?.join("cgmeter");
     let runnable = Target::host().folder(sh, profile)?.join("cgmeter");
     sh.create_dir(into)?;
@@ -73,8 +83,9 @@ fn gather(sh: &Shell, target: &Target, profile: Profile, into: &Path) -> Result<
     Ok(())
 }
 
-/// The same files, where Debian has them.
-fn lay_out(sh: &Shell, target: &Target, files: &Path, root: &Path) -> Result<()> {
+/// Copies the tarball's `files` to their places under the package's `root`, and adds the package's
+/// own files.
+fn lay_out_package(sh: &Shell, target: &Target, files: &Path, root: &Path) -> Result<()> {
     let _inside = sh.push_dir(files);
     let place = |from: &str, dir: &str| {
         sh.create_dir(root.join(dir))?;
@@ -93,6 +104,13 @@ fn lay_out(sh: &Shell, target: &Target, files: &Path, root: &Path) -> Result<()>
     for document in DOCUMENTS {
         place(document, "usr/share/doc/cgmeter")?;
     }
+    write_package_metadata(sh, target, root)?;
+    Ok(cmd!(sh, "chmod -R u+rw,go=rX {root}").quiet().run()?)
+}
+
+/// Writes the copyright file, the changelog and the control files. It must come after the other
+/// files, as it records their size. The current folder must hold `LICENSE-MIT`.
+fn write_package_metadata(sh: &Shell, target: &Target, root: &Path) -> Result<()> {
     let apache = "the Apache License 2.0 (/usr/share/common-licenses/Apache-2.0)";
     let copyright =
         format!("Use it under {apache} or this one.\n\n{}", sh.read_file("LICENSE-MIT")?);
@@ -110,15 +128,15 @@ fn lay_out(sh: &Shell, target: &Target, files: &Path, root: &Path) -> Result<()>
     sh.write_file(root.join("usr/share/doc/cgmeter/changelog.gz"), changelog)?;
 
     let usage = cmd!(sh, "du -sk --apparent-size {root}").read()?;
-    let kib = usage.split('\t').next().unwrap_or_default();
+    let installed_kib = usage.split('\t').next().unwrap_or_default();
     let arch = target.debian;
     let control = format!(
         "Package: cgmeter\nVersion: {VERSION}\nArchitecture: {arch}\n\
-         Maintainer: {maintainer}\nInstalled-Size: {kib}\n\
+         Maintainer: {maintainer}\nInstalled-Size: {installed_kib}\n\
          Recommends: ca-certificates\nSection: admin\nPriority: optional\n\
          Description: {DESCRIPTION}\n"
     );
     sh.write_file(root.join("DEBIAN/control"), control)?;
     sh.write_file(root.join("DEBIAN/conffiles"), "/etc/cgmeter/cgmeter.toml\n")?;
-    Ok(cmd!(sh, "chmod -R u+rw,go=rX {root}").quiet().run()?)
+    Ok(())
 }

@@ -8,8 +8,8 @@ use xshell::{Shell, cmd};
 use crate::cache;
 use crate::debian::{self, Archive, find};
 
-/// The guest's name, which starts with its architecture, then the suite and metapackage of its
-/// kernel. A guest that is named for devices has disks and network devices.
+/// Each guest's name, and the Debian suite and metapackage of its kernel. A name starts with the
+/// architecture. A guest whose name ends in `-devices` has disks and network devices.
 const KERNELS: [(&str, &str, &str); 14] = [
     ("amd64-5.10", "bullseye", "linux-image-cloud-amd64"),
     ("amd64-6.1", "bookworm", "linux-image-amd64"),
@@ -32,8 +32,8 @@ const KERNELS: [(&str, &str, &str); 14] = [
 const MODULES: &str = "virtio_ring virtio virtio_pci_modern_dev virtio_pci_legacy_dev virtio_pci \
     virtio_blk virtio_balloon failover net_failover virtio_net veth";
 
-/// A folder that holds `image` and, for a guest with devices, `modules` whose names sort in the
-/// order of loading.
+/// Returns a folder that holds the guest's kernel as `image`. For a guest with devices it also
+/// holds `modules`, whose files sort by name in the order of loading.
 pub fn unpacked(sh: &Shell, guest: &str) -> Result<PathBuf> {
     let known = KERNELS.into_iter().find(|(name, ..)| *name == guest);
     let (_, suite, metapackage) = known.context("the lab has no such kernel")?;
@@ -41,7 +41,8 @@ pub fn unpacked(sh: &Shell, guest: &str) -> Result<PathBuf> {
     cache::entry(&format!("kernel-{guest}"), |dir| {
         let archive = Archive::open(sh, suite, arch)?;
         let files = sh.create_temp_dir()?;
-        sh.copy_file(archive.unpack_kernel(sh, metapackage, files.path())?, dir.join("image"))?;
+        let image = archive.unpack_kernel(sh, metapackage, files.path())?;
+        sh.copy_file(image, dir.join("image"))?;
         if !guest.ends_with("-devices") {
             return Ok(());
         }

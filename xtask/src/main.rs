@@ -88,7 +88,7 @@ fn main() -> Result<()> {
     }
 }
 
-/// Returns the binary.
+/// Builds cgmeter for `target`, and returns the binary's path.
 fn build_release(sh: &Shell, target: &Target) -> Result<PathBuf> {
     Ok(target.build(sh, Profile::Release, &["cgmeter"])?.join("cgmeter"))
 }
@@ -114,10 +114,15 @@ fn as_root(program: impl AsRef<Path>) -> Command {
     if rustix::process::geteuid().is_root() {
         return Command::new(program.as_ref());
     }
-    let ours = |name: &String| name.starts_with("OTEL_") || name.starts_with("CGMETER_");
-    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()).filter(ours);
     let mut sudo = Command::new("sudo");
-    sudo.args(names.map(|name| format!("--preserve-env={name}"))).arg(program.as_ref());
+    for (name, _) in std::env::vars_os() {
+        if let Some(name) = name.to_str()
+            && (name.starts_with("OTEL_") || name.starts_with("CGMETER_"))
+        {
+            sudo.arg(format!("--preserve-env={name}"));
+        }
+    }
+    sudo.arg(program.as_ref());
     sudo
 }
 

@@ -8,7 +8,7 @@ use xshell::{Cmd, Shell, cmd};
 
 use crate::{cache, debian};
 
-const BPF_LINKER: &str = "0.13.0";
+const BPF_LINKER_VERSION: &str = "0.13.0";
 pub const LLVM_BIN: &str = "/usr/lib/llvm-22/bin";
 
 /// Fails unless the compiler is the pinned one, which alone reproduces the committed BPF objects.
@@ -29,9 +29,9 @@ fn rust_version(sh: &Shell) -> Result<String> {
 /// The `library` folder of the compiler's source: rustup's, or else conda-forge's.
 pub fn rust_src(sh: &Shell) -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
-    let own = PathBuf::from(cmd!(sh, "rustc --print sysroot").read()?).join(LIBRARY);
-    if own.exists() {
-        return Ok(own);
+    let in_sysroot = PathBuf::from(cmd!(sh, "rustc --print sysroot").read()?).join(LIBRARY);
+    if in_sysroot.exists() {
+        return Ok(in_sysroot);
     }
     let version = rust_version(sh)?;
     let entry = cache::entry(&format!("rust-src-{version}"), |dir| {
@@ -43,7 +43,8 @@ pub fn rust_src(sh: &Shell) -> Result<PathBuf> {
             .run()?;
         Ok(())
     })?;
-    Ok(if own.exists() { own } else { entry.join("prefix").join(LIBRARY) })
+    // rustup installs the source in the sysroot, and micromamba in the cache.
+    Ok(if in_sysroot.exists() { in_sysroot } else { entry.join("prefix").join(LIBRARY) })
 }
 
 /// Lets `cargo` compile `crates` of the standard library for the target.
@@ -56,11 +57,14 @@ pub fn build_std<'a>(sh: &Shell, cargo: Cmd<'a>, crates: &str) -> Result<Cmd<'a>
 
 pub fn bpf_linker(sh: &Shell) -> Result<PathBuf> {
     debian::install(sh, &["llvm-22-dev"])?;
-    let root = cache::entry(&format!("bpf-linker-{BPF_LINKER}"), |dir| {
+    let root = cache::entry(&format!("bpf-linker-{BPF_LINKER_VERSION}"), |dir| {
         let features = ["--no-default-features", "--features=llvm-22"];
-        cmd!(sh, "cargo install bpf-linker@{BPF_LINKER} --locked {features...} --root {dir}")
-            .env("PATH", format!("{LLVM_BIN}:{}", sh.var("PATH")?))
-            .run()?;
+        cmd!(
+            sh,
+            "cargo install bpf-linker@{BPF_LINKER_VERSION} --locked {features...} --root {dir}"
+        )
+        .env("PATH", format!("{LLVM_BIN}:{}", sh.var("PATH")?))
+        .run()?;
         Ok(())
     })?;
     Ok(root.join("bin/bpf-linker"))
