@@ -1,4 +1,4 @@
-//! The figures, read back by query from a real back end.
+//! Exports to a real back end, and reads the figures back by query.
 
 use std::ffi::OsStr;
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -16,6 +16,7 @@ use tempfile::TempDir;
 
 use crate::lab;
 
+/// A running VictoriaMetrics.
 pub struct Victoria {
     pub address: SocketAddr,
     process: Process,
@@ -23,13 +24,14 @@ pub struct Victoria {
 }
 
 impl Victoria {
-    /// With Prometheus's names for what it gets over OTLP.
+    /// Starts a server that gives Prometheus's names to what it receives over OTLP.
     pub fn start() -> Result<Self> {
-        let (address, data) = (free_address()?, tempfile::tempdir()?);
+        let address = free_address()?;
+        let data = tempfile::tempdir()?;
         Ok(Self { address, process: Self::serve(address, &data)?, data })
     }
 
-    /// Stops it in good order, and starts it on the same data after `meanwhile`.
+    /// Stops the server cleanly, and starts it on the same data after `meanwhile`.
     pub fn restart(&mut self, meanwhile: impl FnOnce() -> Result<()>) -> Result<()> {
         self.process.signal(Signal::TERM)?;
         self.process.wait_for_exit()?;
@@ -49,7 +51,7 @@ impl Victoria {
         serve("victoria-metrics", flags, address)
     }
 
-    /// For `--otlp-endpoint`.
+    /// The value for `--otlp-endpoint`.
     pub fn endpoint(&self) -> String {
         format!("http://{}/opentelemetry", self.address)
     }
@@ -91,8 +93,8 @@ pub fn serve(
     address: SocketAddr,
 ) -> Result<Process> {
     let mut command = Command::new(lab(name)?);
-    let process =
-        Process::spawn(command.args(args).env_clear().stdout(Stdio::null()).stderr(Stdio::null()))?;
+    command.args(args).env_clear().stdout(Stdio::null()).stderr(Stdio::null());
+    let process = Process::spawn(&mut command)?;
     wait_until(&format!("{name} to listen"), || Ok(TcpStream::connect(address).is_ok()))?;
     Ok(process)
 }
@@ -103,7 +105,8 @@ pub fn victoria_metrics_has_the_figures_over_http() -> Result<()> {
 }
 
 pub fn victoria_metrics_has_the_figures_over_grpc_through_rotel() -> Result<()> {
-    let (victoria, grpc) = (Victoria::start()?, free_address()?);
+    let victoria = Victoria::start()?;
+    let grpc = free_address()?;
     let flags = format!(
         "start --otlp-grpc-endpoint {grpc} --otlp-http-endpoint 127.0.0.1:0 --exporter otlp \
          --otlp-exporter-protocol http --otlp-exporter-endpoint {}",
@@ -115,43 +118,49 @@ pub fn victoria_metrics_has_the_figures_over_grpc_through_rotel() -> Result<()> 
 
 /// The interval never ends, so all that arrives is what SIGTERM exports.
 fn check(victoria: &Victoria, flags: &str) -> Result<()> {
-    let (top, cpu) = (Cgroup::fresh()?, host::last_cpu()?);
-    let (one, three) = (top.child("one")?, top.child("three")?);
+    let top = Cgroup::fresh()?;
+    let cpu = host::last_cpu()?;
+    let one = top.child("one")?;
+    let three = top.child("three")?;
     let steal = Steal::start()?;
     let agent = Agent::start(&mut cgmeter(&format!("run -e cpu-clock --interval 1h {flags}")))?;
     let spin =
         |cgroup, threads| Process::load(cgroup, &format!("spin --cpu {cpu} --threads {threads}"));
     let loads = [(&one, spin(&one, 1)?), (&three, spin(&three, 3)?)];
     one.wait_for_cpu(0.5)?;
-    loads.iter().try_for_each(|(_, load)| load.freeze())?;
+    for (_, load) in &loads {
+        load.freeze()?;
+    }
     agent.stop()?;
 
     let steal_s = steal.seconds()?;
-    // The series' initial zeros alone would answer too.
+    // Without `> 0`, the zero with which each series starts would be taken for the answer.
     let total =
         |selector: &str| victoria.value(&format!("sum(max_over_time({selector}[10m])) > 0"));
     for (cgroup, load) in &loads {
-        let of =
+        let total_of =
             |name: &str| total(&format!("cgmeter_{name}{{cgmeter_cgroup_path='{}'}}", cgroup.path));
-        close_or_above("cpu time", of("cpu_time_seconds_total")?, cgroup.cpu_s()?, 2.0, steal_s)?;
-        let clock_s = of("perf_events_total")? / 1e9;
-        close_or_above("cpu-clock", clock_s, of("cpu_time_seconds_total")?, 2.0, steal_s)?;
+        let cpu_s = total_of("cpu_time_seconds_total")?;
+        close_or_above("cpu time", cpu_s, cgroup.cpu_s()?, 2.0, steal_s)?;
+        let clock_s = total_of("perf_events_total")? / 1e9;
+        close_or_above("cpu-clock", clock_s, cpu_s, 2.0, steal_s)?;
         for name in
             ["wait_time_seconds_total", "wait_duration_seconds_sum", "blame_time_seconds_total"]
         {
-            close(name, of(&format!("sched_{name}"))?, load.wait_s()?, 2.0)?;
+            close(name, total_of(&format!("sched_{name}"))?, load.wait_s()?, 2.0)?;
         }
     }
     let counted_s = total("{__name__=~'cgmeter_(host_)?perf_events_total'}")? / 1e9;
     let idle = "cgmeter_host_cpu_time_seconds_total{cgmeter_workload_kind='idle'}";
-    let own = format!("cgmeter_cpu_time_seconds_total{{cgmeter_cgroup_path='{}'}}", one.path);
+    let busy = format!("cgmeter_cpu_time_seconds_total{{cgmeter_cgroup_path='{}'}}", one.path);
     let span = |selector: &str| {
         format!("max(tlast_over_time({selector}[10m]) - tfirst_over_time({selector}[10m]))")
     };
-    let elapsed_s = victoria.value(&format!("{} or {}", span(idle), span(&own)))?;
-    // A reading visits the CPUs in turn, so one that stalls sets them apart.
+    let elapsed_s = victoria.value(&format!("{} or {}", span(idle), span(&busy)))?;
+    // A reading visits the CPUs in turn, so a stall moves the times at which they are read apart.
     let cpus = host::cpus()? as f64;
     close_or_off("cpu-clock of everything", counted_s, cpus * elapsed_s, 0.5, cpus * steal_s)?;
-    let exported = victoria.value("max_over_time(cgmeter_agent_export_requests_total{cgmeter_export_outcome='accepted'}[10m])")?;
-    close("the agent's own count of its requests", exported, 1.0, 0.0)
+    let accepted = "cgmeter_agent_export_requests_total{cgmeter_export_outcome='accepted'}";
+    let requests = victoria.value(&format!("max_over_time({accepted}[10m])"))?;
+    close("the agent's own count of its requests", requests, 1.0, 0.0)
 }

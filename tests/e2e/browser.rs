@@ -17,19 +17,21 @@ const FLAGS: &str = "--headless --disable-gpu --disable-quic --no-first-run --di
     --disable-component-update --disable-sync --window-size=1100,2200";
 
 pub struct Browser {
-    session: String,
+    session_url: String,
     _driver: Process,
 }
 
 impl Browser {
     pub fn start() -> Result<Self> {
-        let (mut command, address) = (Command::new(lab("chromedriver")?), free_address()?);
-        let _driver = Process::spawn(
-            command.arg(format!("--port={}", address.port())).stdout(Stdio::null()),
-        )?;
-        let mut args = Vec::from_iter(FLAGS.split(' '));
-        // It refuses to start as root with its sandbox.
-        args.extend(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
+        let mut command = Command::new(lab("chromedriver")?);
+        let address = free_address()?;
+        command.arg(format!("--port={}", address.port())).stdout(Stdio::null());
+        let driver = Process::spawn(&mut command)?;
+        let mut args: Vec<_> = FLAGS.split(' ').collect();
+        // Chromium refuses to start as root with its sandbox.
+        if rustix::process::geteuid().is_root() {
+            args.push("--no-sandbox");
+        }
         let wanted = json!({"capabilities": {"alwaysMatch": {
             "goog:chromeOptions": {"args": args},
             "goog:loggingPrefs": {"browser": "ALL"},
@@ -37,24 +39,25 @@ impl Browser {
         wait_for("the driver", || Ok(ureq::get(format!("http://{address}/status")).call().ok()))?;
         let started = post(&format!("http://{address}/session"), wanted)?;
         let id = started["sessionId"].as_str().context("no session")?;
-        Ok(Self { session: format!("http://{address}/session/{id}"), _driver })
+        Ok(Self { session_url: format!("http://{address}/session/{id}"), _driver: driver })
     }
 
-    /// `scheme` is `light` or `dark`.
+    /// Opens a page with a colour scheme, which is `light` or `dark`.
     pub fn open(&self, file: &Path, scheme: &str) -> Result<()> {
         let features = json!({"features": [{"name": "prefers-color-scheme", "value": scheme}]});
         self.ask(
             "goog/cdp/execute",
             json!({"cmd": "Emulation.setEmulatedMedia", "params": features}),
         )?;
-        self.ask("url", json!({"url": format!("file://{}", file.display())})).map(drop)
+        self.ask("url", json!({"url": format!("file://{}", file.display())}))?;
+        Ok(())
     }
 
     pub fn evaluate(&self, expression: &str) -> Result<Value> {
         self.ask("execute/sync", json!({"script": format!("return {expression}"), "args": []}))
     }
 
-    /// It has whatever the page's content security policy blocked.
+    /// The browser's log, which names whatever the page's content security policy blocked.
     pub fn log(&self) -> Result<Value> {
         self.ask("se/log", json!({"type": "browser"}))
     }
@@ -62,18 +65,19 @@ impl Browser {
     pub fn screenshot(&self, png: &Path) -> Result<()> {
         let shot =
             self.ask("goog/cdp/execute", json!({"cmd": "Page.captureScreenshot", "params": {}}))?;
-        Ok(fs::write(png, BASE64_STANDARD.decode(shot["data"].as_str().context("no picture")?)?)?)
+        let encoded = shot["data"].as_str().context("no picture")?;
+        Ok(fs::write(png, BASE64_STANDARD.decode(encoded)?)?)
     }
 
     fn ask(&self, route: &str, body: Value) -> Result<Value> {
-        post(&format!("{}/{route}", self.session), body)
+        post(&format!("{}/{route}", self.session_url), body)
     }
 }
 
 impl Drop for Browser {
     fn drop(&mut self) {
-        // This ends Chromium. It fails only if that has gone already.
-        let _ = ureq::delete(&self.session).call();
+        // This ends Chromium. It fails only if Chromium has ended already.
+        let _ = ureq::delete(&self.session_url).call();
     }
 }
 

@@ -9,12 +9,19 @@ use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::{self, Steal};
 use cgmeter_tests::{binary, close, wait_until};
 use rustix::process::Signal;
+use serde_json::Value;
 
 use crate::churn::{burn, check_cpu};
 
+/// The commands of `bpf(2)` that open an object by its id.
+const BPF_PROG_GET_FD_BY_ID: libc::c_int = 13;
+const BPF_MAP_GET_FD_BY_ID: libc::c_int = 14;
+const BPF_LINK_GET_FD_BY_ID: libc::c_int = 30;
+
 pub fn stat_measures_a_command_and_returns_its_status() -> Result<()> {
-    let (cgroup, steal, file) =
-        (Cgroup::fresh()?, Steal::start()?, tempfile::NamedTempFile::new()?);
+    let cgroup = Cgroup::fresh()?;
+    let steal = Steal::start()?;
+    let file = tempfile::NamedTempFile::new()?;
     let script = format!(
         "echo 0 >{}/cgroup.procs; {} burn 300000; echo done; exit 7",
         cgroup.dir.display(),
@@ -23,12 +30,8 @@ pub fn stat_measures_a_command_and_returns_its_status() -> Result<()> {
     let flags = format!("stat -e cs --format json -o {} -- /bin/sh -c", file.path().display());
     let stat = output(cgmeter(&flags).arg(script))?;
     ensure!(stat.status.code() == Some(7) && stat.stdout == "done\n", "{}", stat.stderr);
-    check_cpu(
-        Rows::parse(&fs::read_to_string(file)?)?.of(&cgroup.path).cpu_s(),
-        &cgroup,
-        &steal,
-        2,
-    )?;
+    let rows = Rows::parse(&fs::read_to_string(file)?)?;
+    check_cpu(rows.of(&cgroup.path).cpu_s(), &cgroup, &steal, 2)?;
 
     let missing = output(&mut cgmeter("stat -e cs -- /no/such/program"))?;
     ensure!(missing.status.code() == Some(127));
@@ -56,25 +59,27 @@ pub fn doctor_passes_and_predicts_the_overhead() -> Result<()> {
     let socket = dir.path().join("absent.sock");
     let doctor = format!("doctor -e cpu-clock --format json --docker-socket {}", socket.display());
     let report = output(&mut cgmeter(&doctor))?.succeeded()?.stdout;
-    let findings =
-        report.lines().map(serde_json::from_str).collect::<Result<Vec<serde_json::Value>, _>>()?;
+    let findings: Vec<Value> =
+        report.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
     let detail = |check| {
-        findings.iter().find(|it| it["check"] == check).and_then(|it| it["detail"].as_str())
+        let finding = findings.iter().find(|finding| finding["check"] == check);
+        finding.and_then(|finding| finding["detail"].as_str()).unwrap_or_default()
     };
-    ensure!(detail("counters") == Some("counting `cpu-clock`"), "{report}");
-    ensure!(
-        detail("overhead").is_some_and(|it| it.contains(" ns each") && !it.contains(" 0 ns")),
-        "{report}"
-    );
-    ensure!(detail("budget").is_some_and(|it| it.contains("ns a reading")), "{report}");
-    let warns = |it: &serde_json::Value| it["check"] == "names" && it["status"] == "warn";
-    ensure!(findings.iter().any(warns) && report.contains("absent.sock: No such"), "{report}");
+    ensure!(detail("counters") == "counting `cpu-clock`", "{report}");
+    let overhead = detail("overhead");
+    ensure!(overhead.contains(" ns each") && !overhead.contains(" 0 ns"), "{report}");
+    ensure!(detail("budget").contains("ns a reading"), "{report}");
+    let warns_of_names =
+        |finding: &Value| finding["check"] == "names" && finding["status"] == "warn";
+    ensure!(findings.iter().any(warns_of_names), "{report}");
+    ensure!(report.contains("absent.sock: No such"), "{report}");
     Ok(())
 }
 
 /// RHEL 9 calls itself 5.14, and has all that is needed.
 pub fn an_old_version_number_neither_stops_the_agent_nor_hides_the_real_cause() -> Result<()> {
     let on_old_kernel = |args| {
+        /// With this personality, `uname` reports Linux 2.6.
         const UNAME26: libc::c_ulong = 0x002_0000;
         let mut command = cgmeter(args);
         // SAFETY: the closure makes one system call and does not allocate.
@@ -90,12 +95,16 @@ pub fn an_old_version_number_neither_stops_the_agent_nor_hides_the_real_cause() 
 
 pub fn too_many_metrics_are_refused() -> Result<()> {
     let dir = tempfile::tempdir()?;
-    let (catalog, settings) = (dir.path().join("chain.json"), dir.path().join("many.toml"));
+    let catalog = dir.path().join("chain.json");
+    // Each metric of the chain refers to the next.
     let link = |n| format!(r#"{{"MetricName": "m{n}", "MetricExpr": "m{} + 1"}}"#, n + 1);
-    fs::write(&catalog, format!("[{}]", Vec::from_iter((0..20_000).map(link)).join(",")))?;
-    output(cgmeter("events list --catalog").arg(catalog))?
-        .refused(2, &["limit of 4096 metrics"])?;
-    let metrics = Vec::from_iter((0..45_000).map(|n| format!("m{n}=cs/{n}")));
+    let chain: Vec<_> = (0..20_000).map(link).collect();
+    fs::write(&catalog, format!("[{}]", chain.join(",")))?;
+    let listed = output(cgmeter("events list --catalog").arg(catalog))?;
+    listed.refused(2, &["limit of 4096 metrics"])?;
+
+    let settings = dir.path().join("many.toml");
+    let metrics: Vec<_> = (0..45_000).map(|n| format!("m{n}=cs/{n}")).collect();
     fs::write(&settings, format!("metric = {metrics:?}"))?;
     let resolved = output(cgmeter("events resolve --config").arg(settings))?;
     resolved.refused(2, &["45000 metrics", "limit is 4096"])
@@ -112,37 +121,45 @@ pub fn a_closed_pipe_is_no_error() -> Result<()> {
 }
 
 pub fn the_programs_log_only_when_asked() -> Result<()> {
-    let (quiet, chatty) = (Agent::stat("-e cs")?, Agent::stat("-e cs --log-level debug")?);
+    let quiet = Agent::stat("-e cs")?;
+    let verbose = Agent::stat("-e cs --log-level debug")?;
     let cgroup = Cgroup::fresh()?;
     let line = format!("cgroup {} has a row", rustix::fs::stat(&cgroup.dir)?.st_ino);
-    chatty.stop()?.said_once(&[&line])?;
+    verbose.stop()?.said_once(&[&line])?;
     ensure!(!quiet.stop()?.stderr.contains("has a row"));
     Ok(())
 }
 
 pub fn two_agents_agree_and_a_killed_one_leaves_nothing_in_the_kernel() -> Result<()> {
-    let (cgroup, steal) = (Cgroup::fresh()?, Steal::start()?);
-    let [first, second, killed] = [(); 3].map(|()| Agent::stat("-e cpu-clock"));
-    let killed = killed?;
-    // Each kind of BPF object, and the command that opens one by its id.
+    let cgroup = Cgroup::fresh()?;
+    let steal = Steal::start()?;
+    let first = Agent::stat("-e cpu-clock")?;
+    let second = Agent::stat("-e cpu-clock")?;
+    let killed = Agent::stat("-e cpu-clock")?;
+    // Each kind of BPF object has a key in `fdinfo`, and a command that opens one by its id.
+    let kinds = [
+        ("prog_id:", BPF_PROG_GET_FD_BY_ID),
+        ("map_id:", BPF_MAP_GET_FD_BY_ID),
+        ("link_id:", BPF_LINK_GET_FD_BY_ID),
+    ];
     let mut objects = Vec::new();
-    for (key, command) in [("prog_id:", 13), ("map_id:", 14), ("link_id:", 30)] {
+    for (key, command) in kinds {
         let ids = killed.fdinfo(key)?;
-        ensure!(ids.iter().any(|id| exists(command, *id as u32)), "no {key} was found");
+        ensure!(ids.iter().any(|id| bpf_object_exists(command, *id as u32)), "no {key} was found");
         objects.extend(ids.into_iter().map(|id| (command, id as u32)));
     }
     killed.process.signal(Signal::KILL)?;
     burn(&cgroup, 300)?;
-    wait_until("its objects to go", || {
-        Ok(!objects.iter().any(|&(command, id)| exists(command, id)))
+    wait_until("the killed agent's objects to go", || {
+        Ok(!objects.iter().any(|&(command, id)| bpf_object_exists(command, id)))
     })?;
-    for agent in [first?, second?] {
+    for agent in [first, second] {
         check_cpu(agent.stop()?.rows()?.of(&cgroup.path).cpu_s(), &cgroup, &steal, 1)?;
     }
     Ok(())
 }
 
-fn exists(command: libc::c_int, id: u32) -> bool {
+fn bpf_object_exists(command: libc::c_int, id: u32) -> bool {
     let attr = [id, 0, 0];
     // SAFETY: these commands only read `attr`, and return a new descriptor, which is closed.
     unsafe {
@@ -156,8 +173,11 @@ pub fn descriptors_are_cpus_times_events_and_the_soft_limit_is_raised() -> Resul
     let agent = Agent::start(&mut limited(24, 4096))?;
     let top = Cgroup::fresh()?;
     let cgroups = (0..20).map(|n| top.child(n.to_string())).collect::<Result<Vec<_>>>()?;
-    cgroups.iter().try_for_each(|cgroup| burn(cgroup, 1))?;
-    let counters = agent.descriptors()?.iter().filter(|it| it.contains("perf_event")).count();
+    for cgroup in &cgroups {
+        burn(cgroup, 1)?;
+    }
+    let counters =
+        agent.descriptors()?.iter().filter(|target| target.contains("perf_event")).count();
     ensure!(counters == 3 * host::cpus()?, "{counters} counters are open");
     agent.stop()?;
     output(&mut limited(24, 48))?.refused(1, &["hard limit is 48", "ulimit -Hn"])
@@ -168,9 +188,8 @@ pub fn bad_settings_stop_the_start_and_are_named() -> Result<()> {
     let path = dir.path().join("cgmeter.toml");
     let name = path.to_str().context("an odd path")?;
     let with_file = |text: &str| {
-        fs::write(&path, text)
-            .map_err(Into::into)
-            .and_then(|()| output(cgmeter("run --config").arg(name)))
+        fs::write(&path, text)?;
+        output(cgmeter("run --config").arg(name))
     };
     with_file("\u{feff}# mine\r\nevent = ['cs']\r\nduration = '50ms'\r\n")?.succeeded()?;
     with_file("\n\nintervall = '1s'")?

@@ -1,4 +1,4 @@
-//! The ways to a receiver: TLS, proxies and Unix sockets.
+//! The ways to connect to a receiver: TLS, proxies and Unix sockets.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
@@ -25,7 +25,7 @@ use crate::churn::{burn, check_cpu};
 
 const PROTOCOLS: [Protocol; 2] = [Protocol::Http, Protocol::Grpc];
 
-/// A certificate authority, and a certificate of its that serves either end.
+/// A certificate authority, and a certificate signed by it that suits a client or a server.
 struct Credentials {
     authority: CertifiedIssuer<'static, KeyPair>,
     leaf: rcgen::Certificate,
@@ -42,7 +42,7 @@ impl Credentials {
         Ok(Self { authority, leaf, key })
     }
 
-    /// As an editor on Windows would.
+    /// Writes the files as an editor on Windows would, with a byte order mark and CRLF.
     fn save(&self, dir: &Path) -> Result<()> {
         let key = self.key.serialize_pem();
         for (name, pem) in [("ca", self.authority.pem()), ("leaf", self.leaf.pem()), ("key", key)] {
@@ -64,12 +64,15 @@ impl Credentials {
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(clients)
             .with_single_cert(vec![self.leaf.der().clone()], key)?;
-        tls.alpn_protocols.extend((protocol == Protocol::Grpc).then(|| b"h2".to_vec()));
+        if protocol == Protocol::Grpc {
+            tls.alpn_protocols.push(b"h2".to_vec());
+        }
         Receiver::listen(protocol, "127.0.0.1:0".parse()?, Some(tls))
     }
 }
 
-/// An agent that trusts the authority in one folder, and may show the certificate in another.
+/// The command for an agent that trusts the authority in the folder `trusted`, and presents the
+/// certificate in the folder `own`, if any.
 fn over_tls(receiver: &Receiver, flags: &str, trusted: &Path, own: Option<&Path>) -> Command {
     let endpoint = receiver.flags().replace("http://", "https://");
     let mut command = cgmeter(&format!("run -e cs {flags} {endpoint}"));
@@ -82,16 +85,20 @@ fn over_tls(receiver: &Receiver, flags: &str, trusted: &Path, own: Option<&Path>
 }
 
 pub fn mutual_tls_works_and_a_stranger_gets_nothing() -> Result<()> {
-    let (credentials, ours, theirs) =
-        (Credentials::new()?, tempfile::tempdir()?, tempfile::tempdir()?);
-    let (ours, theirs) = (ours.path(), theirs.path());
+    let credentials = Credentials::new()?;
+    let our_dir = tempfile::tempdir()?;
+    let their_dir = tempfile::tempdir()?;
+    let ours = our_dir.path();
+    let theirs = their_dir.path();
     credentials.save(ours)?;
     Credentials::new()?.save(theirs)?;
     for protocol in PROTOCOLS {
         let receiver = credentials.receiver(protocol)?;
         let run = |trusted, own| output(&mut over_tls(&receiver, "--duration 50ms", trusted, own));
-        let (distrustful, anonymous) = (run(theirs, Some(ours))?, run(ours, None)?);
-        ensure!([&distrustful, &anonymous].map(|it| it.status.code()) == [Some(1); 2]);
+        let distrustful = run(theirs, Some(ours))?;
+        let anonymous = run(ours, None)?;
+        ensure!(distrustful.status.code() == Some(1));
+        ensure!(anonymous.status.code() == Some(1));
         ensure!(distrustful.stderr.contains("certificate"), "{}", distrustful.stderr);
         ensure!(receiver.state().requests.is_empty(), "data got through");
         run(ours, Some(ours))?.succeeded()?;
@@ -104,8 +111,10 @@ pub fn mutual_tls_works_and_a_stranger_gets_nothing() -> Result<()> {
 
 pub fn rotated_certificates_are_used_without_a_restart() -> Result<()> {
     for protocol in PROTOCOLS {
-        let (new, dir) = (Credentials::new()?, tempfile::tempdir()?);
-        let (receiver, dir) = (new.receiver(protocol)?, dir.path());
+        let new = Credentials::new()?;
+        let dir = tempfile::tempdir()?;
+        let receiver = new.receiver(protocol)?;
+        let dir = dir.path();
         Credentials::new()?.save(dir)?;
         let agent = Agent::start(&mut over_tls(&receiver, "--interval 50ms", dir, Some(dir)))?;
         wait_until("a failure", || Ok(agent.log().contains("cannot be reached")))?;
@@ -117,7 +126,8 @@ pub fn rotated_certificates_are_used_without_a_restart() -> Result<()> {
     Ok(())
 }
 
-/// Passes each connection on, after any `CONNECT`. The flag says whether there has been one.
+/// Passes each connection on to the address `to`, after answering any `CONNECT`. The returned flag
+/// is set once a client has connected.
 fn relay<C: Into<OwnedFd>>(
     mut accept: impl FnMut() -> io::Result<C> + Send + 'static,
     to: SocketAddr,
@@ -125,6 +135,7 @@ fn relay<C: Into<OwnedFd>>(
     let pass_on = move |mut client: File| {
         let mut request = BufReader::new(client.try_clone()?);
         if request.fill_buf()?.starts_with(b"CONNECT collector.invalid:4317 ") {
+            // The headers end with an empty line.
             (&mut request).lines().map_while(Result::ok).find(String::is_empty);
             client.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
         }
@@ -144,16 +155,18 @@ fn relay<C: Into<OwnedFd>>(
     was_used
 }
 
-/// It succeeds only if its figures are accepted.
+/// Runs an agent briefly, and fails unless its figures are accepted.
 fn export_once(endpoint: &str, protocol: Protocol, variables: &[(&str, &str)]) -> Result<()> {
     let flags = format!("--otlp-endpoint {endpoint} --otlp-protocol {}", protocol.name());
     let mut command = cgmeter(&format!("run -e cs --duration 50ms {flags}"));
-    output(command.envs(variables.iter().copied()))?.succeeded().map(drop)
+    output(command.envs(variables.iter().copied()))?.succeeded()?;
+    Ok(())
 }
 
 pub fn a_proxy_is_used_for_all_but_loopback() -> Result<()> {
-    for (protocol, variable) in PROTOCOLS.into_iter().zip(["http_proxy", "HTTPS_PROXY"]) {
-        let (receiver, listener) = (Receiver::start(protocol)?, TcpListener::bind("127.0.0.1:0")?);
+    for (protocol, variable) in [(Protocol::Http, "http_proxy"), (Protocol::Grpc, "HTTPS_PROXY")] {
+        let receiver = Receiver::start(protocol)?;
+        let listener = TcpListener::bind("127.0.0.1:0")?;
         let proxy = format!("http://{}", listener.local_addr()?);
         let was_used = relay(move || Ok(listener.accept()?.0), receiver.address);
         let local = format!("http://localhost:{}", receiver.address.port());
@@ -166,7 +179,8 @@ pub fn a_proxy_is_used_for_all_but_loopback() -> Result<()> {
 
 pub fn a_receiver_can_be_on_a_unix_socket() -> Result<()> {
     for protocol in PROTOCOLS {
-        let (receiver, dir) = (Receiver::start(protocol)?, tempfile::tempdir()?);
+        let receiver = Receiver::start(protocol)?;
+        let dir = tempfile::tempdir()?;
         let listener = UnixListener::bind(dir.path().join("otlp"))?;
         relay(move || Ok(listener.accept()?.0), receiver.address);
         export_once(&format!("unix://{}/otlp", dir.path().display()), protocol, &[])?;
@@ -176,8 +190,9 @@ pub fn a_receiver_can_be_on_a_unix_socket() -> Result<()> {
 }
 
 pub fn a_login_page_is_no_delivery() -> Result<()> {
-    let (cgroup, steal, receiver) =
-        (Cgroup::fresh()?, Steal::start()?, Receiver::start(Protocol::Http)?);
+    let cgroup = Cgroup::fresh()?;
+    let steal = Steal::start()?;
+    let receiver = Receiver::start(Protocol::Http)?;
     let flags = format!("run -e cs --interval 50ms --otlp-temporality delta {}", receiver.flags());
     let agent = Agent::start(&mut cgmeter(&flags))?;
     receiver.endure(Mood::LoginPage, 1)?;

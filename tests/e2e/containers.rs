@@ -7,18 +7,20 @@ use cgmeter_tests::agent::{Agent, Rows, cgmeter, output};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::{self, Steal};
 use cgmeter_tests::load::Process;
-use cgmeter_tests::receiver::Store;
+use cgmeter_tests::receiver::{Resource, Store};
 use cgmeter_tests::scenarios::containers::log_for;
 use cgmeter_tests::{close_or_above, wait_until};
 use rustix::process::Signal;
 
 use crate::churn::export;
-use crate::runtimes::{Containerd, IMAGE, Node, Podman, TOLERANCE, stdout};
+use crate::runtimes::{Containerd, IMAGE, Node, Podman, TOLERANCE_PERCENT, stdout};
 
-/// No test here may depend on how soon a runtime answers.
+const CPU_TIME: &str = "cgmeter.cpu.time";
+
+/// The wait for names is long, so that no test here depends on how soon a runtime answers.
 const FLAGS: &str = "--interval 100ms --name-wait 1m --container-label team";
 
-const FROM_IMAGE: [(&str, &str); 2] =
+const IMAGE_ATTRIBUTES: [(&str, &str); 2] =
     [("container.image.name", "registry.test:5000/load"), ("container.image.tags", r#"["1.2"]"#)];
 
 /// Every row of `path`, from its first, must have this name and these attributes.
@@ -27,16 +29,21 @@ fn check_names(rows: &Rows, path: &str, name: &str, attributes: &[(&str, &str)])
     ensure!(!rows.is_empty(), "{name} has no row");
     println!("{name}: {:?}", rows[0].attributes);
     for row in rows {
-        let has =
-            |(key, value): &(&str, &str)| row.attributes.get(*key).is_some_and(|it| it == value);
+        let has = |(key, value): &(&str, &str)| {
+            row.attributes.get(*key).is_some_and(|actual| actual == value)
+        };
         ensure!(row.name == name && attributes.iter().all(has), "{row:?}");
     }
     Ok(())
 }
 
-/// A container that burned 0.2 s and is gone. Starting it takes runc up to as much again.
+/// Checks the CPU time of a container that ran `load burn 200000` and is gone.
 fn check_brief(rows: &Rows, path: &str, steal: &Steal) -> Result<()> {
-    close_or_above("a brief life", rows.of(path).cpu_s(), 0.2, 1.0, 0.2 + steal.seconds()?)
+    const BURNED_S: f64 = 0.2;
+    /// The most CPU time that runc takes to start a container.
+    const RUNC_S: f64 = 0.2;
+    let cpu_s = rows.of(path).cpu_s();
+    close_or_above("a brief container", cpu_s, BURNED_S, 1.0, RUNC_S + steal.seconds()?)
 }
 
 pub fn podman_names_its_containers_even_once_they_are_gone() -> Result<()> {
@@ -44,11 +51,12 @@ pub fn podman_names_its_containers_even_once_they_are_gone() -> Result<()> {
         let podman = Podman::new(node)?;
         let service = podman.serve("/run/podman.sock")?;
         let run = |args: &str| stdout(&mut podman.run(args)?);
-        let older = run(&format!("-d --name older {IMAGE} /load spin --sleep-us 50000"))?;
+        let older_id = run(&format!("-d --name older {IMAGE} /load spin --sleep-us 50000"))?;
         let agent = Agent::stat(&format!("{FLAGS} --docker-socket unix:///run/podman.sock"))?;
         let steal = Steal::start()?;
-        let web = run(&format!("-d --name web -l team=shop -l secret=x {IMAGE} /load spin"))?;
-        let (older, web_id, web) = (podman.cgroup_of(&older), web.clone(), podman.cgroup_of(&web));
+        let web_id = run(&format!("-d --name web -l team=shop -l secret=x {IMAGE} /load spin"))?;
+        let older = podman.cgroup_of(&older_id);
+        let web = podman.cgroup_of(&web_id);
         wait_until("web to work", || Ok(agent.rows()?.of(&web).cpu_s() > 1.0))?;
         node.freeze(&web)?;
 
@@ -64,22 +72,18 @@ pub fn podman_names_its_containers_even_once_they_are_gone() -> Result<()> {
         let finished = agent.stop()?;
         ensure!(!finished.stdout.contains("secret"), "a label was reported unasked");
         let rows = finished.rows()?;
-        check_names(&rows, &older, "older", &FROM_IMAGE)?;
-        let own = [
+        check_names(&rows, &older, "older", &IMAGE_ATTRIBUTES)?;
+        let web_attributes = [
             ("container.id", &*web_id),
             ("container.name", "web"),
             ("container.runtime.name", "podman"),
             ("container.label.team", "shop"),
         ];
-        check_names(&rows, &web, "web", &own)?;
-        check_names(&rows, &brief, "brief", &[FROM_IMAGE[0], ("container.label.team", "ci")])?;
-        close_or_above(
-            "web",
-            rows.of(&web).cpu_s(),
-            node.cpu_s(&web)?,
-            TOLERANCE,
-            steal.seconds()?,
-        )?;
+        check_names(&rows, &web, "web", &web_attributes)?;
+        let brief_attributes = [IMAGE_ATTRIBUTES[0], ("container.label.team", "ci")];
+        check_names(&rows, &brief, "brief", &brief_attributes)?;
+        let cpu_s = rows.of(&web).cpu_s();
+        close_or_above("web", cpu_s, node.cpu_s(&web)?, TOLERANCE_PERCENT, steal.seconds()?)?;
         check_brief(&rows, &brief, &steal)
     })
 }
@@ -90,7 +94,8 @@ pub fn containerd_names_pods_sandboxes_and_containers() -> Result<()> {
         let containerd = Containerd::start(node)?;
         let flags = format!("{FLAGS} --cri-socket {}", Containerd::SOCKET);
         let agent = Agent::stat(&flags)?;
-        let (by_pod, steal) = (Agent::stat(&format!("{flags} --group-by pod"))?, Steal::start()?);
+        let by_pod = Agent::stat(&format!("{flags} --group-by pod"))?;
+        let steal = Steal::start()?;
 
         let pod = containerd.run_pod(&node.top.path, ["shop", "web-0", UID], ("team", "shop"))?;
         let in_pod = |id: &str| format!("{}/{id}", pod.cgroup);
@@ -100,27 +105,24 @@ pub fn containerd_names_pods_sandboxes_and_containers() -> Result<()> {
         wait_until("the app to work", || Ok(agent.rows()?.of(&app).cpu_s() > 1.0))?;
         node.freeze(&app)?;
 
-        let (rows, pods) = (agent.stop()?.rows()?, by_pod.stop()?.rows()?);
-        let of_pod = [
+        let rows = agent.stop()?.rows()?;
+        let pod_rows = by_pod.stop()?.rows()?;
+        let pod_attributes = [
             ("k8s.namespace.name", "shop"),
             ("k8s.pod.name", "web-0"),
             ("k8s.pod.uid", UID),
             ("k8s.pod.label.team", "shop"),
         ];
-        let of_app = [&of_pod[..], &FROM_IMAGE, &[("k8s.container.name", "app")]].concat();
-        check_names(&rows, &app, "web-0/app", &of_app)?;
-        check_names(&rows, &brief, "web-0/migrate", &FROM_IMAGE)?;
-        check_names(&rows, &in_pod(&pod.sandbox_id), "web-0/sandbox", &of_pod)?;
-        check_names(&pods, &pod.cgroup, "web-0", &of_pod)?;
+        let app_attributes =
+            [&pod_attributes[..], &IMAGE_ATTRIBUTES, &[("k8s.container.name", "app")]].concat();
+        check_names(&rows, &app, "web-0/app", &app_attributes)?;
+        check_names(&rows, &brief, "web-0/migrate", &IMAGE_ATTRIBUTES)?;
+        check_names(&rows, &in_pod(&pod.sandbox_id), "web-0/sandbox", &pod_attributes)?;
+        check_names(&pod_rows, &pod.cgroup, "web-0", &pod_attributes)?;
         check_brief(&rows, &brief, &steal)?;
-        for (rows, path) in [(&rows, &app), (&pods, &pod.cgroup)] {
-            close_or_above(
-                "cpu_s",
-                rows.of(path).cpu_s(),
-                node.cpu_s(path)?,
-                TOLERANCE,
-                steal.seconds()?,
-            )?;
+        for (rows, path) in [(&rows, &app), (&pod_rows, &pod.cgroup)] {
+            let cpu_s = rows.of(path).cpu_s();
+            close_or_above("cpu_s", cpu_s, node.cpu_s(path)?, TOLERANCE_PERCENT, steal.seconds()?)?;
         }
         Ok(())
     })
@@ -133,44 +135,53 @@ pub fn a_renamed_container_starts_new_series() -> Result<()> {
         let (receiver, agent) = export("--name-wait 1m --docker-socket /run/podman.sock")?;
         let steal = Steal::start()?;
         let id = stdout(&mut podman.run(&format!("-d --name green {IMAGE} /load spin"))?)?;
-        let named = |store: &Store, name| {
-            let mut resources = store.resources.values();
-            let found = resources.find(|it| it.get("container.name") == name);
-            found.map(|it| (it.total("cgmeter.cpu.time"), it.has_ended()))
-        };
         receiver.wait_until("the first name", |store| named(store, "green").is_some())?;
         podman.output("rename green live")?;
-        receiver.wait_until("the second", |store| named(store, "live") > Some((0.5, false)))?;
+        receiver.wait_until("the second name", |store| {
+            named(store, "live").is_some_and(|live| live.total(CPU_TIME) > 0.5)
+        })?;
         node.freeze(&podman.cgroup_of(&id))?;
         agent.stop()?;
 
         let store = &receiver.state().store;
-        let (old, new) =
-            named(store, "green").zip(named(store, "live")).context("a name is gone")?;
-        ensure!(old.1 && !new.1, "only the old series should have ended");
+        let old = named(store, "green").context("the old name is gone")?;
+        let new = named(store, "live").context("the new name is gone")?;
+        ensure!(old.has_ended() && !new.has_ended(), "only the old series should have ended");
+        let exported_s = old.total(CPU_TIME) + new.total(CPU_TIME);
         let cpu_s = node.cpu_s(&podman.cgroup_of(&id))?;
-        close_or_above("both names", old.0 + new.0, cpu_s, TOLERANCE, steal.seconds()?)?;
+        close_or_above("both names", exported_s, cpu_s, TOLERANCE_PERCENT, steal.seconds()?)?;
         store.check()
     })
 }
 
+/// The resource of the container with this name.
+fn named<'a>(store: &'a Store, name: &str) -> Option<&'a Resource> {
+    store.resources.values().find(|resource| resource.get("container.name") == name)
+}
+
 pub fn tenants_below_one_service_blame_each_other() -> Result<()> {
-    let (top, cpu) = (Cgroup::fresh()?, host::last_cpu()?);
-    for (service, names, flags) in [
+    let top = Cgroup::fresh()?;
+    let cpu = host::last_cpu()?;
+    for (service, [parent_name, one_name, other_name], flags) in [
         ("pbs_jobs.service", ["jobid", "7.head", "8.head"], ""),
         ("ci.service", ["builds", "red", "blue"], "--split */ci.service/builds/*"),
     ] {
         let service = top.child(service)?;
-        let parent = service.child(names[0])?;
-        let (one, other) = (parent.child(names[1])?, parent.child(names[2])?);
-        let (step, spin) = (other.child("step")?, format!("spin --cpu {cpu}"));
+        let parent = service.child(parent_name)?;
+        let one = parent.child(one_name)?;
+        let other = parent.child(other_name)?;
+        let step = other.child("step")?;
+        let spin = format!("spin --cpu {cpu}");
         let agent = Agent::stat(&format!("-e cs {flags}"))?;
         let loads = [Process::load(&one, &spin)?, Process::load(&step, &spin)?];
         one.wait_for_cpu(0.4)?;
-        loads.iter().try_for_each(Process::freeze)?;
+        for load in &loads {
+            load.freeze()?;
+        }
         let rows = agent.stop()?.rows()?;
-        check_names(&rows, &other.path, names[2], &[])?;
+        check_names(&rows, &other.path, other_name, &[])?;
         let blamed_s = rows.of(&one.path).blame_s(&other.path);
+        // The two share a CPU, so `one` waits for nearly all of the time in which `other` runs.
         ensure!(blamed_s > 0.8 * other.cpu_s()?, "{:?}", rows.of(&one.path).0);
     }
     Ok(())
@@ -178,7 +189,9 @@ pub fn tenants_below_one_service_blame_each_other() -> Result<()> {
 
 pub fn logs_are_found_through_links_below_the_host_root_and_missed_aloud() -> Result<()> {
     const UID: &str = "4d2a8e61-07bc-4f35-9a1d-6c3b5e7f9a02";
-    let (top, root, id) = (Cgroup::fresh()?, tempfile::tempdir()?, "e".repeat(64));
+    let top = Cgroup::fresh()?;
+    let root = tempfile::tempdir()?;
+    let id = "e".repeat(64);
     let kubepods = top.child("kubepods")?;
     let pod = kubepods.child(format!("pod{UID}"))?;
     let container = pod.child(&id)?;
@@ -194,6 +207,7 @@ pub fn logs_are_found_through_links_below_the_host_root_and_missed_aloud() -> Re
     fs::create_dir(root.path().join("var"))?;
     std::os::unix::fs::symlink("/big/log", root.path().join("var/log"))?;
     let named = run(stat)?;
-    ensure!(!(named.stderr.clone() + &run("doctor")?.stdout).contains("go by their ids"));
+    ensure!(!named.stderr.contains("go by their ids"));
+    ensure!(!run("doctor")?.stdout.contains("go by their ids"));
     check_names(&named.rows()?, &container.path, "db-0/pg", &[("k8s.namespace.name", "bank")])
 }

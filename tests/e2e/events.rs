@@ -1,10 +1,11 @@
-//! Events by name: with made-up sysfs roots whose PMUs are really the software one,
-//! so that `cpu-clock` plays uncore boxes and hybrid cores.
+//! Events by name, on made-up sysfs roots. Each PMU in them has the software PMU's type, so that
+//! `cpu-clock` stands in for uncore boxes and hybrid cores.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Context, Result, ensure};
-use cgmeter_tests::agent::{Agent, Rows, as_nobody, cgmeter, output};
+use cgmeter_tests::agent::{Agent, as_nobody, cgmeter, output};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::load::Process;
 use cgmeter_tests::receiver::{Protocol, Receiver};
@@ -15,13 +16,14 @@ use rustix::thread::CapabilitySet;
 use serde_json::json;
 use tempfile::TempDir;
 
-/// A sysfs root with these files, each given as `path=contents`. `LAST` is the last CPU.
+/// A sysfs root with these files, each given as `path=contents`. `LAST` stands for the last CPU,
+/// and `PMUS` for the folder of the PMUs.
 fn sysfs(files: &[&str]) -> Result<TempDir> {
-    use std::os::unix::fs::PermissionsExt;
-    let (root, last) = (tempfile::tempdir()?, host::last_cpu()?.to_string());
+    let root = tempfile::tempdir()?;
+    let last_cpu = host::last_cpu()?.to_string();
     fs::set_permissions(&root, fs::Permissions::from_mode(0o755))?;
     for file in files {
-        let file = file.replace("PMUS", "bus/event_source/devices").replace("LAST", &last);
+        let file = file.replace("PMUS", "bus/event_source/devices").replace("LAST", &last_cpu);
         let (path, contents) = file.split_once('=').context("no contents")?;
         let path = root.path().join(path);
         fs::create_dir_all(path.parent().context("no folder")?)?;
@@ -30,7 +32,7 @@ fn sysfs(files: &[&str]) -> Result<TempDir> {
     Ok(root)
 }
 
-/// Two packages with two link boxes each, and a meter that draws 3 W.
+/// A sysfs root with two packages. Each has two link boxes, and an energy meter that shows 3 W.
 fn two_packages() -> Result<TempDir> {
     sysfs(&[
         "devices/system/cpu/online=0-LAST",
@@ -60,8 +62,8 @@ fn package_flags(root: &TempDir) -> String {
     )
 }
 
-/// The packages are read a moment before the interval ends. The allowance is for a machine
-/// that is so busy that the moment is long.
+/// The packages are read a moment before the interval ends. This allows for a busy machine, on
+/// which that moment is long.
 const LATE_PERCENT: f64 = 5.0;
 
 pub fn package_events_are_summed_over_boxes_and_charged_to_nobody() -> Result<()> {
@@ -76,6 +78,7 @@ pub fn package_events_are_summed_over_boxes_and_charged_to_nobody() -> Result<()
     for row in packages {
         let number = |path| row.pointer(path).and_then(|value| value.as_f64()).context(path);
         let seconds = number("/interval_s")?;
+        // Each of two boxes counts nanoseconds, at 8 bytes for each.
         close("bytes", number("/events/FLITS/count")?, 2.0 * 8e9 * seconds, LATE_PERCENT)?;
         close("watts", number("/metrics/watts")?, 3.0, LATE_PERCENT)?;
         close("an attached metric", number("/metrics/BUSY")?, 200.0, LATE_PERCENT)?;
@@ -94,10 +97,15 @@ pub fn package_events_are_summed_over_boxes_and_charged_to_nobody() -> Result<()
     );
     let csv = stat("--duration 50ms --format csv")?.stdout;
     let mut csv = csv::Reader::from_reader(csv.as_bytes());
-    let (headings, last) = (csv.headers()?.clone(), csv.records().last().context("no rows")??);
-    let filled =
-        headings.iter().zip(&last).filter(|(_, cell)| !cell.is_empty()).map(|(name, _)| name);
-    let filled = filled.filter(|name| !name.ends_with("_coverage")).collect::<Vec<_>>().join(" ");
+    let headings = csv.headers()?.clone();
+    let last_row = csv.records().last().context("no rows")??;
+    let mut filled = Vec::new();
+    for (heading, cell) in headings.iter().zip(&last_row) {
+        if !cell.is_empty() && !heading.ends_with("_coverage") {
+            filled.push(heading);
+        }
+    }
+    let filled = filled.join(" ");
     ensure!(
         filled == "time name kind interval_s FLITS BUSY power/energy-pkg/ BUSY_metric watts",
         filled
@@ -106,13 +114,15 @@ pub fn package_events_are_summed_over_boxes_and_charged_to_nobody() -> Result<()
 }
 
 pub fn each_package_is_a_resource_with_its_own_units() -> Result<()> {
-    let (root, receiver) = (two_packages()?, Receiver::start(Protocol::Http)?);
+    let root = two_packages()?;
+    let receiver = Receiver::start(Protocol::Http)?;
     let flags =
         format!("run --interval 1s --duration 2s {} {}", package_flags(&root), receiver.flags());
     output(&mut cgmeter(&flags))?.succeeded()?;
     let store = &receiver.state().store;
+    let resources = store.resources.values();
     let (packages, others): (Vec<_>, Vec<_>) =
-        store.resources.values().partition(|it| it.get("cgmeter.workload.kind") == "package");
+        resources.partition(|resource| resource.get("cgmeter.workload.kind") == "package");
     ensure!(packages.len() == 2, "{} packages", packages.len());
     for package in packages {
         let total = |series: &str| package.total(&format!("cgmeter.host.{series}"));
@@ -125,8 +135,14 @@ pub fn each_package_is_a_resource_with_its_own_units() -> Result<()> {
         close("watts", watts.value, 3.0, 2.0 * LATE_PERCENT)?;
         ensure!(package.samples("cgmeter.host.cpu.time").is_empty(), "a package has CPU time");
     }
-    let leaked = |name: &&String| name.contains("FLITS") && !name.starts_with("cgmeter.agent.");
-    ensure!(others.iter().all(|other| other.series.keys().find(leaked).is_none()), "a leak");
+    let is_package_series =
+        |name: &String| name.contains("FLITS") && !name.starts_with("cgmeter.agent.");
+    for other in others {
+        ensure!(
+            !other.series.keys().any(is_package_series),
+            "a package's event is charged to another resource"
+        );
+    }
     ensure!(store.health("event.up{FLITS}") == Some(1.0), "the event is reported down");
     store.check()
 }
@@ -140,23 +156,26 @@ pub fn an_event_of_one_kind_of_core_is_not_extrapolated_to_the_other() -> Result
         "PMUS/cpu_atom/cpus=1-LAST",
         "PMUS/cpu_atom/events/ticks=config=1",
     ])?;
-    let (top, last) = (Cgroup::fresh()?, host::last_cpu()?);
-    let (both, small) = (top.child("both")?, top.child("small")?);
+    let top = Cgroup::fresh()?;
+    let last_cpu = host::last_cpu()?;
+    let both = top.child("both")?;
+    let small = top.child("small")?;
     let agent =
         Agent::stat(&format!("--sysfs-root {} -e ticks,cpu_core/ticks/", root.path().display()))?;
     let steal = host::Steal::start()?;
     let task_clock = TaskClock::of_new_children()?;
     Process::load(&both, "burn 200000 --cpu 0")?.finish()?;
-    Process::load(&both, &format!("burn 600000 --cpu {last}"))?.finish()?;
+    Process::load(&both, &format!("burn 600000 --cpu {last_cpu}"))?.finish()?;
     let on_cpu_s = task_clock.seconds()?;
-    // Moved only once it is pinned, so that it never runs on a big core in its cgroup.
-    let spin = Process::load(&top, &format!("spin --cpu {last}"))?;
+    // This load moves to `small` only once it is pinned, so that it never runs on a big core there.
+    let spin = Process::load(&top, &format!("spin --cpu {last_cpu}"))?;
     top.wait_for_cpu(0.9)?;
     small.write("cgroup.procs", spin.pid())?;
     small.wait_for_cpu(0.05)?;
-    let rows: Rows = agent.stop()?.rows()?;
+    let rows = agent.stop()?.rows()?;
 
-    let (both, small) = (rows.of(&both.path), rows.of(&small.path));
+    let both = rows.of(&both.path);
+    let small = rows.of(&small.path);
     close("on both kinds", both.count("ticks") / 1e9, on_cpu_s, 2.0)?;
     let coverage = both.0[0].event("cpu_core/ticks/").context("absent")?.coverage;
     close("on big cores", both.count("cpu_core/ticks/") / 1e9, coverage * on_cpu_s, 2.0)?;
@@ -189,11 +208,8 @@ pub fn anyone_can_list_and_resolve_and_a_bad_name_spoils_only_the_status() -> Re
     let listed = json_lines(&events("list --format json UNALIGNED*kernel")?.succeeded()?.stdout)?;
     ensure!(listed.len() == 1 && listed[0]["name"] == "alignment-faults", "{listed:?}");
     let plan = events("resolve --plan cs flits -M cpi")?.succeeded()?.stdout;
-    let plan: Vec<_> = plan
-        .lines()
-        .skip(1)
-        .map(|line| Vec::from_iter(line.split_whitespace()).join(" "))
-        .collect();
+    let with_single_spaces = |line: &str| line.split_whitespace().collect::<Vec<_>>().join(" ");
+    let plan: Vec<_> = plan.lines().skip(1).map(with_single_spaces).collect();
     ensure!(
         plan == ["cpu 1 assumed cycles, instructions, cs", "package - polled flits"],
         "{plan:?}"

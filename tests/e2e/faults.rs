@@ -2,6 +2,7 @@
 
 use std::io::{PipeReader, PipeWriter, Write};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use cgmeter_tests::agent::cgmeter;
@@ -16,26 +17,28 @@ use crate::backends::free_address;
 use crate::churn::{burn, check_cpu, export};
 use crate::listen::{get, value};
 
-const CPU: &str = "cgmeter.cpu.time";
+const CPU_TIME: &str = "cgmeter.cpu.time";
 
 pub fn running_out_of_descriptors_for_a_while_loses_nothing() -> Result<()> {
-    let ((receiver, agent), cgroup, steal) = (export("")?, Cgroup::fresh()?, Steal::start()?);
+    let (receiver, agent) = export("")?;
+    let cgroup = Cgroup::fresh()?;
+    let steal = Steal::start()?;
     let pid = Some(Pid::from_child(&agent.process.0));
-    let usual = prlimit(pid, Resource::Nofile, rustix::process::getrlimit(Resource::Nofile))?;
-    prlimit(pid, Resource::Nofile, Rlimit { current: Some(3), ..usual })?;
+    let usual_limit = prlimit(pid, Resource::Nofile, rustix::process::getrlimit(Resource::Nofile))?;
+    prlimit(pid, Resource::Nofile, Rlimit { current: Some(3), ..usual_limit })?;
     burn(&cgroup, 200)?;
     wait_until("both errors", || {
         let log = agent.log();
         ensure!(!log.contains("cgmeter: error"), "{log}");
         Ok(log.contains("iterating over tasks") && log.contains("cpu/online"))
     })?;
-    prlimit(pid, Resource::Nofile, usual)?;
+    prlimit(pid, Resource::Nofile, usual_limit)?;
     burn(&cgroup, 200)?;
     receiver.endure(Mood::Accept, 2)?;
     agent.stop()?.said_once(&["iterating over tasks", "Too many open files", "trying again"])?;
     let store = &receiver.state().store;
     ensure!(store.health("errors") >= Some(2.0), "the errors are not counted");
-    check_cpu(store.total(&cgroup.path, CPU), &cgroup, &steal, 2)?;
+    check_cpu(store.total(&cgroup.path, CPU_TIME), &cgroup, &steal, 2)?;
     store.check()
 }
 
@@ -46,22 +49,23 @@ pub fn a_fault_of_every_bpf_call_is_borne_for_a_while_and_then_ends_with_a_last_
         let flags = format!("-qq -f -o /dev/null -e trace=bpf -e inject=bpf:error=EIO -p {pid}");
         Process::spawn(Command::new(&strace).args(flags.split(' ')))
     };
-    // Usage that is held back for its age leaves only in the last export.
+    // The usage of a cgroup younger than `--min-lifetime` is held back until the last export.
     let (receiver, agent) = export("--min-lifetime 1h")?;
-    let (cgroup, steal) = (Cgroup::fresh()?, Steal::start()?);
-    let passing = fail_bpf(agent.process.pid())?;
+    let cgroup = Cgroup::fresh()?;
+    let steal = Steal::start()?;
+    let brief_fault = fail_bpf(agent.process.pid())?;
     wait_until("the error", || Ok(agent.log().contains("reading the kernel's totals")))?;
     burn(&cgroup, 200)?;
-    drop(passing);
+    drop(brief_fault);
     receiver.endure(Mood::Accept, 4)?;
     ensure!(receiver.state().store.find(&cgroup.path).is_none(), "it was not held back");
 
-    let _lasting = fail_bpf(agent.process.pid())?;
+    let _lasting_fault = fail_bpf(agent.process.pid())?;
     let ended = agent.wait()?;
     ensure!(ended.status.code() == Some(1), "{}", ended.status);
     ended.said_once(&["cgmeter: error: giving up", "reading the kernel's totals"])?;
     let store = &receiver.state().store;
-    check_cpu(store.total(&cgroup.path, CPU), &cgroup, &steal, 1)?;
+    check_cpu(store.total(&cgroup.path, CPU_TIME), &cgroup, &steal, 1)?;
     store.check()
 }
 
@@ -69,19 +73,19 @@ pub fn a_full_pipe_holds_up_neither_a_signal_nor_another_output() -> Result<()> 
     let start = |args: &str| {
         let (reader, writer) = full_pipe()?;
         let mut command = cgmeter(&format!("{args} -e cs"));
-        anyhow::Ok((Process::spawn(command.stdout(writer.try_clone()?).stderr(writer))?, reader))
+        let process = Process::spawn(command.stdout(writer.try_clone()?).stderr(writer))?;
+        anyhow::Ok((process, reader))
     };
     let stop = |mut process: Process| {
         process.signal(Signal::TERM)?;
         wait_for("it to stop", || Ok(process.0.try_wait()?))
     };
-    let (receiver, address) = (Receiver::start(Protocol::Http)?, free_address()?.to_string());
+    let receiver = Receiver::start(Protocol::Http)?;
+    let address = free_address()?.to_string();
     let flags = format!("run --interval 50ms --exporter console --listen {address}");
     let (run, _reader) = start(&flags)?;
     wait_until("tables to be dropped", || {
-        let page = ureq::get(format!("http://{address}/metrics")).config();
-        let page = page.timeout_global(Some(std::time::Duration::from_secs(5))).build().call();
-        let page = page.and_then(|mut it| it.body_mut().read_to_string()).unwrap_or_default();
+        let page = scrape_with_timeout(&address).unwrap_or_default();
         Ok(value(&page, &["cgmeter_agent_drops", "output_blocked"]) >= Some(5.0))
     })?;
     ensure!(get(&address, "/healthz")? == "ok\n");
@@ -93,16 +97,24 @@ pub fn a_full_pipe_holds_up_neither_a_signal_nor_another_output() -> Result<()> 
 
     for args in ["stat --interval 50ms", "stat --duration 50ms", "why / --duration 200ms"] {
         let (process, _reader) = start(args)?;
-        let is_writing = |tid: &u32| {
+        let is_output_thread = |tid: &u32| {
             let name = std::fs::read_to_string(format!("/proc/{}/task/{tid}/comm", process.pid()));
             name.is_ok_and(|name| name == "output\n")
         };
-        wait_until("its output", || Ok(process.threads()?.iter().any(is_writing)))?;
+        wait_until("its output", || Ok(process.threads()?.iter().any(is_output_thread)))?;
         ensure!(stop(process)?.code() == Some(1), "`{args}` does not admit that output was lost");
     }
     Ok(())
 }
 
+/// Gives up after a few seconds, so that a blocked agent cannot hang the test.
+fn scrape_with_timeout(address: &str) -> Result<String> {
+    let config = ureq::get(format!("http://{address}/metrics")).config();
+    let request = config.timeout_global(Some(Duration::from_secs(5))).build();
+    Ok(request.call()?.body_mut().read_to_string()?)
+}
+
+/// A pipe in which the next write blocks.
 fn full_pipe() -> Result<(PipeReader, PipeWriter)> {
     let (reader, mut writer) = std::io::pipe()?;
     rustix::io::ioctl_fionbio(&writer, true)?;

@@ -4,25 +4,27 @@
 use std::path::PathBuf;
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use crate::guest::Guest;
 
 fn run(cpus: u32, scenarios: &[&str]) -> Result<()> {
     let image = PathBuf::from(env::var_os("CGMETER_KERNEL").context("no kernel was given")?);
     let bytes = fs::read(&image).with_context(|| format!("cannot read {}", image.display()))?;
-    let has = |at: usize, magic: &[u8]| bytes.get(at..).is_some_and(|it| it.starts_with(magic));
-    let guest = match (has(0x202, b"HdrS"), has(0x38, b"ARM\x64")) {
-        (true, _) => Guest::new("amd64-given", cpus),
-        // With two CPUs, only the host's time lets them run at once.
-        (_, true) if cpus > 1 => {
-            Guest { machine: Some("-M virt -cpu neoverse-n1"), ..Guest::new("arm64-given", cpus) }
-        }
-        (_, true) => Guest::new("arm64-given", cpus),
-        _ => anyhow::bail!(
-            "{} is neither an x86 bzImage nor an uncompressed arm64 Image",
-            image.display()
-        ),
+    let has_magic = |offset: usize, magic: &[u8]| {
+        bytes.get(offset..).is_some_and(|rest| rest.starts_with(magic))
+    };
+    let is_x86 = has_magic(0x202, b"HdrS");
+    let is_arm64 = has_magic(0x38, b"ARM\x64");
+    let guest = if is_x86 {
+        Guest::new("amd64-given", cpus)
+    } else if is_arm64 && cpus > 1 {
+        // Two CPUs run at once only on the host's time, so this machine has no `-icount`.
+        Guest { machine: Some("-M virt -cpu neoverse-n1"), ..Guest::new("arm64-given", cpus) }
+    } else if is_arm64 {
+        Guest::new("arm64-given", cpus)
+    } else {
+        bail!("{} is neither an x86 bzImage nor an uncompressed arm64 Image", image.display());
     };
     Guest { image: Some(image), ..guest }.run(scenarios)
 }

@@ -15,11 +15,15 @@ use crate::lab;
 /// A guest that has hung is killed after this long.
 const DEADLINE: Duration = Duration::from_secs(600);
 
-/// An x86 kernel panics if the emulator stalls while it checks that its timer ticks. Any warning
-/// is meant to panic it.
+/// Without `no_timer_check`, an x86 kernel panics if the emulator stalls while the kernel checks
+/// that its timer ticks. `panic_on_warn` makes any warning fail the test.
 pub const KERNEL_FLAGS: &str = "quiet no_timer_check panic_on_warn=1 cgmeter_guest";
 
-/// Counting instructions makes the PMU exact, and the guest's time its own.
+/// A longer line on the console is data for the caller, and is printed only if it is the verdict.
+const LONG_LINE_BYTES: usize = 1000;
+
+/// With `-icount`, QEMU counts instructions. That makes the PMU exact, and the guest's time
+/// independent of the host's.
 const ARM_EXACT: &str = "-M virt -cpu neoverse-n1 -icount shift=1,sleep=off";
 
 #[derive(Default)]
@@ -32,11 +36,11 @@ pub struct Guest {
     pub memory_mib: u32,
     /// QEMU's options, if not the architecture's usual ones.
     pub machine: Option<&'static str>,
-    /// For the kernel's command line.
+    /// More flags for the kernel's command line.
     pub flags: &'static str,
     /// Programs of the lab to put in `/usr/bin`, with their libraries. They need an x86 guest.
     pub programs: &'static [&'static str],
-    /// Whether it has a `vdc`.
+    /// Whether the guest has the throttled disk `vdc`.
     pub has_slow_disk: bool,
     /// Where that disk is kept, if it is to outlast the guest.
     pub kept_disk: Option<PathBuf>,
@@ -48,21 +52,50 @@ impl Guest {
     }
 
     pub fn run(&self, scenarios: &[&str]) -> Result<()> {
-        self.boot(scenarios, None).map(drop)
+        self.boot(scenarios, None)?;
+        Ok(())
     }
 
-    /// Returns the console. The files in `overlay` are added to the guest's, or replace them.
+    /// Runs the scenarios, and returns the console's text. The files in `overlay` are added to the
+    /// guest's, or replace them.
     pub fn boot(&self, scenarios: &[&str], overlay: Option<&Path>) -> Result<String> {
+        let dir = tempfile::tempdir()?;
+        let initramfs = dir.path().join("initramfs");
+        let log = dir.path().join("console");
+        self.pack(scenarios, overlay, &initramfs)?;
+        let mut command = self.qemu_command(&initramfs, dir.path())?;
+        let mut emulator =
+            Process::spawn(command.stdin(Stdio::null()).stdout(File::create(&log)?))?;
+
+        // QEMU exits with 0 whatever happened inside, so only the console can tell.
+        let began = Instant::now();
+        let read_console =
+            || fs::read(&log).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        while emulator.0.try_wait()?.is_none()
+            && began.elapsed() < DEADLINE
+            && !read_console()?.contains("the end")
+        {
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        let console = read_console()?.replace('\r', "");
+        for line in console.lines() {
+            if line.len() < LONG_LINE_BYTES || line.starts_with("verdict") {
+                println!("{line}");
+            }
+        }
+        ensure!(console.contains("verdict: passed"), "the guest {} did not pass", self.kernel);
+        ensure!(console.contains("tainted: 0\n"), "the guest {} ended tainted", self.kernel);
+        Ok(console)
+    }
+
+    /// The command that boots the guest. The images of its disks are made in `dir`.
+    fn qemu_command(&self, initramfs: &Path, dir: &Path) -> Result<Command> {
         let (emulator, console, machine) = match self.arch() {
             "amd64" => ("x86_64", "ttyS0", "-M q35"),
             "arm64" => ("aarch64", "ttyAMA0", ARM_EXACT),
             "s390x" => ("s390x", "ttysclp0", "-M s390-ccw-virtio -cpu max"),
             _ => ("ppc64", "hvc0", "-M pseries,x-vof=on -cpu power9 -vga none"),
         };
-        let dir = tempfile::tempdir()?;
-        let (initramfs, log) = (dir.path().join("initramfs"), dir.path().join("console"));
-        self.pack(scenarios, overlay, &initramfs)?;
-
         let qemu = lab("qemu")?.join("usr");
         let mut command = Command::new(qemu.join(format!("bin/qemu-system-{emulator}")));
         command
@@ -78,41 +111,21 @@ impl Guest {
             command.arg("-L").arg(qemu.join(firmware));
         }
         if self.has_devices() {
-            attach_disks(&mut command, &dir.path().join("swap"))?;
+            attach_disks(&mut command, &dir.join("swap"))?;
         }
         if self.has_slow_disk {
-            attach_slow_disk(
-                &mut command,
-                self.kept_disk.as_ref().unwrap_or(&dir.path().join("ext4")),
-            )?;
+            let temporary_disk = dir.join("ext4");
+            attach_slow_disk(&mut command, self.kept_disk.as_ref().unwrap_or(&temporary_disk))?;
         }
-        let mut emulator =
-            Process::spawn(command.stdin(Stdio::null()).stdout(File::create(&log)?))?;
-
-        // QEMU exits with 0 whatever happened inside, so only the console can tell.
-        let (began, console) = (Instant::now(), || {
-            fs::read(&log).map(|log| String::from_utf8_lossy(&log).into_owned())
-        });
-        while emulator.0.try_wait()?.is_none()
-            && began.elapsed() < DEADLINE
-            && !console()?.contains("the end")
-        {
-            std::thread::sleep(Duration::from_millis(50));
-        }
-        let console = console()?.replace('\r', "");
-        // Any other long line is data for the caller.
-        let shown = console.lines().filter(|line| line.len() < 1000 || line.starts_with("verdict"));
-        shown.for_each(|line| println!("{line}"));
-        ensure!(console.contains("verdict: passed"), "the guest {} did not pass", self.kernel);
-        ensure!(console.contains("tainted: 0\n"), "the guest {} ended tainted", self.kernel);
-        Ok(console)
+        Ok(command)
     }
 
     /// Writes the initramfs that runs `scenarios`.
     pub fn pack(&self, scenarios: &[&str], overlay: Option<&Path>, archive: &Path) -> Result<()> {
         let root = tempfile::tempdir()?;
         let root = root.path();
-        let (bin, built) = (root.join("bin"), lab(&format!("binaries/{}", self.arch()))?);
+        let bin = root.join("bin");
+        let built = lab(&format!("binaries/{}", self.arch()))?;
         fs::create_dir(&bin)?;
         fs::copy(lab(&format!("busybox/{}", self.arch()))?, bin.join("busybox"))?;
         for name in ["cgmeter", "load", "scenario"] {
@@ -121,7 +134,9 @@ impl Guest {
         if self.has_devices() {
             copy_folder(&self.image()?.with_file_name("modules"), &root.join("modules"))?;
         }
-        self.programs.iter().try_for_each(|name| copy_program(&lab(name)?, root))?;
+        for name in self.programs {
+            copy_program(&lab(name)?, root)?;
+        }
         let init = root.join("init");
         fs::write(&init, include_str!("init.sh").replace("SCENARIOS", &scenarios.join(" ")))?;
         fs::set_permissions(init, fs::Permissions::from_mode(0o755))?;
@@ -165,7 +180,7 @@ fn attach_disks(qemu: &mut Command, swap: &Path) -> Result<()> {
     Ok(())
 }
 
-/// It serves so many requests a second, and queues the rest.
+/// `vdc` has an ext4 file system. It serves 300 requests a second, and queues the rest.
 fn attach_slow_disk(qemu: &mut Command, image: &Path) -> Result<()> {
     if !image.exists() {
         File::create(image)?.set_len(256 << 20)?;
@@ -180,6 +195,7 @@ fn attach_slow_disk(qemu: &mut Command, image: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Copies a program and its shared libraries to the same paths below `root`.
 fn copy_program(program: &Path, root: &Path) -> Result<()> {
     let libraries = String::from_utf8(Command::new("ldd").arg(program).output()?.stdout)?;
     let libraries = libraries.split_whitespace().filter(|word| word.starts_with('/'));

@@ -1,5 +1,5 @@
 #!/bin/busybox sh
-# A guest's first and only job.
+# A guest's init. It runs the scenarios and powers off.
 /bin/busybox --install -s /bin
 export PATH=/bin
 chmod 755 /

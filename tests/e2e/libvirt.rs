@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::ops::Range;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -19,6 +20,10 @@ use crate::lab;
 const KERNEL: &str = "amd64-6.1-devices";
 const BALLOON_KIB: f64 = 393_216.0;
 
+/// The columns for rows 23 to 53 of the profile's list. Three columns come before its row 1.
+const VM_COLUMNS: Range<usize> = 25..56;
+
+/// A libvirtd in namespaces of its own.
 struct Daemon {
     process: Process,
     cgroup: Cgroup,
@@ -27,10 +32,11 @@ struct Daemon {
 
 pub fn a_libvirt_guest_has_its_name_balloon_disk_and_network() -> Result<()> {
     let daemon = Daemon::start()?;
-    let (dir, top) = (daemon.dir.path(), &daemon.cgroup.path);
+    let dir = daemon.dir.path();
+    let top = &daemon.cgroup.path;
     let agent =
         profile::start(&format!("--interval 1s --include {top} --host-root {}", dir.display()))?;
-    // A guest counts from zero only if libvirt has answered once without it.
+    // The agent counts a guest from zero only if libvirt has answered once before the guest began.
     profile::wait_for_interval(&agent)?;
     daemon.boot()?;
     let console = dir.join("console");
@@ -40,22 +46,28 @@ pub fn a_libvirt_guest_has_its_name_balloon_disk_and_network() -> Result<()> {
         Ok(text.contains("at rest"))
     })?;
     let path = format!("{top}/machine/qemu-1-db-prod.libvirt-qemu");
-    let so_far = || Profile::parse(&agent.printed())?.of(&path);
+    let profile_so_far = || Profile::parse(&agent.printed())?.of(&path);
     profile::wait_for_interval(&agent)?;
     let vm = wait_for("a row with all of the list's rows 23 to 53", || {
-        let vm = so_far()?;
-        Ok(vm.header[25..56].iter().all(|name| vm.last(name).is_some()).then_some(vm))
+        let vm = profile_so_far()?;
+        let is_complete = vm.header[VM_COLUMNS].iter().all(|name| vm.last(name).is_some());
+        Ok(is_complete.then_some(vm))
     })?;
     ensure!(vm.rows.iter().all(|row| row[2] == "db-prod"), "the VM is misnamed");
-    let told = fs::read_to_string(&console)?;
-    let own: Vec<_> =
-        told.lines().filter_map(|line| line.strip_prefix("own ")?.split_once(' ')).collect();
-    ensure!(own.len() == 6, "{told}");
-    own.into_iter().try_for_each(|(column, sum)| vm.agrees(column, sum.trim().parse()?))?;
+    // The guest prints its own count for six of the columns.
+    let console_text = fs::read_to_string(&console)?;
+    let guest_counts: Vec<_> = console_text
+        .lines()
+        .filter_map(|line| line.strip_prefix("own ")?.split_once(' '))
+        .collect();
+    ensure!(guest_counts.len() == 6, "{console_text}");
+    for (column, sum) in guest_counts {
+        vm.agrees(column, sum.trim().parse()?)?;
+    }
 
     let stats = dir.join("domstats");
     fs::write(&stats, daemon.virsh("domstats")?.replace('=', " "))?;
-    let virsh = |key| host::field(&stats, key);
+    let domstat = |key| host::field(&stats, key);
     for (column, key) in [
         ("BlkR(reqs)", "block.0.rd.reqs"),
         ("BlkW(reqs)", "block.0.wr.reqs"),
@@ -63,45 +75,40 @@ pub fn a_libvirt_guest_has_its_name_balloon_disk_and_network() -> Result<()> {
         ("BlkW(ns)", "block.0.wr.times"),
         ("BlkFlush(ns)", "block.0.fl.times"),
     ] {
-        vm.agrees(column, virsh(key)?)?;
+        vm.agrees(column, domstat(key)?)?;
     }
-    let level = |column, expected| close(column, vm.last(column).unwrap_or(0.0), expected, 3.0);
-    level("MemActual(KB)", BALLOON_KIB)?;
-    level("MemAvailable(KB)", host::field(&console, "MemTotal")?)?;
-    level("MemUnused(KB)", virsh("balloon.unused")?)?;
+    let check_last =
+        |column, expected| close(column, vm.last(column).unwrap_or(0.0), expected, 3.0);
+    check_last("MemActual(KB)", BALLOON_KIB)?;
+    check_last("MemAvailable(KB)", host::field(&console, "MemTotal")?)?;
+    check_last("MemUnused(KB)", domstat("balloon.unused")?)?;
 
-    // While the daemon hangs, the other sources go on. Afterwards it is heard again.
+    // While the daemon hangs, the other sources go on. Afterwards its figures return.
     daemon.process.signal(Signal::STOP)?;
-    wait_until("libvirt to be missed", || Ok(so_far()?.last("MemActual(KB)").is_none()))?;
-    let vm = so_far()?;
+    wait_until("libvirt to be missed", || Ok(profile_so_far()?.last("MemActual(KB)").is_none()))?;
+    let vm = profile_so_far()?;
     ensure!(
         vm.last("BlkR(reqs)").is_none() && vm.last("T(bytes)").is_some(),
         "{:?}",
         vm.rows.last()
     );
     daemon.process.signal(Signal::CONT)?;
-    wait_until("libvirt to return", || Ok(so_far()?.last("BlkR(reqs)").is_some()))?;
+    wait_until("libvirt to return", || Ok(profile_so_far()?.last("BlkR(reqs)").is_some()))?;
     ensure!(agent.stop()?.stderr.contains("`libvirt`: the daemon is slow to answer"));
     Ok(())
 }
 
 impl Daemon {
     fn start() -> Result<Self> {
-        let (cgroup, dir) = (Cgroup::fresh()?, tempfile::tempdir()?);
+        let cgroup = Cgroup::fresh()?;
+        let dir = tempfile::tempdir()?;
         let guest = Guest::new(KERNEL, 1);
         guest.pack(&["vm_at_work"], None, &dir.path().join("initramfs"))?;
         fs::copy(guest.image()?, dir.path().join("kernel"))?;
         let procs = File::create(cgroup.dir.join("cgroup.procs"))?;
         let mut command = Command::new("unshare");
-        command.args([
-            "--mount",
-            "--net",
-            "--cgroup",
-            "sh",
-            "-c",
-            include_str!("libvirtd.sh"),
-            "sh",
-        ]);
+        command.args(["--mount", "--net", "--cgroup"]);
+        command.args(["sh", "-c", include_str!("libvirtd.sh"), "sh"]);
         command.arg(dir.path()).args([lab("libvirt")?, lab("qemu")?]);
         // SAFETY: the closure makes one system call and does not allocate.
         unsafe { command.pre_exec(move || (&procs).write_all(b"0")) };
@@ -118,10 +125,11 @@ impl Daemon {
         let dir = self.dir.path();
         File::create(dir.join("disk"))?.set_len(16 << 20)?;
         fs::write(dir.join("domain.xml"), domain(dir))?;
-        self.virsh(&format!("create {}/domain.xml", dir.display())).map(drop)
+        self.virsh(&format!("create {}/domain.xml", dir.display()))?;
+        Ok(())
     }
 
-    /// Runs where the daemon does, and so can reach no other.
+    /// Runs `virsh` in the daemon's mount namespace, so that it can reach no other daemon.
     fn virsh(&self, args: &str) -> Result<String> {
         ensure!(self.dir.path().join("run/libvirt/libvirt-sock").exists(), "it is not listening");
         let mut command = Command::new("nsenter");
@@ -138,7 +146,7 @@ impl Daemon {
 }
 
 impl Drop for Daemon {
-    /// The guest is no child of ours, but it is in our cgroup.
+    /// The guest is not a child of this process, so it is killed through the daemon's cgroup.
     fn drop(&mut self) {
         let _ = self.cgroup.write("cgroup.kill", 1);
     }

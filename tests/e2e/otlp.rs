@@ -14,17 +14,19 @@ use crate::listen::get;
 
 const WAITS: &str = "cgmeter.sched.wait.duration";
 
+/// Sets `OTEL_EXPORTER_OTLP_SUFFIX` for each suffix and value.
 fn with_otlp_variables(mut command: Command, variables: &[(&str, &str)]) -> Command {
-    command.envs(
-        variables.iter().map(|(suffix, value)| (format!("OTEL_EXPORTER_OTLP_{suffix}"), value)),
-    );
+    for (suffix, value) in variables {
+        command.env(format!("OTEL_EXPORTER_OTLP_{suffix}"), value);
+    }
     command
 }
 
 pub fn the_specifications_variables_all_apply() -> Result<()> {
     for protocol in [Protocol::Http, Protocol::Grpc] {
-        let (receiver, cgroup, steal) =
-            (Receiver::start(protocol)?, Cgroup::fresh()?, Steal::start()?);
+        let receiver = Receiver::start(protocol)?;
+        let cgroup = Cgroup::fresh()?;
+        let steal = Steal::start()?;
         let mut command = with_otlp_variables(
             cgmeter("run -e cs --log-level debug"),
             &[
@@ -39,9 +41,8 @@ pub fn the_specifications_variables_all_apply() -> Result<()> {
             ],
         );
         command.env("OTEL_SERVICE_NAME", "mine").env("OTEL_METRIC_EXPORT_INTERVAL", "100");
-        let agent = Agent::start(
-            command.env("OTEL_RESOURCE_ATTRIBUTES", "zone=a%2Cb,service.instance.id=same"),
-        )?;
+        command.env("OTEL_RESOURCE_ATTRIBUTES", "zone=a%2Cb,service.instance.id=same");
+        let agent = Agent::start(&mut command)?;
         burn(&cgroup, 300)?;
         // This receiver quotes the headers back in its error.
         receiver.endure(Mood::Refuse, 1)?;
@@ -53,7 +54,8 @@ pub fn the_specifications_variables_all_apply() -> Result<()> {
         ensure!(state.requests.iter().any(|request| !request.has_workloads), "no health");
         for request in &state.requests {
             let header = |name| {
-                request.headers.get_all(name).iter().flat_map(|it| it.to_str()).collect::<String>()
+                let values = request.headers.get_all(name).iter();
+                values.flat_map(|value| value.to_str()).collect::<String>()
             };
             ensure!(header("authorization") == "Bearer hunter2" && header("x-team") == "perf-eng");
             ensure!(header("content-encoding") + &header("grpc-encoding") == "gzip");
@@ -92,19 +94,31 @@ pub fn several_exporters_run_at_once_beside_a_variable_that_is_not_understood() 
     finished.said_once(&["warning", "OTEL_EXPORTER_OTLP_COMPRESSION", "`zstd`"])
 }
 
-/// As many as Prometheus would store, `target_info` included.
+/// How many series Prometheus would store for a resource, `target_info` included.
 pub fn count_series(resource: &Resource) -> usize {
-    let live =
-        resource.series.values().filter_map(|samples| samples.last().filter(|last| !last.stale));
-    1 + live
-        .map(|last| if last.buckets.is_empty() { 1 } else { last.buckets.len() + 2 })
-        .sum::<usize>()
+    const TARGET_INFO: usize = 1;
+    const SUM_AND_COUNT: usize = 2;
+    let latest = resource.series.values().filter_map(|samples| samples.last());
+    let mut count = TARGET_INFO;
+    for sample in latest.filter(|sample| !sample.stale) {
+        let is_histogram = !sample.buckets.is_empty();
+        count += if is_histogram { sample.buckets.len() + SUM_AND_COUNT } else { 1 };
+    }
+    count
 }
 
-/// The worst case: a quota, and more culprits than there are seats. Three software events
-/// stand in for the PMU's, whose two ratios are allowed for.
+/// This is the worst case: a quota, and more culprits than `--culprits` names. Three software
+/// events stand in for the PMU's.
 pub fn a_workload_is_at_most_40_series_and_the_flags_cut_that() -> Result<()> {
-    let (victim, top, cpu) = (Cgroup::limited(50_000)?, Cgroup::fresh()?, host::last_cpu()?);
+    /// The PMU's events would add two ratios, which the software events lack.
+    const BY_DEFAULT: usize = 40 - 2;
+    const BUCKETS_SAVED: usize = 10;
+    const BLAME_SERIES: usize = 9;
+    const SWITCH_SERIES: usize = 2;
+
+    let victim = Cgroup::limited(50_000)?;
+    let top = Cgroup::fresh()?;
+    let cpu = host::last_cpu()?;
     let others = (0..8).map(|n| top.child(n.to_string())).collect::<Result<Vec<_>>>()?;
     let spin = |cgroup| Process::load(cgroup, &format!("spin --cpu {cpu}"));
     let _loads = others.iter().chain([&victim]).map(spin).collect::<Result<Vec<_>>>()?;
@@ -113,45 +127,51 @@ pub fn a_workload_is_at_most_40_series_and_the_flags_cut_that() -> Result<()> {
         receiver.endure(Mood::Accept, 5)?;
         agent.stop()?;
         let store = &receiver.state().store;
-        store
-            .check()
-            .and_then(|()| store.find(&victim.path).map(count_series).context("not exported"))
+        store.check()?;
+        store.find(&victim.path).map(count_series).context("not exported")
     };
     let counts = [
         count("")?,
         count("--wait-buckets 1ms,10ms")?,
         count("--disable-metric *.blame.* --disable-metric *.switches")?,
     ];
-    ensure!(counts == [40 - 2, 38 - 10, 38 - 9 - 2], "{counts:?}");
+    let expected =
+        [BY_DEFAULT, BY_DEFAULT - BUCKETS_SAVED, BY_DEFAULT - BLAME_SERIES - SWITCH_SERIES];
+    ensure!(counts == expected, "{counts:?}");
     Ok(())
 }
 
 pub fn a_heavy_newcomer_displaces_a_quiet_culprit() -> Result<()> {
-    let (top, cpu) = (Cgroup::fresh()?, host::last_cpu()?);
-    let (victim, first, second) = (top.child("victim")?, top.child("first")?, top.child("second")?);
+    let top = Cgroup::fresh()?;
+    let cpu = host::last_cpu()?;
+    let victim = top.child("victim")?;
+    let first = top.child("first")?;
+    let second = top.child("second")?;
     let spin = |cgroup| Process::load(cgroup, &format!("spin --cpu {cpu}"));
     let (receiver, agent) = export(&format!("--culprits 1 --include {}", top.path))?;
     let series = |name: &str| format!("cgmeter.sched.blame.time{{workload}}{{{name}}}");
-    let (waiter, mut antagonist) = (spin(&victim)?, spin(&first)?);
+    let victim_load = spin(&victim)?;
+    let first_load = spin(&first)?;
     receiver.wait_until("the first culprit", |store| {
         store.total(&victim.path, &series("first")) > 0.3
     })?;
-    drop(std::mem::replace(&mut antagonist, spin(&second)?));
+    let _second_load = spin(&second)?;
+    drop(first_load);
     receiver.wait_until("the second culprit", |store| {
         store.total(&victim.path, &series("second")) > 0.3
     })?;
-    waiter.freeze()?;
+    victim_load.freeze()?;
     agent.stop()?;
 
     let store = &receiver.state().store;
     let resource = store.find(&victim.path).context("not exported")?;
-    let (old, new) = (resource.samples(&series("first")), resource.samples(&series("second")));
+    let old = resource.samples(&series("first"));
+    let new = resource.samples(&series("second"));
     ensure!(old.last().is_some_and(|last| last.stale) && new[0].value == 0.0, "{old:?} {new:?}");
     let parts = resource.series.keys().filter(|name| name.starts_with("cgmeter.sched.blame.time"));
     let blamed_s = parts.map(|name| resource.total(name)).sum();
     cgmeter_tests::close("the parts", blamed_s, resource.total("cgmeter.sched.wait.time"), 1e-6)?;
-    ensure!(
-        store.total(&second.path, "cgmeter.sched.caused.time") >= resource.total(&series("second"))
-    );
+    let caused_s = store.total(&second.path, "cgmeter.sched.caused.time");
+    ensure!(caused_s >= resource.total(&series("second")));
     store.check()
 }

@@ -12,6 +12,7 @@ use serde_json::Value;
 use crate::lab;
 use crate::terminal::{Terminal, contention, names_the_culprit};
 
+/// Checks that `why` and `top` of the binary `client` can read from a running `agent`.
 fn check_reads_from(client: &Path, agent: &Path) -> Result<()> {
     let command = |program, args: &str| {
         let mut command = Command::new(program);
@@ -30,17 +31,19 @@ fn check_reads_from(client: &Path, agent: &Path) -> Result<()> {
         Ok(answer.ok().filter(|answer| answer["interval_s"].as_f64() > Some(1.9)))
     })?;
     ensure!(answer["culprit"]["name"] == "offender", "{answer}");
-    // Its one thread is always either running or waiting.
+    // The workload's one thread is always either running or waiting.
     let [cpu_s, wait_s, interval_s] =
         ["cpu_s", "wait_s", "interval_s"].map(|key| answer[key].as_f64().unwrap_or_default());
     close("running and waiting", cpu_s + wait_s, interval_s, 5.0)?;
 
     Terminal::of(client, "", &format!("top {from}"))?.wait("the culprit", names_the_culprit)?;
-    agent.stop().map(drop)
+    agent.stop()?;
+    Ok(())
 }
 
 pub fn each_version_s_why_and_top_read_the_other_s_agent() -> Result<()> {
-    let (released, ours) = (lab("released")?, binary("cgmeter"));
+    let released = lab("released")?;
+    let ours = binary("cgmeter");
     check_reads_from(&ours, &released)?;
     check_reads_from(&released, &ours)
 }

@@ -22,8 +22,8 @@ use crate::runtimes::{Node, shell, stdout};
 
 const PROMETHEUS: &str = "127.0.0.1:9090";
 
-/// Each job's period in milliseconds, beside an interval of 2 s. The agent tells scrapers apart by
-/// their addresses, so each has its own.
+/// Each job's period in milliseconds, and the address that it scrapes. The agent's interval is 2 s.
+/// It tells scrapers apart by their addresses, so each job has its own.
 const JOBS: [(u32, &str); 4] =
     [(1000, "10.0.0.1"), (1500, "[fd00::2]"), (3000, "10.0.0.3"), (6000, "[fd00::4]")];
 
@@ -33,32 +33,34 @@ pub fn rates_and_increases_are_right_at_any_period() -> Result<()> {
     Node::isolate(|node| {
         let flags = format!("run -e cs --interval 2s --listen :9464 --include {}", node.top.path);
         let _agent = Agent::start(&mut cgmeter(&flags))?;
-        let (steady, timers) = (node.top.child("steady")?, node.top.child("timers")?);
-        let (_load, _prometheus) = (Process::load(&steady, "spin")?, start_prometheus()?);
+        let steady = node.top.child("steady")?;
+        let timers = node.top.child("timers")?;
+        let _load = Process::load(&steady, "spin")?;
+        let _prometheus = start_prometheus()?;
         let steal = Steal::start()?;
-        for ms in [300, 600, 1200] {
+        for burn_ms in [300, 600, 1200] {
             wait_for_scrapes(2)?;
-            burn(&timers.child("backup.service")?, ms)?;
+            burn(&timers.child("backup.service")?, burn_ms)?;
         }
         check_hostile_names(&node.top)?;
         wait_for_scrapes(3)?;
 
-        for (ms, address) in JOBS {
-            let of = |metric: &str, name: &str| {
-                format!(
-                    "cgmeter_{metric}_seconds_total{{job='{ms}',cgmeter_workload_name='{name}'}}"
-                )
+        for (period_ms, address) in JOBS {
+            let selector = |metric: &str, name: &str| {
+                let labels = format!("job='{period_ms}',cgmeter_workload_name='{name}'");
+                format!("cgmeter_{metric}_seconds_total{{{labels}}}")
             };
             // A thread that never sleeps runs or waits for one second each second.
             let [running, waiting] = ["cpu_time", "sched_wait_time"]
-                .map(|metric| format!("rate({}[{}ms])", of(metric, "steady"), 4 * ms));
+                .map(|metric| format!("rate({}[{}ms])", selector(metric, "steady"), 4 * period_ms));
             for extreme in ["min", "max"] {
                 let rate =
                     value(&format!("{extreme}_over_time(({running} + {waiting})[15s:250ms])"))?;
-                close(&format!("{extreme} rate, every {ms} ms at {address}"), rate, 1.0, 5.0)?;
+                let what = format!("{extreme} rate, every {period_ms} ms at {address}");
+                close(&what, rate, 1.0, 5.0)?;
             }
             // `increase` extrapolates from the last scrape to the time that is asked for.
-            let backup = of("cpu_time", "backup");
+            let backup = selector("cpu_time", "backup");
             let scraped_at = value(&format!("timestamp({backup})"))?;
             let increase = value(&format!("increase({backup}[5m] @ {scraped_at})"))?;
             close_or_above("increase", increase, timers.cpu_s()?, 5.0, steal.seconds()?)?;
@@ -71,11 +73,11 @@ pub fn rates_and_increases_are_right_at_any_period() -> Result<()> {
 
 fn start_prometheus() -> Result<Process> {
     let mut jobs = Vec::new();
-    for (ms, address) in JOBS {
+    for (period_ms, address) in JOBS {
         shell(&format!("ip address add {} dev lo", address.trim_matches(['[', ']'])))?;
         jobs.push(json!({
-            "job_name": ms.to_string(),
-            "scrape_interval": format!("{ms}ms"),
+            "job_name": period_ms.to_string(),
+            "scrape_interval": format!("{period_ms}ms"),
             "static_configs": [{"targets": [format!("{address}:9464")]}],
         }));
     }
@@ -87,7 +89,7 @@ fn start_prometheus() -> Result<Process> {
     serve("prometheus", flags.split(' '), PROMETHEUS.parse()?)
 }
 
-/// Until the slowest job has had so many more.
+/// Waits until the slowest job has scraped `count` more times.
 fn wait_for_scrapes(count: u32) -> Result<()> {
     let scrapes = || value("sum_over_time(up{job='6000'}[1h])");
     let wanted = wait_for("the first scrape", || Ok(scrapes().ok()))? + f64::from(count);
@@ -98,6 +100,7 @@ fn wait_for_scrapes(count: u32) -> Result<()> {
 }
 
 fn check_hostile_names(top: &Cgroup) -> Result<()> {
+    // Each cgroup's name, and what Prometheus must store for it.
     let names: [(&[u8], &str); 4] = [
         (br#"a"} 1 b\n\"#, r#"a"} 1 b\n\"#),
         (b"# TYPE up counter", "# TYPE up counter"),
@@ -106,14 +109,15 @@ fn check_hostile_names(top: &Cgroup) -> Result<()> {
     ];
     for (name, stored) in names {
         burn(&top.child(OsStr::from_bytes(name))?, 1)?;
-        let is_it = |series: &Value| series["metric"]["cgmeter_workload_name"] == stored;
-        wait_until(stored, || Ok(query("cgmeter_cpu_time_seconds_total")?.iter().any(is_it)))?;
+        let has_name = |series: &Value| series["metric"]["cgmeter_workload_name"] == stored;
+        wait_until(stored, || Ok(query("cgmeter_cpu_time_seconds_total")?.iter().any(has_name)))?;
     }
     let page = get("[::1]:9464", "/metrics")?;
     ensure!(page.contains("café"), "the page has lost the names");
     fs::write("/run/page", page)?;
     let mut promtool = Command::new(lab("promtool")?);
-    stdout(promtool.args(["check", "metrics"]).stdin(File::open("/run/page")?)).map(drop)
+    stdout(promtool.args(["check", "metrics"]).stdin(File::open("/run/page")?))?;
+    Ok(())
 }
 
 fn query(expr: &str) -> Result<Vec<Value>> {

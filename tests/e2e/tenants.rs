@@ -16,7 +16,8 @@ use crate::churn::{burn, check_cpu, churn};
 use crate::listen::{get, listen, value};
 
 pub fn a_cgroup_that_cannot_be_listed_keeps_its_known_children_and_is_named() -> Result<()> {
-    let (top, dir) = (Cgroup::fresh()?, tempfile::tempdir()?);
+    let top = Cgroup::fresh()?;
+    let dir = tempfile::tempdir()?;
     let private = top.child("private")?;
     let old = private.child("old")?;
     fs::set_permissions(&private.dir, Permissions::from_mode(0o700))?;
@@ -26,12 +27,15 @@ pub fn a_cgroup_that_cannot_be_listed_keeps_its_known_children_and_is_named() ->
     let mut stat = std::process::Command::new(dir.path().join("cgmeter"));
     stat.args(cgmeter("stat --format json --interval 200ms --log-level debug").get_args());
     let agent = Agent::start(&mut as_nobody(stat, CapabilitySet::BPF | CapabilitySet::PERFMON))?;
-    let (seen, steal) = (private.child("seen")?, Steal::start()?);
+    let seen = private.child("seen")?;
+    let steal = Steal::start()?;
     burn(&old, 50)?;
 
-    // More notices than the ring holds cause a rescan.
+    // These long names overflow the ring buffer while the agent is stopped, which causes a rescan.
     agent.process.signal(Signal::STOP)?;
-    (0..400).try_for_each(|number| top.child(format!("{number:03000}")).map(drop))?;
+    for number in 0..400 {
+        drop(top.child(format!("{number:03000}"))?);
+    }
     agent.process.signal(Signal::CONT)?;
     wait_until("the rescan", || Ok(agent.log().matches("cgroups under").count() >= 2))?;
     // A cgroup that is taken for removed loses its row within two seconds.
@@ -46,23 +50,31 @@ pub fn a_cgroup_that_cannot_be_listed_keeps_its_known_children_and_is_named() ->
 
 pub fn thousands_of_ended_workloads_leave_the_page_small_and_its_sum_exact() -> Result<()> {
     const ENDED: usize = 4000;
-    let (top, steal) = (Cgroup::fresh()?, Steal::start()?);
+    /// How many ended workloads the page keeps. The others are summed as `overflow`.
+    const KEPT: usize = 1000;
+    let top = Cgroup::fresh()?;
+    let steal = Steal::start()?;
     let (agent, address) = listen(&format!("--interval 500ms --include {}", top.path))?;
     churn(&top, ENDED, 1000)?;
     // A back end keeps the last value of each series that it has ever seen.
     let mut stored_s = HashMap::new();
     let (page, shown) = wait_for("all of them to end", || {
         let page = get(&address, "/metrics")?;
-        let series = page.lines().filter(|it| it.starts_with("cgmeter_cpu_time_seconds_total{"));
-        let series = Vec::from_iter(series.filter_map(|line| line.rsplit_once(' ')));
-        let shown = series.len();
-        stored_s.extend(series.into_iter().map(|(labels, s)| (labels.to_owned(), s.to_owned())));
-        Ok((value(&page, &["cgmeter_agent_workloads"]) == Some(0.0)).then_some((page, shown)))
+        let lines = page.lines().filter(|line| line.starts_with("cgmeter_cpu_time_seconds_total{"));
+        let mut shown = 0;
+        for (series, seconds) in lines.filter_map(|line| line.rsplit_once(' ')) {
+            stored_s.insert(series.to_owned(), seconds.to_owned());
+            shown += 1;
+        }
+        let all_have_ended = value(&page, &["cgmeter_agent_workloads"]) == Some(0.0);
+        Ok(all_have_ended.then_some((page, shown)))
     })?;
     println!("the page has {shown} workloads in {:.1} MB", page.len() as f64 / 1e6);
-    ensure!(shown == 1001, "that is not 1,000 and `overflow`");
+    ensure!(shown == KEPT + 1, "that is not {KEPT} and `overflow`");
     let dropped = value(&page, &["cgmeter_agent_drops", "page_full"]).context("no drops")?;
-    ensure!(dropped == (ENDED - 1000) as f64, "{dropped} are counted as dropped");
-    check_cpu(stored_s.values().flat_map(|s| s.parse::<f64>()).sum(), &top, &steal, ENDED)?;
-    agent.stop().map(drop)
+    ensure!(dropped == (ENDED - KEPT) as f64, "{dropped} are counted as dropped");
+    let total_s = stored_s.values().flat_map(|seconds| seconds.parse::<f64>()).sum();
+    check_cpu(total_s, &top, &steal, ENDED)?;
+    agent.stop()?;
+    Ok(())
 }

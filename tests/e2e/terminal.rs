@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::load::Process;
 use cgmeter_tests::{binary, host, wait_for};
@@ -13,7 +13,10 @@ use tempfile::TempDir;
 use crate::listen::listen;
 
 /// A tmux server of our own, with one window of 80 by 24.
-pub struct Terminal(TempDir);
+pub struct Terminal {
+    /// Holds the server's socket, and a file with the program's pid.
+    dir: TempDir,
+}
 
 impl Terminal {
     pub fn run(environment: &str, args: &str) -> Result<Self> {
@@ -22,11 +25,11 @@ impl Terminal {
 
     /// Runs `PROGRAM ARGS`, and afterwards shows its status and whether the modes are as before.
     pub fn of(program: &Path, environment: &str, args: &str) -> Result<Self> {
-        let terminal = Self(tempfile::tempdir()?);
+        let terminal = Self { dir: tempfile::tempdir()? };
         let script = format!(
             "before=$(stty -g); sh -c 'echo $$ >{}/pid; exec env {environment} {} {args}'; \
              echo \"status $?\"; [ \"$before\" = \"$(stty -g)\" ] && echo 'same modes'; exec cat",
-            terminal.0.path().display(),
+            terminal.dir.path().display(),
             program.display()
         );
         terminal.tmux(&["new-session", "-d", "-x80", "-y24", "sh", "-c", &script])?;
@@ -35,24 +38,35 @@ impl Terminal {
 
     fn tmux(&self, args: &[&str]) -> Result<String> {
         let mut tmux = Command::new(crate::lab("tmux")?);
-        tmux.args(["-u", "-f/dev/null", "-S"]).arg(self.0.path().join("socket")).args(args);
+        tmux.args(["-u", "-f/dev/null", "-S"]).arg(self.dir.path().join("socket")).args(args);
         let output = tmux.env_remove("NO_COLOR").env_remove("TMUX").output()?;
         ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         Ok(String::from_utf8(output.stdout)?)
     }
 
     pub fn press(&self, keys: &str) -> Result<()> {
-        self.tmux(&["send-keys"].into_iter().chain(keys.split(' ')).collect::<Vec<_>>()).map(drop)
+        let mut args = vec!["send-keys"];
+        args.extend(keys.split(' '));
+        self.tmux(&args)?;
+        Ok(())
     }
 
+    /// Waits until `shows` holds for the screen, and returns the screen. A failure prints it.
     pub fn wait(&self, what: &str, shows: impl Fn(&str) -> bool) -> Result<String> {
-        let screen = || self.tmux(&["capture-pane", "-p"]);
-        wait_for(what, || Ok(Some(screen()?).filter(|screen| shows(screen))))
-            .inspect_err(|_| println!("{:?}", screen()))
+        let capture = || self.tmux(&["capture-pane", "-p"]);
+        let found = wait_for(what, || {
+            let screen = capture()?;
+            Ok(shows(&screen).then_some(screen))
+        });
+        if found.is_err() {
+            println!("{:?}", capture());
+        }
+        found
     }
 
     fn has_colour(&self) -> Result<bool> {
         let screen = self.tmux(&["capture-pane", "-pe"])?;
+        // The escape codes 30 to 38 set the colour of text.
         Ok((0..=8).any(|colour| screen.contains(&format!("[3{colour}"))))
     }
 
@@ -72,7 +86,7 @@ impl Drop for Terminal {
     }
 }
 
-/// The workload `sufferer` waits behind `offender`.
+/// Starts two workloads on one CPU, so that `sufferer` waits behind `offender`.
 pub fn contention(top: &Cgroup) -> Result<[(Process, Cgroup); 2]> {
     let spin = |name, threads| {
         let cgroup = top.child(name)?;
@@ -109,11 +123,10 @@ pub fn top_shows_sorts_filters_opens_and_quits() -> Result<()> {
         first_is("sufferer")(screen) && screen.contains("Filter: suff")
     })?;
     terminal.press("Enter")?;
-    println!(
-        "{}",
-        terminal.wait("the details", |screen| screen.contains("Who delays it")
-            && screen.contains("offender █"))?
-    );
+    let details = terminal.wait("the details", |screen| {
+        screen.contains("Who delays it") && screen.contains("offender █")
+    })?;
+    println!("{details}");
     terminal.press("Z")?;
     terminal.wait("the pause", |screen| screen.contains("PAUSED"))?;
     terminal.press("F1")?;
@@ -125,13 +138,14 @@ pub fn top_shows_sorts_filters_opens_and_quits() -> Result<()> {
 pub fn top_shows_a_running_agent_without_colour_and_any_signal_restores_the_terminal() -> Result<()>
 {
     let top = Cgroup::fresh()?;
-    let (_loads, (agent, address)) = (contention(&top)?, listen("--interval 300ms")?);
+    let _loads = contention(&top)?;
+    let (agent, address) = listen("--interval 300ms")?;
     let mut agent = Some(agent);
     for signal in [Signal::INT, Signal::HUP, Signal::QUIT, Signal::TERM] {
         let terminal = Terminal::run("NO_COLOR=1", &format!("top --from {address}"))?;
         terminal.wait("the culprit", names_the_culprit)?;
         ensure!(!terminal.has_colour()?);
-        let pid: i32 = std::fs::read_to_string(terminal.0.path().join("pid"))?.trim().parse()?;
+        let pid: i32 = std::fs::read_to_string(terminal.dir.path().join("pid"))?.trim().parse()?;
         let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd"))?.flatten();
         let mut targets = descriptors.flat_map(|entry| std::fs::read_link(entry.path()));
         ensure!(
@@ -142,7 +156,7 @@ pub fn top_shows_a_running_agent_without_colour_and_any_signal_restores_the_term
             drop(agent.take());
             terminal.wait("the loss", |screen| screen.contains("cannot reach"))?;
         }
-        Pid::from_raw(pid).map(|pid| kill_process(pid, signal)).transpose()?;
+        kill_process(Pid::from_raw(pid).context("the pid is 0")?, signal)?;
         terminal.expect_restored()?;
     }
     Ok(())

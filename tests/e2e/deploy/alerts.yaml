@@ -1,4 +1,5 @@
-# For `promtool test rules`. Each series grows by so many seconds a minute.
+# For `promtool test rules`.
+# In `0+30x40`, a series starts at 0 and grows by 30 a minute for 40 minutes.
 rule_files: [../../../deploy/alerts.yaml]
 evaluation_interval: 1m
 

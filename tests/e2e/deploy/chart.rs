@@ -11,25 +11,31 @@ use cgmeter_tests::close_or_above;
 use cgmeter_tests::host::Steal;
 use cgmeter_tests::receiver::{Protocol, Receiver};
 use cgmeter_tests::scenarios::containers::log_for;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::cluster::{api, build_image, helm, import_roots, start_api_server};
 use super::{get, source, wait_for_series};
 use crate::lab;
-use crate::runtimes::{Containerd, Node, Podman, TOLERANCE, stdout};
+use crate::runtimes::{Containerd, Node, Podman, TOLERANCE_PERCENT, stdout};
 
 const UID: &str = "3b9d6f10-52aa-4e07-b1c4-8d2f0e6a7c35";
+
+/// The offset of `e_machine` in an ELF header, and two of its values.
+const ELF_MACHINE_OFFSET: usize = 18;
+const EM_X86_64: u8 = 62;
+const EM_AARCH64: u8 = 183;
 
 pub fn the_chart_installs_and_its_pod_measures_the_host() -> Result<()> {
     Node::isolate(|node| {
         let (_etcd, _server) = start_api_server(node)?;
-        let (containerd, receiver) = (Containerd::start(node)?, Receiver::start(Protocol::Http)?);
+        let containerd = Containerd::start(node)?;
+        let receiver = Receiver::start(Protocol::Http)?;
         let podman = Podman::new(node)?;
         build_image(&podman)?;
         let common = "--set image.repository=localhost/cgmeter,config.interval=200ms \
                       --set config.event={cpu-clock},config.name-wait=1m,config.max-workloads=1000";
         let port = receiver.address.port();
-        let more = format!(
+        let socket_and_otlp = format!(
             "--set criSocket={},otlp.endpoint=http://$(NODE_IP):{port}",
             Containerd::SOCKET
         );
@@ -40,7 +46,7 @@ pub fn the_chart_installs_and_its_pod_measures_the_host() -> Result<()> {
         log_for("/var/log".as_ref(), names, ("app", &id))?;
         let app = ["cgmeter_workload_name=\"web-0/app\"", "k8s_node_name=\"n1\""];
 
-        // With the defaults it has no socket, and names come from the logs.
+        // With the defaults the agent has no runtime's socket, and names come from the logs.
         let agent = Agent::start(&mut podman.run(&install("plain", common)?)?)?;
         let counted = ["cgmeter_perf_events_total", "cpu-clock"];
         ensure!(wait_for_series(&[&app[..], &counted].concat())? > 0.0, "nothing was counted");
@@ -51,7 +57,8 @@ pub fn the_chart_installs_and_its_pod_measures_the_host() -> Result<()> {
         let finished = agent.stop()?;
         ensure!(!finished.stderr.contains("cgmeter: warning"), "{}", finished.stderr);
 
-        let agent = Agent::start(&mut podman.run(&install("full", &format!("{common} {more}"))?)?)?;
+        let run_args = install("full", &format!("{common} {socket_and_otlp}"))?;
+        let agent = Agent::start(&mut podman.run(&run_args)?)?;
         let steal = Steal::start()?;
         let late = format!("{}/{}", pod.cgroup, containerd.run(&pod, "late", "spin")?);
         receiver.wait_until("work", |store| store.total(&late, "cgmeter.cpu.time") > 1.0)?;
@@ -64,13 +71,12 @@ pub fn the_chart_installs_and_its_pod_measures_the_host() -> Result<()> {
             ensure!(!resource.get(&key).is_empty(), "the Collector looks for {key} in vain");
         }
         let cpu_s = resource.total("cgmeter.cpu.time");
-        close_or_above("cpu_s", cpu_s, node.cpu_s(&late)?, TOLERANCE, steal.seconds()?)?;
+        close_or_above("cpu_s", cpu_s, node.cpu_s(&late)?, TOLERANCE_PERCENT, steal.seconds()?)?;
 
-        // The server must be a judge that can say no.
+        // The server must refuse an invalid release, or its accepting the others proves nothing.
         let invalid = format!("install invalid CHART {common} --set resources.limits.memory=1Ki");
-        ensure!(
-            output(&mut helm(&invalid)?)?.stderr.contains("less than or equal to memory limit")
-        );
+        let refusal = output(&mut helm(&invalid)?)?;
+        ensure!(refusal.stderr.contains("less than or equal to memory limit"));
         Ok(())
     })
 }
@@ -105,23 +111,27 @@ pub fn one_manifest_has_an_image_for_amd64_and_for_arm64() -> Result<()> {
 
         // A folder stands for the registry.
         podman.output("manifest push -q --all both oci:/run/pushed")?;
-        let blob = |it: &Value| {
-            let digest = it["digest"].as_str().unwrap_or_default().replace(':', "/");
+        let blob = |descriptor: &Value| {
+            let digest = descriptor["digest"].as_str().unwrap_or_default().replace(':', "/");
             format!("/run/pushed/blobs/{digest}")
         };
         let read = |path: String| anyhow::Ok(serde_json::from_slice::<Value>(&fs::read(path)?)?);
-        let list = read(blob(&read("/run/pushed/index.json".into())?["manifests"][0]))?;
+        let index = read("/run/pushed/index.json".into())?;
+        let list = read(blob(&index["manifests"][0]))?;
         let images = list["manifests"].as_array().context("no images")?;
         ensure!(images.len() == 2, "{list}");
-        // An ELF header has the machine at offset 18.
-        for (image, (architecture, machine)) in images.iter().zip([("amd64", 62), ("arm64", 183)]) {
+        let platforms = [("amd64", EM_X86_64), ("arm64", EM_AARCH64)];
+        for (image, (architecture, machine)) in images.iter().zip(platforms) {
             ensure!(image["platform"]["architecture"] == architecture, "{list}");
             let image = read(blob(image))?;
             ensure!(read(blob(&image["config"]))?["architecture"] == architecture, "{image}");
             let mut tar = Command::new("tar");
             let binary =
                 tar.args(["-xOf", &blob(&image["layers"][1]), "usr/bin/cgmeter"]).output()?;
-            ensure!(binary.stdout.get(18) == Some(&machine), "{architecture} has another binary");
+            ensure!(
+                binary.stdout.get(ELF_MACHINE_OFFSET) == Some(&machine),
+                "{architecture} has another binary"
+            );
         }
         Ok(())
     })
@@ -131,68 +141,95 @@ pub fn one_manifest_has_an_image_for_amd64_and_for_arm64() -> Result<()> {
 /// kubelet on the node `n1` would.
 fn install(release: &str, values: &str) -> Result<String> {
     stdout(&mut helm(&format!("install {release} CHART {values}"))?)?;
-    let set = api(&format!("/apis/apps/v1/namespaces/default/daemonsets/{release}-cgmeter"))?;
-    let pod = &set["spec"]["template"]["spec"];
-    let (container, security) = (&pod["containers"][0], &pod["containers"][0]["securityContext"]);
-    let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
-    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let daemon_set =
+        api(&format!("/apis/apps/v1/namespaces/default/daemonsets/{release}-cgmeter"))?;
+    let pod = &daemon_set["spec"]["template"]["spec"];
+    let container = &pod["containers"][0];
 
-    let mut args = vec![format!("--rm --cgroupns private --user {}", security["runAsUser"])];
-    for (value, when, arg) in [
-        (&pod["hostPID"], json!(true), "--pid host"),
-        (&security["readOnlyRootFilesystem"], json!(true), "--read-only --read-only-tmpfs=false"),
-        (&security["allowPrivilegeEscalation"], json!(false), "--security-opt no-new-privileges"),
-        (
-            &security["seccompProfile"]["type"],
-            json!("Unconfined"),
-            "--security-opt seccomp=unconfined",
-        ),
-    ] {
-        args.extend((*value == when).then(|| arg.to_owned()));
-    }
-    args.push(format!(
-        "--memory {}",
-        text(&container["resources"]["limits"]["memory"]).replace("Mi", "m")
-    ));
-    for change in ["drop", "add"] {
-        let capabilities = list(&security["capabilities"][change]);
-        args.extend(capabilities.iter().map(|name| format!("--cap-{change} {}", text(name))));
-    }
+    let mut args = confinement_args(pod, container);
     for variable in list(&container["env"]) {
-        let value = match variable["valueFrom"]["fieldRef"]["fieldPath"].as_str() {
-            Some("spec.nodeName") => "n1".to_owned(),
-            Some("status.hostIP") => "127.0.0.1".to_owned(),
-            _ => text(&variable["value"]).replace("$(NODE_IP)", "127.0.0.1"),
-        };
-        args.push(format!("--env {}={value}", text(&variable["name"])));
+        args.push(env_arg(variable));
     }
     for mount in list(&container["volumeMounts"]) {
-        let volume = list(&pod["volumes"]).into_iter().find(|it| it["name"] == mount["name"]);
-        let volume = volume.context("a mount has no volume")?;
-        let dir = match volume["configMap"]["name"].as_str() {
-            None => text(&volume["hostPath"]["path"]),
-            Some(name) => {
-                let (map, dir) = (
-                    format!("/api/v1/namespaces/default/configmaps/{name}"),
-                    format!("/run/{name}"),
-                );
-                fs::create_dir(&dir)?;
-                for (file, content) in api(&map)?["data"].as_object().context("no data")? {
-                    fs::write(Path::new(&dir).join(file), text(content))?;
-                }
-                dir
-            }
-        };
-        let is_its_own = volume["hostPath"]["type"] == "DirectoryOrCreate";
-        ensure!(is_its_own || mount["readOnly"] == true, "{mount} is writable");
-        is_its_own.then(|| fs::create_dir_all(&dir)).transpose()?;
-        let access = if is_its_own { "rw" } else { "ro" };
-        args.push(format!("--volume {dir}:{}:{access}", text(&mount["mountPath"])));
+        args.push(prepare_volume(pod, mount)?);
     }
     args.push(format!("--pull never {}", text(&container["image"])));
     args.extend(list(&container["args"]).iter().map(text));
     println!("podman run {}", args.join(" "));
     Ok(args.join(" "))
+}
+
+/// The arguments for a container's user, namespaces, privileges and memory limit.
+fn confinement_args(pod: &Value, container: &Value) -> Vec<String> {
+    let security = &container["securityContext"];
+    let mut args = vec![format!("--rm --cgroupns private --user {}", security["runAsUser"])];
+    if pod["hostPID"] == true {
+        args.push("--pid host".to_owned());
+    }
+    if security["readOnlyRootFilesystem"] == true {
+        args.push("--read-only --read-only-tmpfs=false".to_owned());
+    }
+    if security["allowPrivilegeEscalation"] == false {
+        args.push("--security-opt no-new-privileges".to_owned());
+    }
+    if security["seccompProfile"]["type"] == "Unconfined" {
+        args.push("--security-opt seccomp=unconfined".to_owned());
+    }
+    let memory_limit = text(&container["resources"]["limits"]["memory"]).replace("Mi", "m");
+    args.push(format!("--memory {memory_limit}"));
+    for change in ["drop", "add"] {
+        for capability in list(&security["capabilities"][change]) {
+            args.push(format!("--cap-{change} {}", text(capability)));
+        }
+    }
+    args
+}
+
+fn env_arg(variable: &Value) -> String {
+    let value = match variable["valueFrom"]["fieldRef"]["fieldPath"].as_str() {
+        Some("spec.nodeName") => "n1".to_owned(),
+        Some("status.hostIP") => "127.0.0.1".to_owned(),
+        _ => text(&variable["value"]).replace("$(NODE_IP)", "127.0.0.1"),
+    };
+    format!("--env {}={value}", text(&variable["name"]))
+}
+
+/// Makes the folder behind a mount if a kubelet would, and returns the argument that mounts it.
+fn prepare_volume(pod: &Value, mount: &Value) -> Result<String> {
+    let volume = list(&pod["volumes"]).iter().find(|volume| volume["name"] == mount["name"]);
+    let volume = volume.context("a mount has no volume")?;
+    let dir = match volume["configMap"]["name"].as_str() {
+        Some(name) => write_config_map(name)?,
+        None => text(&volume["hostPath"]["path"]),
+    };
+    let belongs_to_agent = volume["hostPath"]["type"] == "DirectoryOrCreate";
+    ensure!(belongs_to_agent || mount["readOnly"] == true, "{mount} is writable");
+    if belongs_to_agent {
+        fs::create_dir_all(&dir)?;
+    }
+    let access = if belongs_to_agent { "rw" } else { "ro" };
+    Ok(format!("--volume {dir}:{}:{access}", text(&mount["mountPath"])))
+}
+
+/// Writes a ConfigMap's files to a new folder, and returns its path.
+fn write_config_map(name: &str) -> Result<String> {
+    let dir = format!("/run/{name}");
+    fs::create_dir(&dir)?;
+    let config_map = api(&format!("/api/v1/namespaces/default/configmaps/{name}"))?;
+    for (file, content) in config_map["data"].as_object().context("no data")? {
+        fs::write(Path::new(&dir).join(file), text(content))?;
+    }
+    Ok(dir)
+}
+
+/// The elements of an array, or none if the value is anything else.
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// A string without its quotes, or any other value as JSON.
+fn text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
 /// The attributes by which `deploy/collector.yaml` finds a pod. The lab's Collector lacks that
@@ -206,15 +243,17 @@ fn collector_associations() -> Result<Vec<String>> {
 
     let pipeline = config["service"]["pipelines"]["metrics"].as_object().context("no pipeline")?;
     for (section, names) in pipeline {
-        for name in names.as_array().into_iter().flatten().filter_map(Value::as_str) {
+        for name in list(names).iter().filter_map(Value::as_str) {
             ensure!(config[section][name].is_object(), "{section} lacks {name}");
         }
     }
     let rules = config["processors"]["k8s_attributes"]["pod_association"].as_array();
-    let sources = rules.context("no association")?.iter().filter_map(|it| it["sources"].as_array());
-    let key = |source: &Value| {
-        ensure!(source["from"] == "resource_attribute", "{source} would find the agent's pod");
-        Ok(source["name"].as_str().unwrap_or_default().to_owned())
-    };
-    sources.flatten().map(key).collect()
+    let mut keys = Vec::new();
+    for rule in rules.context("no association")? {
+        for source in list(&rule["sources"]) {
+            ensure!(source["from"] == "resource_attribute", "{source} would find the agent's pod");
+            keys.push(source["name"].as_str().unwrap_or_default().to_owned());
+        }
+    }
+    Ok(keys)
 }

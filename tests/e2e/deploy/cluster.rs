@@ -18,18 +18,20 @@ pub const CERTIFICATE: &str = "/run/certificates/apiserver.crt";
 const CURL: &str = "curl -sS --fail-with-body --noproxy '*' --oauth2-bearer test \
                     --cacert /run/certificates/apiserver.crt";
 
+/// `helm ARGS`, in which `CHART` stands for the chart's folder.
 pub fn helm(args: &str) -> Result<Command> {
     let mut command = tool("helm", "")?;
     for arg in args.split_whitespace() {
         command.arg(if arg == "CHART" { source("deploy/helm/cgmeter") } else { arg.into() });
     }
-    // Never the user's own cluster.
+    // Helm must never reach the user's own cluster.
     command.env_clear().env("HOME", "/run/helm").env("KUBECONFIG", "/dev/null");
     command.env("HELM_KUBEAPISERVER", SERVER).env("HELM_KUBETOKEN", "test");
     command.env("HELM_KUBECAFILE", CERTIFICATE);
     Ok(command)
 }
 
+/// Returns etcd and the API server, once the server answers.
 pub fn start_api_server(node: &Node) -> Result<(Process, Process)> {
     crate::lab("curl")?;
     fs::write("/run/tokens", "test,test,test,system:masters\n")?;
@@ -60,16 +62,18 @@ pub fn api(path: &str) -> Result<Value> {
 
 pub fn create(path: &str, object: &Value) -> Result<()> {
     fs::write("/run/object.json", object.to_string())?;
-    shell(&format!("{CURL} --json @/run/object.json {SERVER}{path}")).map(drop)
+    shell(&format!("{CURL} --json @/run/object.json {SERVER}{path}"))?;
+    Ok(())
 }
 
-/// This machine's roots of trust, as `localhost/roots`, to stand for a registry's.
+/// Imports the host's root certificates as `localhost/roots`, in place of an image from a registry.
 pub fn import_roots(podman: &Podman<'_>) -> Result<()> {
     shell("tar -cf /run/roots.tar -C / etc/ssl/certs/ca-certificates.crt")?;
-    podman.output("import -q /run/roots.tar localhost/roots").map(drop)
+    podman.output("import -q /run/roots.tar localhost/roots")?;
+    Ok(())
 }
 
-/// As `deploy/Containerfile` says.
+/// Builds the agent's image from `deploy/Containerfile`.
 pub fn build_image(podman: &Podman<'_>) -> Result<()> {
     unpack()?;
     import_roots(podman)?;

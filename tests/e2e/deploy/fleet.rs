@@ -15,7 +15,8 @@ use crate::runtimes::Node;
 const PODS: usize = 20;
 const CONTAINERS: [&str; 2] = ["app", "proxy"];
 
-/// Each must cost less than the defaults, which come first. A push varies too much to compare.
+/// Each setting must cost less than the defaults, which come first. Only the series and the page
+/// are compared, since the size of a push varies too much.
 const SETTINGS: [&str; 6] = [
     "",
     "--culprits 0",
@@ -25,13 +26,23 @@ const SETTINGS: [&str; 6] = [
     "--group-by pod",
 ];
 
+/// What one container costs. The fields are the table's columns.
+struct Cost {
+    series: f64,
+    otlp_bytes: f64,
+    otlp_gzip_bytes: f64,
+    page_bytes: f64,
+    page_gzip_bytes: f64,
+}
+
 pub fn each_setting_cuts_series_and_bytes() -> Result<()> {
     Node::isolate(|node| {
         let mut random = fastrand::Rng::with_seed(1);
         let mut hex = |digits| (0..digits).map(|_| random.digit(16)).collect::<String>();
         let slice = node.top.child("kubepods.slice")?;
         let class = slice.child("kubepods-burstable.slice")?;
-        let (mut loads, mut cgroups) = (Vec::new(), Vec::new());
+        let mut loads = Vec::new();
+        let mut cgroups = Vec::new();
         for _ in 0..PODS {
             let uid = [8, 4, 4, 4, 12].map(&mut hex).join("-");
             let name = format!("checkout-{}-{}", hex(10), hex(5));
@@ -41,7 +52,7 @@ pub fn each_setting_cuts_series_and_bytes() -> Result<()> {
                 let id = hex(64);
                 log_for("/var/log".as_ref(), ["production", &name, &uid], (container, &id))?;
                 let cgroup = pod.child(format!("cri-containerd-{id}.scope"))?;
-                // All on one CPU and keeping it busy, so that each has culprits to name.
+                // Together they keep one CPU busy, so that each has culprits to name.
                 loads.push(Process::load(&cgroup, "spin --cpu 0 --burn-us 400 --sleep-us 25000")?);
                 cgroups.push(cgroup);
             }
@@ -57,19 +68,22 @@ pub fn each_setting_cuts_series_and_bytes() -> Result<()> {
         let costs = costs.into_iter().collect::<Result<Vec<_>>>()?;
         println!("| Setting | Series | OTLP | OTLP, gzip | `/metrics` | `/metrics`, gzip |");
         for (setting, cost) in SETTINGS.iter().zip(&costs) {
-            println!("| `{setting}` | {} |", cost.map(|each| format!("{each:.1}")).join(" | "));
+            let Cost { series, otlp_bytes, otlp_gzip_bytes, page_bytes, page_gzip_bytes } = cost;
+            let cells = [series, otlp_bytes, otlp_gzip_bytes, page_bytes, page_gzip_bytes];
+            println!("| `{setting}` | {} |", cells.map(|cell| format!("{cell:.1}")).join(" | "));
         }
+        let default = &costs[0];
         for (setting, cost) in SETTINGS.iter().zip(&costs).skip(1) {
-            ensure!(cost[0] < costs[0][0] && cost[3] < costs[0][3], "`{setting}` saves nothing");
+            let saves = cost.series < default.series && cost.page_bytes < default.page_bytes;
+            ensure!(saves, "`{setting}` saves nothing");
         }
         Ok(())
     })
 }
 
-/// What one container costs, in the table's columns.
-fn measure(include: &str, setting: &str) -> Result<[f64; 5]> {
+fn measure(include: &str, setting: &str) -> Result<Cost> {
     let receiver = Receiver::start(Protocol::Http)?;
-    // Three events that every host has, in place of the three default ones.
+    // Three events that every host has stand in for the three default ones.
     let agent = Agent::start(&mut cgmeter(&format!(
         "run --interval 500ms -e cpu-clock,task-clock,cs --include {include} {setting} \
          --node-name node-0123.eu-1.example --listen 127.0.0.1:0 --otlp-compression gzip {}",
@@ -87,15 +101,23 @@ fn measure(include: &str, setting: &str) -> Result<[f64; 5]> {
 
     let page = get(&format!("{url}/metrics"))?;
     let gzipped = ureq::get(format!("{url}/metrics")).header("Accept-Encoding", "gzip").call()?;
-    let gzipped = gzipped.into_body().read_to_vec()?.len();
+    let page_gzip_bytes = gzipped.into_body().read_to_vec()?.len();
     let series = page.lines().filter(|line| line.contains(include)).count();
-    // The median of the last few, since a request in which series start or end is larger.
+    // A request in which series start or end is larger, so this takes the median of five.
     let state = receiver.state();
     let requests = state.requests.iter().rev().filter(|request| request.has_workloads);
     let mut requests: Vec<_> = requests.take(5).collect();
     requests.sort_by_key(|request| request.bytes);
-    let sent = requests[2].headers.get("content-length").context("no length")?.to_str()?.parse()?;
+    let median = requests[2];
+    let otlp_gzip_bytes =
+        median.headers.get("content-length").context("no length")?.to_str()?.parse()?;
 
-    let cost = [series, requests[2].bytes, sent, page.len(), gzipped];
-    Ok(cost.map(|total| total as f64 / (PODS * CONTAINERS.len()) as f64))
+    let per_container = |total: usize| total as f64 / (PODS * CONTAINERS.len()) as f64;
+    Ok(Cost {
+        series: per_container(series),
+        otlp_bytes: per_container(median.bytes),
+        otlp_gzip_bytes: per_container(otlp_gzip_bytes),
+        page_bytes: per_container(page.len()),
+        page_gzip_bytes: per_container(page_gzip_bytes),
+    })
 }

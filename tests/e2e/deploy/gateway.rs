@@ -16,7 +16,7 @@ use crate::churn::churn;
 use crate::runtimes::Node;
 
 /// How many cgroups begin and end in each outage.
-const BRIEF: usize = 20;
+const BRIEF_PER_OUTAGE: usize = 20;
 
 pub fn totals_survive_restarts_over_http() -> Result<()> {
     check_restarts("127.0.0.1", "--otlp-endpoint http://127.0.0.1:4318")
@@ -31,16 +31,20 @@ fn check_restarts(pod_ip: &str, endpoint: &str) -> Result<()> {
     Node::isolate(|node| {
         let mut victoria = Victoria::start()?;
         let collector = start_collector(pod_ip, &victoria)?;
-        let (top, steal) = (node.top.child("loads")?, Steal::start()?);
+        let top = node.top.child("loads")?;
+        let steal = Steal::start()?;
         let flags = format!("run -e cs --interval 500ms --include {} {endpoint}", top.path);
         let agent = Agent::start(&mut cgmeter(&flags))?;
         let steady = top.child("steady")?;
         let load = Process::load(&steady, "spin")?;
         let work = || steady.wait_for_cpu(steady.cpu_s()? + 4.0);
-        let outage = |name| churn(&top.child(name)?, BRIEF, 50_000).and_then(|()| work());
+        let outage = |name| {
+            churn(&top.child(name)?, BRIEF_PER_OUTAGE, 50_000)?;
+            work()
+        };
 
         work()?;
-        // It is killed, and has no time to send what it may hold.
+        // The Collector is killed, and has no time to send what it may hold.
         drop(collector);
         outage("no-collector")?;
         let _collector = start_collector(pod_ip, &victoria)?;
@@ -65,17 +69,18 @@ fn check_totals(victoria: &Victoria, top: &Cgroup, expected_s: f64, steal_s: f64
     victoria.value(&format!("vector(time()) > {}", now_s + 1.0))?;
     let series =
         format!("cgmeter_cpu_time_seconds_total{{cgmeter_cgroup_path=~'{}/.*'}}", top.path);
-    for (what, each) in [
+    for (what, increase) in [
         ("increase", format!("increase({series}[1h])")),
         ("the exact query", exact_increase(&series, "1h")),
     ] {
-        close_or_above(what, victoria.value(&format!("sum({each})"))?, expected_s, 1.0, steal_s)?;
+        let total_s = victoria.value(&format!("sum({increase})"))?;
+        close_or_above(what, total_s, expected_s, 1.0, steal_s)?;
     }
     let workloads = victoria.value(&format!("count(max_over_time({series}[1h]) > 0)"))?;
-    close("workloads", workloads, (1 + 2 * BRIEF) as f64, 0.0)
+    close("workloads", workloads, (1 + 2 * BRIEF_PER_OUTAGE) as f64, 0.0)
 }
 
-/// With the shipped settings, less the processor that Debian's source lacks.
+/// Starts a Collector with the shipped settings, less the processor that Debian's source lacks.
 fn start_collector(pod_ip: &str, victoria: &Victoria) -> Result<Process> {
     let shipped = fs::read_to_string(source("deploy/collector.yaml"))?;
     let (before, rest) = shipped.split_once("  k8s_attributes:\n").context("no such processor")?;

@@ -17,7 +17,7 @@ use crate::runtimes::{Containerd, IMAGE, Node, Podman, shell, stdout};
 
 const NODE_IP: &str = "fd00::10";
 
-/// What a kubelet would set, and is only shown.
+/// The sysctls that a kubelet would set. Bind mounts show it these values, and the host's stay.
 const SYSCTLS: [(&str, u32); 6] = [
     ("vm/overcommit_memory", 1),
     ("vm/panic_on_oom", 0),
@@ -29,7 +29,8 @@ const SYSCTLS: [(&str, u32); 6] = [
 
 pub fn a_culprit_that_restarts_is_named_by_namespace_and_pod() -> Result<()> {
     Node::isolate(|node| {
-        let (_api_server, containerd) = (start_api_server(node)?, Containerd::start(node)?);
+        let _api_server = start_api_server(node)?;
+        let containerd = Containerd::start(node)?;
         let podman = Podman::new(node)?;
         build_image(&podman)?;
         containerd.import(node, &podman, AGENT_IMAGE)?;
@@ -47,15 +48,16 @@ fn check_blame(node: &Node) -> Result<()> {
         receiver.address.port()
     ))?)?;
     // No controller runs here to make the DaemonSet's pod.
-    let mut set = api("/apis/apps/v1/namespaces/default/daemonsets/agent-cgmeter")?;
-    run_pod("default", "agent", set["spec"]["template"]["spec"].take())?;
+    let mut daemon_set = api("/apis/apps/v1/namespaces/default/daemonsets/agent-cgmeter")?;
+    run_pod("default", "agent", daemon_set["spec"]["template"]["spec"].take())?;
     let cpu = host::last_cpu()?;
     run_load("shop", "web", &format!("spin --cpu {cpu}"))?;
     let uid = run_load("batch", "etl", &format!("burn 2000000 --cpu {cpu}"))?;
 
-    let two_lives =
-        |store: &Store| containers(store, "etl").filter(|it| it.has_ended()).count() >= 2;
-    receiver.wait_until("the job to run twice", two_lives)?;
+    let has_run_twice = |store: &Store| {
+        containers(store, "etl").filter(|container| container.has_ended()).count() >= 2
+    };
+    receiver.wait_until("the job to run twice", has_run_twice)?;
     let store = &receiver.state().store;
     let web = containers(store, "web").next().context("web was not exported")?;
     ensure!(web.get("k8s.namespace.name") == "shop" && web.get("k8s.node.name") == "n1");
@@ -63,29 +65,34 @@ fn check_blame(node: &Node) -> Result<()> {
     let blamed_s = web.total("cgmeter.sched.blame.time{workload}{batch}{etl/app}");
     let used_s = node.cpu_s(&format!("{}/kubepods/besteffort/pod{uid}", node.top.path))?;
     println!("shop/web waited {blamed_s:.3} s behind batch/etl, whose pod used {used_s:.3} s");
-    ensure!((0.95 * 2.0 * 2.0..1.05 * used_s).contains(&blamed_s), "{:?}", web.series.keys());
+    // The job burned 2 s in each of its two runs.
+    let burned_s = 2.0 * 2.0;
+    ensure!((0.95 * burned_s..1.05 * used_s).contains(&blamed_s), "{:?}", web.series.keys());
     store.check()
 }
 
 fn containers<'a>(store: &'a Store, pod: &'a str) -> impl Iterator<Item = &'a Resource> {
-    let resources = store.resources.values();
-    resources
-        .filter(move |it| it.get("k8s.pod.name") == pod && it.get("k8s.container.name") == "app")
+    store.resources.values().filter(move |resource| {
+        resource.get("k8s.pod.name") == pod && resource.get("k8s.container.name") == "app"
+    })
 }
 
-/// A pod with `load ARGS`, in a new namespace.
+/// Runs `load ARGS` in a pod in a new namespace, and returns the pod's UID.
 fn run_load(namespace: &str, name: &str, args: &str) -> Result<String> {
     create("/api/v1/namespaces", &json!({"metadata": {"name": namespace}}))?;
     let account = json!({"metadata": {"name": "default"}, "automountServiceAccountToken": false});
     create(&format!("/api/v1/namespaces/{namespace}/serviceaccounts"), &account)?;
-    let command = Vec::from_iter(["/load"].into_iter().chain(args.split(' ')));
+    let mut command = vec!["/load"];
+    command.extend(args.split(' '));
     let container = json!({"name": "app", "image": IMAGE, "command": command});
     run_pod(namespace, name, json!({"containers": [container], "enableServiceLinks": false}))
 }
 
-/// Returns its UID once it has been ready. It is in the node's network, which needs no CNI.
+/// Creates a pod, and returns its UID once it has been ready. The pod is in the node's network,
+/// which needs no CNI.
 fn run_pod(namespace: &str, name: &str, mut spec: Value) -> Result<String> {
-    (spec["nodeName"], spec["hostNetwork"]) = ("n1".into(), true.into());
+    spec["nodeName"] = "n1".into();
+    spec["hostNetwork"] = true.into();
     let pods = format!("/api/v1/namespaces/{namespace}/pods");
     create(&pods, &json!({"metadata": {"name": name}, "spec": spec}))?;
     wait_for(&format!("{name} to be ready"), || {
@@ -94,11 +101,14 @@ fn run_pod(namespace: &str, name: &str, mut spec: Value) -> Result<String> {
         let status = &pod["status"]["containerStatuses"][0];
         let has_been_ready =
             status["ready"] == true || status["lastState"]["terminated"]["exitCode"] == 0;
-        Ok(pod["metadata"]["uid"].as_str().filter(|_| has_been_ready).map(str::to_owned))
+        if !has_been_ready {
+            return Ok(None);
+        }
+        Ok(pod["metadata"]["uid"].as_str().map(str::to_owned))
     })
 }
 
-/// It can change no sysctl, and has its cgroups below the node's.
+/// Starts a kubelet that can change no sysctl, and has its cgroups below the node's.
 fn start_kubelet(node: &Node) -> Result<Process> {
     lab("ip")?;
     shell(&format!("ip address add {NODE_IP} dev lo && mount -o bind,ro /proc/sys /proc/sys"))?;
@@ -107,7 +117,8 @@ fn start_kubelet(node: &Node) -> Result<Process> {
         shell(&format!("mount --bind /run/sysctl-{number} /proc/sys/{name}"))?;
     }
     for hierarchy in fs::read_dir("/sys/fs/cgroup")?.flatten().map(|entry| entry.path()) {
-        if hierarchy.join("release_agent").exists() {
+        let is_cgroup_v1 = hierarchy.join("release_agent").exists();
+        if is_cgroup_v1 {
             fs::create_dir_all(hierarchy.join(&node.top.path[1..]))?;
         }
     }

@@ -34,7 +34,8 @@ fn unpack() -> Result<()> {
     std::fs::create_dir("/run/unpacked")?;
     let mut tar = Command::new("tar");
     tar.args(["--strip-components=1", "-C", "/run/unpacked", "-xzf"]);
-    stdout(tar.arg(lab("tarball/amd64")?)).map(drop)
+    stdout(tar.arg(lab("tarball/amd64")?))?;
+    Ok(())
 }
 
 fn get(url: &str) -> Result<String> {

@@ -26,7 +26,8 @@ fn dpkg() -> Command {
 
 fn install() -> Result<()> {
     fs::create_dir_all(format!("{ROOT}/var/lib/dpkg"))?;
-    stdout(dpkg().arg("--install").arg(lab("package")?)).map(drop)
+    stdout(dpkg().arg("--install").arg(lab("package")?))?;
+    Ok(())
 }
 
 pub fn the_package_installs_measures_and_leaves_nothing_behind() -> Result<()> {
@@ -41,7 +42,7 @@ pub fn the_package_installs_measures_and_leaves_nothing_behind() -> Result<()> {
         );
         ensure!(stdout(Command::new("bash").args(["-c", &complete]))? == "--group-by");
 
-        // The unit's own command, with nothing but the package's files in sight.
+        // The unit's own command runs in a root that has nothing but the package's files.
         shell(&format!(
             "cd {ROOT}; mkdir proc sys; mount --rbind /proc proc; mount --rbind /sys sys"
         ))?;
@@ -50,14 +51,16 @@ pub fn the_package_installs_measures_and_leaves_nothing_behind() -> Result<()> {
         let mut command = Command::new("chroot");
         command.arg(ROOT).args(start.flat_map(|line| line.split(' ')));
         let agent = Agent::start(command.env("CGMETER_INTERVAL", "100ms"))?;
-        let (service, steal) = (node.top.child("work.service")?, Steal::start()?);
+        let service = node.top.child("work.service")?;
+        let steal = Steal::start()?;
         burn(&service, 500_000)?;
         let series = ["cgmeter_cpu_time_seconds_total", "cgmeter_workload_name=\"work\""];
-        let expected = service.cpu_s()?;
+        let expected_s = service.cpu_s()?;
         let cpu_s = wait_for("all of the work", || {
-            Ok(Some(wait_for_series(&series)?).filter(|cpu_s| *cpu_s > 0.98 * expected))
+            let shown_s = wait_for_series(&series)?;
+            Ok((shown_s > 0.98 * expected_s).then_some(shown_s))
         })?;
-        close_or_above("cpu_s", cpu_s, expected, 2.0, steal.seconds()?)?;
+        close_or_above("cpu_s", cpu_s, expected_s, 2.0, steal.seconds()?)?;
         agent.stop()?;
 
         stdout(dpkg().args(["--purge", "cgmeter"]))?;
@@ -73,8 +76,8 @@ pub fn the_sample_settings_are_valid_even_uncommented() -> Result<()> {
         shell(&format!(
             "sed 's/^#\\([a-z]\\)/\\1/' {ROOT}/etc/cgmeter/cgmeter.toml >/run/all.toml; \
              {ROOT}/usr/bin/cgmeter run --config /run/all.toml -e cs --exporter none --duration 10ms"
-        ))
-        .map(drop)
+        ))?;
+        Ok(())
     })
 }
 
@@ -99,6 +102,7 @@ pub fn the_unit_passes_systemd_and_runs_under_it() -> Result<()> {
         let init = Path::new(ROOT).join("init");
         fs::write(&init, include_str!("systemd.sh"))?;
         fs::set_permissions(init, fs::Permissions::from_mode(0o755))?;
-        Guest::new("amd64-6.1", 1).boot(&[], Some(ROOT.as_ref())).map(drop)
+        Guest::new("amd64-6.1", 1).boot(&[], Some(ROOT.as_ref()))?;
+        Ok(())
     })
 }

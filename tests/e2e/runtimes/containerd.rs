@@ -14,6 +14,9 @@ use tonic_prost::ProstCodec;
 use super::{IMAGE, Node, Podman, stdout};
 use crate::lab;
 
+/// CRI's `NamespaceMode` for sharing the node's namespace.
+const NAMESPACE_MODE_NODE: i32 = 2;
+
 pub struct Containerd {
     _daemon: Process,
 }
@@ -46,15 +49,14 @@ impl Containerd {
         command.args(["--config", "/run/containerd.toml"]);
         command.env("PATH", format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", bin.display()));
         let daemon = Process::spawn(command.stderr(File::create("/var/log/containerd")?))?;
-        let runtime = "RuntimeService/ListPodSandbox";
-        wait_until("containerd", || Ok(call::<()>(runtime, ()).is_ok()))?;
+        wait_until("containerd", || Ok(call::<()>("RuntimeService/ListPodSandbox", ()).is_ok()))?;
 
         let containerd = Self { _daemon: daemon };
         containerd.import(node, &Podman::new(node)?, IMAGE)?;
         Ok(containerd)
     }
 
-    /// Takes an image over from Podman.
+    /// Copies an image from Podman.
     pub fn import(&self, node: &Node, podman: &Podman<'_>, image: &str) -> Result<()> {
         podman.output(&format!("save -q -o /run/image.tar {image}"))?;
         let import = "-n k8s.io images import --snapshotter native /run/image.tar";
@@ -66,18 +68,18 @@ impl Containerd {
         })
     }
 
-    /// A burstable pod below `top`, with one label.
+    /// Starts a burstable pod with one label below `top`. `pod` is its namespace, name and UID.
     pub fn run_pod(&self, top: &str, pod: [&str; 3], label: (&str, &str)) -> Result<Pod> {
         let [namespace, name, uid] = pod.map(str::to_owned);
         let cgroup = format!("{top}/kubepods/burstable/pod{uid}");
-        // The node's network, which needs no CNI.
-        let security = Security { namespaces: Namespaces { network: 2 } };
+        // The pod is in the node's network, which needs no CNI.
+        let security = Security { namespaces: Namespaces { network: NAMESPACE_MODE_NODE } };
         let config = PodConfig {
             metadata: Metadata { name, uid, namespace },
             labels: [(label.0.to_owned(), label.1.to_owned())].into(),
             linux: Linux { cgroup_parent: cgroup.clone(), security },
         };
-        // A `Vec<u8>` or a `String` is a message with just that, as field 1.
+        // prost encodes a `Vec<u8>` or a `String` as a message with that value alone, as field 1.
         let sandbox_id = call("RuntimeService/RunPodSandbox", config.encode_to_vec())?;
         Ok(Pod { sandbox_id, cgroup, config })
     }
@@ -89,14 +91,18 @@ impl Containerd {
             image: Metadata { name: IMAGE.to_owned(), ..Metadata::default() },
             command: ["/load"].into_iter().chain(args.split(' ')).map(str::to_owned).collect(),
         };
-        let request =
-            Create { sandbox_id: pod.sandbox_id.clone(), config, pod: pod.config.clone() };
+        let request = CreateContainerRequest {
+            sandbox_id: pod.sandbox_id.clone(),
+            config,
+            pod: pod.config.clone(),
+        };
         let id: String = call("RuntimeService/CreateContainer", request)?;
         call::<()>("RuntimeService/StartContainer", id.clone())?;
         Ok(id)
     }
 }
 
+/// Calls a method of CRI. The messages below have only the fields that these tests set.
 fn call<R: Message + Default + 'static>(
     method: &str,
     request: impl Message + 'static,
@@ -105,7 +111,8 @@ fn call<R: Message + Default + 'static>(
         let endpoint = Endpoint::from_shared(format!("unix://{}", Containerd::SOCKET))?;
         let mut client = Grpc::new(endpoint.connect().await?);
         client.ready().await?;
-        let (request, method) = (tonic::Request::new(request), format!("/runtime.v1.{method}"));
+        let request = tonic::Request::new(request);
+        let method = format!("/runtime.v1.{method}");
         Ok(client.unary(request, method.parse()?, ProstCodec::default()).await?.into_inner())
     })
 }
@@ -120,7 +127,7 @@ struct PodConfig {
     linux: Linux,
 }
 
-/// With a name alone, it is a container's metadata or an image's too.
+/// A pod's metadata. With only a name, it also encodes as a container's metadata or an image spec.
 #[derive(Clone, Message)]
 struct Metadata {
     #[prost(string, tag = 1)]
@@ -152,7 +159,7 @@ struct Namespaces {
 }
 
 #[derive(Message)]
-struct Create {
+struct CreateContainerRequest {
     #[prost(string, tag = 1)]
     sandbox_id: String,
     #[prost(message, required, tag = 2)]

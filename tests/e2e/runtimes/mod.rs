@@ -1,4 +1,4 @@
-//! Real container runtimes, each test's own, kept apart from the machine's.
+//! Real container runtimes. Each test has its own, which are kept apart from the machine's.
 
 mod containerd;
 mod podman;
@@ -20,9 +20,10 @@ use cgmeter_tests::{host, wait_until};
 pub use self::containerd::Containerd;
 pub use self::podman::{IMAGE, Podman};
 
-/// In percent, of a second of work. runc moves its process into the container, and on a busy
-/// machine the next 10 ms of that process have been seen to go to its old cgroup.
-pub const TOLERANCE: f64 = 5.0;
+/// How far a container's CPU time may be off, for a second of work. runc moves its process into the
+/// container, and on a busy machine the next 10 ms of that process have been seen to go to its old
+/// cgroup.
+pub const TOLERANCE_PERCENT: f64 = 5.0;
 
 /// A thread with its own loopback and its own `/run`, `/var/lib` and `/var/log`, which
 /// the processes that it starts inherit.
@@ -33,9 +34,10 @@ pub struct Node {
 }
 
 impl Node {
+    /// Runs `test` on a new node.
     pub fn isolate(test: impl FnOnce(&Self) -> Result<()> + Send) -> Result<()> {
         let isolated = || {
-            // SAFETY: neither flag takes anything away from under Rust.
+            // SAFETY: neither flag invalidates memory or a descriptor that Rust code holds.
             let unshared = unsafe { libc::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWNET) };
             ensure!(unshared == 0, std::io::Error::last_os_error());
             shell(
@@ -46,7 +48,8 @@ impl Node {
             let top = Cgroup::fresh()?;
             test(&Self { runtimes: top.child("runtimes")?, top })
         };
-        thread::scope(|scope| scope.spawn(isolated).join()).map_err(|_| anyhow!("it panicked"))?
+        thread::scope(|scope| scope.spawn(isolated).join())
+            .map_err(|_| anyhow!("the test panicked"))?
     }
 
     /// A command whose process, and any daemon that it leaves, ends with the node.
@@ -80,7 +83,8 @@ impl Drop for Node {
         if let Err(err) = self.top.write("cgroup.kill", 1) {
             eprintln!("{err:#}");
         }
-        // On a hybrid host, the runtimes have made the same cgroup in each v1 hierarchy.
+        // On a hybrid host, the runtimes have made the same cgroup in each v1 hierarchy. Dropping
+        // a `Cgroup` removes it.
         for hierarchy in fs::read_dir("/sys/fs/cgroup").into_iter().flatten().flatten() {
             let path = self.top.path.clone();
             drop(Cgroup { dir: hierarchy.path().join(&path[1..]), path, v1_twin: None });
@@ -88,7 +92,7 @@ impl Drop for Node {
     }
 }
 
-/// As `ip link set lo up` would, on a host that may not have `ip`.
+/// Does what `ip link set lo up` would, on a host that may not have `ip`.
 fn bring_up_loopback() -> Result<()> {
     let mut ifr_name = [0; libc::IFNAMSIZ];
     ifr_name[..2].copy_from_slice(bytemuck::cast_slice(b"lo"));

@@ -12,31 +12,33 @@ use crate::lab;
 
 pub const IMAGE: &str = "registry.test:5000/load:1.2";
 
-/// These need neither overlayfs nor systemd.
-const PLAIN: &str =
+/// With these flags, Podman needs neither overlayfs nor systemd.
+const GLOBAL_FLAGS: &str =
     "--storage-driver vfs --cgroup-manager cgroupfs --events-backend file --runtime runc";
 
-pub struct Podman<'a>(&'a Node);
+pub struct Podman<'a> {
+    node: &'a Node,
+}
 
 impl<'a> Podman<'a> {
     pub fn new(node: &'a Node) -> Result<Self> {
         shell(&format!("tar -chf /run/load.tar -C {} load", binary("").display()))?;
-        let podman = Self(node);
-        // Left to itself it just sits there, as a pod's sandbox must.
+        let podman = Self { node };
+        // The image's default command only sleeps, as a pod's sandbox must.
         let change = r#"--change=CMD=["/load","hoard","0"]"#;
         podman.output(&format!("import -q {change} /run/load.tar {IMAGE}"))?;
         Ok(podman)
     }
 
     pub fn command(&self, args: &str) -> Result<Command> {
-        let mut command = self.0.command(lab("podman")?)?;
-        command.args(PLAIN.split(' ')).args(args.split_whitespace());
+        let mut command = self.node.command(lab("podman")?)?;
+        command.args(GLOBAL_FLAGS.split(' ')).args(args.split_whitespace());
         Ok(command)
     }
 
-    /// How a script is to call it.
+    /// The command line with which a script calls Podman.
     pub fn invocation() -> Result<String> {
-        Ok(format!("{} {PLAIN}", lab("podman")?.display()))
+        Ok(format!("{} {GLOBAL_FLAGS}", lab("podman")?.display()))
     }
 
     pub fn output(&self, args: &str) -> Result<String> {
@@ -46,12 +48,12 @@ impl<'a> Podman<'a> {
     /// `podman run ARGS`, in the node's network and below its cgroup.
     pub fn run(&self, args: &str) -> Result<Command> {
         let limits = "--ulimit nofile=1024:1024 --ulimit nproc=1024:1024";
-        let parent = &self.0.top.path;
+        let parent = &self.node.top.path;
         self.command(&format!("run --network host {limits} --cgroup-parent {parent} {args}"))
     }
 
     pub fn cgroup_of(&self, id: &str) -> String {
-        format!("{}/libpod-{id}", self.0.top.path)
+        format!("{}/libpod-{id}", self.node.top.path)
     }
 
     /// Serves Docker's API.
