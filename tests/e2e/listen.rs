@@ -158,6 +158,7 @@ pub fn usage_that_was_held_back_keeps_the_time_in_which_it_happened() -> Result<
     let (agent, address) = listen(flags)?;
     let top = Cgroup::fresh()?;
     let young = top.child("held-back")?;
+    let steal = Steal::start()?;
     let _load = Process::load(&young, "spin")?;
     // The gauge first appears in the interval that reports the usage of twelve earlier intervals.
     let gauge = ["cgmeter_perf_metric{", "name=\"busy\"", &young.path];
@@ -168,7 +169,10 @@ pub fn usage_that_was_held_back_keeps_the_time_in_which_it_happened() -> Result<
     let answer: Value = serde_json::from_str(&output(&mut cgmeter(&why))?.succeeded()?.stdout)?;
     let seconds = |key: &str| answer[key].as_f64().with_context(|| format!("no {key} in {answer}"));
     let cpus = seconds("cpu_s")? / seconds("interval_s")?;
-    ensure!(ONE_THREAD_CPUS.contains(&cpus), "{answer}");
+    // The thread held its CPU during steal too, which is no part of its CPU time.
+    let stolen_cpus = steal.reported_s()? / seconds("interval_s")?;
+    let expected_cpus = ONE_THREAD_CPUS.start - stolen_cpus..ONE_THREAD_CPUS.end;
+    ensure!(expected_cpus.contains(&cpus), "{answer}");
     agent.stop()?;
     Ok(())
 }

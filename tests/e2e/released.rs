@@ -6,7 +6,8 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use cgmeter_tests::agent::{Agent, output};
 use cgmeter_tests::cgroup::Cgroup;
-use cgmeter_tests::{binary, close, wait_for};
+use cgmeter_tests::host::Steal;
+use cgmeter_tests::{binary, close_or_below, wait_for};
 use serde_json::Value;
 
 use crate::lab;
@@ -21,6 +22,7 @@ fn check_reads_from(client: &Path, agent: &Path) -> Result<()> {
     };
     let top = Cgroup::fresh()?;
     let _loads = contention(&top)?;
+    let steal = Steal::start()?;
     let run = "run -e cpu-clock --listen 127.0.0.1:0 --interval 500ms";
     let agent = Agent::start(&mut command(agent, run))?;
     let from = format!("--from {}", agent.address()?);
@@ -31,10 +33,10 @@ fn check_reads_from(client: &Path, agent: &Path) -> Result<()> {
         Ok(answer.ok().filter(|answer| answer["interval_s"].as_f64() > Some(1.9)))
     })?;
     ensure!(answer["culprit"]["name"] == "offender", "{answer}");
-    // The workload's one thread is always either running or waiting.
+    // The workload's one thread is always running or waiting, and steal while it runs is neither.
     let [cpu_s, wait_s, interval_s] =
         ["cpu_s", "wait_s", "interval_s"].map(|key| answer[key].as_f64().unwrap_or_default());
-    close("running and waiting", cpu_s + wait_s, interval_s, 5.0)?;
+    close_or_below("running and waiting", cpu_s + wait_s, interval_s, 5.0, steal.reported_s()?)?;
 
     Terminal::of(client, "", &format!("top {from}"))?.wait("the culprit", names_the_culprit)?;
     agent.stop()?;

@@ -11,7 +11,7 @@ use cgmeter_tests::agent::{Agent, cgmeter};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::Steal;
 use cgmeter_tests::load::Process;
-use cgmeter_tests::{close, close_or_above, wait_for, wait_until};
+use cgmeter_tests::{close_or_above, close_or_below, wait_for, wait_until};
 use serde_json::{Value, json};
 
 use crate::backends::{exact_increase, instant_query, serve};
@@ -50,14 +50,16 @@ pub fn rates_and_increases_are_right_at_any_period() -> Result<()> {
                 let labels = format!("job='{period_ms}',cgmeter_workload_name='{name}'");
                 format!("cgmeter_{metric}_seconds_total{{{labels}}}")
             };
-            // A thread that never sleeps runs or waits for one second each second.
+            // A thread that never sleeps runs or waits for one second each second, less steal.
+            let window_ms = 4 * period_ms;
+            let stolen_share = steal.reported_s()? * 1000.0 / f64::from(window_ms);
             let [running, waiting] = ["cpu_time", "sched_wait_time"]
-                .map(|metric| format!("rate({}[{}ms])", selector(metric, "steady"), 4 * period_ms));
+                .map(|metric| format!("rate({}[{window_ms}ms])", selector(metric, "steady")));
             for extreme in ["min", "max"] {
                 let rate =
                     value(&format!("{extreme}_over_time(({running} + {waiting})[15s:250ms])"))?;
                 let what = format!("{extreme} rate, every {period_ms} ms at {address}");
-                close(&what, rate, 1.0, 5.0)?;
+                close_or_below(&what, rate, 1.0, 5.0, stolen_share)?;
             }
             // `increase` extrapolates from the last scrape to the time that is asked for.
             let backup = selector("cpu_time", "backup");

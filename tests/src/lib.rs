@@ -72,6 +72,17 @@ pub fn close_or_above(
     judge(what, measured, expected, percent, 0.0..=extra)
 }
 
+/// Like [`close`], where `measured` may rightly lack up to `missing`.
+pub fn close_or_below(
+    what: &str,
+    measured: f64,
+    expected: f64,
+    percent: f64,
+    missing: f64,
+) -> Result<()> {
+    judge(what, measured, expected, percent, -missing..=0.0)
+}
+
 /// Like [`close`], where a stalled CPU may rightly move `measured` by `slack` either way.
 pub fn close_or_off(
     what: &str,
@@ -96,6 +107,8 @@ fn judge(
     let mut allowed = format!("{percent}% allowed");
     if excused_above != 0.0 {
         allowed += &format!(" and {excused_above:.3} more");
+    } else if excused_below != 0.0 {
+        allowed += &format!(" and {:.3} less", -excused_below);
     }
     let line =
         format!("{what}: {measured:.4} against {expected:.4} ({off_percent:+.3}%, {allowed})");

@@ -255,5 +255,6 @@ fn collector_associations() -> Result<Vec<String>> {
             keys.push(source["name"].as_str().unwrap_or_default().to_owned());
         }
     }
+    ensure!(!keys.is_empty(), "the Collector would find no pod");
     Ok(keys)
 }

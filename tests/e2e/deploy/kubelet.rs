@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 
 use anyhow::{Context, Result, ensure};
-use cgmeter_tests::host;
+use cgmeter_tests::host::{self, Steal};
 use cgmeter_tests::load::Process;
 use cgmeter_tests::receiver::{Protocol, Receiver, Resource, Store};
 use cgmeter_tests::{wait_for, wait_until};
@@ -51,6 +51,7 @@ fn check_blame(node: &Node) -> Result<()> {
     let mut daemon_set = api("/apis/apps/v1/namespaces/default/daemonsets/agent-cgmeter")?;
     run_pod("default", "agent", daemon_set["spec"]["template"]["spec"].take())?;
     let cpu = host::last_cpu()?;
+    let steal = Steal::start()?;
     run_load("shop", "web", &format!("spin --cpu {cpu}"))?;
     let uid = run_load("batch", "etl", &format!("burn 2000000 --cpu {cpu}"))?;
 
@@ -67,7 +68,9 @@ fn check_blame(node: &Node) -> Result<()> {
     println!("shop/web waited {blamed_s:.3} s behind batch/etl, whose pod used {used_s:.3} s");
     // The job burned 2 s in each of its two runs.
     let burned_s = 2.0 * 2.0;
-    ensure!((0.95 * burned_s..1.05 * used_s).contains(&blamed_s), "{:?}", web.series.keys());
+    // Steal is part of a wait, and not of the CPU time of the job that held the CPU.
+    let held_s = used_s + steal.reported_s()?;
+    ensure!((0.95 * burned_s..1.05 * held_s).contains(&blamed_s), "{:?}", web.series.keys());
     store.check()
 }
 
