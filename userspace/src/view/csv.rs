@@ -24,30 +24,29 @@ const LEADING: [&str; 12] = [
     "involuntary_switches",
 ];
 
-pub fn write(out: &mut Vec<u8>, interval: &Interval, first: bool) -> io::Result<()> {
-    let (mut csv, schema) = (csv::Writer::from_writer(out), &interval.schema);
-    let trailing = Field::ALL.iter().filter_map(|field| field.csv());
-    let trailing: Vec<_> = trailing
+pub fn write(out: &mut Vec<u8>, interval: &Interval, is_first: bool) -> io::Result<()> {
+    let schema = &interval.schema;
+    let mut csv = csv::Writer::from_writer(out);
+    let trailing: Vec<_> = Field::ALL
+        .iter()
+        .filter_map(|field| field.csv())
         .filter(|heading| !LEADING.contains(heading))
         .chain(["wait_coverage", "wait_max_s"])
         .collect();
-    if first {
+    if is_first {
         let headings = LEADING.map(String::from).into_iter().chain(event_headings(schema));
         csv.write_record(headings.chain(trailing.iter().map(ToString::to_string)))?;
     }
     for row in active(interval.all_rows()) {
-        let cell = |heading: &&str| cell(interval, row, heading).unwrap_or_default();
-        let cells = LEADING.iter().map(cell).chain(event_cells(schema, row));
-        csv.write_record(cells.chain(trailing.iter().map(cell)))?;
+        let cell_under = |heading: &&str| cell(interval, row, heading).unwrap_or_default();
+        let cells = LEADING.iter().map(cell_under).chain(event_cells(schema, row));
+        csv.write_record(cells.chain(trailing.iter().map(cell_under)))?;
     }
     csv.flush()
 }
 
-fn cell(
-    interval: &Interval,
-    row @ Row { workload, span, usage, .. }: &Row,
-    heading: &str,
-) -> Option<String> {
+fn cell(interval: &Interval, row: &Row, heading: &str) -> Option<String> {
+    let Row { workload, span, usage, .. } = row;
     let time = |ns| seconds(ns).to_string();
     Some(match heading {
         "time" => end_time(interval, *span),
@@ -68,29 +67,42 @@ fn cell(
     })
 }
 
-/// A metric can have its event's name.
-pub fn event_headings(schema: &Schema) -> impl Iterator<Item = String> {
-    let names = || schema.events.iter().map(|event| &event.name);
-    let events = names().flat_map(|name| [name.clone(), format!("{name}_coverage")]);
-    let metrics =
-        schema.metrics.iter().map(move |metric| match names().any(|it| *it == metric.name) {
-            true => format!("{}_metric", metric.name),
-            false => metric.name.clone(),
-        });
-    let level = schema.cache_level().map(|_| "cache_level".to_owned());
-    events.chain(metrics).chain(level).map(|heading| escape_cell(&heading))
+/// The headings between the leading and the trailing columns.
+pub fn event_headings(schema: &Schema) -> Vec<String> {
+    let mut headings = Vec::new();
+    for event in &schema.events {
+        headings.push(event.name.clone());
+        headings.push(format!("{}_coverage", event.name));
+    }
+    for metric in &schema.metrics {
+        let is_name_taken = schema.events.iter().any(|event| event.name == metric.name);
+        let suffix = if is_name_taken { "_metric" } else { "" };
+        headings.push(format!("{}{suffix}", metric.name));
+    }
+    if schema.cache_level().is_some() {
+        headings.push("cache_level".to_owned());
+    }
+    headings.iter().map(|heading| escape_cell(heading)).collect()
 }
 
-fn event_cells(schema: &Schema, row: &Row) -> impl Iterator<Item = String> {
-    let events = schema.events.iter().enumerate().flat_map(|(index, event)| {
-        let counted = events::counted(event, &row.usage, index);
-        counted
-            .map(|(count, coverage)| [count.to_string(), coverage.to_string()])
-            .unwrap_or_default()
-    });
-    let metrics = schema.metrics.iter().enumerate().map(|(index, metric)| {
-        let value = row.metric(schema, index).filter(|_| metric.scope == row.workload.scope());
-        value.map(|value| value.to_string()).unwrap_or_default()
-    });
-    events.chain(metrics).chain(schema.cache_level().map(|level| level.to_string()))
+/// The cells under [`event_headings`].
+fn event_cells(schema: &Schema, row: &Row) -> Vec<String> {
+    let mut cells = Vec::new();
+    for (index, event) in schema.events.iter().enumerate() {
+        match events::amount_and_coverage(event, &row.usage, index) {
+            Some((amount, coverage)) => cells.extend([amount.to_string(), coverage.to_string()]),
+            None => cells.extend([String::new(), String::new()]),
+        }
+    }
+    for (index, metric) in schema.metrics.iter().enumerate() {
+        let is_in_scope = metric.scope == row.workload.scope();
+        match row.metric(schema, index) {
+            Some(value) if is_in_scope => cells.push(value.to_string()),
+            _ => cells.push(String::new()),
+        }
+    }
+    if let Some(level) = schema.cache_level() {
+        cells.push(level.to_string());
+    }
+    cells
 }

@@ -8,55 +8,56 @@ use cgmeter_model::{UsualEvent, seconds};
 use cgmeter_store::Continuity;
 use serde_json::{Value, json};
 
-use super::figures::{duration, period_json};
+use super::figures::{duration, period_json, plural};
 use super::json::merge;
 use super::namesakes::Namesakes;
+use super::why::state_words;
 use super::{continuity, times};
-use crate::view::why::mark_and_words;
 
-/// The most workloads in the table. JSON has all.
-const SHOWN: usize = 20;
+/// The most workloads in the table. JSON has all of them.
+const MOST_WORKLOADS: usize = 20;
+
+/// A value below this would be shown as `0.000`.
+const LEAST_VALUE: f64 = 0.0005;
+
+/// A value below this needs a third decimal to have two digits.
+const SMALL_VALUE: f64 = 0.1;
+
+/// From this factor up, "3 times" is easier to read than "+200%".
+const LEAST_FACTOR: f64 = 3.0;
+
+/// A larger factor says only that the earlier value was next to nothing.
+const MOST_FACTOR: f64 = 100.0;
 
 pub struct DiffReport {
     comparison: Comparison,
-    /// Before and after, each with the name of its source.
+    /// What was read before and after, each with the name of its source.
     sides: [(String, Continuity); 2],
     namesakes: Namesakes,
 }
 
 impl DiffReport {
     pub fn new(comparison: Comparison, sides: [(String, Continuity); 2]) -> Self {
-        let namesakes = Namesakes::among(comparison.workloads.values().map(|it| &**it));
+        let namesakes = Namesakes::among(comparison.workloads.values().map(AsRef::as_ref));
         Self { comparison, sides, namesakes }
     }
 
     pub fn to_json(&self) -> Value {
-        let [before, after] = self.sides.each_ref().map(|(source, read)| {
-            let mut side = period_json(read.read.unwrap_or_default());
-            merge(&mut side, json!({ "covered_s": seconds(read.covered_ns), "source": source }));
+        let [before, after] = self.sides.each_ref().map(|(source, continuity)| {
+            let mut side = period_json(continuity.read.unwrap_or_default());
+            let covered_s = seconds(continuity.covered_ns);
+            merge(&mut side, json!({ "covered_s": covered_s, "source": source }));
             side
         });
-        let change = |Change { figure, before, after, .. }: &Change| {
-            let culprit =
-                if let Figure::Culprit(name, _) = figure { Some(self.title(name)) } else { None };
-            let resource = match figure {
-                Figure::Stall(resource) | Figure::Culprit(_, Some(resource)) => {
-                    Some(resource.name())
-                }
-                Figure::Culprit(_, None) => Some("cpu"),
-                _ => None,
-            };
-            json!({ "figure": json_name(figure), "resource": resource, "culprit": culprit, "before": before, "after": after })
-        };
-        let workloads =
-            self.comparison.changed.iter().map(|WorkloadChanges { name, instances, changes }| {
-                json!({
-                    "name": self.title(name),
-                    "cgroups_before": instances[0],
-                    "cgroups_after": instances[1],
-                    "changes": Value::from_iter(changes.iter().map(change)),
-                })
-            });
+        let workloads = self.comparison.changed.iter().map(|workload| {
+            let changes = workload.changes.iter().map(|change| self.change_json(change));
+            json!({
+                "name": self.title(&workload.name),
+                "cgroups_before": workload.instances[0],
+                "cgroups_after": workload.instances[1],
+                "changes": Value::from_iter(changes),
+            })
+        });
         json!({
             "before": before,
             "after": after,
@@ -66,55 +67,105 @@ impl DiffReport {
         })
     }
 
-    /// A stable name that is only a path gives way to the workload's usual title.
-    fn title(&self, name: &str) -> String {
-        let workload = self.comparison.workloads.get(name).filter(|_| name.starts_with('/'));
-        workload.map_or(name.to_owned(), |it| self.namesakes.title(it))
+    fn change_json(&self, Change { figure, before, after, .. }: &Change) -> Value {
+        let culprit = match figure {
+            Figure::Culprit(name, _) => Some(self.title(name)),
+            _ => None,
+        };
+        let resource = match figure {
+            Figure::Stall(resource) | Figure::Culprit(_, Some(resource)) => Some(resource.name()),
+            Figure::Culprit(_, None) => Some("cpu"),
+            _ => None,
+        };
+        json!({
+            "figure": json_name(figure),
+            "resource": resource,
+            "culprit": culprit,
+            "before": before,
+            "after": after,
+        })
+    }
+
+    /// A stable name that is only a path is replaced by the workload's usual title.
+    fn title(&self, stable_name: &str) -> String {
+        match self.comparison.workloads.get(stable_name) {
+            Some(workload) if stable_name.starts_with('/') => self.namesakes.title(workload),
+            _ => stable_name.to_owned(),
+        }
     }
 
     fn notes(&self) -> Vec<String> {
-        let Comparison { has_counters, has_stalls, .. } = self.comparison;
-        let lacks = [(has_counters, "IPC and cache misses"), (has_stalls, "Stalls")]
-            .into_iter()
-            .filter(|it| !it.0);
-        let lacks = lacks.map(|(_, what)| {
-            format!("{what} were not measured on both sides, and are not compared.")
-        });
-        let mut notes = Vec::from_iter(
-            self.sides.iter().flat_map(|(_, read)| continuity::notes(read)).chain(lacks),
-        );
+        let not_compared =
+            |what: &str| format!("{what} were not measured on both sides, and are not compared.");
+        let mut notes = Vec::new();
+        for (_, side) in &self.sides {
+            notes.extend(continuity::notes(side));
+        }
+        if !self.comparison.has_counters {
+            notes.push(not_compared("IPC and cache misses"));
+        }
+        if !self.comparison.has_stalls {
+            notes.push(not_compared("Stalls"));
+        }
         notes.dedup();
         notes
     }
 
-    fn line(&self, Change { figure, before, after, .. }: &Change) -> String {
-        let (label, unit) = match figure {
-            Figure::Cpu => ("running".to_owned(), " CPUs"),
-            Figure::Wait => (mark_and_words(State::Waiting).1.to_owned(), " s/s"),
-            Figure::WaitP99 => ("p99 of its waits".to_owned(), ""),
-            Figure::Throttled => ("throttled".to_owned(), " s/s"),
-            Figure::Stall(resource) => {
-                (mark_and_words(State::Stalled(*resource)).1.to_owned(), " s/s")
+    fn lines(&self) -> Vec<String> {
+        let changed = &self.comparison.changed;
+        let mut lines = vec![self.summary(), String::new()];
+        let has_two_sources = self.sides[0].0 != self.sides[1].0;
+        for (heading, (source, continuity)) in ["Before", "After"].into_iter().zip(&self.sides) {
+            let period = times::period(continuity.read.unwrap_or_default());
+            let source = if has_two_sources { format!(", in {source}") } else { String::new() };
+            lines.push(format!("  {heading:<6}  {period}{source}"));
+        }
+        for WorkloadChanges { name, instances, changes } in changed.iter().take(MOST_WORKLOADS) {
+            lines.push(String::new());
+            lines.push(self.title(name) + &instances_remark(instances));
+            lines.extend(changes.iter().map(|change| self.change_line(change)));
+        }
+        lines.push(String::new());
+        if changed.len() > MOST_WORKLOADS {
+            let hidden = changed.len() - MOST_WORKLOADS;
+            lines.push(format!("Note: {hidden} more are not shown; --format json has all."));
+        }
+        if !changed.is_empty() {
+            lines.push("Note: s/s is seconds lost in each second, summed over threads.".to_owned());
+        }
+        lines.extend(self.notes().iter().map(|note| format!("Note: {note}")));
+        lines
+    }
+
+    fn summary(&self) -> String {
+        let workloads = |count: usize| format!("{count} workload{}", plural(count as u64));
+        let unchanged = self.comparison.unchanged;
+        match self.comparison.changed.len() {
+            0 => {
+                format!("Nothing changed beyond its usual variation, in {}.", workloads(unchanged))
             }
-            Figure::OomKills => ("killed for memory".to_owned(), ""),
-            Figure::Ipc => ("IPC".to_owned(), ""),
-            Figure::Misses(event) => (event.to_string(), " per 1,000 instructions"),
-            Figure::Culprit(_, resource) => {
-                (format!("new culprit, for {}", resource.map_or("a CPU", |it| it.name())), " s/s")
-            }
-        };
-        let [from, to] = [*before, *after].map(|value| match figure {
-            Figure::WaitP99 => duration((value * 1e9) as u64),
-            Figure::OomKills => value.to_string(),
-            _ if value < 0.0005 => "0".to_owned(),
-            _ => format!("{value:.*}", if value < 0.1 { 3 } else { 2 }),
-        });
-        let remark = match (figure, after / before) {
-            (Figure::Culprit(name, _), _) => self.title(name),
-            _ if from == "0" || to == "0" => String::new(),
-            (_, 100.0..) => "over 100 times".to_owned(),
-            (_, factor @ 3.0..) => format!("{factor:.0} times"),
-            (_, factor) => format!("{:+.0}%", 100.0 * (factor - 1.0)),
+            changed => format!(
+                "{} changed, and {unchanged} did not. The largest changes come first.",
+                workloads(changed)
+            ),
+        }
+    }
+
+    fn change_line(&self, Change { figure, before, after, .. }: &Change) -> String {
+        let (label, unit) = label_and_unit(figure);
+        let from = format_value(figure, *before);
+        let to = format_value(figure, *after);
+        let factor = after / before;
+        let remark = if let Figure::Culprit(name, _) = figure {
+            self.title(name)
+        } else if from == "0" || to == "0" {
+            String::new()
+        } else if factor >= MOST_FACTOR {
+            format!("over {MOST_FACTOR} times")
+        } else if factor >= LEAST_FACTOR {
+            format!("{factor:.0} times")
+        } else {
+            format!("{:+.0}%", 100.0 * (factor - 1.0))
         };
         format!("  {label:<24} {from:>7} → {:<12} {remark}", to + unit).trim_end().to_owned()
     }
@@ -122,52 +173,52 @@ impl DiffReport {
 
 impl fmt::Display for DiffReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut line = |text: String| writeln!(f, "{}", escape_controls(&text));
-        let Comparison { changed, unchanged, .. } = &self.comparison;
-        let plural = |count: usize| {
-            if count == 1 { "1 workload".to_owned() } else { format!("{count} workloads") }
-        };
-        line(match changed.len() {
-            0 => format!("Nothing changed beyond its usual variation, in {}.", plural(*unchanged)),
-            count => format!(
-                "{} changed, and {unchanged} did not. The largest changes come first.",
-                plural(count)
-            ),
-        })?;
-        line(String::new())?;
-        let has_two_sources = self.sides[0].0 != self.sides[1].0;
-        for (heading, (source, read)) in ["Before", "After"].into_iter().zip(&self.sides) {
-            let source = if has_two_sources { format!(", in {source}") } else { String::new() };
-            line(format!(
-                "  {heading:<6}  {}{source}",
-                times::period(read.read.unwrap_or_default())
-            ))?;
+        for line in self.lines() {
+            writeln!(f, "{}", escape_controls(&line))?;
         }
-        for WorkloadChanges { name, instances: [before, after], changes } in
-            changed.iter().take(SHOWN)
-        {
-            let remark = match (before.len(), after.len()) {
-                (0, _) => " (new)".to_owned(),
-                (_, 0) => " (gone)".to_owned(),
-                (before, after) if before != after => format!(" ({before} → {after} instances)"),
-                _ if before != after => " (restarted)".to_owned(),
-                _ => String::new(),
-            };
-            line(String::new())?;
-            line(self.title(name) + &remark)?;
-            changes.iter().try_for_each(|change| line(self.line(change)))?;
+        Ok(())
+    }
+}
+
+/// What follows a workload's name if its instances are not the same on both sides.
+fn instances_remark([before, after]: &[Vec<String>; 2]) -> String {
+    if before.is_empty() {
+        " (new)".to_owned()
+    } else if after.is_empty() {
+        " (gone)".to_owned()
+    } else if before.len() != after.len() {
+        format!(" ({} → {} instances)", before.len(), after.len())
+    } else if before != after {
+        " (restarted)".to_owned()
+    } else {
+        String::new()
+    }
+}
+
+fn label_and_unit(figure: &Figure) -> (String, &'static str) {
+    match figure {
+        Figure::Cpu => ("running".to_owned(), " CPUs"),
+        Figure::Wait => (state_words(State::Waiting).to_owned(), " s/s"),
+        Figure::WaitP99 => ("p99 of its waits".to_owned(), ""),
+        Figure::Throttled => ("throttled".to_owned(), " s/s"),
+        Figure::Stall(resource) => (state_words(State::Stalled(*resource)).to_owned(), " s/s"),
+        Figure::OomKills => ("killed for memory".to_owned(), ""),
+        Figure::Ipc => ("IPC".to_owned(), ""),
+        Figure::Misses(event) => (event.to_string(), " per 1,000 instructions"),
+        Figure::Culprit(_, resource) => {
+            let wanted = resource.map_or("a CPU", |resource| resource.name());
+            (format!("new culprit, for {wanted}"), " s/s")
         }
-        line(String::new())?;
-        let hidden = (changed.len() > SHOWN).then(|| {
-            format!("{} more are not shown; --format json has all.", changed.len() - SHOWN)
-        });
-        let unit = (!changed.is_empty())
-            .then(|| "s/s is seconds lost in each second, summed over threads.".to_owned());
-        hidden
-            .into_iter()
-            .chain(unit)
-            .chain(self.notes())
-            .try_for_each(|note| line(format!("Note: {note}")))
+    }
+}
+
+fn format_value(figure: &Figure, value: f64) -> String {
+    match figure {
+        Figure::WaitP99 => duration((value * 1e9) as u64),
+        Figure::OomKills => value.to_string(),
+        _ if value < LEAST_VALUE => "0".to_owned(),
+        _ if value < SMALL_VALUE => format!("{value:.3}"),
+        _ => format!("{value:.2}"),
     }
 }
 

@@ -2,41 +2,50 @@
 
 use cgmeter_model::text::escape_controls;
 use cgmeter_model::{EventInfo, Row, Schema, Usage};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::figures::count;
 
-/// The events that this row can have, by name.
-pub fn to_json(schema: &Schema, Row { workload, usage, .. }: &Row) -> Value {
-    let events = schema.events.iter().enumerate().filter(|(_, it)| it.scope == workload.scope());
-    let entry = |(index, event): (usize, &EventInfo)| {
-        let fields = counted(event, usage, index).map(|(count, coverage)| {
-            let mut fields = json!({ "count": count, "coverage": coverage });
-            if !event.unit.is_empty() {
-                fields["unit"] = json!(event.unit);
-            }
-            if let Some(level) = event.cache_level {
-                fields["level"] = json!(level);
-            }
-            fields
-        });
-        (event.name.clone(), fields)
+/// From this amount up, decimals would only make a table wider.
+const LEAST_WITHOUT_DECIMALS: f64 = 1000.0;
+
+/// The events that this row can have, by name. One that was not counted is `null`.
+pub fn to_json(schema: &Schema, row: &Row) -> Value {
+    let mut events = Map::new();
+    for (index, event) in schema.events.iter().enumerate() {
+        if event.scope == row.workload.scope() {
+            events.insert(event.name.clone(), event_json(event, &row.usage, index));
+        }
+    }
+    Value::Object(events)
+}
+
+fn event_json(event: &EventInfo, usage: &Usage, index: usize) -> Value {
+    let Some((amount, coverage)) = amount_and_coverage(event, usage, index) else {
+        return Value::Null;
     };
-    events.map(entry).collect()
+    let mut fields = json!({ "count": amount, "coverage": coverage });
+    if !event.unit.is_empty() {
+        fields["unit"] = json!(event.unit);
+    }
+    if let Some(level) = event.cache_level {
+        fields["level"] = json!(level);
+    }
+    fields
 }
 
-/// An event's amount, which stays a whole number unless it is scaled, and its coverage.
-pub fn counted(event: &EventInfo, usage: &Usage, index: usize) -> Option<(Value, f64)> {
+/// The amount stays a whole number unless the event has a scale.
+pub fn amount_and_coverage(event: &EventInfo, usage: &Usage, index: usize) -> Option<(Value, f64)> {
     let totals = usage.event(index)?;
-    let count =
+    let amount =
         if event.scale == 1.0 { json!(totals.count) } else { json!(event.amount(totals.count)) };
-    Some((count, usage.coverage(totals)))
+    Some((amount, usage.coverage(totals)))
 }
 
-/// Short enough for a table.
+/// An event's amount and unit, short enough for a table.
 pub fn brief_amount(event: &EventInfo, raw_count: u64) -> String {
     let amount = event.amount(raw_count);
-    let is_small_fraction = amount < 1000.0 && amount.fract() != 0.0;
-    let number = if is_small_fraction { format!("{amount:.2}") } else { count(amount as u64) };
+    let needs_decimals = amount < LEAST_WITHOUT_DECIMALS && amount.fract() != 0.0;
+    let number = if needs_decimals { format!("{amount:.2}") } else { count(amount as u64) };
     format!("{number} {}", escape_controls(&event.unit)).trim_end().to_owned()
 }

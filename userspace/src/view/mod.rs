@@ -9,6 +9,7 @@ mod json;
 mod namesakes;
 pub mod profile;
 pub mod report;
+mod resources;
 mod table;
 pub mod times;
 pub mod top;
@@ -29,32 +30,34 @@ pub struct Printer {
     format: Format,
     /// The most culprits to name for each workload.
     culprits: usize,
-    started: bool,
-    /// Replaces the usual CSV.
+    has_started: bool,
+    /// A profile's columns replace those of the usual CSV.
     pub profile: Option<profile::Profile>,
 }
 
 impl Printer {
     pub fn new(format: Format, culprits: usize) -> Self {
-        Self { format, culprits, started: false, profile: None }
+        Self { format, culprits, has_started: false, profile: None }
     }
 
-    /// Whether `later` can go on in the same output as `earlier`. CSV has one heading for all.
+    /// Whether `later` can go on in the same output as `earlier`. CSV has only one header, so
+    /// its columns must stay the same.
     pub fn can_join(&self, earlier: &Schema, later: &Schema) -> bool {
-        self.format != Format::Csv || csv::event_headings(earlier).eq(csv::event_headings(later))
+        self.format != Format::Csv || csv::event_headings(earlier) == csv::event_headings(later)
     }
 
-    /// An interval in one piece, so that an interrupted file ends with a whole row.
+    /// Renders an interval in one piece, so that an interrupted file ends with a whole row.
     pub fn render(&mut self, interval: &Interval) -> io::Result<Vec<u8>> {
-        let first = !std::mem::replace(&mut self.started, true);
+        let is_first = !self.has_started;
+        self.has_started = true;
         let mut text = Vec::new();
         match self.format {
-            Format::Table => table::write(&mut text, interval, first),
+            Format::Table => table::write(&mut text, interval, is_first),
             Format::Json => json::write(&mut text, interval, self.culprits),
             Format::Csv if let Some(profile) = &self.profile => {
-                profile.write(&mut text, interval, first)
+                profile.write(&mut text, interval, is_first)
             }
-            Format::Csv => csv::write(&mut text, interval, first),
+            Format::Csv => csv::write(&mut text, interval, is_first),
         }?;
         Ok(text)
     }
@@ -65,7 +68,7 @@ fn active<'a>(rows: impl Iterator<Item = &'a Row>) -> impl Iterator<Item = &'a R
     rows.filter(|row| row.usage.is_active())
 }
 
-/// In RFC 3339.
+/// The end of `span`, in RFC 3339.
 fn end_time(interval: &Interval, span: Span) -> String {
     figures::time(interval.clock.unix_ns(span.end_mono_ns))
 }

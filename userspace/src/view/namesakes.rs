@@ -11,21 +11,27 @@ pub struct Namesakes(HashSet<String>);
 
 impl Namesakes {
     pub fn among<'a>(workloads: impl Iterator<Item = &'a Workload>) -> Self {
-        let mut first = HashMap::new();
-        let is_second = |it: &&'a Workload| *first.entry(it.title()).or_insert(&it.key) != &it.key;
-        // In Kubernetes a namesake is the same container, started again.
-        let outside = workloads.filter(|it| it.attribute("k8s.namespace.name").is_none());
-        Self(outside.filter(is_second).map(Workload::title).collect())
+        let mut first_key_by_title = HashMap::new();
+        let mut shared_titles = HashSet::new();
+        for workload in workloads {
+            // In Kubernetes a namesake is the same container, started again.
+            if workload.attribute("k8s.namespace.name").is_some() {
+                continue;
+            }
+            let first_key = *first_key_by_title.entry(workload.title()).or_insert(&workload.key);
+            if *first_key != workload.key {
+                shared_titles.insert(workload.title());
+            }
+        }
+        Self(shared_titles)
     }
 
-    /// For a namesake it begins with the cgroup above, as `why` takes it.
+    /// A namesake's title begins with the name of its parent cgroup. `why` accepts that form.
     pub fn title(&self, workload: &Workload) -> String {
-        let parent = workload.path().and_then(|path| path.ancestors().nth(1));
-        match (workload.title(), parent) {
-            (title, Some(parent)) if self.0.contains(&title) => {
-                format!("{}/{title}", parent.name())
-            }
-            (title, _) => title,
+        let title = workload.title();
+        match workload.path().and_then(|path| path.ancestors().nth(1)) {
+            Some(parent) if self.0.contains(&title) => format!("{}/{title}", parent.name()),
+            _ => title,
         }
     }
 }

@@ -19,27 +19,28 @@ const RESOURCES: [(&str, Field); 6] = [
     ("LLC", Field::LlcBytes),
 ];
 
+/// Every host has a trace of each kind of stall, so a stall gets a column only once a workload
+/// loses this share of the time to it.
+const LEAST_STALL_SHARE: f64 = 0.005;
+
 struct TableColumn {
     heading: String,
     cells: Vec<Option<String>>,
 }
 
-pub fn write(out: &mut Vec<u8>, interval: &Interval, first: bool) -> io::Result<()> {
+pub fn write(out: &mut Vec<u8>, interval: &Interval, is_first: bool) -> io::Result<()> {
     let schema = &interval.schema;
     let (mut rows, packages): (Vec<_>, Vec<_>) =
         active(interval.all_rows()).partition(|row| row.workload.scope() == Scope::Cpu);
-    rows.sort_by_key(|it| {
-        (it.span != interval.span, it.workload.is_host(), Reverse(it.usage.cpu_ns()))
+    rows.sort_by_key(|row| {
+        let is_late = row.span != interval.span;
+        (is_late, row.workload.is_host(), Reverse(row.usage.cpu_ns()))
     });
 
-    let (gap, interval_s) = (if first { "" } else { "\n" }, seconds(interval.span.ns()));
-    write!(out, "{gap}{}, over {interval_s:.2} s", end_time(interval, interval.span))?;
-    let is_counted = |at: &usize| rows.iter().any(|row| row.usage.event(*at).is_some());
-    let mut shown = (0..schema.events.len()).filter(is_counted).map(|at| &schema.events[at]);
-    if let Some(level) = shown.find_map(|event| event.cache_level) {
-        write!(out, "; cache-misses are of {}", level.in_words())?;
+    if !is_first {
+        writeln!(out)?;
     }
-    writeln!(out)?;
+    write_title(out, interval, &rows)?;
 
     let columns = columns(schema, &rows);
     let widths: Vec<_> = columns.iter().map(TableColumn::width).collect();
@@ -57,7 +58,23 @@ pub fn write(out: &mut Vec<u8>, interval: &Interval, first: bool) -> io::Result<
         }
         writeln!(out)?;
     }
-    packages.into_iter().try_for_each(|package| write_package(out, schema, package))
+    for package in packages {
+        write_package(out, schema, package)?;
+    }
+    Ok(())
+}
+
+/// The line above the table gives the time, and says which cache the misses are of.
+fn write_title(out: &mut Vec<u8>, interval: &Interval, rows: &[&Row]) -> io::Result<()> {
+    let interval_s = seconds(interval.span.ns());
+    write!(out, "{}, over {interval_s:.2} s", end_time(interval, interval.span))?;
+    let is_counted = |index: usize| rows.iter().any(|row| row.usage.event(index).is_some());
+    let events = interval.schema.events.iter().enumerate();
+    let mut counted = events.filter(|(index, _)| is_counted(*index));
+    if let Some(level) = counted.find_map(|(_, event)| event.cache_level) {
+        write!(out, "; cache-misses are of {}", level.in_words())?;
+    }
+    writeln!(out)
 }
 
 fn columns(schema: &Schema, rows: &[&Row]) -> Vec<TableColumn> {
@@ -69,14 +86,15 @@ fn columns(schema: &Schema, rows: &[&Row]) -> Vec<TableColumn> {
         }
     };
     let percent = |row: &Row, ns| Some(format!("{:.1}", 100.0 * row.share(ns)));
-    let quantile = |row: &Row, q| schema.buckets.quantile_ns(&row.usage.waits, q).map(duration);
+    let quantile =
+        |row: &Row, rank| schema.buckets.quantile_ns(&row.usage.waits, rank).map(duration);
     add("CPU%", &|row| percent(row, row.usage.cpu_ns()));
     add("WAIT%", &|row| percent(row, row.usage.wait_ns()));
     for resource in Resource::ALL {
         let heading = format!("{}%", resource.name().to_uppercase());
-        // Any host has a trace of each.
-        if rows.iter().any(|row| row.share(row.usage.or_zero(resource.total())) >= 0.005) {
-            add(&heading, &|row| percent(row, row.usage.or_zero(resource.total())));
+        let stall_ns = |row: &Row| row.usage.or_zero(resource.total());
+        if rows.iter().any(|row| row.share(stall_ns(row)) >= LEAST_STALL_SHARE) {
+            add(&heading, &|row| percent(row, stall_ns(row)));
         }
     }
     add("KILLS", &|row| row.usage.get(Field::OomKills).map(count));
@@ -98,19 +116,21 @@ fn columns(schema: &Schema, rows: &[&Row]) -> Vec<TableColumn> {
     columns
 }
 
-/// One line for each of its figures.
+/// Writes one line for each figure of a CPU package.
 fn write_package(out: &mut Vec<u8>, schema: &Schema, package: &Row) -> io::Result<()> {
     let mut line = |value: Option<f64>, unit: &str, name: &str, note: &str| {
         let Some(value) = value else { return Ok(()) };
         let decimals = if value.fract() == 0.0 { 0 } else { 2 };
-        let (unit, name) = (escape_controls(unit), escape_controls(name));
+        let unit = escape_controls(unit);
+        let name = escape_controls(name);
         writeln!(out, "{} {value:>18.decimals$} {unit:<7} {name}{note}", package.workload.id())
     };
     for (index, event) in schema.events.iter().enumerate() {
-        let Some((count, coverage)) = events::counted(event, &package.usage, index) else {
+        let Some((amount, coverage)) = events::amount_and_coverage(event, &package.usage, index)
+        else {
             continue;
         };
-        line(count.as_f64(), &event.unit, &event.name, &coverage_note(coverage))?;
+        line(amount.as_f64(), &event.unit, &event.name, &coverage_note(coverage))?;
     }
     for (index, metric) in schema.metrics_of(Scope::Package) {
         line(package.metric(schema, index), &metric.unit, &metric.name, " (metric)")?;
@@ -118,7 +138,7 @@ fn write_package(out: &mut Vec<u8>, schema: &Schema, package: &Row) -> io::Resul
     Ok(())
 }
 
-/// What follows a count that is an estimate.
+/// A count that is an estimate is followed by its coverage.
 fn coverage_note(coverage: f64) -> String {
     if is_partial(coverage) { format!(" ({:.0}%)", coverage * 100.0) } else { String::new() }
 }

@@ -19,32 +19,39 @@ pub struct ProfileColumn {
     pub calc: Calc,
 }
 
+/// How a column's value is calculated. A position is `None` if the schema lacks that event or metric.
 #[derive(Clone, Copy)]
 pub enum Calc {
-    /// From the scheduler's figures and the interval's length.
+    /// A function of the scheduler's figures and the interval's length in nanoseconds.
     Scheduler(fn(&Usage, u64) -> Option<f64>),
-    /// In units of this many.
+    /// A field, divided by the size of the column's unit.
     Field(Field, u64),
-    /// A total over a count.
+    /// The first field, a total, divided by the second, a count.
     Mean(Field, Field),
-    /// By position in the schema, in units of this many.
+    /// The event at this position in the schema, divided by the size of the column's unit.
     Event(Option<usize>, u64),
     Coverage(Option<usize>),
     Metric(Option<usize>),
 }
 
 fn declare(name: &str, unit: &str, source: &str, formula: &str, calc: Calc) -> ProfileColumn {
-    let [name, unit, source, formula] = [name, unit, source, formula].map(str::to_owned);
-    ProfileColumn { name, unit, source, formula, calc }
+    ProfileColumn {
+        name: name.to_owned(),
+        unit: unit.to_owned(),
+        source: source.to_owned(),
+        formula: formula.to_owned(),
+        calc,
+    }
 }
 
 impl ProfileColumn {
-    pub fn value(&self, interval: &Interval, row @ Row { usage, .. }: &Row) -> Option<f64> {
+    pub fn value(&self, interval: &Interval, row: &Row) -> Option<f64> {
+        let usage = &row.usage;
         match self.calc {
-            Calc::Scheduler(of) => of(usage, row.span.ns()),
+            Calc::Scheduler(calculate) => calculate(usage, row.span.ns()),
             Calc::Field(field, unit) => ratio(usage.get(field)?, unit),
             Calc::Mean(total, count) => ratio(usage.get(total)?, usage.get(count)?),
-            // What never ran had no event, which is known for as long as the counter works.
+            // A workload that never ran had no events, so it gets zero if the counter works.
             Calc::Event(index, _) if usage.cpu_ns() == 0 => {
                 interval.health.counting.get(index?)?.then_some(0.0)
             }
@@ -55,8 +62,8 @@ impl ProfileColumn {
     }
 }
 
-fn ratio(above: u64, below: u64) -> Option<f64> {
-    (below != 0).then(|| above as f64 / below as f64)
+fn ratio(numerator: u64, denominator: u64) -> Option<f64> {
+    (denominator != 0).then(|| numerator as f64 / denominator as f64)
 }
 
 /// The 103 columns, in the order that research on interference between VMs lists them.
@@ -79,10 +86,10 @@ pub fn named(schema: &Schema, selection: &Selection) -> Vec<ProfileColumn> {
     events.map(|name| event(schema, name)).chain(metrics.map(|name| metric(schema, name))).collect()
 }
 
-/// One for each event that `columns` show. The first is always for `cache-misses` and the last for
-/// `llc-misses`, so that the header is the same on every CPU.
+/// A coverage column for each event that `columns` show. The one for `llc-misses` is always there
+/// and always last, and `cache-misses` has one even if it is not shown. That keeps the header the
+/// same on every CPU.
 pub fn coverage(schema: &Schema, columns: &[ProfileColumn]) -> Vec<ProfileColumn> {
-    let last = UsualEvent::LlcMisses;
     let mut indices = Vec::from_iter(schema.position(UsualEvent::CacheMisses));
     for column in columns {
         if let Calc::Event(Some(index), _) = column.calc {
@@ -90,25 +97,35 @@ pub fn coverage(schema: &Schema, columns: &[ProfileColumn]) -> Vec<ProfileColumn
             indices.push(index);
         }
     }
-    let events = indices.into_iter().map(|index| (schema.events[index].name.clone(), Some(index)));
-    let events = events.filter(|(name, _)| *name != last.to_string());
-    let column = |(name, index)| {
+    let column = |name: &str, index| {
         let formula = "CPU time in which the event was counted / CPU time";
         declare(&format!("{name}_coverage"), "fraction", "pmu", formula, Calc::Coverage(index))
     };
-    events.chain([(last.to_string(), schema.position(last))]).map(column).collect()
+    let llc_misses = UsualEvent::LlcMisses.to_string();
+    let mut coverage = Vec::new();
+    for index in indices {
+        let name = &schema.events[index].name;
+        if *name != llc_misses {
+            coverage.push(column(name, Some(index)));
+        }
+    }
+    coverage.push(column(&llc_misses, schema.position(UsualEvent::LlcMisses)));
+    coverage
 }
 
 pub fn pressure() -> Vec<ProfileColumn> {
-    let names =
-        ["Cpu", "Memory", "Io"].into_iter().flat_map(|what| [(what, "Some"), (what, "Full")]);
-    let column = |((what, whom), field): ((&str, &str), &Field)| {
-        let formula =
-            format!("Δ total of `{whom}` in {what}.pressure").replace(what, &what.to_lowercase());
-        let formula = formula.replace(whom, &whom.to_lowercase());
-        declare(&format!("Psi{what}{whom}(ns)"), "ns", "cgroup", &formula, Calc::Field(*field, 1))
+    let column = |name, line: &str, file: &str, field| {
+        let formula = format!("Δ total of `{line}` in {file}");
+        declare(name, "ns", "cgroup", &formula, Calc::Field(field, 1))
     };
-    names.zip(Field::PRESSURE).map(column).collect()
+    vec![
+        column("PsiCpuSome(ns)", "some", "cpu.pressure", CpuSomeNs),
+        column("PsiCpuFull(ns)", "full", "cpu.pressure", CpuFullNs),
+        column("PsiMemorySome(ns)", "some", "memory.pressure", MemorySomeNs),
+        column("PsiMemoryFull(ns)", "full", "memory.pressure", MemoryFullNs),
+        column("PsiIoSome(ns)", "some", "io.pressure", IoSomeNs),
+        column("PsiIoFull(ns)", "full", "io.pressure", IoFullNs),
+    ]
 }
 
 fn event(schema: &Schema, name: &str) -> ProfileColumn {
@@ -166,18 +183,18 @@ fn tasks() -> Vec<ProfileColumn> {
         per_run("AvgCpuReal(ns)", "(utime + stime)", RealNs),
         per_run("AvgCpuVirtual(ns)", "sum_exec_runtime", VirtualNs),
     ];
-    for (name, field, delays, total) in [
+    for (name, prefix, delays, total) in [
         ("Io", "blkio", IoDelays, IoDelayNs),
         ("Swap", "swapin", SwapDelays, SwapDelayNs),
         ("Reclaim", "freepages", ReclaimDelays, ReclaimDelayNs),
     ] {
-        let (mean, formula) =
-            (format!("Avg{name}Delay(ns)"), format!("Δ {field}_delay / Δ {field}_count"));
-        columns.push(count(&format!("Delta{name}Count"), &format!("{field}_count"), delays));
-        columns.push(declare(&mean, "ns", "tasks", &formula, Calc::Mean(total, delays)));
+        let mean_name = format!("Avg{name}Delay(ns)");
+        let formula = format!("Δ {prefix}_delay / Δ {prefix}_count");
+        columns.push(count(&format!("Delta{name}Count"), &format!("{prefix}_count"), delays));
+        columns.push(declare(&mean_name, "ns", "tasks", &formula, Calc::Mean(total, delays)));
     }
-    let mut rate = |name, formula, of| {
-        columns.push(declare(name, "1/s", "scheduler", formula, Calc::Scheduler(of)));
+    let mut rate = |name, formula, calculate| {
+        columns.push(declare(name, "1/s", "scheduler", formula, Calc::Scheduler(calculate)));
     };
     rate("AvgCtxSwitchVoluntary", "Δ nvcsw / interval", |usage, interval_ns| {
         Some(usage.get(VoluntarySwitches)? as f64 / seconds(interval_ns))
@@ -188,8 +205,8 @@ fn tasks() -> Vec<ProfileColumn> {
     columns
 }
 
-/// A column that a libvirt VM takes from `guest`, one of `virsh domstats`'s names.
-fn either(
+/// Declares a column that has a second formula for a libvirt VM, in the names of `virsh domstats`.
+fn host_or_guest(
     name: &str,
     unit: &str,
     source: &str,
@@ -201,11 +218,13 @@ fn either(
 }
 
 fn memory() -> Vec<ProfileColumn> {
-    let size =
-        |name, formulas, field| either(name, "KiB", "cgroup", formulas, Calc::Field(field, KIB));
-    // The list's names say KB, but these are counts.
-    let faults =
-        |name, formulas, field| either(name, "faults", "cgroup", formulas, Calc::Field(field, 1));
+    let size = |name, formulas, field| {
+        host_or_guest(name, "KiB", "cgroup", formulas, Calc::Field(field, KIB))
+    };
+    // The published names say KB, but these are counts.
+    let faults = |name, formulas, field| {
+        host_or_guest(name, "faults", "cgroup", formulas, Calc::Field(field, 1))
+    };
     let limit = "stand-in: memory.max";
     vec![
         declare("MemRSS(KB)", "KiB", "cgroup", "anon + file_mapped", Calc::Field(RssBytes, KIB)),
@@ -227,32 +246,46 @@ fn memory() -> Vec<ProfileColumn> {
     ]
 }
 
+/// The columns of `/proc/net/dev`, in its order.
 fn network() -> Vec<ProfileColumn> {
-    let received = "bytes packets errs drop fifo frame compressed multicast".split(' ');
-    let sent = "bytes packets errs drop fifo colls carrier compressed".split(' ');
-    let fields = received.map(|field| ("R", "receive", field));
-    let fields = fields.chain(sent.map(|field| ("T", "transmit", field)));
-    let column = |((letter, direction, name), field): ((&str, &str, &str), &Field)| {
-        let unit = if name == "bytes" { "bytes" } else { "packets" };
-        let formula =
-            format!("Δ {direction} {name} in net/dev; for a VM, its taps', seen from the guest");
-        declare(&format!("{letter}({name})"), unit, "network", &formula, Calc::Field(*field, 1))
-    };
-    fields.zip(Field::NETWORK).map(column).collect()
+    let received = ["bytes", "packets", "errs", "drop", "fifo", "frame", "compressed", "multicast"];
+    let sent = ["bytes", "packets", "errs", "drop", "fifo", "colls", "carrier", "compressed"];
+    let (received_fields, sent_fields) = Field::NETWORK.split_at(received.len());
+    let mut columns = Vec::new();
+    for (letter, direction, names, fields) in
+        [("R", "receive", received, received_fields), ("T", "transmit", sent, sent_fields)]
+    {
+        for (name, field) in names.into_iter().zip(fields) {
+            let unit = if name == "bytes" { "bytes" } else { "packets" };
+            let formula = format!(
+                "Δ {direction} {name} in net/dev; for a VM, its taps', seen from the guest"
+            );
+            let calc = Calc::Field(*field, 1);
+            columns.push(declare(&format!("{letter}({name})"), unit, "network", &formula, calc));
+        }
+    }
+    columns
 }
 
 fn disks() -> Vec<ProfileColumn> {
     let disk = |name, unit, source, host, guest, field| {
-        either(name, unit, source, [host, &format!("Δ block.*.{guest}")], Calc::Field(field, 1))
+        host_or_guest(
+            name,
+            unit,
+            source,
+            [host, &format!("Δ block.*.{guest}")],
+            Calc::Field(field, 1),
+        )
     };
-    let (counted, took) = ("cgroup, or else block", "sum of completion − start");
+    let count_source = "cgroup, or else block";
+    let time_formula = "sum of completion − start";
     vec![
-        disk("BlkR(reqs)", "requests", counted, "Δ rios", "rd.reqs", Reads),
-        disk("BlkR(bytes)", "bytes", counted, "Δ rbytes", "rd.bytes", ReadBytes),
-        disk("BlkR(ns)", "ns", "block", took, "rd.times", ReadNs),
-        disk("BlkW(reqs)", "requests", counted, "Δ wios", "wr.reqs", Writes),
-        disk("BlkW(bytes)", "bytes", counted, "Δ wbytes", "wr.bytes", WriteBytes),
-        disk("BlkW(ns)", "ns", "block", took, "wr.times", WriteNs),
+        disk("BlkR(reqs)", "requests", count_source, "Δ rios", "rd.reqs", Reads),
+        disk("BlkR(bytes)", "bytes", count_source, "Δ rbytes", "rd.bytes", ReadBytes),
+        disk("BlkR(ns)", "ns", "block", time_formula, "rd.times", ReadNs),
+        disk("BlkW(reqs)", "requests", count_source, "Δ wios", "wr.reqs", Writes),
+        disk("BlkW(bytes)", "bytes", count_source, "Δ wbytes", "wr.bytes", WriteBytes),
+        disk("BlkW(ns)", "ns", "block", time_formula, "wr.times", WriteNs),
         disk(
             "BlkFlush(reqs)",
             "requests",
@@ -261,6 +294,6 @@ fn disks() -> Vec<ProfileColumn> {
             "fl.reqs",
             Flushes,
         ),
-        disk("BlkFlush(ns)", "ns", "block", took, "fl.times", FlushNs),
+        disk("BlkFlush(ns)", "ns", "block", time_formula, "fl.times", FlushNs),
     ]
 }

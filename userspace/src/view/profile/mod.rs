@@ -36,7 +36,7 @@ pub struct Extras {
 }
 
 pub struct Profile {
-    /// Each with whose figure it shows.
+    /// Each column shows a figure of the row's own workload, or of all the others.
     columns: Vec<(Whose, ProfileColumn)>,
 }
 
@@ -56,59 +56,66 @@ pub struct Setup {
 
 impl Profile {
     pub fn new(schema: &Schema, selection: &Selection, extras: Extras) -> Self {
-        let (profile, named) = (columns::profile(schema), columns::named(schema, selection));
-        let others = |column: &ProfileColumn| ProfileColumn {
+        let profile = columns::profile(schema);
+        let named = columns::named(schema, selection);
+        let own = |column: ProfileColumn| (Whose::Own, column);
+        let of_others = |column: &ProfileColumn| ProfileColumn {
             name: format!("{}_oth", column.name),
             formula: format!("{}, from the sums of all other included workloads", column.name),
             ..column.clone()
         };
-        let coverage = columns::coverage(schema, &[&profile[..], &named].concat());
-        let parts = [
-            (true, Whose::Own, profile.clone()),
-            (extras.with_others, Whose::Others, profile.iter().map(others).collect()),
-            (extras.with_coverage, Whose::Own, coverage),
-            (extras.with_pressure, Whose::Own, columns::pressure()),
-            (true, Whose::Own, named),
-        ];
-        let parts = parts.into_iter().filter(|(wanted, ..)| *wanted);
-        let columns = parts.flat_map(|(_, whose, part)| part.into_iter().map(move |c| (whose, c)));
-        Self { columns: columns.collect() }
+        let mut all: Vec<_> = profile.iter().cloned().map(own).collect();
+        if extras.with_others {
+            all.extend(profile.iter().map(|column| (Whose::Others, of_others(column))));
+        }
+        if extras.with_coverage {
+            let shown = [&profile[..], &named].concat();
+            all.extend(columns::coverage(schema, &shown).into_iter().map(own));
+        }
+        if extras.with_pressure {
+            all.extend(columns::pressure().into_iter().map(own));
+        }
+        all.extend(named.into_iter().map(own));
+        Self { columns: all }
     }
 
-    pub fn write(&self, out: &mut Vec<u8>, interval: &Interval, first: bool) -> io::Result<()> {
+    pub fn write(&self, out: &mut Vec<u8>, interval: &Interval, is_first: bool) -> io::Result<()> {
         let mut csv = csv::Writer::from_writer(out);
-        if first {
+        if is_first {
+            let keys = ["time", "cgroup", "name"].map(String::from);
             let names = self.columns.iter().map(|(_, column)| escape_cell(&column.name));
-            csv.write_record(
-                ["time", "cgroup", "name"].map(String::from).into_iter().chain(names),
-            )?;
+            csv.write_record(keys.into_iter().chain(names))?;
         }
         let rows: Vec<_> =
             active(interval.all_rows()).filter(|row| !row.workload.is_host()).collect();
         let has_others = self.columns.iter().any(|(whose, _)| *whose == Whose::Others);
-        let mut others =
-            if has_others { all_but_each(interval, &rows) } else { Vec::new() }.into_iter();
+        let sums = if has_others { sums_of_others(interval, &rows) } else { Vec::new() };
+        let mut sums = sums.into_iter();
         let mut cell = String::new();
-        for row @ Row { workload, span, .. } in rows {
+        for row in rows {
+            let Row { workload, span, .. } = row;
             // What the others did in a late row's span is not known.
-            let others = others.next().filter(|_| *span == interval.span);
-            let others = others.map(|usage| Row::new(workload.clone(), *span, usage));
+            let is_late = *span != interval.span;
+            let others = match sums.next() {
+                Some(usage) if !is_late => Some(Row::new(workload.clone(), *span, usage)),
+                _ => None,
+            };
+            let path = workload.path().map(ToString::to_string).unwrap_or_default();
             csv.write_field(end_time(interval, *span))?;
-            csv.write_field(escape_cell(
-                &workload.path().map(ToString::to_string).unwrap_or_default(),
-            ))?;
+            csv.write_field(escape_cell(&path))?;
             csv.write_field(escape_cell(&workload.name))?;
             for (whose, column) in &self.columns {
-                let row = if *whose == Whose::Own { Some(row) } else { others.as_ref() };
-                cell.clear();
-                let _ = match row.and_then(|row| column.value(interval, row)) {
-                    // Most are whole, and those print several times faster as integers.
-                    Some(value) if value == value as u64 as f64 => write!(cell, "{}", value as u64),
-                    Some(value) => write!(cell, "{value}"),
-                    None => Ok(()),
+                let shown = match whose {
+                    Whose::Own => Some(row),
+                    Whose::Others => others.as_ref(),
                 };
+                cell.clear();
+                if let Some(value) = shown.and_then(|row| column.value(interval, row)) {
+                    push_number(&mut cell, value);
+                }
                 csv.write_field(&cell)?;
             }
+            // An empty record ends the line.
             csv.write_record(None::<&str>)?;
         }
         csv.flush()
@@ -116,17 +123,24 @@ impl Profile {
 
     /// Writes `OUTPUT.json`, unless the output is a pipe or a device.
     pub fn describe(&self, output: &Path, setup: &Setup) -> Result<()> {
-        // `/dev/stdout` and its kin are files too, when that is where the shell sends them.
+        // `/dev/stdout` and `/dev/fd/N` look like files when the shell has redirected them to one.
         let is_descriptor = output.parent().is_some_and(|dir| dir == "/dev" || dir.ends_with("fd"));
         if !output.is_file() || (is_descriptor && output.is_symlink()) {
             return Ok(());
         }
         let (groups, turn) = setup.rotation;
-        let key = |name, formula| json!({ "name": name, "unit": "", "source": "agent", "formula": formula });
+        let key_column = |name, formula| {
+            json!({
+                "name": name,
+                "unit": "",
+                "source": "agent",
+                "formula": formula,
+            })
+        };
         let keys = [
-            key("time", "the interval's end, in RFC 3339"),
-            key("cgroup", "the path from the hierarchy's root"),
-            key("name", "the workload's name"),
+            key_column("time", "the interval's end, in RFC 3339"),
+            key_column("cgroup", "the path from the hierarchy's root"),
+            key_column("name", "the workload's name"),
         ];
         let columns = keys.into_iter().chain(self.columns.iter().map(|(_, column)| json!(column)));
         let description = json!({
@@ -147,9 +161,16 @@ impl Profile {
     }
 }
 
-/// For each row, the sum of all the others. It adds and never subtracts, so that what only
-/// this row has is absent from the rest, and not zero.
-fn all_but_each(interval: &Interval, rows: &[&Row]) -> Vec<Usage> {
+fn push_number(cell: &mut String, value: f64) {
+    // Most values are whole, and those print several times faster as integers.
+    let is_whole = value == value as u64 as f64;
+    // Writing to a `String` cannot fail.
+    let _ = if is_whole { write!(cell, "{}", value as u64) } else { write!(cell, "{value}") };
+}
+
+/// For each row, the sum of all the other rows. Subtracting the row from a total would be simpler, but
+/// a field that only this row has would then be zero for the others, when it must be absent.
+fn sums_of_others(interval: &Interval, rows: &[&Row]) -> Vec<Usage> {
     let add = |sum: &mut Usage, row: &Row| {
         if row.span == interval.span {
             sum.add(&row.usage);
@@ -186,22 +207,24 @@ mod tests {
         crate::testing::selection("skylakex", &format!("--preset vm-profile {flags}"))
     }
 
-    /// A workload that ran for a second, half of it counted, and had `each` of every event.
+    /// A workload that ran for a second, of which half was counted. Every event but
+    /// instructions has `count`.
     fn row(
         selection: &Selection,
         path: &str,
-        [each, instructions]: [u64; 2],
+        [count, instructions]: [u64; 2],
         usage: &[(Field, u64)],
     ) -> Row {
         let mut row = sample::row(sample::cgroup(path), &[usage, &[(CpuNs, SECOND)]].concat());
-        row.usage.events = vec![EventCount::new(each, SECOND / 2); 256];
-        let at = selection.schema(Buckets::default()).position(UsualEvent::Instructions);
-        row.usage.events[at.unwrap()].count = instructions;
+        row.usage.events = vec![EventCount::new(count, SECOND / 2); 256];
+        let index = selection.schema(Buckets::default()).position(UsualEvent::Instructions);
+        row.usage.events[index.unwrap()].count = instructions;
         row
     }
 
     fn records(selection: &Selection, extras: Extras, rows: Vec<Row>) -> Vec<Vec<String>> {
-        let (mut interval, mut text) = (sample::interval(), Vec::new());
+        let mut interval = sample::interval();
+        let mut text = Vec::new();
         interval.schema = selection.schema(Buckets::default()).into();
         interval.rows.retain(|row| row.workload.is_host());
         interval.rows.extend(rows);

@@ -1,4 +1,5 @@
-//! The report's charts, as SVG. Their colours suit a light page and a dark one, and the style sheet sets that of their text.
+//! The report's charts, as SVG. Their colours suit both a light page and a dark one. The style sheet
+//! sets the colour of their text.
 
 use anyhow::Result;
 use cgmeter_diagnose::{PARTS, State, TimelinePart, WAIT_BOUNDS_NS};
@@ -11,7 +12,8 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 use crate::view::figures::duration;
 use crate::view::times;
 
-/// In the order of [`State::all`]. All but the last are Okabe and Ito's, which the colour-blind can tell apart.
+/// The colours are in the order of [`State::all`]. All but the last are from Okabe and Ito's palette,
+/// which colour-blind readers can tell apart.
 pub const STATE_COLOURS: [RGBColor; State::COUNT] = [
     RGBColor(0x00, 0x9e, 0x73),
     RGBColor(0xe6, 0x9f, 0x00),
@@ -26,12 +28,43 @@ pub const STATE_COLOURS: [RGBColor; State::COUNT] = [
 const HEAT: RGBColor = RGBColor(0x7b, 0x4f, 0xe0);
 const GREY: RGBColor = RGBColor(0x88, 0x88, 0x88);
 
-const WIDTH: u32 = 900;
+const WIDTH_PX: u32 = 900;
+const TIMELINE_HEIGHT_PX: u32 = 170;
+const HEAT_MAP_HEIGHT_PX: u32 = 150;
 
-/// The steps between two labels of time, in seconds.
-const STEPS_S: [i64; 17] = [
-    1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21_600, 43_200, 86_400, 172_800, 604_800,
-];
+/// The timeline's axis reaches at least this many threads, so that an idle workload has one too.
+const LEAST_AXIS_THREADS: f64 = 0.01;
+
+/// The axis is this much taller than the highest point, which would otherwise touch the edge.
+const HEADROOM: f64 = 1.05;
+
+/// A state that is lower than the chart by this factor would be under a pixel, and is not drawn.
+const MOST_HEIGHT_RATIO: f64 = 500.0;
+
+/// How many shades the heat map has. The legend in `report.html` has as many.
+const SHADES: f32 = 5.0;
+
+/// The share of a heat map's row that is coloured. The rest parts it from the next row.
+const ROW_FILL: f64 = 0.94;
+
+/// More steps than this along the axis of time would crowd its labels.
+const MOST_TIME_STEPS: f64 = 8.0;
+
+const MINUTE_S: i64 = 60;
+const SIX_HOURS_S: i64 = 21_600;
+const WEEK_S: i64 = 604_800;
+
+/// The round steps that can lie between two labels of time.
+const STEPS_S: [i64; 17] =
+    [1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21_600, 43_200, 86_400, 172_800, WEEK_S];
+
+/// Neighbouring parts that have the same value, and so can be drawn as one shape.
+struct Run {
+    /// The position of the first part, and the position after the last.
+    start: f64,
+    end: f64,
+    value: f64,
+}
 
 type Parts = [Option<TimelinePart>; PARTS];
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
@@ -41,90 +74,101 @@ pub fn css(RGBColor(red, green, blue): RGBColor) -> String {
     format!("#{red:02x}{green:02x}{blue:02x}")
 }
 
-/// The states on top of each other, in threads.
+/// Stacks the states on top of each other. The height is a number of threads.
 pub fn timeline(parts: &Parts, period: Period) -> Result<String> {
-    let height = |part: &Option<TimelinePart>, states: usize| {
-        part.map_or(0.0, |it| f64::from(it.seconds[..states].iter().sum::<f32>()))
+    let height_of_first = |states: usize| {
+        parts.map(|part| {
+            part.map_or(0.0, |part| f64::from(part.seconds[..states].iter().sum::<f32>()))
+        })
     };
-    let most = parts.iter().map(|part| height(part, State::COUNT)).fold(0.01, f64::max);
-    draw(170, 1.05 * most, parts, period, |_, chart| {
-        let label = |threads: &f64| format!("{}", (threads * 1e4).round() / 1e4);
-        let mut mesh = chart.configure_mesh();
-        mesh.disable_x_mesh()
+    let highest = height_of_first(State::COUNT).into_iter().fold(LEAST_AXIS_THREADS, f64::max);
+    let least_visible = highest / MOST_HEIGHT_RATIO;
+    draw(TIMELINE_HEIGHT_PX, HEADROOM * highest, parts, period, |_, chart| {
+        let to_four_decimals = |threads: &f64| format!("{}", (threads * 1e4).round() / 1e4);
+        chart
+            .configure_mesh()
+            .disable_x_mesh()
             .disable_x_axis()
             .y_labels(4)
             .y_max_light_lines(0)
-            .y_label_formatter(&label);
-        mesh.bold_line_style(GREY.mix(0.25))
+            .y_label_formatter(&to_four_decimals)
+            .bold_line_style(GREY.mix(0.25))
             .axis_style(GREY)
             .label_style(font())
             .y_desc("threads")
             .draw()?;
-        // Each is drawn from the axis, over those that lie above it.
+        // Each state is filled all the way down to the axis, so the top one must be drawn first.
         for (state, colour) in STATE_COLOURS.iter().enumerate().rev() {
-            if parts.iter().flatten().any(|part| f64::from(part.seconds[state]) > most / 500.0) {
-                let heights = parts.map(|part| height(&part, state + 1));
-                let steps =
-                    runs(&heights).flat_map(|(from, to, height)| [(from, height), (to, height)]);
-                let outline = [(0.0, 0.0)].into_iter().chain(steps).chain([(PARTS as f64, 0.0)]);
-                chart.draw_series([Polygon::new(Vec::from_iter(outline), colour)])?;
+            if !parts.iter().flatten().any(|part| f64::from(part.seconds[state]) > least_visible) {
+                continue;
             }
+            let mut outline = vec![(0.0, 0.0)];
+            for Run { start, end, value } in runs(&height_of_first(state + 1)) {
+                outline.extend([(start, value), (end, value)]);
+            }
+            outline.push((PARTS as f64, 0.0));
+            chart.draw_series([Polygon::new(outline, colour)])?;
         }
         Ok(())
     })
 }
 
-/// One row for each length of wait. Each shade stands for ten times as many waits a second as the one before.
+/// Draws one row for each length of wait, shaded by how many such waits there were in a second.
 pub fn heat_map(parts: &Parts, period: Period) -> Result<String> {
     let rows = WAIT_BOUNDS_NS.len() + 1;
-    draw(150, rows as f64, parts, period, |area, chart| {
+    draw(HEAT_MAP_HEIGHT_PX, rows as f64, parts, period, |area, chart| {
         for row in 0..rows {
-            let shade = |rate: f32| {
-                if rate > 0.0 { (rate.log10().floor() + 2.0).clamp(1.0, 5.0) } else { 0.0 }
-            };
-            let shades = parts.map(|part| f64::from(part.map_or(0.0, |it| shade(it.waits[row]))));
-            let cells =
-                runs(&shades).filter(|(_, _, shade)| *shade > 0.0).map(|(from, to, shade)| {
-                    Rectangle::new(
-                        [(from, row as f64), (to, row as f64 + 0.94)],
-                        HEAT.mix(shade / 5.0).filled(),
-                    )
-                });
+            let bottom = row as f64;
+            let shades = parts.map(|part| part.map_or(0.0, |part| shade(part.waits[row])));
+            let cells = runs(&shades).into_iter().filter(|run| run.value > 0.0).map(|run| {
+                let colour = HEAT.mix(run.value / f64::from(SHADES));
+                Rectangle::new([(run.start, bottom), (run.end, bottom + ROW_FILL)], colour.filled())
+            });
             chart.draw_series(cells)?;
             let label = match WAIT_BOUNDS_NS.get(row) {
                 Some(ns) => format!("≤ {}", duration(*ns).replace(".00", "").replace(".0", "")),
                 None => "longer".to_owned(),
             };
-            let (x, y) = chart.backend_coord(&(0.0, row as f64 + 0.5));
+            let (x, y) = chart.backend_coord(&(0.0, bottom + 0.5));
             area.draw_text(&label, &font().pos(Pos::new(HPos::Right, VPos::Center)), (x - 6, y))?;
         }
         Ok(())
     })
 }
 
+/// Shade 0 is for no waits, and shade 1 for under one a second. Each further shade stands for ten
+/// times as many.
+fn shade(waits_per_s: f32) -> f64 {
+    if waits_per_s > 0.0 {
+        f64::from((waits_per_s.log10().floor() + 2.0).clamp(1.0, SHADES))
+    } else {
+        0.0
+    }
+}
+
 /// Sets up the axis of time, and greys out the parts that have no data.
 fn draw(
-    height: u32,
+    height_px: u32,
     top: f64,
     parts: &Parts,
     period: Period,
-    series: impl FnOnce(&Area<'_>, &mut Chart<'_, '_>) -> Result<()>,
+    draw_series: impl FnOnce(&Area<'_>, &mut Chart<'_, '_>) -> Result<()>,
 ) -> Result<String> {
     let mut svg = String::new();
     {
-        let area = SVGBackend::with_string(&mut svg, (WIDTH, height)).into_drawing_area();
+        let area = SVGBackend::with_string(&mut svg, (WIDTH_PX, height_px)).into_drawing_area();
         let mut builder = ChartBuilder::on(&area);
         builder.margin_top(8).margin_right(36).margin_bottom(22).y_label_area_size(64);
         let mut chart = builder.build_cartesian_2d(0.0..PARTS as f64, 0.0..top)?;
-        series(&area, &mut chart)?;
-        let unknown = parts.map(|part| f64::from(part.is_none()));
-        let unknown = runs(&unknown).filter(|(_, _, is_unknown)| *is_unknown != 0.0);
-        chart.draw_series(unknown.map(|(from, to, _)| {
-            Rectangle::new([(from, 0.0), (to, top)], GREY.mix(0.35).filled())
+        draw_series(&area, &mut chart)?;
+        let is_gap = parts.map(|part| f64::from(part.is_none()));
+        let gaps = runs(&is_gap).into_iter().filter(|run| run.value != 0.0);
+        chart.draw_series(gaps.map(|gap| {
+            Rectangle::new([(gap.start, 0.0), (gap.end, top)], GREY.mix(0.35).filled())
         }))?;
         chart.draw_series([PathElement::new([(0.0, 0.0), (PARTS as f64, 0.0)], GREY)])?;
-        for (part, label) in time_labels(period) {
-            let (x, y) = chart.backend_coord(&(part, 0.0));
+        for (position, label) in time_labels(period) {
+            let (x, y) = chart.backend_coord(&(position, 0.0));
             area.draw(&PathElement::new([(x, y), (x, y + 4)], GREY))?;
             area.draw_text(&label, &font().pos(Pos::new(HPos::Center, VPos::Top)), (x, y + 8))?;
         }
@@ -133,34 +177,44 @@ fn draw(
     Ok(svg)
 }
 
-/// Round times in the local zone, each with its place among the parts.
+/// The times that are round in the local zone, each with its position among the parts.
 fn time_labels(period: Period) -> impl Iterator<Item = (f64, String)> {
-    let (start_s, length_s) = (period.start_unix_ns as f64 / 1e9, period.ns() as f64 / 1e9);
-    let weeks = (length_s / 8.0 / 604_800.0).ceil() as i64;
-    let step_s =
-        STEPS_S.into_iter().find(|step| length_s / *step as f64 <= 8.0).unwrap_or(604_800 * weeks);
+    let start_s = period.start_unix_ns as f64 / 1e9;
+    let length_s = period.ns() as f64 / 1e9;
+    let step_s = time_step_s(length_s);
     let format = match step_s {
-        ..60 => "%T",
-        60..21_600 => "%H:%M",
+        ..MINUTE_S => "%T",
+        MINUTE_S..SIX_HOURS_S => "%H:%M",
         _ => "%b %-d %H:%M",
     };
-    let local_s =
-        start_s.ceil() as i64 + i64::from(times::local(period.start_unix_ns).offset().seconds());
-    let first_s = start_s.ceil() as i64 + (-local_s).rem_euclid(step_s);
-    let seconds = (first_s..=(start_s + length_s) as i64).step_by(step_s as usize);
-    seconds.map(move |unix_s| {
-        let label =
-            times::local(unix_s.cast_unsigned() * 1_000_000_000).strftime(format).to_string();
-        (PARTS as f64 * (unix_s as f64 - start_s) / length_s, label)
+    let whole_start_s = start_s.ceil() as i64;
+    let zone_offset_s = i64::from(times::local(period.start_unix_ns).offset().seconds());
+    let until_round_s = (-(whole_start_s + zone_offset_s)).rem_euclid(step_s);
+    let first_s = whole_start_s + until_round_s;
+    let last_s = (start_s + length_s) as i64;
+    (first_s..=last_s).step_by(step_s as usize).map(move |unix_s| {
+        let time = times::local(unix_s.cast_unsigned() * 1_000_000_000);
+        let position = PARTS as f64 * (unix_s as f64 - start_s) / length_s;
+        (position, time.strftime(format).to_string())
     })
 }
 
-/// Each run of equal values, with its first part and the one after its last.
-fn runs(values: &[f64; PARTS]) -> impl Iterator<Item = (f64, f64, f64)> {
-    values.chunk_by(|a, b| a == b).scan(0.0, |end, run| {
-        *end += run.len() as f64;
-        Some((*end - run.len() as f64, *end, run[0]))
-    })
+/// The shortest round step that does not crowd the labels. A very long period steps by whole weeks.
+fn time_step_s(length_s: f64) -> i64 {
+    let fits = |step_s: &i64| length_s / *step_s as f64 <= MOST_TIME_STEPS;
+    let weeks = (length_s / MOST_TIME_STEPS / WEEK_S as f64).ceil() as i64;
+    STEPS_S.into_iter().find(fits).unwrap_or(WEEK_S * weeks)
+}
+
+fn runs(values: &[f64; PARTS]) -> Vec<Run> {
+    let mut runs = Vec::new();
+    let mut start = 0.0;
+    for equal_values in values.chunk_by(f64::eq) {
+        let end = start + equal_values.len() as f64;
+        runs.push(Run { start, end, value: equal_values[0] });
+        start = end;
+    }
+    runs
 }
 
 fn font() -> TextStyle<'static> {

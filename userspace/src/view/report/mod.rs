@@ -1,6 +1,7 @@
 //! One HTML page for someone who has never heard of cgmeter. It has no script, and fetches nothing.
 //!
-//! Users' text reaches it only through the template, which escapes. The charts have none.
+//! Text from the host, such as a workload's name, reaches the page only through the template, which
+//! escapes it. The charts contain no such text.
 
 mod charts;
 
@@ -9,31 +10,51 @@ use std::cmp::Reverse;
 use anyhow::Result;
 use cgmeter_diagnose::{Coverage, State, Timelines};
 use cgmeter_model::text::escape_controls;
-use cgmeter_model::{Interval, RelationKind, Resource, Row};
+use cgmeter_model::{Interval, RelationKind, Resource, Workload};
 use minijinja::{Environment, UndefinedBehavior, Value, context};
 
 use super::figures::{duration, percent};
 use super::namesakes::Namesakes;
 use super::times;
-use super::why::{Report, Reports, mark_and_words, of_progress, what_was_covered};
+use super::why::{Report, Reports, no_progress_note, state_words, what_was_covered};
 
-/// How many workloads the summary has, and how many of them are open at first.
-const SUMMARISED: usize = 10;
-const OPEN: usize = 3;
+/// How many workloads the summary lists.
+const MOST_SUMMARISED: usize = 10;
 
-/// A chart takes some 10 kB, so the mildest of a great many get only their words.
-const CHARTED: usize = 500;
+/// How many workloads have their details unfolded when the page loads.
+const MOST_OPEN: usize = 3;
 
+/// A chart takes some 10 kB, so the workloads after this many get only their words.
+const MOST_CHARTED: usize = 500;
+
+// These limits keep each list short enough to read.
 const MOST_DELAYS: usize = 15;
 const MOST_CHIEF_CULPRITS: usize = 3;
 const MOST_EPISODES: usize = 10;
 
+/// A delay shorter than the longest by this factor would have an empty bar.
+const MOST_DELAY_RATIO: u64 = 200;
+
+/// A delay shorter than the whole period by this factor is noise.
+const MOST_PERIOD_RATIO: u64 = 1000;
+
+/// A state is in a chart's legend once it takes this many seconds a second in some part.
+const LEAST_IN_LEGEND: f32 = 0.001;
+
+/// Time that one workload lost to another.
+struct Delay<'a> {
+    culprit: &'a Workload,
+    action: &'static str,
+    victim: &'a Workload,
+    ns: u64,
+}
+
 pub struct HtmlReport<'a> {
-    /// Each workload's worst stretch, the worst first.
+    /// A report on each workload's worst stretch, the worst first.
     pub reports: &'a Reports,
     pub coverage: &'a Coverage,
     pub timelines: &'a Timelines,
-    /// All of the period as one interval.
+    /// The whole period, summed into one interval.
     pub total: &'a Interval,
 }
 
@@ -41,112 +62,137 @@ impl HtmlReport<'_> {
     pub fn render(&self) -> Result<String> {
         let Self { coverage, timelines, total, .. } = self;
         let namesakes = Namesakes::among(total.all_rows().map(|row| &*row.workload));
-        let affected =
-            self.reports.iter().enumerate().map(|(at, report)| self.workload(at, &report));
+        let mut affected = Vec::new();
+        for (rank, report) in self.reports.iter().enumerate() {
+            affected.push(self.workload(rank, &report)?);
+        }
+        let states = State::all().zip(charts::STATE_COLOURS).map(|(state, colour)| {
+            context! {
+                words => state_words(state),
+                meaning => meaning(state),
+                colour => charts::css(colour),
+            }
+        });
+        let mut notes = coverage.notes.clone();
+        notes.push(what_was_covered(coverage, coverage.looked_ns));
+        notes.extend(no_progress_note(coverage));
+
         let mut environment = Environment::new();
         environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
-        // Its name turns escaping on.
+        // The `.html` in the template's name turns escaping on.
         environment.add_template("report.html", include_str!("report.html"))?;
-        let covered = what_was_covered(coverage, coverage.looked_ns);
         Ok(environment.get_template("report.html")?.render(context! {
             style => Value::from_safe_string(include_str!("report.css").to_owned()),
-            host => text(total.schema.node_name.as_deref().unwrap_or("this host")),
+            host => safe_text(total.schema.node_name.as_deref().unwrap_or("this host")),
             period => times::period(timelines.period),
             covered => duration(coverage.length_ns),
             cpus => total.health.cpus,
             workloads => total.rows.iter().filter(|row| row.workload.path().is_some()).count(),
-            affected => affected.collect::<Result<Vec<_>>>()?,
-            summarised => SUMMARISED,
+            affected,
+            summarised => MOST_SUMMARISED,
             chief_culprits => self.chief_culprits(&namesakes),
-            delays => self.delays(&namesakes),
-            states => Vec::from_iter(State::all().zip(charts::STATE_COLOURS).map(|(state, colour)| {
-                context! { words => mark_and_words(state).1, meaning => meaning(state), colour => charts::css(colour) }
-            })),
-            notes => Vec::from_iter(coverage.notes.iter().chain([&covered]).chain(&of_progress(coverage)).map(|note| text(note))),
+            delays => self.delay_table(&namesakes),
+            states => Vec::from_iter(states),
+            notes => safe_lines(&notes),
             version => env!("CARGO_PKG_VERSION"),
         })?)
     }
 
-    fn workload(&self, at: usize, report: &Report<'_>) -> Result<Value> {
+    /// What the template shows of one workload. The worst has `rank` 0.
+    fn workload(&self, rank: usize, report: &Report<'_>) -> Result<Value> {
         let diagnosis = report.diagnosis;
-        let (parts, period) =
-            (self.timelines.of(&diagnosis.subject.workload.key), self.timelines.period);
-        let chart = |svg: Result<String>| svg.map(Value::from_safe_string);
-        let is_shown = |at: &usize| parts.iter().flatten().any(|part| part.seconds[*at] > 0.001);
-        let facts = report.sections().into_iter().filter(|(_, lines)| !lines.is_empty()).map(
-            |(heading, lines)| {
-                context! { heading, lines => Vec::from_iter(lines.iter().map(|line| text(line))) }
-            },
-        );
+        let parts = self.timelines.of(&diagnosis.subject.workload.key);
+        let period = self.timelines.period;
+        let mut timeline = None;
+        let mut heat_map = None;
+        if rank < MOST_CHARTED {
+            timeline = Some(Value::from_safe_string(charts::timeline(&parts, period)?));
+            heat_map = Some(Value::from_safe_string(charts::heat_map(&parts, period)?));
+        }
+        let is_in_legend = |state: &usize| {
+            parts.iter().flatten().any(|part| part.seconds[*state] > LEAST_IN_LEGEND)
+        };
+        let mut facts = Vec::new();
+        for (heading, lines) in report.sections() {
+            if !lines.is_empty() {
+                facts.push(context! { heading, lines => safe_lines(&lines) });
+            }
+        }
         Ok(context! {
-            name => text(&report.name()),
-            summary => text(&report.summary()),
-            next_step => text(&report.next_step()),
+            name => safe_text(&report.name()),
+            summary => safe_text(&report.summary()),
+            next_step => safe_text(&report.next_step()),
             worst => times::moment(diagnosis.evidence.end_unix_ns),
-            lost => duration(diagnosis.episodes.iter().map(|it| it.lost_ns).sum()),
-            episodes => Vec::from_iter(report.episodes(MOST_EPISODES).iter().map(|line| text(line))),
-            facts => Vec::from_iter(facts),
-            states => Vec::from_iter((0..State::COUNT).filter(is_shown)),
-            timeline => (at < CHARTED).then(|| chart(charts::timeline(&parts, period))).transpose()?,
-            heat_map => (at < CHARTED).then(|| chart(charts::heat_map(&parts, period))).transpose()?,
+            lost => duration(diagnosis.episodes.iter().map(|episode| episode.lost_ns).sum()),
+            episodes => safe_lines(&report.episodes(MOST_EPISODES)),
+            facts,
+            states => Vec::from_iter((0..State::COUNT).filter(is_in_legend)),
+            timeline,
+            heat_map,
             has_gaps => parts.iter().any(Option::is_none),
-            is_open => at < OPEN,
+            is_open => rank < MOST_OPEN,
         })
     }
 
-    /// Those with several victims, the most first.
+    /// The culprits that have several victims. The one with the most comes first.
     fn chief_culprits(&self, namesakes: &Namesakes) -> Value {
-        let groups = self.reports.by_culprit().into_iter();
-        let mut culprits =
-            Vec::from_iter(groups.filter_map(|(culprit, victims)| Some((culprit?, victims.len()))));
+        let mut culprits = Vec::new();
+        for group in self.reports.by_culprit() {
+            if let Some(culprit) = group.culprit
+                && group.victims.len() > 1
+            {
+                culprits.push((safe_text(&namesakes.title(culprit)), group.victims.len()));
+            }
+        }
         culprits.sort_by_key(|(_, victims)| Reverse(*victims));
-        let chief = culprits.into_iter().filter(|(_, victims)| *victims > 1);
-        chief
-            .take(MOST_CHIEF_CULPRITS)
-            .map(|(culprit, victims)| context! { name => text(&namesakes.title(culprit)), victims })
-            .collect()
+        culprits.truncate(MOST_CHIEF_CULPRITS);
+        culprits.into_iter().map(|(name, victims)| context! { name, victims }).collect()
     }
 
-    /// Who delayed whom, the longest first.
-    fn delays(&self, namesakes: &Namesakes) -> Value {
-        let mut delays = Vec::new();
-        for row @ Row { culprits, details, .. } in
-            self.total.rows.iter().filter(|row| row.workload.path().is_some())
-        {
-            delays.extend(
-                culprits.iter().map(|it| (it.wait_ns, &it.workload, row, "took the CPU from")),
-            );
-            delays.extend(
-                details
-                    .relations
-                    .iter()
-                    .filter_map(|it| Some((it.ns, &it.workload, row, deed(it.kind)?))),
-            );
-            delays.extend(
-                details
-                    .slowdowns()
-                    .map(|it| (it.ns, &it.workload, row, "shared a core or a cache with")),
-            );
-        }
-        delays.sort_by_key(|(ns, ..)| Reverse(*ns));
-        let longest_ns = delays.first().map_or(0, |(ns, ..)| *ns);
-        // What would be an empty bar is noise.
-        delays.retain(|(ns, ..)| *ns > (longest_ns / 200).max(self.total.span.ns() / 1000));
-        let listed = delays.iter().take(MOST_DELAYS).map(|(ns, culprit, row, deed)| {
+    /// Who delayed whom, the longest delay first.
+    fn delay_table(&self, namesakes: &Namesakes) -> Value {
+        let mut delays = self.all_delays();
+        delays.sort_by_key(|delay| Reverse(delay.ns));
+        let longest_ns = delays.first().map_or(0, |delay| delay.ns);
+        let noise_ns =
+            (longest_ns / MOST_DELAY_RATIO).max(self.total.span.ns() / MOST_PERIOD_RATIO);
+        delays.retain(|delay| delay.ns > noise_ns);
+        let listed = delays.iter().take(MOST_DELAYS).map(|delay| {
             context! {
-                culprit => text(&namesakes.title(culprit)),
-                deed => *deed,
-                victim => text(&namesakes.title(&row.workload)),
-                lost => duration(*ns),
-                width => percent(*ns as f64 / longest_ns as f64),
+                culprit => safe_text(&namesakes.title(delay.culprit)),
+                action => delay.action,
+                victim => safe_text(&namesakes.title(delay.victim)),
+                lost => duration(delay.ns),
+                width => percent(delay.ns as f64 / longest_ns as f64),
             }
         });
-        context! { listed => Vec::from_iter(listed), more => delays.len().saturating_sub(MOST_DELAYS) }
+        let more = delays.len().saturating_sub(MOST_DELAYS);
+        context! { listed => Vec::from_iter(listed), more }
+    }
+
+    fn all_delays(&self) -> Vec<Delay<'_>> {
+        let mut delays = Vec::new();
+        for row in self.total.rows.iter().filter(|row| row.workload.path().is_some()) {
+            let victim = &*row.workload;
+            let mut add = |culprit, action, ns| delays.push(Delay { culprit, action, victim, ns });
+            for culprit in &row.culprits {
+                add(&*culprit.workload, "took the CPU from", culprit.wait_ns);
+            }
+            for relation in &row.details.relations {
+                if let Some(action) = action(relation.kind) {
+                    add(&*relation.workload, action, relation.ns);
+                }
+            }
+            for slowdown in row.details.slowdowns() {
+                add(&*slowdown.workload, "shared a core or a cache with", slowdown.ns);
+            }
+        }
+        delays
     }
 }
 
-/// A wakeup by itself delays nobody.
-fn deed(kind: RelationKind) -> Option<&'static str> {
+/// What a culprit did to its victim. A wakeup by itself delays nobody.
+fn action(kind: RelationKind) -> Option<&'static str> {
     Some(match kind {
         RelationKind::Stall(Resource::Disk) => "filled the disk's queue for",
         RelationKind::Stall(Resource::Memory) => "took memory from",
@@ -177,7 +223,11 @@ fn meaning(state: State) -> &'static str {
     }
 }
 
-/// HTML's escapes do not stop a name from reversing the text around it.
-fn text(text: &str) -> String {
+/// HTML's escapes leave in the control characters with which a name could reverse the text around it.
+fn safe_text(text: &str) -> String {
     escape_controls(text).into_owned()
+}
+
+fn safe_lines(lines: &[String]) -> Vec<String> {
+    lines.iter().map(|line| safe_text(line)).collect()
 }

@@ -1,9 +1,9 @@
 //! The table's columns: what each is called, and what it says of a workload.
 
-use std::cmp::Ordering;
+use std::cmp::{Ordering, Reverse};
 
 use cgmeter_model::text::escape_controls;
-use cgmeter_model::{Field, Interval, Resource, Row, UsualEvent};
+use cgmeter_model::{Field, Interval, Resource, Row, Schema, UsualEvent};
 
 use crate::view::figures::{blamed, count, duration};
 
@@ -20,7 +20,7 @@ pub enum TopColumn {
     Stall,
     Slowed,
     Culprit,
-    /// By position in the schema.
+    /// This and `Metric` hold a position in the schema.
     Event(usize),
     Metric(usize),
 }
@@ -31,29 +31,41 @@ pub enum CellValue {
 }
 
 /// The events and metrics that the fixed columns already stand for.
-const COVERED: [&str; 5] = ["cycles", "instructions", "cache-misses", "ipc", "mpki"];
+const IN_FIXED_COLUMNS: [&str; 5] = ["cycles", "instructions", "cache-misses", "ipc", "mpki"];
 
 /// A workload that waits or stalls for less than this share of the time has no culprit worth naming.
-const LEAST_WAIT: f64 = 0.001;
+const LEAST_LOSS_SHARE: f64 = 0.001;
+
+// A number loses its decimals and then gets a prefix as it grows, so that it fits its column. An
+// event's rate loses them sooner, as a fraction of an event matters only when there are few.
+const LEAST_WHOLE_RATE: f64 = 100.0;
+const LEAST_WHOLE_NUMBER: f64 = 1000.0;
+const LEAST_SCALED_NUMBER: f64 = 10_000.0;
 
 impl TopColumn {
-    /// Those that were `known` to have values, or have some in this interval.
+    /// The columns to show. An optional one must be `known` from before, or have a value now.
     pub fn measured(interval: &Interval, known: &[Self]) -> Vec<Self> {
         use TopColumn::{
             Cpu, Culprit, Event, Ipc, Metric, Mpki, Name, P99, Slowed, Stall, Throttled, Wait,
         };
-        let has_ipc = interval.schema.metrics.iter().any(|metric| metric.name == "ipc");
-        let is_extra = |name: &str| !(has_ipc && COVERED.contains(&name));
-        let metrics = (0..interval.schema.metrics.len())
-            .filter(|at| is_extra(&interval.schema.metrics[*at].name));
-        let events = (0..interval.schema.events.len())
-            .filter(|at| is_extra(&interval.schema.events[*at].usual_name()));
+        let schema = &interval.schema;
+        let has_ipc = schema.metrics.iter().any(|metric| metric.name == "ipc");
+        let needs_a_column = |name: &str| !(has_ipc && IN_FIXED_COLUMNS.contains(&name));
         let mut columns = vec![Name, Cpu, Ipc, Mpki, Wait, P99, Throttled, Stall, Slowed, Culprit];
-        columns.extend(metrics.map(Metric).chain(events.map(Event)));
+        for (index, metric) in schema.metrics.iter().enumerate() {
+            if needs_a_column(&metric.name) {
+                columns.push(Metric(index));
+            }
+        }
+        for (index, event) in schema.events.iter().enumerate() {
+            if needs_a_column(&event.usual_name()) {
+                columns.push(Event(index));
+            }
+        }
         columns.retain(|column| {
-            !matches!(column, Ipc | Mpki | Stall | Slowed | Event(_) | Metric(_))
-                || known.contains(column)
-                || interval.rows.iter().any(|row| column.value(interval, row).is_some())
+            let is_optional = matches!(column, Ipc | Mpki | Stall | Slowed | Event(_) | Metric(_));
+            let has_value = |row| column.value(interval, row).is_some();
+            !is_optional || known.contains(column) || interval.rows.iter().any(has_value)
         });
         columns
     }
@@ -72,22 +84,11 @@ impl TopColumn {
             Self::Stall => "STALL%".to_owned(),
             Self::Slowed => "SLOW%".to_owned(),
             Self::Culprit => "WAITS BEHIND".to_owned(),
-            Self::Event(at) => interval.schema.events.get(at).map_or_else(String::new, |event| {
-                if let Some(level) = interval
-                    .schema
-                    .cache_level()
-                    .filter(|_| event.usual == Some(UsualEvent::CacheMisses))
-                {
-                    return format!("{level} cache-misses/s");
-                }
-                escape_controls(format!("{} {}", event.usual_name(), event.unit).trim_end())
-                    .into_owned()
-                    + "/s"
-            }),
-            Self::Metric(at) => {
-                escape_controls(interval.schema.metrics.get(at).map_or("", |metric| &metric.name))
-                    .into_owned()
-            }
+            Self::Event(index) => event_heading(&interval.schema, index),
+            Self::Metric(index) => match interval.schema.metrics.get(index) {
+                Some(metric) => escape_controls(&metric.name).into_owned(),
+                None => String::new(),
+            },
         }
     }
 
@@ -96,82 +97,105 @@ impl TopColumn {
     }
 
     pub fn value(self, interval: &Interval, row: &Row) -> Option<CellValue> {
+        let schema = &interval.schema;
         let percent = |ns| 100.0 * row.share(ns);
-        Some(CellValue::Number(match self {
+        let number = match self {
             Self::Name => return Some(CellValue::Text(row.workload.title())),
-            Self::Culprit => {
-                let (label, ns) = losses(row).into_iter().next()?;
-                return (row.share(ns) >= LEAST_WAIT).then_some(CellValue::Text(label));
-            }
-            Self::Stall => percent(interval.has_stalls_of(row).then(|| row.usage.stall_ns())?),
-            Self::Slowed => {
-                let examined_ns = row
-                    .details
-                    .interference
-                    .as_ref()
-                    .map(|it| it.examined_ns)
-                    .filter(|ns| *ns != 0)?;
-                100.0 * row.details.slowdowns().map(|it| it.ns).sum::<u64>() as f64
-                    / examined_ns as f64
-            }
+            Self::Culprit => return largest_loss(row).map(CellValue::Text),
+            Self::Stall if !interval.has_stalls_of(row) => return None,
+            Self::Stall => percent(row.usage.stall_ns()),
+            Self::Slowed => slowed_percent(row)?,
             Self::Cpu => percent(row.usage.cpu_ns()),
-            Self::Ipc => row.metric_named(&interval.schema, "ipc")?,
-            Self::Mpki => row.metric_named(&interval.schema, "mpki")?,
+            Self::Ipc => row.metric_named(schema, "ipc")?,
+            Self::Mpki => row.metric_named(schema, "mpki")?,
             Self::Wait => percent(row.usage.wait_ns()),
-            Self::P99 => interval.schema.buckets.quantile_ns(&row.usage.waits, 0.99)? as f64,
+            Self::P99 => schema.buckets.quantile_ns(&row.usage.waits, 0.99)? as f64,
             Self::Throttled => percent(row.usage.or_zero(Field::BlameThrottledNs)),
-            Self::Event(at) => {
-                let amount = interval.schema.events.get(at)?.amount(row.usage.event(at)?.count);
+            Self::Event(index) => {
+                let amount = schema.events.get(index)?.amount(row.usage.event(index)?.count);
                 amount * 1e9 / row.span.ns().max(1) as f64
             }
-            Self::Metric(at) => row.metric(&interval.schema, at)?,
-        }))
+            Self::Metric(index) => row.metric(schema, index)?,
+        };
+        Some(CellValue::Number(number))
     }
 
     pub fn format(self, value: Option<&CellValue>) -> String {
-        match (self, value) {
-            (_, None) => "-".to_owned(),
-            (_, Some(CellValue::Text(text))) => escape_controls(text).into_owned(),
-            (Self::P99, Some(CellValue::Number(ns))) => duration(*ns as u64),
-            (Self::Event(_), Some(CellValue::Number(rate @ (0.0 | 100.0..)))) => {
-                count(rate.round() as u64)
+        match value {
+            None => "-".to_owned(),
+            Some(CellValue::Text(text)) => escape_controls(text).into_owned(),
+            Some(CellValue::Number(number)) => self.format_number(*number),
+        }
+    }
+
+    fn format_number(self, number: f64) -> String {
+        match self {
+            Self::P99 => duration(number as u64),
+            Self::Event(_) if number == 0.0 || number >= LEAST_WHOLE_RATE => {
+                count(number.round() as u64)
             }
-            (_, Some(CellValue::Number(large @ 10_000.0..))) => count(*large as u64),
-            (_, Some(CellValue::Number(number @ 1000.0..))) => format!("{number:.0}"),
-            (
-                Self::Cpu | Self::Wait | Self::Throttled | Self::Stall | Self::Slowed,
-                Some(CellValue::Number(percent)),
-            ) => {
-                format!("{percent:.1}")
+            _ if number >= LEAST_SCALED_NUMBER => count(number as u64),
+            _ if number >= LEAST_WHOLE_NUMBER => format!("{number:.0}"),
+            Self::Cpu | Self::Wait | Self::Throttled | Self::Stall | Self::Slowed => {
+                format!("{number:.1}")
             }
-            (_, Some(CellValue::Number(number))) => format!("{number:.2}"),
+            _ => format!("{number:.2}"),
         }
     }
 }
 
-/// The parts of a workload's wait, its stalls and its slowdowns, the longest first.
+fn event_heading(schema: &Schema, index: usize) -> String {
+    let Some(event) = schema.events.get(index) else { return String::new() };
+    if event.usual == Some(UsualEvent::CacheMisses)
+        && let Some(level) = schema.cache_level()
+    {
+        return format!("{level} cache-misses/s");
+    }
+    let name_and_unit = format!("{} {}", event.usual_name(), event.unit);
+    format!("{}/s", escape_controls(name_and_unit.trim_end()))
+}
+
+/// How many percent of the examined running time were lost to neighbours.
+fn slowed_percent(row: &Row) -> Option<f64> {
+    let examined_ns = row.details.interference.as_ref()?.examined_ns;
+    let lost_ns: u64 = row.details.slowdowns().map(|slowdown| slowdown.ns).sum();
+    (examined_ns != 0).then(|| 100.0 * lost_ns as f64 / examined_ns as f64)
+}
+
+/// The label of a workload's largest loss, if that is worth naming.
+fn largest_loss(row: &Row) -> Option<String> {
+    let (label, ns) = losses(row).into_iter().next()?;
+    (row.share(ns) >= LEAST_LOSS_SHARE).then_some(label)
+}
+
+/// The parts of a workload's wait, its stalls and its slowdowns, the longest first. Each has a
+/// label and a length in nanoseconds.
 pub fn losses(row: &Row) -> Vec<(String, u64)> {
-    let stalls = Resource::ALL.into_iter().flat_map(|resource| {
-        row.stall_blame(resource, usize::MAX).into_iter().map(move |(party, ns)| {
-            match party.cause() {
-                "unknown" => (format!("({})", resource.name()), ns),
-                _ => (format!("{}: {}", resource.name(), blamed(party)), ns),
-            }
-        })
-    });
-    let waits = row.blame(usize::MAX).into_iter().map(|(party, ns)| (blamed(party), ns));
-    let slowed =
-        row.details.slowdowns().map(|it| (format!("slowed: {}", it.workload.title()), it.ns));
-    let mut losses = Vec::from_iter(waits.chain(stalls).chain(slowed));
-    losses.sort_by_key(|(_, ns)| std::cmp::Reverse(*ns));
+    let mut losses = Vec::new();
+    for (party, ns) in row.blame(usize::MAX) {
+        losses.push((blamed(party), ns));
+    }
+    for resource in Resource::ALL {
+        for (party, ns) in row.stall_blame(resource, usize::MAX) {
+            let label = match party.cause() {
+                "unknown" => format!("({})", resource.name()),
+                _ => format!("{}: {}", resource.name(), blamed(party)),
+            };
+            losses.push((label, ns));
+        }
+    }
+    for slowdown in row.details.slowdowns() {
+        losses.push((format!("slowed: {}", slowdown.workload.title()), slowdown.ns));
+    }
+    losses.sort_by_key(|(_, ns)| Reverse(*ns));
     losses
 }
 
 impl CellValue {
     pub fn compare(&self, other: &Self) -> Ordering {
         match (self, other) {
-            (Self::Number(a), Self::Number(b)) => a.total_cmp(b),
-            (Self::Text(a), Self::Text(b)) => a.cmp(b),
+            (Self::Number(left), Self::Number(right)) => left.total_cmp(right),
+            (Self::Text(left), Self::Text(right)) => left.cmp(right),
             _ => Ordering::Equal,
         }
     }

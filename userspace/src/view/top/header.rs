@@ -36,105 +36,134 @@ const HELP: &str = "
 /// For how many intervals a note stays above the table. After that it is in the help.
 const NOTE_INTERVALS: u32 = 4;
 
+/// More notes than this, or more lines of one message, would crowd out the table.
+const MOST_NOTES: usize = 3;
+const MOST_MESSAGE_LINES: usize = 3;
+
+/// A key, and what it does.
+type KeyHint = (&'static str, &'static str);
+
+const LIST_KEYS: &[KeyHint] = &[
+    ("F1", "Help"),
+    ("Enter", "Open"),
+    ("/", "Filter"),
+    ("< >", "Sort"),
+    ("Z", "Pause"),
+    ("[", "Past"),
+    ("q", "Quit"),
+];
+const PAST_KEYS: &[KeyHint] = &[
+    ("F1", "Help"),
+    ("[ ]", "Step"),
+    ("b n", "Incidents"),
+    ("t", "Time"),
+    ("L", "Live"),
+    ("q", "Quit"),
+];
+const DETAIL_KEYS: &[KeyHint] = &[("Esc", "Back"), ("Z", "Pause"), ("F1", "Help"), ("q", "Quit")];
+const FILTER_KEYS: &[KeyHint] = &[("Enter", "Keep"), ("Esc", "Clear")];
+const GO_TO_KEYS: &[KeyHint] = &[("Enter", "Go"), ("Esc", "Back")];
+const HELP_KEYS: &[KeyHint] = &[("↑ ↓", "Scroll")];
+
 pub fn summary(app: &App, width: u16) -> Vec<Line<'static>> {
-    let interval = &app.interval;
-    let mut first = vec!["cgmeter".bold()];
-    if interval.span.ns() == 0 {
-        first.push("  waiting for the first interval".into());
-    } else {
-        // What is read from elsewhere may be of any day.
-        let time = if app.source.is_some() { moment } else { clock };
-        first.push(
-            format!("  {}, over {}", time(interval.end_unix_ns()), duration(interval.span.ns()))
-                .into(),
-        );
+    let mut lines = vec![title(app), host_totals(app).into()];
+    if let Some(error) = &app.error {
+        lines.extend(wrapped(error, width).map(Line::red));
     }
-    let states = [
-        (app.is_travelling(), " READING "),
-        (app.travel.is_in_the_past, " PAST "),
-        (app.paused.is_some(), " PAUSED "),
-    ];
-    let state = states.into_iter().find(|(holds, _)| *holds);
-    first.extend(state.into_iter().flat_map(|(_, state)| ["  ".into(), state.reversed()]));
-    // A long path must not push the time off the screen.
-    first.extend(
-        app.source.as_ref().map(|source| format!("  at {}", escape_controls(source)).into()),
-    );
-
-    let Health { cpus, host, .. } = interval.health;
-    let capacity_ns = (cpus as u64).saturating_mul(interval.span.ns());
-    let of_host = |ns: u64| percent(ns as f64 / capacity_ns.max(1) as f64);
-    let workloads = interval.rows.iter().filter(|row| row.workload.path().is_some()).count();
-    let idle_ns = app.row_of(&Key::Idle).map_or(0, |idle| idle.usage.cpu_ns());
-    let is_new = |note: &&String| app.note_ages.get(*note).is_none_or(|age| *age <= NOTE_INTERVALS);
-    let old_notes = interval.health.notes.iter().filter(|note| !is_new(note)).count();
-    let totals = [
-        Some(format!("{cpus} CPUs, {} busy", of_host(capacity_ns.saturating_sub(idle_ns)))),
-        host.map(|host| format!("{} steal", of_host(host.steal_ns))),
-        host.map(|host| format!("{} interrupts", of_host(host.interrupt_ns))),
-        Some(format!("{workloads} workloads")),
-        (old_notes != 0).then(|| format!("notes: {old_notes} (F1)")),
-    ];
-    let totals: Vec<_> = totals.into_iter().flatten().filter(|_| interval.span.ns() != 0).collect();
-
-    let mut lines = vec![Line::from(first), totals.join(", ").into()];
-    lines.extend(app.error.iter().flat_map(|error| wrapped(error, width)).map(Line::red));
-    lines.extend(
-        app.travel.remark.iter().flat_map(|remark| wrapped(remark, width)).map(Line::yellow),
-    );
+    if let Some(remark) = &app.travel.remark {
+        lines.extend(wrapped(remark, width).map(Line::yellow));
+    }
     if app.mode == Mode::List || app.mode == Mode::Filtering {
-        lines.extend(
-            interval
-                .health
-                .notes
-                .iter()
-                .filter(is_new)
-                .take(3)
-                .flat_map(|note| wrapped(note, width))
-                .map(Line::dim),
-        );
+        let new_notes = app.interval.health.notes.iter().filter(|note| is_new(app, note));
+        for note in new_notes.take(MOST_NOTES) {
+            lines.extend(wrapped(note, width).map(Line::dim));
+        }
     }
     lines
 }
 
-pub fn keys(app: &App) -> Line<'static> {
+fn title(app: &App) -> Line<'static> {
+    let interval = &app.interval;
+    let mut spans = vec!["cgmeter".bold()];
+    if interval.span.ns() == 0 {
+        spans.push("  waiting for the first interval".into());
+    } else {
+        // An interval from an agent or a recording may be of any day, so it gets its date.
+        let format_time = if app.source.is_some() { moment } else { clock };
+        let end = format_time(interval.end_unix_ns());
+        spans.push(format!("  {end}, over {}", duration(interval.span.ns())).into());
+    }
+    if let Some(badge) = badge(app) {
+        spans.extend(["  ".into(), badge.reversed()]);
+    }
+    // The source comes last, so that a long path cannot push the time off the screen.
+    if let Some(source) = &app.source {
+        spans.push(format!("  at {}", escape_controls(source)).into());
+    }
+    Line::from(spans)
+}
+
+/// Says why the screen is not live, if it is not.
+fn badge(app: &App) -> Option<&'static str> {
+    if app.is_travelling() {
+        Some(" READING ")
+    } else if app.travel.is_in_the_past {
+        Some(" PAST ")
+    } else if app.is_paused {
+        Some(" PAUSED ")
+    } else {
+        None
+    }
+}
+
+fn host_totals(app: &App) -> String {
+    let interval = &app.interval;
+    if interval.span.ns() == 0 {
+        return String::new();
+    }
+    let Health { cpus, host, .. } = interval.health;
+    let capacity_ns = (cpus as u64).saturating_mul(interval.span.ns());
+    let of_host = |ns: u64| percent(ns as f64 / capacity_ns.max(1) as f64);
+    let idle_ns = app.row_of(&Key::Idle).map_or(0, |idle| idle.usage.cpu_ns());
+    let busy_ns = capacity_ns.saturating_sub(idle_ns);
+    let mut totals = vec![format!("{cpus} CPUs, {} busy", of_host(busy_ns))];
+    if let Some(host) = host {
+        totals.push(format!("{} steal", of_host(host.steal_ns)));
+        totals.push(format!("{} interrupts", of_host(host.interrupt_ns)));
+    }
+    let workloads = interval.rows.iter().filter(|row| row.workload.path().is_some()).count();
+    totals.push(format!("{workloads} workloads"));
+    let old_notes = interval.health.notes.iter().filter(|note| !is_new(app, note)).count();
+    if old_notes != 0 {
+        totals.push(format!("notes: {old_notes} (F1)"));
+    }
+    totals.join(", ")
+}
+
+fn is_new(app: &App, note: &str) -> bool {
+    app.note_ages.get(note).is_none_or(|age| *age <= NOTE_INTERVALS)
+}
+
+/// The bottom line has a prompt, and the keys that matter most in the present mode.
+pub fn key_hints(app: &App) -> Line<'static> {
     let filter = escape_controls(&app.filter);
-    let (text, keys): (_, &[_]) = match &app.mode {
-        Mode::Filtering => (format!("Filter: {filter}█  "), &[("Enter", "Keep"), ("Esc", "Clear")]),
-        Mode::GoingTo(text) => (
-            format!("Go to (10m, 03:00, 2026-12-25 03:00): {}█  ", escape_controls(text)),
-            &[("Enter", "Go"), ("Esc", "Back")],
-        ),
-        Mode::Help(_) => ("Press any key to go back.  ".to_owned(), &[("↑ ↓", "Scroll")]),
-        _ if app.travel.is_in_the_past => (
-            if filter.is_empty() { String::new() } else { format!("Filter: {filter}  ") },
-            &[
-                ("F1", "Help"),
-                ("[ ]", "Step"),
-                ("b n", "Incidents"),
-                ("t", "Time"),
-                ("L", "Live"),
-                ("q", "Quit"),
-            ],
-        ),
-        Mode::Detail(_) => {
-            (String::new(), &[("Esc", "Back"), ("Z", "Pause"), ("F1", "Help"), ("q", "Quit")])
+    let kept_filter = if filter.is_empty() { String::new() } else { format!("Filter: {filter}  ") };
+    let (prompt, hints) = match &app.mode {
+        Mode::Filtering => (format!("Filter: {filter}█  "), FILTER_KEYS),
+        Mode::GoingTo(text) => {
+            let typed = escape_controls(text);
+            (format!("Go to (10m, 03:00, 2026-12-25 03:00): {typed}█  "), GO_TO_KEYS)
         }
-        _ => (
-            if filter.is_empty() { String::new() } else { format!("Filter: {filter}  ") },
-            &[
-                ("F1", "Help"),
-                ("Enter", "Open"),
-                ("/", "Filter"),
-                ("< >", "Sort"),
-                ("Z", "Pause"),
-                ("[", "Past"),
-                ("q", "Quit"),
-            ],
-        ),
+        Mode::Help(_) => ("Press any key to go back.  ".to_owned(), HELP_KEYS),
+        _ if app.travel.is_in_the_past => (kept_filter, PAST_KEYS),
+        Mode::Detail(_) => (String::new(), DETAIL_KEYS),
+        _ => (kept_filter, LIST_KEYS),
     };
-    let keys = keys.iter().flat_map(|(key, job)| [key.bold().cyan(), format!(" {job}  ").into()]);
-    Line::from_iter(std::iter::once(Span::from(text)).chain(keys))
+    let mut spans = vec![Span::from(prompt)];
+    for &(key, action) in hints {
+        spans.extend([key.bold().cyan(), format!(" {action}  ").into()]);
+    }
+    Line::from(spans)
 }
 
 pub fn help(app: &App, width: u16) -> Text<'static> {
@@ -143,14 +172,14 @@ pub fn help(app: &App, width: u16) -> Text<'static> {
     notes.chain(Text::from(HELP).lines).collect()
 }
 
-/// At most three lines, broken between words.
+/// Breaks a message between words, and drops what is past [`MOST_MESSAGE_LINES`].
 fn wrapped(text: &str, width: u16) -> impl Iterator<Item = Line<'static>> {
     let mut lines = Vec::<String>::new();
     for word in escape_controls(text).split(' ') {
-        match lines.last_mut().filter(|line| line.len() + word.len() < width.into()) {
-            Some(line) => *line += &format!(" {word}"),
-            None => lines.push(word.to_owned()),
+        match lines.last_mut() {
+            Some(line) if line.len() + word.len() < width.into() => *line += &format!(" {word}"),
+            _ => lines.push(word.to_owned()),
         }
     }
-    lines.into_iter().take(3).map(Line::from)
+    lines.into_iter().take(MOST_MESSAGE_LINES).map(Line::from)
 }

@@ -12,48 +12,78 @@ use super::columns::{CellValue, TopColumn};
 const NAME_WIDTH: u16 = 20;
 const CULPRIT_WIDTH: u16 = 14;
 
+/// A column of numbers is wide enough for a figure such as `2.53ms`.
+const LEAST_NUMBER_WIDTH: u16 = 6;
+
+/// An event's name can be very long, and must leave room for other columns.
+const MOST_HEADING_CHARS: usize = 40;
+
+/// A workload that loses this many percent of the time stands out in yellow, and then in red.
+const NOTABLE_LOSS_PERCENT: f64 = 5.0;
+const SEVERE_LOSS_PERCENT: f64 = 25.0;
+
+/// A number below this is shown as zero, so it is dimmed.
+const LEAST_NONZERO: f64 = 0.005;
+
 pub fn draw(app: &mut App, screen: &mut ratatui::Frame<'_>, area: Rect) {
-    app.page = usize::from(area.height.saturating_sub(1)).max(1);
-    let lowest = (app.cursor + 1).saturating_sub(app.page);
-    app.top_row =
-        app.top_row.min(app.order.len().saturating_sub(app.page)).clamp(lowest, app.cursor);
-    let columns = fitting(app, area.width);
+    scroll_to_the_cursor(app, area.height);
+    let columns = columns_that_fit(app, area.width);
 
     let heading = |&(column, _): &(TopColumn, u16)| {
         let arrow = if app.ascending { "▲" } else { "▼" };
         let text = column.heading(&app.interval) + if column == app.sort { arrow } else { "" };
         aligned(column, text)
     };
-    let rows = app.order.iter().enumerate().skip(app.top_row).take(app.page).map(|(row, &at)| {
+    let visible = app.order.iter().enumerate().skip(app.top_row).take(app.page_rows);
+    let rows = visible.map(|(position, &index)| {
+        let is_selected = position == app.cursor;
         let cell = |&(column, width): &(TopColumn, u16)| {
-            let value = column.value(&app.interval, &app.interval.rows[at]);
+            let value = column.value(&app.interval, &app.interval.rows[index]);
             let line = aligned(column, shortened(column.format(value.as_ref()), width.into()));
-            if row == app.cursor { line } else { line.style(emphasis(column, value)) }
+            if is_selected { line } else { line.style(emphasis(column, value)) }
         };
         let cells = Row::new(columns.iter().map(cell));
-        if row == app.cursor { cells.reversed() } else { cells }
+        if is_selected { cells.reversed() } else { cells }
     });
     let table = Table::new(rows, columns.iter().map(|(_, width)| Constraint::Length(*width)));
     screen.render_widget(table.header(Row::new(columns.iter().map(heading)).bold().cyan()), area);
 }
 
-/// The name, and as many columns as fit from where the user has scrolled to.
-fn fitting(app: &App, width: u16) -> Vec<(TopColumn, u16)> {
-    let scrolled = app.columns.iter().take(1).chain(app.columns.iter().skip(1 + app.first_extra));
-    let (mut columns, mut spare) = (Vec::new(), width.saturating_add(1));
-    for &column in scrolled {
+/// Scrolls as little as keeps the cursor on the screen and the page full.
+fn scroll_to_the_cursor(app: &mut App, height: u16) {
+    let height_below_heading = height.saturating_sub(1);
+    app.page_rows = usize::from(height_below_heading).max(1);
+    let top_of_last_page = app.order.len().saturating_sub(app.page_rows);
+    let top_with_cursor_last = (app.cursor + 1).saturating_sub(app.page_rows);
+    app.top_row = app.top_row.min(top_of_last_page).clamp(top_with_cursor_last, app.cursor);
+}
+
+/// The name, and as many columns as fit from where the user has scrolled to, each with its width.
+fn columns_that_fit(app: &App, width: u16) -> Vec<(TopColumn, u16)> {
+    let name = app.columns.iter().take(1);
+    let others = app.columns.iter().skip(1 + app.scrolled_columns);
+    let mut columns = Vec::new();
+    // Each column is charged for a space after it, which the last one does not need.
+    let mut spare = width.saturating_add(1);
+    for &column in name.chain(others) {
         let needed = match column {
             TopColumn::Name => NAME_WIDTH.min(width),
             TopColumn::Culprit => CULPRIT_WIDTH,
-            _ => (column.heading(&app.interval).chars().count().min(40) as u16 + 1).max(6),
+            _ => {
+                let heading = column.heading(&app.interval).chars().count().min(MOST_HEADING_CHARS);
+                let with_sort_arrow = heading as u16 + 1;
+                with_sort_arrow.max(LEAST_NUMBER_WIDTH)
+            }
         };
         let Some(left) = spare.checked_sub(needed + 1) else { break };
         columns.push((column, needed));
         spare = left;
     }
+    // The name takes most of the spare width, and the culprit most of what is then left.
     for (_, width) in columns.iter_mut().filter(|(column, _)| column.is_text()) {
         let taken = spare * 3 / 5;
-        (*width, spare) = (*width + taken, spare - taken);
+        *width += taken;
+        spare -= taken;
     }
     columns
 }
@@ -62,27 +92,23 @@ fn aligned(column: TopColumn, text: String) -> Line<'static> {
     if column.is_text() { Line::from(text) } else { Line::from(text).right_aligned() }
 }
 
-/// Cuts the middle, since generated names differ at their ends.
+/// Cuts out the middle of a text that is too wide, since generated names differ at their ends.
 pub fn shortened(text: String, width: usize) -> String {
     let chars: Vec<_> = text.chars().collect();
     if chars.len() <= width || width == 0 {
         return text;
     }
-    let (head, tail) = (&chars[..width / 2], &chars[chars.len() - (width - 1) / 2..]);
+    let head = &chars[..width / 2];
+    let tail = &chars[chars.len() - (width - 1) / 2..];
     head.iter().chain(&['…']).chain(tail).collect()
 }
 
 fn emphasis(column: TopColumn, value: Option<CellValue>) -> Style {
-    match (column, value) {
-        (
-            TopColumn::Wait | TopColumn::Throttled | TopColumn::Stall,
-            Some(CellValue::Number(25.0..)),
-        ) => Color::Red.into(),
-        (
-            TopColumn::Wait | TopColumn::Throttled | TopColumn::Stall,
-            Some(CellValue::Number(5.0..)),
-        ) => Color::Yellow.into(),
-        (_, None | Some(CellValue::Number(..0.005))) => Style::new().dim(),
+    let is_loss = matches!(column, TopColumn::Wait | TopColumn::Throttled | TopColumn::Stall);
+    match value {
+        Some(CellValue::Number(SEVERE_LOSS_PERCENT..)) if is_loss => Color::Red.into(),
+        Some(CellValue::Number(NOTABLE_LOSS_PERCENT..)) if is_loss => Color::Yellow.into(),
+        None | Some(CellValue::Number(..LEAST_NONZERO)) => Style::new().dim(),
         _ => Style::new(),
     }
 }

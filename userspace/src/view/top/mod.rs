@@ -1,8 +1,9 @@
-//! `top`'s state, and what keys and intervals do to it. It owns no terminal.
+//! `top`'s state, and what each new interval does to it. It owns no terminal.
 
 mod columns;
 mod detail;
 mod header;
+mod keys;
 mod list;
 mod past;
 mod sparklines;
@@ -13,9 +14,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use cgmeter_model::{FoldedUsage, Interval, Key, Row, Scope, Workload};
-use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use ratatui::layout::{Constraint, Layout};
 use ratatui::style::Color;
+use ratatui::text::Text;
+use ratatui::widgets::Paragraph;
 
 use self::columns::TopColumn;
 use self::past::TravelState;
@@ -29,11 +31,13 @@ pub struct App {
     source: Option<String>,
     colour: bool,
     interval: Interval,
-    /// While paused or in the past, the newest interval, if that is not the one shown.
-    paused: Option<Option<Interval>>,
+    /// Whether new intervals are kept off the screen, as they also are while the past is shown.
+    is_paused: bool,
+    /// The newest interval that was kept off the screen.
+    held: Option<Interval>,
     travel: TravelState,
     error: Option<String>,
-    /// For how many intervals in a row each of the notes has been there.
+    /// For how many intervals in a row each note has been present.
     note_ages: HashMap<String, u32>,
     sparklines: Sparklines,
     folded: FoldedUsage,
@@ -42,15 +46,18 @@ pub struct App {
     sort: TopColumn,
     ascending: bool,
     filter: String,
-    /// Positions among the interval's rows, filtered and sorted.
+    /// The positions of the interval's rows that pass the filter, in sorted order.
     order: Vec<usize>,
+    /// The position in `order` of the selected row.
     cursor: usize,
     /// The workload that the cursor stays on, once the user has moved it.
     chosen: Option<Key>,
-    /// The first row and the first scrollable column on the screen, and how many rows fit.
+    /// The position in `order` of the first row on the screen.
     top_row: usize,
-    first_extra: usize,
-    page: usize,
+    /// How many columns after the name have been scrolled off to the left.
+    scrolled_columns: usize,
+    /// How many rows fit on the screen.
+    page_rows: usize,
     mode: Mode,
 }
 
@@ -59,18 +66,18 @@ enum Mode {
     #[default]
     List,
     Filtering,
-    /// With the time as typed so far.
+    /// The user is typing a time, and has got this far.
     GoingTo(String),
-    /// Keeps the workload as last seen, for the intervals in which it does nothing.
+    /// One workload is open. It is kept here because an interval in which it does nothing lacks it.
     Detail(Arc<Workload>),
-    /// With the first line that is shown.
+    /// The help is open, and scrolled to this line.
     Help(u16),
     Quit,
 }
 
 impl App {
     pub fn new(source: Option<String>, colour: bool) -> Self {
-        Self { source, colour, page: 1, ..Self::default() }
+        Self { source, colour, page_rows: 1, ..Self::default() }
     }
 
     pub fn has_quit(&self) -> bool {
@@ -78,21 +85,21 @@ impl App {
     }
 
     pub fn receive(&mut self, interval: Result<Interval>) {
-        self.error = interval.as_ref().err().map(|err| format!("{err:#}"));
-        match (interval, &mut self.paused) {
-            (Ok(interval), Some(newest)) => *newest = Some(interval),
-            (Ok(interval), None) => self.show(interval),
-            (Err(_), _) => {}
+        self.error = None;
+        match interval {
+            Ok(interval) if self.is_paused => self.held = Some(interval),
+            Ok(interval) => self.show(interval),
+            Err(err) => self.error = Some(format!("{err:#}")),
         }
     }
 
     fn show(&mut self, mut interval: Interval) {
         keep_shown_rows(self.folded.advance(&interval), &mut interval);
         rename_namesakes(&mut interval.rows);
-        let aged = |note: &String| (note.clone(), 1 + self.note_ages.get(note).unwrap_or(&0));
-        self.note_ages = interval.health.notes.iter().map(aged).collect();
+        let with_age = |note: &String| (note.clone(), 1 + self.note_ages.get(note).unwrap_or(&0));
+        self.note_ages = interval.health.notes.iter().map(with_age).collect();
         self.sparklines.extend(&interval);
-        // A column goes by its event's position, which a restart may have changed.
+        // A column knows its event by position, which a restart of the agent may have changed.
         if !interval.has_schema_of(&self.interval) {
             self.columns.clear();
         }
@@ -101,73 +108,7 @@ impl App {
             self.sort = TopColumn::default();
         }
         self.interval = interval;
-        self.arrange();
-    }
-
-    pub fn press(&mut self, key: KeyEvent) {
-        use KeyCode::{
-            Backspace, Char, Down, End, Enter, Esc, F, Home, Left, PageDown, PageUp, Right, Up,
-        };
-        let (sort, filter) = ((self.sort, self.ascending), self.filter.clone());
-        self.travel.remark = None;
-        match (&mut self.mode, key.code) {
-            (_, Char('c' | '\\')) if key.modifiers.contains(KeyModifiers::CONTROL) => {
-                self.mode = Mode::Quit
-            }
-            (Mode::GoingTo(text), Char(typed)) => text.push(typed),
-            (Mode::GoingTo(text), Backspace) => drop(text.pop()),
-            (Mode::GoingTo(_), Enter) => self.go_to_the_typed_time(),
-            (Mode::GoingTo(_), Esc) => self.mode = Mode::List,
-            (Mode::Filtering, Char(typed)) => self.filter.push(typed),
-            (Mode::Filtering, Backspace) => drop(self.filter.pop()),
-            (Mode::Filtering | Mode::List, Esc) => {
-                (self.mode, self.filter) = (Mode::List, String::new())
-            }
-            (Mode::Help(line), Down | PageDown) => *line = line.saturating_add(3),
-            (Mode::Help(line), Up | PageUp) => *line = line.saturating_sub(3),
-            (Mode::Help(_), _) | (Mode::Filtering, Enter) => self.mode = Mode::List,
-            (Mode::Detail(_), Esc | Enter | Backspace | Left) => self.mode = Mode::List,
-            (_, Char('q') | F(10)) => self.mode = Mode::Quit,
-            (_, Char('h' | '?') | F(1)) => self.mode = Mode::Help(0),
-            (_, Char('Z' | 'z' | 'p' | ' ')) => self.toggle_pause(),
-            (_, Char('[')) => self.ask_to_travel(Travel::Back),
-            (_, Char(']')) => self.ask_to_travel(Travel::Forward),
-            (_, Char('{')) => self.ask_to_travel(Travel::LeapBack),
-            (_, Char('}')) => self.ask_to_travel(Travel::LeapForward),
-            (_, Char('n')) => self.ask_to_travel(Travel::NextIncident),
-            (_, Char('b')) => self.ask_to_travel(Travel::LastIncident),
-            (_, Char('t')) => self.mode = Mode::GoingTo(String::new()),
-            (_, Char('L' | 'l')) => self.return_to_live(),
-            (Mode::Detail(_), _) => {}
-            (_, Char('/' | '\\') | F(3 | 4)) => self.mode = Mode::Filtering,
-            (_, Enter) => {
-                self.mode =
-                    self.selected().map_or(Mode::List, |row| Mode::Detail(row.workload.clone()))
-            }
-            (_, Up | Char('k')) => self.move_to(self.cursor.saturating_sub(1)),
-            (_, Down | Char('j')) => self.move_to(self.cursor + 1),
-            (_, PageUp) => self.move_to(self.cursor.saturating_sub(self.page)),
-            (_, PageDown) => self.move_to(self.cursor + self.page),
-            (_, Home) => (self.cursor, self.chosen) = (0, None),
-            (_, End) => self.move_to(usize::MAX),
-            (_, Left) => self.first_extra = self.first_extra.saturating_sub(1),
-            (_, Right) => {
-                self.first_extra = (self.first_extra + 1).min(self.columns.len().saturating_sub(2))
-            }
-            (_, Char('>' | '.') | F(6)) => self.sort_by_next(1),
-            (_, Char('<' | ',')) => self.sort_by_next(self.columns.len().saturating_sub(1)),
-            (_, Char('I')) => self.ascending = !self.ascending,
-            (_, Char('P')) => self.sort_by(TopColumn::Cpu),
-            (_, Char('W')) => self.sort_by(TopColumn::Wait),
-            (_, Char('T')) => self.sort_by(TopColumn::Throttled),
-            (_, Char('S')) => self.sort_by(TopColumn::Stall),
-            (_, Char('N')) => self.sort_by(TopColumn::Name),
-            _ => {}
-        }
-        if (sort, &filter) != ((self.sort, self.ascending), &self.filter) {
-            (self.cursor, self.chosen) = (0, None);
-            self.arrange();
-        }
+        self.filter_and_sort();
     }
 
     pub fn draw(&mut self, screen: &mut ratatui::Frame<'_>) {
@@ -175,19 +116,19 @@ impl App {
         let heights =
             [Constraint::Length(summary.len() as u16), Constraint::Fill(1), Constraint::Length(1)];
         let [top, body, bottom] = Layout::vertical(heights).areas(screen.area());
-        screen.render_widget(ratatui::text::Text::from(summary), top);
+        screen.render_widget(Text::from(summary), top);
         match self.mode.clone() {
             Mode::Detail(workload) => detail::draw(self, &workload, screen, body),
             Mode::Help(line) => {
                 let help = header::help(self, body.width);
-                let line = line.min((help.height() as u16).saturating_sub(body.height));
+                let last_start = (help.height() as u16).saturating_sub(body.height);
+                let line = line.min(last_start);
                 self.mode = Mode::Help(line);
-                screen
-                    .render_widget(ratatui::widgets::Paragraph::new(help).scroll((line, 0)), body);
+                screen.render_widget(Paragraph::new(help).scroll((line, 0)), body);
             }
             _ => list::draw(self, screen, body),
         }
-        screen.render_widget(header::keys(self), bottom);
+        screen.render_widget(header::key_hints(self), bottom);
         if !self.colour {
             for cell in &mut screen.buffer_mut().content {
                 cell.set_fg(Color::Reset).set_bg(Color::Reset);
@@ -203,51 +144,36 @@ impl App {
         self.interval.rows.get(*self.order.get(self.cursor)?)
     }
 
-    fn move_to(&mut self, row: usize) {
-        self.cursor = row.min(self.order.len().saturating_sub(1));
-        self.chosen = self.selected().map(|row| row.workload.key.clone());
-    }
-
-    fn toggle_pause(&mut self) {
-        if self.paused.is_some() { self.return_to_live() } else { self.paused = Some(None) }
-    }
-
-    fn sort_by(&mut self, column: TopColumn) {
-        (self.sort, self.ascending) = (column, column.is_text());
-    }
-
-    fn sort_by_next(&mut self, step: usize) {
-        if let Some(at) = self.columns.iter().position(|column| *column == self.sort) {
-            self.sort_by(self.columns[(at + step) % self.columns.len()]);
-        }
-    }
-
-    fn arrange(&mut self) {
+    /// Puts the rows in order. The cursor stays on the chosen workload, or else where it was.
+    fn filter_and_sort(&mut self) {
         let filter = self.filter.to_lowercase();
-        let shown = |(_, row): &(usize, &Row)| {
-            let has = |text: &str| text.to_lowercase().contains(&filter);
-            row.workload.key != Key::Idle
-                && (filter.is_empty() || has(&row.workload.title()) || has(&row.workload.id()))
+        let passes = |workload: &Workload| {
+            let has_filter = |text: String| text.to_lowercase().contains(&filter);
+            filter.is_empty() || has_filter(workload.title()) || has_filter(workload.id())
         };
-        let shown = self.interval.rows.iter().enumerate().filter(shown);
-        let mut rows: Vec<_> =
-            shown.map(|(at, row)| (self.sort.value(&self.interval, row), at)).collect();
-        // What was not measured goes last either way.
-        rows.sort_by(|(a, _), (b, _)| match (a, b) {
-            (Some(a), Some(b)) if self.ascending => a.compare(b),
-            (Some(a), Some(b)) => b.compare(a),
-            _ => b.is_some().cmp(&a.is_some()),
+        let mut rows = Vec::new();
+        for (index, row) in self.interval.rows.iter().enumerate() {
+            if row.workload.key != Key::Idle && passes(&row.workload) {
+                rows.push((self.sort.value(&self.interval, row), index));
+            }
+        }
+        rows.sort_by(|(left, _), (right, _)| match (left, right) {
+            (Some(left), Some(right)) if self.ascending => left.compare(right),
+            (Some(left), Some(right)) => right.compare(left),
+            // A row without a value goes last in either direction.
+            _ => right.is_some().cmp(&left.is_some()),
         });
-        self.order = rows.into_iter().map(|(_, at)| at).collect();
+        self.order = rows.into_iter().map(|(_, index)| index).collect();
+
         let is_chosen =
-            |at: &usize| Some(&self.interval.rows[*at].workload.key) == self.chosen.as_ref();
-        let kept = self.cursor.min(self.order.len().saturating_sub(1));
-        self.cursor = self.order.iter().position(is_chosen).unwrap_or(kept);
+            |index: &usize| Some(&self.interval.rows[*index].workload.key) == self.chosen.as_ref();
+        let last_row = self.order.len().saturating_sub(1);
+        self.cursor = self.order.iter().position(is_chosen).unwrap_or(self.cursor.min(last_row));
     }
 }
 
-/// Leaves one row for each workload that did something, the busiest first. A workload with only a
-/// late row, such as a container that ended before it had its name, is shown by that.
+/// Leaves one row for each workload that did something, the busiest first. A late row is kept only
+/// if its workload has no other, as when a container ended before its name was known.
 fn keep_shown_rows(folded: Vec<Row>, Interval { rows, late_rows, .. }: &mut Interval) {
     for part in folded {
         match rows.iter_mut().find(|row| row.workload.key == part.workload.key) {
@@ -266,15 +192,19 @@ fn keep_shown_rows(folded: Vec<Row>, Interval { rows, late_rows, .. }: &mut Inte
 
 fn rename_namesakes(rows: &mut [Row]) {
     let namesakes = Namesakes::among(rows.iter().map(|row| &*row.workload));
-    for Row { workload, culprits, details, .. } in rows {
-        let related = details.relations.iter_mut().map(|it| &mut it.workload);
-        for workload in
-            culprits.iter_mut().map(|it| &mut it.workload).chain(related).chain([workload])
-        {
-            let title = namesakes.title(workload);
-            if title != workload.title() {
-                Arc::make_mut(workload).name = title;
-            }
+    let rename = |workload: &mut Arc<Workload>| {
+        let title = namesakes.title(workload);
+        if title != workload.title() {
+            Arc::make_mut(workload).name = title;
+        }
+    };
+    for row in rows {
+        rename(&mut row.workload);
+        for culprit in &mut row.culprits {
+            rename(&mut culprit.workload);
+        }
+        for relation in &mut row.details.relations {
+            rename(&mut relation.workload);
         }
     }
 }
@@ -285,6 +215,7 @@ mod tests {
     use cgmeter_testing::sample::{self, interval};
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
+    use ratatui::crossterm::event::KeyCode;
 
     use super::*;
 
@@ -322,8 +253,10 @@ mod tests {
     fn an_event_is_shown_in_its_unit() {
         let mut schema = sample::schema();
         let traffic = &mut schema.events[0];
-        (traffic.name, traffic.usual) = ("reads".to_owned(), None);
-        (traffic.scale, traffic.unit) = (1e-9, "GB".to_owned());
+        traffic.name = "reads".to_owned();
+        traffic.usual = None;
+        traffic.scale = 1e-9;
+        traffic.unit = "GB".to_owned();
         let interval = Interval { schema: schema.into(), ..interval() };
         let screen = screen(&mut app(interval, ""), 120, 24);
         let ends = |end| screen.lines().any(|line| line.ends_with(end));
@@ -342,7 +275,8 @@ mod tests {
         let mut interval = sample::with_late_row();
         let own = sample::row(interval.late_rows[0].workload.clone(), &[(Field::CpuNs, 1 << 28)]);
         let expected = 1.0 + own.share(1 << 28);
-        (interval.rows, interval.late_rows[0].folded) = (vec![own], true);
+        interval.rows = vec![own];
+        interval.late_rows[0].folded = true;
         let row = app(interval, "").selected().unwrap().clone();
         assert!((row.share(row.usage.cpu_ns()) - expected).abs() < 1e-6);
     }
@@ -353,7 +287,7 @@ mod tests {
         interval.rows[0].usage.set(Field::ReadBytes, 4_100_000);
         interval.rows[0].usage.set(Field::IoFullNs, 250_000_000);
         let screen = screen(&mut app(interval, "\n"), 80, 24);
-        assert!(screen.contains("io full time 250ms, read bytes 4.10MB"), "{screen}");
+        assert!(screen.contains("full I/O pressure 25%, 4.10MB read from disk"), "{screen}");
     }
 
     #[test]

@@ -1,91 +1,111 @@
-//! `top` away from the present: what the user has asked to see, and how that gets on the screen.
+//! The past in `top`: which time the user has asked to see, and how that gets on the screen.
 
 use std::collections::VecDeque;
 
 use anyhow::Result;
-use cgmeter_model::{Interval, Key, Period};
+use cgmeter_model::{FoldedUsage, Interval, Key, Period};
 
+use super::sparklines::Sparklines;
 use super::{App, Mode};
 
-/// A key that is held down must not go on for long after it is let go.
+/// The queue is short, so that a key that was held down stops acting soon after it is let go.
 const MOST_QUEUED: usize = 8;
 
+/// A request to show another time.
 pub enum Travel {
-    /// By one interval.
+    /// This and `Forward` move by one interval.
     Back,
     Forward,
-    /// By five minutes.
+    /// This and `LeapForward` move by five minutes.
     LeapBack,
     LeapForward,
-    /// To a time, as the user typed it.
+    /// This moves to a time, which is given as the user typed it.
     Typed(String),
     NextIncident,
     LastIncident,
 }
 
+/// What was read in answer to a [`Travel`].
 pub struct Arrival {
-    /// The last is the one to show.
+    /// The last interval is the one to show. The earlier ones fill the sparklines.
     pub intervals: Vec<Interval>,
     pub remark: Option<String>,
-    /// The one to put the cursor on.
+    /// The workload to put the cursor on.
     pub workload: Option<Key>,
 }
 
 #[derive(Default)]
 pub struct TravelState {
     queue: VecDeque<Travel>,
-    is_under_way: bool,
+    /// Whether a request has been handed out, and not yet answered.
+    is_reading: bool,
     pub is_in_the_past: bool,
-    /// About the last journey. It stays until the next key.
+    /// A message about the last request. It stays until the next key.
     pub remark: Option<String>,
 }
 
 impl App {
-    /// The next journey to make, with the interval that it starts from.
+    /// Hands out the next request, with the period of the interval that it starts from. Only one
+    /// request is out at a time.
     pub fn depart(&mut self) -> Option<(Period, Travel)> {
-        let to = self.travel.queue.pop_front_if(|_| !self.travel.is_under_way)?;
-        self.travel.is_under_way = true;
-        Some((self.interval.period(), to))
+        if self.travel.is_reading {
+            return None;
+        }
+        let request = self.travel.queue.pop_front()?;
+        self.travel.is_reading = true;
+        Some((self.interval.period(), request))
     }
 
     pub fn is_travelling(&self) -> bool {
-        self.travel.is_under_way
+        self.travel.is_reading
     }
 
+    /// Takes the answer to the request that [`Self::depart`] handed out.
     pub fn arrive(&mut self, arrival: Result<Arrival>) {
-        self.travel.is_under_way = false;
+        self.travel.is_reading = false;
         match arrival {
             Ok(arrival) => self.start_at(arrival),
             Err(err) => {
-                (self.travel.remark, self.travel.queue) =
-                    (Some(format!("{err:#}")), VecDeque::new())
+                self.travel.remark = Some(format!("{err:#}"));
+                self.travel.queue.clear();
             }
         }
     }
 
     pub fn start_at(&mut self, Arrival { intervals, remark, workload }: Arrival) {
         let shown = std::mem::take(&mut self.interval);
-        let newest =
-            self.paused.take().flatten().or((!self.travel.is_in_the_past).then_some(shown));
-        self.chosen = workload.or(self.chosen.take());
+        // The newest live interval is held, to be shown again on the return to the present.
+        if self.held.is_none() && !self.travel.is_in_the_past {
+            self.held = Some(shown);
+        }
+        if workload.is_some() {
+            self.chosen = workload;
+        }
         self.forget_earlier_intervals();
-        intervals.into_iter().for_each(|interval| self.show(interval));
-        (self.paused, self.travel.is_in_the_past, self.travel.remark) =
-            (Some(newest), true, remark);
+        for interval in intervals {
+            self.show(interval);
+        }
+        self.is_paused = true;
+        self.travel.is_in_the_past = true;
+        self.travel.remark = remark;
     }
 
-    pub(super) fn ask_to_travel(&mut self, to: Travel) {
+    pub(super) fn ask_to_travel(&mut self, request: Travel) {
         if self.travel.queue.len() < MOST_QUEUED {
-            self.travel.queue.push_back(to);
+            self.travel.queue.push_back(request);
         }
     }
 
-    /// It also ends a pause, and gives up a journey.
+    /// This also ends a pause, and drops every request that has not been answered.
     pub(super) fn return_to_live(&mut self) {
-        if std::mem::take(&mut self.travel).is_in_the_past {
+        if self.travel.is_in_the_past {
             self.forget_earlier_intervals();
         }
-        self.paused.take().flatten().into_iter().for_each(|newest| self.show(newest));
+        self.travel = TravelState::default();
+        self.is_paused = false;
+        if let Some(newest) = self.held.take() {
+            self.show(newest);
+        }
     }
 
     pub(super) fn go_to_the_typed_time(&mut self) {
@@ -95,6 +115,7 @@ impl App {
     }
 
     fn forget_earlier_intervals(&mut self) {
-        (self.sparklines, self.folded) = Default::default();
+        self.sparklines = Sparklines::default();
+        self.folded = FoldedUsage::default();
     }
 }

@@ -6,28 +6,30 @@ use serde_json::{Value, json};
 
 use super::Report;
 use crate::view::figures::{period_json, time};
-use crate::view::json::{interference, merge, part, processes, resources, stalls};
+use crate::view::json::{blame_part, interference, merge, processes, resources, stalls};
 
 impl Report<'_> {
     pub fn to_json(&self) -> Value {
         let Diagnosis { subject, causes, evidence, victims, coverage, .. } = self.diagnosis;
-        let total @ Row { usage, details, .. } = &evidence.total;
-        let blame = total.blame(usize::MAX).into_iter().map(|it| part(it, Workload::title));
-        let measured = |value: Value| {
-            if coverage.measures_stalls || usage.stall_ns() != 0 { value } else { Value::Null }
-        };
-        let culprit = self.cause().and_then(|cause| cause.culprit.as_ref());
-        let culprit = culprit.map(|it| {
-            named(it, json!({ "processes": measured(processes(self.diagnosis.processes_of(it))) }))
+        let total = &evidence.total;
+        let Row { usage, details, .. } = total;
+        let blame =
+            total.blame(usize::MAX).into_iter().map(|part| blame_part(part, Workload::title));
+        let has_stalls = coverage.measures_stalls || usage.stall_ns() != 0;
+        let if_measured = |value: Value| if has_stalls { value } else { Value::Null };
+        let culprit = self.cause().and_then(|cause| cause.culprit.as_ref()).map(|culprit| {
+            let busiest = if_measured(processes(self.diagnosis.processes_of(culprit)));
+            named(culprit, json!({ "processes": busiest }))
         });
         let victims = victims.iter().map(|Victim { workload, verdict, lost_ns }| {
             named(workload, json!({ "verdict": verdict.name(), "seconds": seconds(*lost_ns) }))
         });
-        let with_remedy = |it| {
-            let mut object = cause(it);
-            merge(&mut object, json!({ "next_step": self.step_against(it) }));
+        let causes = causes.iter().map(|cause| {
+            let mut object = cause_json(cause);
+            merge(&mut object, json!({ "next_step": self.step_against(cause) }));
             object
-        };
+        });
+        let episodes = self.diagnosis.episodes.iter().map(episode_json);
         let mut report = json!({
             "time": time(evidence.end_unix_ns),
             "interval_s": seconds(total.span.ns()),
@@ -38,9 +40,9 @@ impl Report<'_> {
             "culprit": culprit,
             "summary": self.summary(),
             "next_step": self.next_step(),
-            "causes": Value::from_iter(causes.iter().map(with_remedy)),
+            "causes": Value::from_iter(causes),
             "victims": Value::from_iter(victims),
-            "episodes": coverage.is_searched.then(|| Value::from_iter(self.diagnosis.episodes.iter().map(episode))),
+            "episodes": coverage.is_searched.then(|| Value::from_iter(episodes)),
             "gaps": self.gaps.map(|gaps| Value::from_iter(gaps.iter().copied().map(period_json))),
             "cpu_s": seconds(usage.cpu_ns()),
             "wait_s": seconds(usage.wait_ns()),
@@ -50,11 +52,11 @@ impl Report<'_> {
             "wait_max_s": evidence.longest_wait_ns().map(seconds),
             "wait_coverage": usage.wait_coverage(),
             "blame": Value::from_iter(blame),
-            "stalls": measured(stalls(total, usize::MAX, Workload::title)),
-            "oom_kills": measured(evidence.oom_kills().into()),
-            "processes": measured(processes(&details.processes)),
+            "stalls": if_measured(stalls(total, usize::MAX, Workload::title)),
+            "oom_kills": if_measured(evidence.oom_kills().into()),
+            "processes": if_measured(processes(&details.processes)),
             "interference": interference(total, Workload::title),
-            "evidence": findings(evidence),
+            "evidence": evidence_json(evidence),
             "host_steal_s": evidence.steal_ns.map(seconds),
             "host_interrupt_s": evidence.interrupt_ns.map(seconds),
             "ipc": evidence.ipc,
@@ -71,6 +73,7 @@ impl Report<'_> {
     }
 }
 
+/// A workload's cgroup and name, followed by the members of `more`.
 fn named(workload: &Workload, more: Value) -> Value {
     let mut object =
         json!({ "cgroup": workload.path().map(ToString::to_string), "name": workload.title() });
@@ -78,29 +81,35 @@ fn named(workload: &Workload, more: Value) -> Value {
     object
 }
 
-fn cause(Cause { verdict, lost_ns, culprit, is_guess, .. }: &Cause) -> Value {
+fn cause_json(Cause { verdict, lost_ns, culprit, is_guess, .. }: &Cause) -> Value {
+    let because = match verdict {
+        Verdict::Dependency(inner) => cause_json(inner),
+        _ => Value::Null,
+    };
     json!({
         "verdict": verdict.name(),
         "seconds": seconds(*lost_ns),
-        "culprit": culprit.as_ref().map(|it| named(it, Value::Null)),
+        "culprit": culprit.as_ref().map(|culprit| named(culprit, Value::Null)),
         "guess": is_guess,
-        "because": if let Verdict::Dependency(inner) = verdict { cause(inner) } else { Value::Null },
+        "because": because,
     })
 }
 
-fn episode(it: &Episode) -> Value {
-    let mut episode = named(&it.workload, period_json(it.period));
-    merge(&mut episode, cause(&Cause { lost_ns: it.lost_ns, ..it.cause.clone() }));
-    merge(
-        &mut episode,
-        json!({ "other_culprits": it.has_other_culprits, "oom_kills": it.oom_kills }),
-    );
-    episode
+fn episode_json(episode: &Episode) -> Value {
+    let Episode { period, workload, cause, lost_ns, oom_kills, has_other_culprits, .. } = episode;
+    let mut object = named(workload, period_json(*period));
+    merge(&mut object, cause_json(&Cause { lost_ns: *lost_ns, ..cause.clone() }));
+    merge(&mut object, json!({ "other_culprits": has_other_culprits, "oom_kills": oom_kills }));
+    object
 }
 
-fn findings(Evidence { findings, looked_ns, bursts_unix_ns, .. }: &Evidence) -> Value {
+fn limit_json(Limit { cgroup, file, amount, unit }: &Limit) -> Value {
+    json!({ "cgroup": cgroup.to_string(), "file": file, "amount": amount, "unit": unit })
+}
+
+fn evidence_json(Evidence { findings, looked_ns, bursts_unix_ns, .. }: &Evidence) -> Value {
     let Findings { cpu_limit, memory_limit, disk_limit, disk, .. } = findings;
-    let limit = |Limit { cgroup, file, amount, unit }: &Limit| json!({ "cgroup": cgroup.to_string(), "file": file, "amount": amount, "unit": unit });
+    let limits = [cpu_limit, memory_limit, disk_limit].into_iter().flatten().map(limit_json);
     let disk = disk.as_ref().map(|disk| {
         json!({
             "name": disk.name,
@@ -113,7 +122,7 @@ fn findings(Evidence { findings, looked_ns, bursts_unix_ns, .. }: &Evidence) -> 
     json!({
         "looked_s": seconds(*looked_ns),
         "bursts": Value::from_iter(bursts_unix_ns.iter().map(|ns| time(*ns))),
-        "limits": Value::from_iter([cpu_limit, memory_limit, disk_limit].into_iter().flatten().map(limit)),
+        "limits": Value::from_iter(limits),
         "threads": findings.threads,
         "disk": disk,
         "refault_share": findings.refault_share,

@@ -3,23 +3,26 @@
 mod advice;
 mod bar;
 mod evidence;
+mod findings;
 mod host;
 mod interference;
 mod json;
 mod notes;
+mod settings;
 mod words;
 
 use cgmeter_diagnose::{Cause, Diagnosis};
 use cgmeter_model::{Period, Workload};
 
-pub use self::bar::mark_and_words;
+pub use self::bar::state_words;
 pub use self::host::HostReport;
-pub use self::notes::{of_progress, what_was_covered};
+pub use self::notes::{no_progress_note, what_was_covered};
 use super::namesakes::Namesakes;
 
+/// The report on one workload.
 pub struct Report<'a> {
     pub diagnosis: &'a Diagnosis,
-    culprits: usize,
+    most_culprits: usize,
     gaps: Option<&'a [Period]>,
     namesakes: &'a Namesakes,
 }
@@ -28,23 +31,23 @@ pub struct Report<'a> {
 pub struct Reports {
     diagnoses: Vec<Diagnosis>,
     /// The most culprits to list.
-    culprits: usize,
-    /// For the past, the stretches of which nothing could be read.
+    most_culprits: usize,
+    /// If the reports are about the past, the stretches of which nothing could be read.
     pub gaps: Option<Vec<Period>>,
     namesakes: Namesakes,
 }
 
 impl Reports {
-    pub fn new(diagnoses: Vec<Diagnosis>, culprits: usize) -> Self {
-        let namesakes = Namesakes::among(diagnoses.iter().flat_map(mentioned));
-        Self { diagnoses, culprits, gaps: None, namesakes }
+    pub fn new(diagnoses: Vec<Diagnosis>, most_culprits: usize) -> Self {
+        let namesakes = Namesakes::among(diagnoses.iter().flat_map(mentioned_workloads));
+        Self { diagnoses, most_culprits, gaps: None, namesakes }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Report<'_>> {
-        let Self { diagnoses, culprits, gaps, namesakes } = self;
+        let Self { diagnoses, most_culprits, gaps, namesakes } = self;
         diagnoses.iter().map(|diagnosis| Report {
             diagnosis,
-            culprits: *culprits,
+            most_culprits: *most_culprits,
             gaps: gaps.as_deref(),
             namesakes,
         })
@@ -65,22 +68,22 @@ impl Report<'_> {
         self.namesakes.title(workload)
     }
 
-    /// The one that gives the verdict.
+    /// The worst cause, which gives the verdict.
     fn cause(&self) -> Option<&Cause> {
         self.diagnosis.causes.first()
     }
 }
 
-fn mentioned(
-    Diagnosis { subject, evidence, victims, episodes, .. }: &Diagnosis,
-) -> impl Iterator<Item = &Workload> {
-    let culprits = evidence.total.culprits.iter().map(|it| &*it.workload);
-    let related = evidence.total.details.relations.iter().map(|it| &*it.workload);
+/// Every workload that a diagnosis can name.
+fn mentioned_workloads(diagnosis: &Diagnosis) -> impl Iterator<Item = &Workload> {
+    let Diagnosis { subject, evidence, victims, episodes, .. } = diagnosis;
+    let details = &evidence.total.details;
+    let culprits = evidence.total.culprits.iter().map(|culprit| &*culprit.workload);
     culprits
-        .chain(related)
-        .chain(evidence.total.details.slowdowns().map(|it| &*it.workload))
-        .chain(victims.iter().map(|it| &*it.workload))
-        .chain(episodes.iter().filter_map(|it| it.cause.culprit.as_deref()))
+        .chain(details.relations.iter().map(|relation| &*relation.workload))
+        .chain(details.slowdowns().map(|slowdown| &*slowdown.workload))
+        .chain(victims.iter().map(|victim| &*victim.workload))
+        .chain(episodes.iter().filter_map(|episode| episode.cause.culprit.as_deref()))
         .chain([&*subject.workload])
 }
 
@@ -107,7 +110,8 @@ mod tests {
     }
 
     fn text(query: &str, interval: Interval) -> String {
-        diagnose(Some(query), interval).1.iter().map(|report| format!("{report}\n")).collect()
+        let (_, reports) = diagnose(Some(query), interval);
+        reports.iter().map(|report| format!("{report}\n")).collect()
     }
 
     #[test]
@@ -126,10 +130,11 @@ mod tests {
     }
 
     fn next_step(query: &str, interval: Interval) -> String {
-        diagnose(Some(query), interval).1.iter().map(|report| report.next_step()).collect()
+        let (_, reports) = diagnose(Some(query), interval);
+        reports.iter().map(|report| report.next_step()).collect()
     }
 
-    /// `/web` waits behind `/audio`, so many percent of whose CPU time is real-time.
+    /// `/web` waits behind `/audio`, which spends `percent` of its CPU time under a real-time policy.
     fn behind_real_time(percent: u64) -> Interval {
         let mut audio = incidents::row("/audio", &[(Field::CpuNs, 700)]);
         audio.details.processes[0].real_time_ns = audio.usage.cpu_ns() * percent / 100;
@@ -143,7 +148,7 @@ mod tests {
             for query in ["web", "audio"] {
                 let step = next_step(query, behind_real_time(percent));
                 let advised = ["cpu.max", "audiod in audio, as it is real-time"];
-                assert_eq!(advised.map(|it| step.contains(it)), expected, "{step}");
+                assert_eq!(advised.map(|words| step.contains(words)), expected, "{step}");
             }
         }
     }
@@ -156,7 +161,8 @@ mod tests {
         let web = incidents::related(web, RelationKind::Stall(Resource::Disk), "/backup", 900);
         interval.rows.extend([web, incidents::row("/backup", &[(Field::CpuNs, 100)])]);
         let json = json_of(&diagnose(Some("web"), interval.clone()).0);
-        let [first, second] = [0, 1].map(|at| json["causes"][at]["next_step"].as_str().unwrap());
+        let [first, second] =
+            [0, 1].map(|index| json["causes"][index]["next_step"].as_str().unwrap());
         assert_eq!(first, "Limit the I/O of backup (io.max).");
         assert!(second.contains("audiod in audio, as it is real-time"), "{second}");
         let text = text("web", interval);

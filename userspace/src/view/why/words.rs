@@ -5,17 +5,21 @@ use cgmeter_diagnose::{Cause, Diagnosis, Episode, Verdict, Victim};
 use cgmeter_model::{Field, Findings, Limit, LimitUnit, Resource, Workload};
 
 use super::Report;
-use crate::view::figures::{bytes, count, duration, listed};
+use crate::view::figures::{bytes, count, duration, listed, plural};
 
 /// The most victims to name in a sentence.
-const NAMED_VICTIMS: usize = 3;
+const MOST_NAMED_VICTIMS: usize = 3;
 
 /// A victim that has lost this share of the time belongs in the sentence.
 const NOTABLE_LOSS: f64 = 0.02;
 
+/// A neighbour that causes this share of the wait outweighs all the others, so it is named alone.
+const SOLE_CULPRIT_SHARE: f64 = 0.5;
+
 impl Report<'_> {
     pub fn summary(&self) -> String {
-        let (Diagnosis { evidence, coverage, .. }, name) = (self.diagnosis, self.name());
+        let Diagnosis { evidence, coverage, .. } = self.diagnosis;
+        let name = self.name();
         let state = match self.cause() {
             Some(cause) => self.describe(cause),
             None if evidence.active_ns() == 0 => "was asleep throughout".to_owned(),
@@ -24,23 +28,24 @@ impl Report<'_> {
             }
             None => "has no run-queue contention to speak of".to_owned(),
         };
-        match (self.is_aggressor(), self.cause()) {
-            (true, None) => {
-                format!("{name} holds back {}, and is not held back itself.", self.victims())
-            }
-            (true, Some(_)) => format!("{name} holds back {}, and {state}.", self.victims()),
-            (false, _) => format!("{name} {state}."),
+        if !self.is_mainly_a_culprit() {
+            format!("{name} {state}.")
+        } else if self.cause().is_some() {
+            format!("{name} holds back {}, and {state}.", self.victim_names())
+        } else {
+            format!("{name} holds back {}, and is not held back itself.", self.victim_names())
         }
     }
 
-    /// Whether what it does to others is the news. It is not if it has a trouble that others may only
-    /// share, or if they lost little. The root cgroup's kernel threads wait behind any busy workload.
-    pub(super) fn is_aggressor(&self) -> bool {
+    /// Whether the report should lead with what the subject does to others. It should not if they
+    /// lost little, or if something else holds the subject back, since they may suffer from the same.
+    pub(super) fn is_mainly_a_culprit(&self) -> bool {
         let Diagnosis { victims, evidence, .. } = self.diagnosis;
-        let is_harmed = |it: &Victim| {
-            !matches!(it.verdict, Verdict::Dependency(_))
-                && it.workload.kind != "root"
-                && evidence.total.share(it.lost_ns) >= NOTABLE_LOSS
+        let is_harmed = |victim: &Victim| {
+            let is_direct = !matches!(victim.verdict, Verdict::Dependency(_));
+            // The root cgroup's kernel threads wait behind any busy workload.
+            let is_root = victim.workload.kind == "root";
+            is_direct && !is_root && evidence.total.share(victim.lost_ns) >= NOTABLE_LOSS
         };
         let is_own_doing = |cause: &Cause| match cause.verdict {
             Verdict::OwnThreads
@@ -51,133 +56,123 @@ impl Report<'_> {
         victims.iter().any(is_harmed) && self.cause().is_none_or(is_own_doing)
     }
 
-    pub(super) fn victims(&self) -> String {
+    pub(super) fn victim_names(&self) -> String {
         let victims = &self.diagnosis.victims;
-        let mut names =
-            Vec::from_iter(victims.iter().take(NAMED_VICTIMS).map(|it| self.title(&it.workload)));
-        names.extend(
-            (victims.len() > NAMED_VICTIMS)
-                .then(|| format!("{} more", victims.len() - NAMED_VICTIMS)),
-        );
+        let named = victims.iter().take(MOST_NAMED_VICTIMS);
+        let mut names: Vec<_> = named.map(|victim| self.title(&victim.workload)).collect();
+        if victims.len() > MOST_NAMED_VICTIMS {
+            names.push(format!("{} more", victims.len() - MOST_NAMED_VICTIMS));
+        }
         listed(names)
     }
 
-    /// What follows the subject's name.
+    /// The words that follow the subject's name in the verdict.
     pub(super) fn describe(&self, cause: &Cause) -> String {
-        let (evidence, findings) = (&self.diagnosis.evidence, &self.diagnosis.evidence.findings);
-        let how = if evidence.is_starved() { "is starved" } else { "is held back" };
-        let culprit = cause.culprit.as_ref().map(|it| self.title(it));
-        match (&cause.verdict, culprit) {
-            (Verdict::Quota, culprit) => {
-                let limit = findings.cpu_limit.as_ref();
-                let quota =
-                    limit.map_or("a CPU quota".to_owned(), |it| self.whose(it, "CPU quota"));
-                format!(
-                    "{how} by {quota}{}",
-                    culprit.map(|it| format!(", which {it} uses up")).unwrap_or_default()
-                )
+        let evidence = &self.diagnosis.evidence;
+        let findings = &evidence.findings;
+        let held = if evidence.is_starved() { "is starved" } else { "is held back" };
+        match &cause.verdict {
+            Verdict::Quota => {
+                let quota = match &findings.cpu_limit {
+                    Some(limit) => self.describe_limit(limit, "CPU quota"),
+                    None => "a CPU quota".to_owned(),
+                };
+                match self.culprit_title(cause) {
+                    Some(culprit) => format!("{held} by {quota}, which {culprit} uses up"),
+                    None => format!("{held} by {quota}"),
+                }
             }
-            (Verdict::OwnThreads, _) => match findings.threads {
-                Some(it) => format!(
+            Verdict::OwnThreads => match findings.threads {
+                Some(threads) => format!(
                     "is held back by its own threads: {} share {}",
-                    it.active,
-                    cpus(it.allowed_cpus.into())
+                    threads.active,
+                    cpus(threads.allowed_cpus.into())
                 ),
                 None => "is held back by its own threads, which wait for each other".to_owned(),
             },
-            (Verdict::Neighbour { first_share: 0.5.., .. }, Some(culprit)) => {
-                format!("{how} by a neighbour, {culprit}")
-            }
-            (Verdict::Neighbour { .. }, Some(culprit)) => {
-                format!("{how} by several neighbours, {culprit} most of all")
-            }
-            (Verdict::Neighbour { named: 0, .. }, None) => {
-                format!("{how} by neighbours that cgmeter does not name")
-            }
-            (Verdict::Neighbour { .. }, None) => {
-                format!("{how} by many neighbours, none of which stands out")
-            }
-            (Verdict::Unknown, _) => {
-                "waits for a CPU, but mostly where the cause cannot be seen".to_owned()
-            }
-            (Verdict::Stall(resource), culprit) => self.describe_stall(
-                *resource,
-                culprit,
-                if cause.is_guess { "probably " } else { "" },
-            ),
-            (Verdict::Interference, _) => self.describe_slowdown(cause),
-            (Verdict::Dependency(inner), culprit) => {
-                format!(
-                    "is waiting for {}, which {}",
-                    culprit.unwrap_or_default(),
-                    self.describe_other(inner)
-                )
-            }
-        }
-    }
-
-    fn describe_stall(&self, resource: Resource, culprit: Option<String>, doubt: &str) -> String {
-        let findings = &self.diagnosis.evidence.findings;
-        let (evidence, usage) = (&self.diagnosis.evidence, &self.diagnosis.evidence.total.usage);
-        let is_mostly = |field| usage.or_zero(field) > usage.or_zero(resource.total()) / 2;
-        match resource {
-            Resource::Disk => {
-                let disk = findings
-                    .disk
-                    .as_ref()
-                    .map_or("a disk".to_owned(), |it| format!("the disk {}", it.name));
-                match (culprit, &findings.disk_limit) {
-                    (Some(culprit), Some(limit)) => format!(
-                        "is stalled by {}, used up by {culprit}",
-                        self.whose(limit, "I/O limit")
-                    ),
-                    (None, Some(limit)) => {
-                        format!("is stalled by {}", self.whose(limit, "I/O limit"))
-                    }
-                    (Some(culprit), None) => {
-                        format!("is stalled on {disk}, {doubt}kept busy by {culprit}")
-                    }
-                    _ if is_mostly(Field::DiskSelfNs) => {
-                        format!("is stalled on {disk}, by its own I/O")
-                    }
-                    _ if is_mostly(Field::DiskOthersNs) => {
-                        format!("is stalled on {disk}, kept busy by several others")
-                    }
-                    _ => format!("is stalled on {disk}"),
+            Verdict::Neighbour { named, first_share, .. } => match self.culprit_title(cause) {
+                Some(culprit) if *first_share >= SOLE_CULPRIT_SHARE => {
+                    format!("{held} by a neighbour, {culprit}")
                 }
+                Some(culprit) => format!("{held} by several neighbours, {culprit} most of all"),
+                None if *named == 0 => format!("{held} by neighbours that cgmeter does not name"),
+                None => format!("{held} by many neighbours, none of which stands out"),
+            },
+            Verdict::Unknown => {
+                "waits for a CPU, but the cause of most of that wait is not known".to_owned()
             }
-            Resource::Memory => {
-                let what = match evidence.oom_kills() {
-                    0 => "is short of memory".to_owned(),
-                    1 => "had a process killed for lack of memory".to_owned(),
-                    kills => format!("had {kills} processes killed for lack of memory"),
-                };
-                let limit = findings
-                    .memory_limit
-                    .as_ref()
-                    .map(|it| format!(" at {}", self.whose(it, "limit")));
-                let culprit = culprit.map(|it| format!(", {doubt}because {it} holds most of it"));
-                format!("{what}{}{}", limit.unwrap_or_default(), culprit.unwrap_or_default())
+            Verdict::Stall(Resource::Disk) => self.describe_disk_stall(cause),
+            Verdict::Stall(Resource::Memory) => self.describe_memory_stall(cause),
+            Verdict::Stall(Resource::Kernel) => {
+                let mut words = "is blocked in the kernel".to_owned();
+                if let Some(function) = findings.stack.first() {
+                    words += &format!(", in {function}");
+                }
+                if let Some(culprit) = self.culprit_title(cause) {
+                    words += &format!(", on a file lock that {culprit} holds");
+                }
+                words
             }
-            Resource::Kernel => {
-                let place =
-                    findings.stack.first().map(|it| format!(", in {it}")).unwrap_or_default();
-                let culprit = culprit.map(|it| format!(", on a file lock that {it} holds"));
-                format!("is blocked in the kernel{place}{}", culprit.unwrap_or_default())
+            Verdict::Stall(Resource::Interrupts) => {
+                let mut words = "loses its CPU to interrupts".to_owned();
+                if let Some(softirq) = &findings.softirq {
+                    words += &format!(", mostly the {softirq} softirq");
+                }
+                words + &on_interrupted_cpus(findings)
             }
-            Resource::Interrupts => {
-                let what = findings.softirq.as_ref().map(|it| format!(", mostly the {it} softirq"));
-                format!(
-                    "loses its CPU to interrupts{}{}",
-                    what.unwrap_or_default(),
-                    on_cpus(findings)
-                )
-            }
-            Resource::Steal => "loses its CPU to the hypervisor".to_owned(),
+            Verdict::Stall(Resource::Steal) => "loses its CPU to the hypervisor".to_owned(),
+            Verdict::Interference => self.describe_slowdown(cause),
+            Verdict::Dependency(_) => self.describe_briefly(cause),
         }
     }
 
-    /// Such as "It is short of memory, because of etl, and loses 3m."
+    fn describe_disk_stall(&self, cause: &Cause) -> String {
+        let findings = &self.diagnosis.evidence.findings;
+        let culprit = self.culprit_title(cause);
+        if let Some(limit) = &findings.disk_limit {
+            let limit = self.describe_limit(limit, "I/O limit");
+            return match culprit {
+                Some(culprit) => format!("is stalled by {limit}, used up by {culprit}"),
+                None => format!("is stalled by {limit}"),
+            };
+        }
+        let disk = match &findings.disk {
+            Some(disk) => format!("the disk {}", disk.name),
+            None => "a disk".to_owned(),
+        };
+        if let Some(culprit) = culprit {
+            format!("is stalled on {disk}, {}kept busy by {culprit}", probably(cause))
+        } else if self.is_most_of_disk_stall(Field::DiskSelfNs) {
+            format!("is stalled on {disk}, by its own I/O")
+        } else if self.is_most_of_disk_stall(Field::DiskOthersNs) {
+            format!("is stalled on {disk}, kept busy by several others")
+        } else {
+            format!("is stalled on {disk}")
+        }
+    }
+
+    pub(super) fn is_most_of_disk_stall(&self, part: Field) -> bool {
+        let usage = &self.diagnosis.evidence.total.usage;
+        usage.or_zero(part) > usage.or_zero(Field::DiskStallNs) / 2
+    }
+
+    fn describe_memory_stall(&self, cause: &Cause) -> String {
+        let evidence = &self.diagnosis.evidence;
+        let mut words = match evidence.oom_kills() {
+            0 => "is short of memory".to_owned(),
+            1 => "had a process killed for lack of memory".to_owned(),
+            kills => format!("had {kills} processes killed for lack of memory"),
+        };
+        if let Some(limit) = &evidence.findings.memory_limit {
+            words += &format!(" at {}", self.describe_limit(limit, "limit"));
+        }
+        if let Some(culprit) = self.culprit_title(cause) {
+            words += &format!(", {}because {culprit} holds most of it", probably(cause));
+        }
+        words
+    }
+
+    /// Gives a sentence such as "It is short of memory, because of etl, and loses 3m."
     pub fn describe_episode(&self, episode: &Episode) -> String {
         let Episode { workload, cause, lost_ns, oom_kills, has_other_culprits, .. } = episode;
         let is_subject = self.diagnosis.subject.members.contains(&workload.key);
@@ -186,50 +181,57 @@ impl Report<'_> {
             if *has_other_culprits && cause.culprit.is_some() { " and others" } else { "" };
         let harm = match oom_kills {
             0 => format!("loses {}", duration(*lost_ns)),
-            kills => format!("has {kills} killed"),
+            1 => "has a process killed".to_owned(),
+            kills => format!("has {kills} processes killed"),
         };
-        format!("{who} {}{others}, and {harm}.", self.describe_other(cause))
+        format!("{who} {}{others}, and {harm}.", self.describe_briefly(cause))
     }
 
-    /// What follows the name of a workload whose evidence is not at hand.
-    fn describe_other(&self, cause: &Cause) -> String {
-        let Cause { verdict, culprit, is_guess, is_own_io, .. } = cause;
-        let culprit = culprit.as_ref().map(|it| self.title(it));
-        let state = match verdict {
+    /// Like [`Self::describe`], but it uses no evidence, so it suits another workload or time.
+    fn describe_briefly(&self, cause: &Cause) -> String {
+        let culprit = self.culprit_title(cause);
+        let state = match &cause.verdict {
             Verdict::Dependency(inner) => {
-                return format!(
-                    "is waiting for {}, which {}",
-                    culprit.unwrap_or_default(),
-                    self.describe_other(inner)
-                );
+                let culprit = culprit.unwrap_or_default();
+                return format!("is waiting for {culprit}, which {}", self.describe_briefly(inner));
             }
             Verdict::Interference => "is slowed while it runs",
             Verdict::Quota => "is held back by its CPU quota",
             Verdict::OwnThreads => "is held back by its own threads",
             Verdict::Neighbour { .. } | Verdict::Unknown => "waits for a CPU",
-            Verdict::Stall(_) if *is_own_io => "is stalled on a disk by its own I/O",
+            Verdict::Stall(_) if cause.is_own_io => "is stalled on a disk by its own I/O",
             Verdict::Stall(Resource::Disk) => "is stalled on a disk",
             Verdict::Stall(Resource::Memory) => "is short of memory",
             Verdict::Stall(Resource::Kernel) => "is blocked in the kernel",
             Verdict::Stall(Resource::Interrupts) => "loses its CPU to interrupts",
             Verdict::Stall(Resource::Steal) => "loses its CPU to the hypervisor",
         };
-        let doubt = if *is_guess { "probably " } else { "" };
-        format!(
-            "{state}{}",
-            culprit.map(|it| format!(", {doubt}because of {it}")).unwrap_or_default()
-        )
+        match culprit {
+            Some(culprit) => format!("{state}, {}because of {culprit}", probably(cause)),
+            None => state.to_owned(),
+        }
     }
 
-    /// Such as "its own CPU quota of 0.5 CPUs".
-    fn whose(&self, limit: &Limit, what: &str) -> String {
-        match is_own(limit, &self.diagnosis.subject.workload) {
-            true => format!("its own {what} of {}", amount(limit)),
-            false => format!("the {what} of {} on {}", amount(limit), limit.cgroup.name()),
+    /// Gives words such as "its own CPU quota of 0.5 CPUs".
+    fn describe_limit(&self, limit: &Limit, noun: &str) -> String {
+        if is_own(limit, &self.diagnosis.subject.workload) {
+            format!("its own {noun} of {}", amount(limit))
+        } else {
+            format!("the {noun} of {} on {}", amount(limit), limit.cgroup.name())
         }
+    }
+
+    fn culprit_title(&self, cause: &Cause) -> Option<String> {
+        cause.culprit.as_ref().map(|culprit| self.title(culprit))
     }
 }
 
+/// The word that marks a culprit as a guess, or nothing.
+fn probably(cause: &Cause) -> &'static str {
+    if cause.is_guess { "probably " } else { "" }
+}
+
+/// Whether a limit is set on the workload's own cgroup, and not on one above it.
 pub fn is_own(limit: &Limit, workload: &Workload) -> bool {
     workload.path() == Some(&limit.cgroup)
 }
@@ -238,7 +240,7 @@ pub fn amount(Limit { amount, unit, .. }: &Limit) -> String {
     let whole = *amount as u64;
     match unit {
         LimitUnit::Cpus => cpus(*amount),
-        // Limits on memory are written in these units.
+        // People write limits on memory in MiB and GiB.
         LimitUnit::Bytes => bytesize::ByteSize(whole).display().iec().to_string(),
         LimitUnit::ReadsPerSecond => format!("{} reads a second", count(whole)),
         LimitUnit::WritesPerSecond => format!("{} writes a second", count(whole)),
@@ -255,10 +257,11 @@ pub fn cpus(count: f64) -> String {
     }
 }
 
-/// Such as " on CPU 3", or nothing.
-pub fn on_cpus(Findings { interrupted_cpus: cpus, .. }: &Findings) -> String {
-    match cpus.len() {
-        0 => String::new(),
-        len => format!(" on CPU{} {}", if len == 1 { "" } else { "s" }, format_cpus(cpus)),
+/// Gives words such as " on CPU 3", or nothing if the CPUs are not known.
+pub fn on_interrupted_cpus(findings: &Findings) -> String {
+    let cpus = &findings.interrupted_cpus;
+    if cpus.is_empty() {
+        return String::new();
     }
+    format!(" on CPU{} {}", plural(cpus.len() as u64), format_cpus(cpus))
 }

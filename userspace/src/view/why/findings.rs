@@ -1,0 +1,127 @@
+//! The lines of a report that back up its causes: limits, disk queues, stacks and the like.
+
+use cgmeter_diagnose::{State, Verdict};
+use cgmeter_model::{RelationKind, Resource};
+
+use super::Report;
+use super::evidence::Section;
+use super::words::{amount, cpus, on_interrupted_cpus};
+use crate::view::figures::{bytes, count, duration, listed, percent};
+use crate::view::times::clock;
+
+/// The most bursts whose times fit in a line.
+const MOST_BURSTS: usize = 6;
+
+impl Report<'_> {
+    /// A finding is shown only if it bears on one of the causes.
+    pub(super) fn finding_sections(&self) -> Vec<Section> {
+        let mut sections = Vec::new();
+        if self.cause().is_none() {
+            return sections;
+        }
+        let findings = &self.diagnosis.evidence.findings;
+        sections.push(("Limit", self.limit_lines()));
+        sections.push(("Slowed", self.slowdown_lines()));
+        if self.has_cause(|verdict| matches!(verdict, Verdict::OwnThreads)) {
+            sections.push(("Threads", Vec::from_iter(self.threads_line())));
+        }
+        if self.is_stalled_on(Resource::Disk) {
+            sections.push(("Requests", self.request_lines()));
+        }
+        if self.is_stalled_on(Resource::Memory) {
+            sections.push(("Pages", self.page_lines()));
+        }
+        if self.is_stalled_on(Resource::Interrupts)
+            && let Some(softirq) = &findings.softirq
+        {
+            sections.push(("Softirq", vec![format!("{softirq}{}", on_interrupted_cpus(findings))]));
+        }
+        if self.is_stalled_on(Resource::Kernel) && !findings.stack.is_empty() {
+            sections.push(("Stack", vec![findings.stack.join(" < ")]));
+        }
+        if self.has_cause(|verdict| matches!(verdict, Verdict::Dependency(_))) {
+            sections.push(("Woken by", self.waker_lines()));
+        }
+        sections.push(("Bursts", Vec::from_iter(self.bursts_line())));
+        sections
+    }
+
+    fn limit_lines(&self) -> Vec<String> {
+        let findings = &self.diagnosis.evidence.findings;
+        let mut lines = Vec::new();
+        for (is_a_cause, limit) in [
+            (self.has_cause(|verdict| matches!(verdict, Verdict::Quota)), &findings.cpu_limit),
+            (self.is_stalled_on(Resource::Memory), &findings.memory_limit),
+            (self.is_stalled_on(Resource::Disk), &findings.disk_limit),
+        ] {
+            if is_a_cause && let Some(limit) = limit {
+                lines.push(format!("{}: {}", amount(limit), self.setting_of(limit)));
+            }
+        }
+        lines
+    }
+
+    fn threads_line(&self) -> Option<String> {
+        let evidence = &self.diagnosis.evidence;
+        let threads = evidence.findings.threads?;
+        let runnable_ns = evidence.total.usage.cpu_ns() + evidence.time_in(State::Waiting);
+        Some(format!(
+            "On average {:.1} of its {} active threads were runnable. They may use {}.",
+            evidence.total.share(runnable_ns),
+            threads.active,
+            cpus(threads.allowed_cpus.into())
+        ))
+    }
+
+    fn request_lines(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        let Some(disk) = &self.diagnosis.evidence.findings.disk else { return lines };
+        let name = &disk.name;
+        if let Some(request_ns) = disk.request_ns {
+            lines.push(format!("Its requests to {name} took {} on average.", duration(request_ns)));
+        }
+        lines.push(format!(
+            "The average queue on {name} held {:.1} requests from this workload, {:.1} from others \
+             and {:.1} with no known owner.",
+            disk.own_in_flight, disk.others_in_flight, disk.unowned_in_flight
+        ));
+        lines
+    }
+
+    fn page_lines(&self) -> Vec<String> {
+        let findings = &self.diagnosis.evidence.findings;
+        let mut lines = Vec::new();
+        if let Some(share) = findings.refault_share {
+            let share = percent(share);
+            lines
+                .push(format!("{share} of its disk traffic read back pages that had been evicted"));
+        }
+        if let Some(held_bytes) = findings.culprit_memory_bytes {
+            lines.push(format!("the culprit holds {}", bytes(held_bytes)));
+        }
+        lines
+    }
+
+    fn waker_lines(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for wakeups in self.diagnosis.evidence.total.details.related(RelationKind::Wakeup) {
+            lines.push(format!(
+                "{}: {} times, after {} of sleep in all",
+                self.title(&wakeups.workload),
+                count(wakeups.count),
+                duration(wakeups.ns)
+            ));
+        }
+        lines
+    }
+
+    fn bursts_line(&self) -> Option<String> {
+        let starts = &self.diagnosis.evidence.bursts_unix_ns;
+        if starts.is_empty() {
+            return None;
+        }
+        let times = starts.iter().take(MOST_BURSTS).map(|unix_ns| clock(*unix_ns)).collect();
+        let later = if starts.len() > MOST_BURSTS { ", and more later" } else { "" };
+        Some(format!("at {}{later}", listed(times)))
+    }
+}
