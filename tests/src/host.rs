@@ -1,6 +1,7 @@
 //! Facts about the machine that a scenario runs on, from sources other than the agent.
 
 use std::fs;
+use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -44,6 +45,11 @@ pub fn cpus() -> Result<usize> {
 /// The CPU that pinned workloads use. The agent keeps to CPU 0 where that matters.
 pub fn last_cpu() -> Result<usize> {
     Ok(cpus()? - 1)
+}
+
+/// An address on the loopback at which nothing listens just now.
+pub fn free_address() -> Result<SocketAddr> {
+    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?)
 }
 
 /// Measures how long the hypervisor keeps this machine's CPUs from running, summed over them.

@@ -1,4 +1,4 @@
-//! `cargo xtask test`: what each tier builds, sets up and runs. `tests/e2e/table.rs` says which
+//! `cargo xtask test`: what each tier builds, sets up and runs. `tests/table.rs` says which
 //! end-to-end test is in which.
 
 use std::path::{Path, PathBuf};

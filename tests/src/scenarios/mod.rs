@@ -1,5 +1,5 @@
 //! Tests that need a kernel. Each drives the built agent over a known workload and
-//! compares with an independent count. `e2e/table.rs` says on which kernels each runs.
+//! compares with an independent count. `tests/table.rs` says on which kernels each runs.
 
 mod accuracy;
 mod blame;
