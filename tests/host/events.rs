@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Context, Result, ensure};
-use cgmeter_tests::agent::{Agent, as_nobody, cgmeter, output};
+use cgmeter_tests::agent::{Agent, PublicCopy, cgmeter, output};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::load::Process;
 use cgmeter_tests::receiver::{Protocol, Receiver};
@@ -191,12 +191,13 @@ pub fn an_event_of_one_kind_of_core_is_not_extrapolated_to_the_other() -> Result
 
 pub fn anyone_can_list_and_resolve_and_a_bad_name_spoils_only_the_status() -> Result<()> {
     let root = two_packages()?;
+    let copy = PublicCopy::new()?;
     let events = |args: &str| {
-        let mut command = cgmeter(&format!("events {args}"));
+        let mut command = copy.as_nobody(&format!("events {args}"), CapabilitySet::empty());
         command
             .env("CGMETER_SYSFS_ROOT", root.path())
             .env("CGMETER_CATALOG", root.path().join("links.json"));
-        output(&mut as_nobody(command, CapabilitySet::empty()))
+        output(&mut command)
     };
     let resolved = events("resolve --format json cylces cs flits")?;
     resolved.refused(1, &["unknown event `cylces`", "did you mean `cycles`?"])?;

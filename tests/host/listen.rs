@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use cgmeter_tests::agent::{Agent, as_nobody, cgmeter, output};
+use cgmeter_tests::agent::{Agent, PublicCopy, cgmeter, output};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::free_address;
 use cgmeter_tests::host::{self, Steal};
@@ -127,14 +127,10 @@ pub fn why_finds_an_incident_that_is_over_and_needs_no_privileges() -> Result<()
     Process::load(&batch, &format!("burn 1200000 --fifo 2 --cpu {cpu}"))?.finish()?;
     victim.wait_for_cpu(victim.cpu_s()? + 0.7)?;
 
-    // The checkout may be closed to other users.
-    let dir = tempfile::tempdir()?;
-    std::fs::set_permissions(&dir, PermissionsExt::from_mode(0o755))?;
-    std::fs::copy(binary("cgmeter"), dir.path().join("cgmeter"))?;
+    let copy = PublicCopy::new()?;
     let why = |args: &str| {
-        let mut command = Command::new(dir.path().join("cgmeter"));
-        command.args(["why", "--format=json", "--from"]).args(args.split(' ')).env_clear();
-        output(&mut as_nobody(command, CapabilitySet::empty()))
+        let args = format!("why --format=json --from {args}");
+        output(&mut copy.as_nobody(&args, CapabilitySet::empty()))
     };
     let verdict = |args: &str| {
         let finished = why(&format!("{address} {args}"))?.succeeded()?;

@@ -5,7 +5,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Context, Result, ensure};
-use cgmeter_tests::agent::{Agent, as_nobody, cgmeter};
+use cgmeter_tests::agent::{Agent, PublicCopy, cgmeter};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::Steal;
 use cgmeter_tests::{binary, wait_for, wait_until};
@@ -17,16 +17,13 @@ use crate::host::listen::{get, listen, value};
 
 pub fn a_cgroup_that_cannot_be_listed_keeps_its_known_children_and_is_named() -> Result<()> {
     let top = Cgroup::fresh()?;
-    let dir = tempfile::tempdir()?;
     let private = top.child("private")?;
     let old = private.child("old")?;
     fs::set_permissions(&private.dir, Permissions::from_mode(0o700))?;
-    // The lab's own copy may lie below a folder that is closed to other users.
-    fs::set_permissions(dir.path(), Permissions::from_mode(0o755))?;
-    fs::copy(binary("cgmeter"), dir.path().join("cgmeter"))?;
-    let mut stat = std::process::Command::new(dir.path().join("cgmeter"));
-    stat.args(cgmeter("stat --format json --interval 200ms --log-level debug").get_args());
-    let agent = Agent::start(&mut as_nobody(stat, CapabilitySet::BPF | CapabilitySet::PERFMON))?;
+    let copy = PublicCopy::new()?;
+    let stat = "stat --format json --interval 200ms --log-level debug";
+    let capabilities = CapabilitySet::BPF | CapabilitySet::PERFMON;
+    let agent = Agent::start(&mut copy.as_nobody(stat, capabilities))?;
     let seen = private.child("seen")?;
     let steal = Steal::start()?;
     burn(&old, 50)?;

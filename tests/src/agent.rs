@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex};
@@ -12,6 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, Uid};
 use serde::Deserialize;
+use tempfile::TempDir;
 
 use crate::load::{Process, pin, set_fifo};
 use crate::{binary, host, wait_for, wait_until};
@@ -103,6 +105,25 @@ pub fn with_open_files(mut command: Command, soft: u64, hard: u64) -> Command {
     // SAFETY: the closure makes one system call and does not allocate.
     unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Nofile, limit)?)) };
     command
+}
+
+/// A copy of the agent that any user may run. The checkout may be closed to other users.
+pub struct PublicCopy(TempDir);
+
+impl PublicCopy {
+    pub fn new() -> Result<Self> {
+        let dir = tempfile::tempdir()?;
+        fs::set_permissions(&dir, fs::Permissions::from_mode(0o755))?;
+        fs::copy(binary("cgmeter"), dir.path().join("cgmeter"))?;
+        Ok(Self(dir))
+    }
+
+    /// `cgmeter ARGS`, as a user who has only these capabilities.
+    pub fn as_nobody(&self, args: &str, capabilities: CapabilitySet) -> Command {
+        let mut command = Command::new(self.0.path().join("cgmeter"));
+        command.args(args.split_whitespace()).env_clear().stdin(Stdio::null());
+        as_nobody(command, capabilities)
+    }
 }
 
 /// Runs the command as a user who has only these capabilities.

@@ -166,9 +166,13 @@ pub fn binaries(sh: &Shell, target: &Target, profile: Profile) -> Result<PathBuf
     target.build(sh, profile_for(target, profile), &["cgmeter", "load", "scenario"])
 }
 
-/// A release build of each other architecture would take too long, for the few guests that use it.
+/// A release build for POWER or s390x would take too long, for the few guests that use it.
 fn profile_for(target: &Target, wanted: Profile) -> Profile {
-    if target.is_host() { wanted } else { Profile::Tested }
+    if target.is_host() || target.triple == target::AARCH64.triple {
+        wanted
+    } else {
+        Profile::Tested
+    }
 }
 
 /// The last release's binary, built from this repository's history.

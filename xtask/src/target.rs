@@ -7,6 +7,8 @@ use xshell::{Cmd, Shell, cmd};
 
 use crate::{cache, debian, toolchain};
 
+const STATIC: &str = "-Ctarget-feature=+crt-static";
+
 /// One of the workspace's profiles.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Profile {
@@ -76,13 +78,12 @@ impl Target {
         let triple = self.triple;
         let cargo = cmd!(sh, "cargo {verb} --locked --workspace --target {triple}")
             .args(["--profile", profile.name()])
-            .env("CARGO_TARGET_DIR", "target")
-            .env("RUSTFLAGS", "-Ctarget-feature=+crt-static");
-        if self.is_host() {
-            Ok(cargo.env("CARGO_BUILD_BUILD_DIR", cache::build_dir("host")?))
-        } else {
-            self.cross(sh, cargo)
+            .env("CARGO_TARGET_DIR", "target");
+        if !self.is_host() {
+            return self.cross(sh, cargo.env("RUSTFLAGS", STATIC));
         }
+        let flags = if has_static_libc(sh)? { STATIC } else { "" };
+        Ok(cargo.env("RUSTFLAGS", flags).env("CARGO_BUILD_BUILD_DIR", cache::build_dir("host")?))
     }
 
     pub fn is_host(&self) -> bool {
@@ -107,4 +108,11 @@ impl Target {
             toolchain::build_std(sh, cargo, "std,panic_abort")
         }
     }
+}
+
+/// Fedora's C compiler comes without it. Only guests and packages need a static binary, and they are
+/// built on Debian, which always has it.
+fn has_static_libc(sh: &Shell) -> Result<bool> {
+    // The compiler prints the name unchanged if it finds no such file.
+    Ok(cmd!(sh, "cc -print-file-name=libc.a").read()? != "libc.a")
 }
