@@ -17,9 +17,6 @@ const LEAST_PART: u64 = 20;
 /// `/proc/stat` counts in steps of 10 ms, so one step says nothing.
 const LEAST_NS: u64 = 20_000_000;
 
-/// `/proc/stat` rounds down, so a difference of two readings can be short by up to this.
-const STAT_STEP_NS: u64 = 10_000_000;
-
 /// What one cgroup lost, and the CPUs on which it lost time to interrupts.
 #[derive(Default)]
 pub struct Taken {
@@ -94,13 +91,13 @@ pub fn wait_under_steal_ns(
     // By CPU. Only those with steal are here, so most hosts allocate nothing.
     let mut waits_ns = HashMap::<u32, u64>::new();
     for task in tasks {
-        if times.get(&task.cpu).is_some_and(|times| times.steal_ns != 0) {
+        if times.get(&task.cpu).is_some_and(|times| times.steal_ns >= LEAST_NS) {
             *waits_ns.entry(task.cpu).or_default() += task.wait_ns;
         }
     }
     let mut total_ns = 0;
     for (cpu, wait_ns) in waits_ns {
-        let steal_ns = times[&cpu].steal_ns + STAT_STEP_NS;
+        let steal_ns = times[&cpu].steal_ns;
         // Where several threads are waiting on average, each of them waits through the steal.
         let for_all_threads_ns = rescale(steal_ns, wait_ns, elapsed_ns).max(steal_ns);
         total_ns += wait_ns.min(for_all_threads_ns);
@@ -182,8 +179,10 @@ mod tests {
         assert_eq!(under_steal_ms(190, &[(1, 40)]), 40);
         assert_eq!(under_steal_ms(190, &[(0, 40)]), 0);
         assert_eq!(under_steal_ms(0, &[(1, 40)]), 0);
-        assert_eq!(under_steal_ms(190, &[(1, 750)]), 200);
-        assert_eq!(under_steal_ms(190, &[(1, 750); 4]), 600);
+        assert_eq!(under_steal_ms(190, &[(1, 750)]), 190);
+        assert_eq!(under_steal_ms(190, &[(1, 750); 4]), 570);
+        // The 1% that many VMs always lose must not hide a neighbour.
+        assert_eq!(under_steal_ms(10, &[(1, 20)]), 0);
     }
 
     #[test]
