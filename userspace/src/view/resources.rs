@@ -5,20 +5,24 @@ use cgmeter_model::{Field, Row};
 use super::figures::{bytes, count, duration, percent, plural};
 
 /// A phrase for each figure that is not zero, such as `139kB resident` or `CPU pressure 15%`.
-pub fn phrases(row: &Row) -> Vec<String> {
+/// `row` is the sum of `member_count` workloads.
+pub fn phrases(row: &Row, member_count: usize) -> Vec<String> {
     let nonzero = row.usage.resources().filter(|(_, value)| *value != 0);
-    nonzero.map(|(field, value)| phrase(row, field, value)).collect()
+    nonzero.map(|(field, value)| phrase(row, member_count, field, value)).collect()
 }
 
-fn phrase(row: &Row, field: Field, value: u64) -> String {
+fn phrase(row: &Row, member_count: usize, field: Field, value: u64) -> String {
     let amount = match field.unit() {
         "s" => duration(value),
         "By" => bytes(value),
         _ => count(value),
     };
     let counted = |noun: &str| format!("{amount} {noun}{}", plural(value));
-    // Pressure is a share of the row's time. It is summed over the containers of a pod.
-    let pressure = |kind: &str| format!("{kind} pressure {}", percent(row.share(value)));
+    // The stalls of several workloads can overlap, so their sum is no share of the time.
+    let pressure = |kind: &str| match member_count {
+        1 => format!("{kind} pressure {}", percent(row.share(value))),
+        _ => format!("{kind} pressure for {amount} in all"),
+    };
     match field {
         Field::Runs => counted("run") + " on a CPU",
         Field::RealNs => format!("{amount} user and system"),
@@ -78,5 +82,19 @@ fn phrase(row: &Row, field: Field, value: u64) -> String {
 
         // A field that has no words here goes by its name.
         _ => format!("{} {amount}", field.name().replace("_ns", "_time").replace('_', " ")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cgmeter_testing::sample;
+
+    use super::*;
+
+    #[test]
+    fn pressure_is_a_share_only_for_a_single_workload() {
+        let second = |ns| sample::row(sample::cgroup("/web"), &[(Field::CpuSomeNs, ns)]);
+        assert_eq!(phrases(&second(600_000_000), 1), ["CPU pressure 60%"]);
+        assert_eq!(phrases(&second(1_800_000_000), 3), ["CPU pressure for 1.80s in all"]);
     }
 }

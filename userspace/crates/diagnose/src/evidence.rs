@@ -35,6 +35,8 @@ pub struct Evidence {
     pub llc_misses: Option<u64>,
     /// Whether any opt-in source was on.
     pub has_sources: bool,
+    /// How many workloads `total` adds up, such as the containers of a pod.
+    pub member_count: usize,
 }
 
 /// What a thread that is not asleep can be doing.
@@ -103,6 +105,7 @@ impl Evidence {
             misses: sums([CacheMisses; 2]).map(|(misses, _)| misses),
             cache_level: last.and_then(|last| last.schema.cache_level()),
             llc_misses: sums([LlcMisses; 2]).map(|(misses, _)| misses),
+            member_count: subject.members.len(),
             has_sources: last.is_some_and(|last| !last.health.sources.is_empty()),
             total,
         }

@@ -56,7 +56,7 @@ pub fn draw(app: &App, workload: &Arc<Workload>, screen: &mut Frame<'_>, area: R
 
 fn resource_lines(row: &Row, width: u16) -> Vec<Line<'static>> {
     let phrases_in_line = usize::from(width / PHRASE_WIDTH).max(1);
-    let phrases = resources::phrases(row);
+    let phrases = resources::phrases(row, 1);
     phrases.chunks(phrases_in_line).map(|line| Line::from(line.join(", "))).collect()
 }
 

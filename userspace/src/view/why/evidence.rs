@@ -232,7 +232,7 @@ fn waited_line(evidence: &Evidence) -> Option<String> {
 }
 
 fn resource_lines(evidence: &Evidence) -> Vec<String> {
-    let phrases = resources::phrases(&evidence.total);
+    let phrases = resources::phrases(&evidence.total, evidence.member_count);
     phrases.chunks(RESOURCES_IN_LINE).map(|line| line.join(", ")).collect()
 }
 
