@@ -31,6 +31,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::{JoinHandle, spawn_local};
 
 use self::body::{Body, gzipped, plain, response};
+use self::json_history::JsonHistory;
 use self::recording::ServedRecording;
 
 /// A connection beyond this many closes the oldest, so stalled clients cannot keep a scraper out.
@@ -57,6 +58,7 @@ const STALLED_MARGIN: Duration = Duration::from_secs(5);
 pub struct Server {
     exposition: RefCell<Exposition>,
     history: RefCell<History>,
+    json_history: JsonHistory,
     recording: Option<ServedRecording>,
     pusher: Option<Rc<Pusher>>,
     /// The agent is unhealthy once this much time has passed without an interval ending.
@@ -74,6 +76,7 @@ impl Server {
         Self {
             exposition: exposition.into(),
             history: RefCell::default(),
+            json_history: JsonHistory::default(),
             recording: recording.map(ServedRecording::new),
             pusher,
             stalled_after: STALLED_INTERVALS * interval + STALLED_MARGIN,
@@ -136,10 +139,7 @@ impl Server {
         match request.uri().path() {
             "/metrics" => self.metrics(request, peer),
             "/healthz" => self.health(),
-            cgmeter_store::ROUTE => self.history(request, History::stream),
-            cgmeter_store::JSON_ROUTE => self.history(request, |history, query| {
-                gzipped(json_history::pieces(history.replay(query)))
-            }),
+            cgmeter_store::ROUTE | cgmeter_store::JSON_ROUTE => self.history(request).await,
             cgmeter_store::EXTENT_ROUTE => self.extent().await,
             cgmeter_store::RECORDING_ROUTE => self.page(request).await,
             "/" => plain(
@@ -158,16 +158,18 @@ impl Server {
         }
     }
 
-    /// `encode` gives the part of the history that was asked for, as gzip.
-    fn history<Pieces: Iterator<Item = Bytes> + 'static>(
-        &self,
-        request: &Request<Incoming>,
-        encode: impl FnOnce(&History, HistoryQuery) -> Pieces,
-    ) -> Response<Body> {
+    /// The part of the history that was asked for, as gzip, in the format of the route.
+    async fn history(&self, request: &Request<Incoming>) -> Response<Body> {
+        const GZIP: &str = "application/gzip";
         let Ok(query) = request.uri().query().unwrap_or_default().parse::<HistoryQuery>() else {
             return plain(StatusCode::BAD_REQUEST, "expected ?since=SECONDS or ?after=NUMBER\n");
         };
-        response("application/gzip", encode(&self.history.borrow(), query))
+        if request.uri().path() == cgmeter_store::JSON_ROUTE {
+            let intervals = self.history.borrow().replay(query);
+            response(GZIP, gzipped(self.json_history.answer(intervals).await))
+        } else {
+            response(GZIP, self.history.borrow().stream(query))
+        }
     }
 
     async fn extent(&self) -> Response<Body> {

@@ -1,7 +1,10 @@
 //! What goes into a store must come out of it, directly and through an agent's server.
 
+use std::iter;
 use std::ops::ControlFlow;
 use std::path::Path;
+use std::pin::pin;
+use std::task::{Context, Waker};
 
 use anyhow::Result;
 use cgmeter_export::{Encoder, Node, Temporality};
@@ -202,6 +205,21 @@ fn the_json_history_takes_one_interval_at_a_time() {
     });
     let mut pieces = json_history::pieces(Box::new(only_the_first));
     assert!(pieces.any(|piece| piece.ends_with('\n')));
+}
+
+#[test]
+fn a_third_reader_of_the_json_history_waits_for_one_of_two_to_leave() {
+    let history = JsonHistory::default();
+    let try_to_answer = || {
+        let answer = pin!(history.answer(Box::new(iter::once(Ok(sample::interval())))));
+        answer.poll(&mut Context::from_waker(Waker::noop()))
+    };
+    let first = try_to_answer();
+    let second = try_to_answer();
+    assert!(first.is_ready() && second.is_ready());
+    assert!(try_to_answer().is_pending());
+    drop(first);
+    assert!(try_to_answer().is_ready());
 }
 
 #[test]
