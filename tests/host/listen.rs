@@ -3,8 +3,6 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::ops::Range;
-use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use cgmeter_tests::agent::{Agent, PublicCopy, cgmeter, output};
@@ -12,7 +10,7 @@ use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::free_address;
 use cgmeter_tests::host::{self, Steal};
 use cgmeter_tests::load::Process;
-use cgmeter_tests::{binary, wait_for, wait_until};
+use cgmeter_tests::{wait_for, wait_until};
 use rustix::thread::CapabilitySet;
 use serde_json::Value;
 

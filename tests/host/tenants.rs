@@ -5,10 +5,10 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Context, Result, ensure};
-use cgmeter_tests::agent::{Agent, PublicCopy, cgmeter};
+use cgmeter_tests::agent::{Agent, PublicCopy};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::Steal;
-use cgmeter_tests::{binary, wait_for, wait_until};
+use cgmeter_tests::{wait_for, wait_until};
 use rustix::process::Signal;
 use rustix::thread::CapabilitySet;
 
