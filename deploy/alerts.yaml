@@ -31,7 +31,7 @@ groups:
           summary: "{{ $labels.cgmeter_workload_name }} on {{ $labels.host_name }} waits for its CPU quota"
           description: It is throttled over a quarter as long as it runs. Raise the limit, or use fewer threads.
 
-      # A workload that only waits for its own I/O is at work.
+      # Stalls that a workload causes itself are left out: waiting for its own I/O is part of its work.
       - alert: CgmeterStalled
         expr: |
           sum by (host_name, k8s_namespace_name, cgmeter_workload_name, cgmeter_stall_resource) (
@@ -47,7 +47,7 @@ groups:
           summary: "{{ $labels.cgmeter_workload_name }} on {{ $labels.host_name }} is stalled: {{ $labels.cgmeter_stall_resource }}"
           description: It stalls over a quarter as long as it runs. `cgmeter why` names the limit or the culprit.
 
-      # The series begins with the first kill, which is therefore no increase.
+      # The series begins with the first kill, so increase() misses that one. The second line finds it.
       - alert: CgmeterOomKill
         expr: |
           increase(cgmeter_memory_oom_kills_total[10m]) > 0
@@ -81,7 +81,8 @@ groups:
           summary: cgmeter on {{ $labels.host_name }} has stopped reporting
           description: This also fires, for under an hour, when a node is taken away.
 
-      # The two reasons left out are hooks that the kernel skipped, and have no remedy.
+      # Four reasons are left out. With page_full, the usage is still in `overflow`. The others are
+      # limits of the kernel, and have no remedy.
       - alert: CgmeterDropping
         expr: |
           sum by (host_name, cgmeter_drop_reason) (

@@ -16,7 +16,7 @@ processors:
     spike_limit_percentage: 20
 
   k8s_attributes:
-    # Data that passed before the pods were known would be series of their own.
+    # Data that passed before the pods were known would lack their attributes, and make extra series.
     wait_for_metadata: true
     wait_for_metadata_timeout: 60s
     # Never `from: connection`, the default: every workload would get the agent's pod.

@@ -57,7 +57,7 @@ spec:
           readinessProbe:
             httpGet: {path: /healthz, port: metrics}
             timeoutSeconds: 5
-          # An overloaded node is when the agent is wanted most, so it is slow to be killed.
+          # The agent is needed most when its node is overloaded, so this probe is slow to kill it.
           livenessProbe:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 30
@@ -98,7 +98,7 @@ spec:
           hostPath: {path: {{ quote .Values.record.hostPath }}, type: DirectoryOrCreate}
         {{- end }}
         {{- with .Values.criSocket }}
-        # The folder, since a runtime that restarts makes a new socket.
+        # This mounts the folder, because a runtime that restarts makes a new socket.
         - name: cri
           hostPath: {path: {{ dir . | quote }}, type: Directory}
         {{- end }}
