@@ -70,7 +70,8 @@ async fn read_side(
     let read = read.await?;
     ensure!(
         side.is_long_enough(),
-        "{} has fewer than {} intervals from {}, which cannot show the usual variation",
+        "{} has fewer than {} intervals from {}, which cannot show the usual variation; give each \
+         side a longer period",
         past.location,
         Side::LEAST_INTERVALS,
         times::period(period)
