@@ -1,13 +1,14 @@
 //! What stays exact, and what stays right, while nearly every switch takes the short path.
 
-use std::fs;
+use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::agent::{Agent, Rows, cgmeter};
 use crate::cgroup::Cgroup;
-use crate::load::Process;
+use crate::load::{Process, pin};
 use crate::receiver::{Protocol, Receiver};
 use crate::{close, close_or_above, close_or_off, host, wait_for, wait_until};
 
@@ -39,6 +40,15 @@ impl Storm {
         self.load.freeze()?;
         kill_process(Pid::from_raw(self.peer_pid).context("no peer")?, Signal::STOP)?;
         wait_until("the peer to stop", || Ok(self.of_peer("stat")?.contains(") T ")))
+    }
+
+    /// Moves the peer from a thread on the storm's CPU, so that the peer cannot be running just then.
+    fn move_peer_between_runs(&self, to: &Cgroup) -> Result<()> {
+        let move_peer = || {
+            pin(None, host::last_cpu()?)?;
+            to.write("cgroup.procs", self.peer_pid)
+        };
+        thread::scope(|scope| scope.spawn(move_peer).join()).expect("the move does not panic")
     }
 
     fn of_peer(&self, file: &str) -> Result<String> {
@@ -136,36 +146,39 @@ pub fn long_waits_in_a_storm() -> Result<()> {
 }
 
 /// What was skipped belongs to the cgroup in which it happened, even one that is gone.
+///
+/// The peer is moved three times: between two runs, at any moment, and once it has stopped.
 pub fn moves_in_a_storm() -> Result<()> {
     let agent = Agent::stat(&format!("-e cs {TIGHT}"))?;
     let storm = Storm::start()?;
     let steal = host::Steal::start()?;
     let second = Cgroup::fresh()?;
     let third = Cgroup::fresh()?;
-    second.write("cgroup.procs", storm.peer_pid)?;
+    let fourth = Cgroup::fresh()?;
+    storm.move_peer_between_runs(&second)?;
     second.wait_for_cpu(0.3)?;
-    storm.freeze()?;
     third.write("cgroup.procs", storm.peer_pid)?;
-    let expected = [
-        (storm.cgroups[1].path.clone(), storm.cgroups[1].cpu_s()?),
-        (second.path.clone(), second.cpu_s()?),
-    ];
-    drop(second);
-    // Long enough for the agent to retire its row.
-    std::thread::sleep(std::time::Duration::from_secs(2));
+    third.wait_for_cpu(0.3)?;
+    storm.freeze()?;
+    fourth.write("cgroup.procs", storm.peer_pid)?;
+    let cgroups = [&storm.cgroups[1], &second, &third];
+    let paths = cgroups.map(|cgroup| cgroup.path.clone());
+    let [first_s, second_s, third_s] = [cgroups[0].cpu_s()?, second.cpu_s()?, third.cpu_s()?];
+    drop((second, third));
+    // Long enough for the agent to retire their rows.
+    thread::sleep(Duration::from_secs(2));
     let rows = agent.stop()?.rows()?;
     drop(storm);
-    for (path, cpu_s) in expected {
-        close_or_above(
-            &format!("{path} cpu_s"),
-            rows.of(&path).cpu_s(),
-            cpu_s,
-            1.0,
-            steal.reported_s()?,
-        )?;
-    }
-    let strays_s = [rows.of(&third.path).cpu_s(), rows.of_kind("unattributed").cpu_s()];
-    ensure!(strays_s == [0.0; 2], "{strays_s:?} s went to the third cgroup, and to none");
+
+    let ours_s = paths.map(|path| rows.of(&path).cpu_s());
+    close("the first cgroup's cpu_s", ours_s[0], first_s, 0.01)?;
+    close("the next two together", ours_s[1] + ours_s[2], second_s + third_s, 0.01)?;
+    // A run that spans a move is charged to the old cgroup, and `cpu.stat` gives the new one the
+    // time since the last tick. An emulator can make such a run last milliseconds, and report no steal.
+    let spanning_run_s = host::TICK_S + steal.reported_s()?;
+    close_or_above("the second cgroup's cpu_s", ours_s[1], second_s, 0.01, spanning_run_s)?;
+    let strays_s = [rows.of(&fourth.path).cpu_s(), rows.of_kind("unattributed").cpu_s()];
+    ensure!(strays_s == [0.0; 2], "{strays_s:?} s went to the last cgroup, and to none");
     Ok(())
 }
 
