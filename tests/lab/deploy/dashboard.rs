@@ -32,7 +32,7 @@ const GUEST_LOOP: [&str; 3] = ["guest", ".*", "loop"];
 
 pub fn promtool_passes_the_configuration_and_the_alerts_fire_as_meant() -> Result<()> {
     stdout(tool("promtool", "check config")?.arg(source("deploy/prometheus.yaml")))?;
-    stdout(tool("promtool", "test rules")?.arg(source("tests/e2e/deploy/alerts.yaml")))?;
+    stdout(tool("promtool", "test rules")?.arg(source("tests/lab/deploy/alerts.yaml")))?;
     Ok(())
 }
 
