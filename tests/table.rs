@@ -273,6 +273,11 @@ fn lab() -> Vec<Test> {
             &["known_usage_on_v1"],
         ),
         Test::guest(
+            "loop_and_multipath_disks_count_once_and_are_named",
+            Guest { has_multipath_disk: true, ..Guest::new("amd64-6.1-devices", 2) },
+            &["stacked_disks", "neighbour_on_a_multipath_disk"],
+        ),
+        Test::guest(
             "disks_memory_and_interrupts_on_linux_6_1",
             Guest { programs: REDIS_AND_FIO, ..with_disks("amd64-6.1-devices") },
             &[

@@ -2,14 +2,15 @@
 //!
 //! A request is known by its first bio, which either had the request made for it or was
 //! merged in front. Only the devices at the bottom of a stack have requests, so I/O
-//! through device mapper or md is seen once. Flushes are charged as they were asked for,
-//! before the kernel merges them into the device's own.
+//! through device mapper or md is seen once. A loop device has them too, and is left out of the
+//! totals. Flushes are charged as they were asked for, before the kernel merges them into the
+//! device's own.
 
 use aya_ebpf::macros::{btf_tracepoint, map};
 use aya_ebpf::maps::LruHashMap;
 use aya_ebpf::programs::BtfTracePointContext;
 use cgmeter_abi::CgroupId;
-use cgmeter_abi::profile::BlockOffsets;
+use cgmeter_abi::profile::{BlockOffsets, LOOP_MAJOR, MINOR_BITS};
 use cgmeter_abi::stalls::SumKey;
 
 use crate::config::load;
@@ -59,6 +60,9 @@ pub fn block_rq_complete(ctx: BtfTracePointContext) {
         complete_in_look(bio, request.field(&OFFSETS.request_data_len));
         return;
     }
+    if is_for_a_loop_device(bio) {
+        return;
+    }
     let key = bio.0 as u64;
     let flags = bio.field::<u32>(&OFFSETS.bio_opf);
     let operation = flags & REQ_OP_MASK;
@@ -88,6 +92,9 @@ pub fn block_rq_complete(ctx: BtfTracePointContext) {
 
 #[inline(always)]
 fn start(bio: Object) {
+    if !is_look() && is_for_a_loop_device(bio) {
+        return;
+    }
     let cgroup = owner_of(bio);
     if !is_look() {
         // This can allocate, so it is done here and not at completion, which runs in an interrupt.
@@ -109,16 +116,26 @@ fn complete_in_look(bio: Object, bytes: u32) {
     let _ = STARTED.remove(bio.0 as u64);
     // An older entry was left behind by an earlier look.
     if mono_ns >= look::since_mono_ns() {
-        let whole_disk =
-            bio.follow(&OFFSETS.bio_bdev).follow(&OFFSETS.bdev_disk).follow(&OFFSETS.disk_part0);
-        let key = SumKey {
-            detail: whole_disk.field(&OFFSETS.bdev_dev),
-            ..SumKey::new(cgroup, SumKey::REQUESTS)
-        };
+        let key = SumKey { detail: disk_of(bio), ..SumKey::new(cgroup, SumKey::REQUESTS) };
         sums::add_detail(&key, weight * now_mono_ns().saturating_sub(mono_ns), weight);
         let key = SumKey { kind: SumKey::REQUEST_BYTES, ..key };
         sums::add_detail(&key, weight * u64::from(bytes), 0);
     }
+}
+
+/// The `dev_t` of the whole disk that a bio is for. It is not read from `bd_dev`, which before Linux
+/// 6.1 can be zero for every path to an NVMe disk.
+#[inline(always)]
+fn disk_of(bio: Object) -> u32 {
+    let disk = bio.follow(&OFFSETS.bio_bdev).follow(&OFFSETS.bdev_disk);
+    let major: u32 = disk.field(&OFFSETS.disk_major);
+    let minor: u32 = disk.field(&OFFSETS.disk_first_minor);
+    (major << MINOR_BITS) | minor
+}
+
+#[inline(always)]
+fn is_for_a_loop_device(bio: Object) -> bool {
+    disk_of(bio) >> MINOR_BITS == LOOP_MAJOR
 }
 
 /// Whether these programs were loaded for a closer look, and not for the per-cgroup totals.

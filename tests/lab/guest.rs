@@ -44,6 +44,8 @@ pub struct Guest {
     pub has_slow_disk: bool,
     /// Where that disk is kept, if it is to outlast the guest.
     pub kept_disk: Option<PathBuf>,
+    /// Whether the guest has a throttled NVMe disk with two paths to it.
+    pub has_multipath_disk: bool,
 }
 
 impl Guest {
@@ -116,6 +118,9 @@ impl Guest {
         if self.has_slow_disk {
             let temporary_disk = dir.join("ext4");
             attach_slow_disk(&mut command, self.kept_disk.as_ref().unwrap_or(&temporary_disk))?;
+        }
+        if self.has_multipath_disk {
+            attach_multipath_disk(&mut command);
         }
         Ok(command)
     }
@@ -193,6 +198,18 @@ fn attach_slow_disk(qemu: &mut Command, image: &Path) -> Result<()> {
     qemu.args(["-blockdev", &format!("driver=throttle,throttle-group=slow,{file},node-name=vdc")]);
     qemu.args(["-device", "virtio-blk-pci,drive=vdc"]);
     Ok(())
+}
+
+/// The disk keeps nothing, serves 300 requests a second, and is reached through two controllers.
+fn attach_multipath_disk(qemu: &mut Command) {
+    let disk = "driver=throttle,throttle-group=nvme,file.driver=null-co,file.read-zeroes=on";
+    qemu.args(["-object", "throttle-group,id=nvme,x-iops-total=300"]);
+    qemu.args(["-blockdev", &format!("{disk},node-name=namespace")]);
+    qemu.args(["-device", "nvme-subsys,id=subsystem"]);
+    for _ in 0..2 {
+        qemu.args(["-device", "nvme,serial=cgmeter,subsys=subsystem"]);
+    }
+    qemu.args(["-device", "nvme-ns,drive=namespace,shared=on"]);
 }
 
 /// Copies a program and its shared libraries to the same paths below `root`.

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::{SocketAddr, TcpListener};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
@@ -129,4 +129,10 @@ pub fn count_cgroups() -> Result<usize> {
 pub fn count_threads() -> Result<usize> {
     let loadavg = fs::read_to_string("/proc/loadavg")?;
     Ok(loadavg.split([' ', '/']).nth(4).context("a short loadavg")?.parse()?)
+}
+
+/// The name of a guest's NVMe disk. It is numbered after whichever of its controllers came up first.
+pub fn multipath_disk() -> Result<&'static str> {
+    let exists = |name: &&str| Path::new("/dev").join(name).exists();
+    ["nvme0n1", "nvme1n1"].into_iter().find(exists).context("there is no NVMe disk")
 }

@@ -30,7 +30,7 @@ const KERNELS: [(&str, &str, &str); 14] = [
 
 /// The devices' drivers, in the order of loading. Each kernel has some of them built in.
 const MODULES: &str = "virtio_ring virtio virtio_pci_modern_dev virtio_pci_legacy_dev virtio_pci \
-    virtio_blk virtio_balloon failover net_failover virtio_net veth";
+    virtio_blk virtio_balloon failover net_failover virtio_net veth loop";
 
 /// Returns a folder that holds the guest's kernel as `image`. For a guest with devices it also
 /// holds `modules`, whose files sort by name in the order of loading.
@@ -38,16 +38,23 @@ pub fn unpacked(sh: &Shell, guest: &str) -> Result<PathBuf> {
     let known = KERNELS.into_iter().find(|(name, ..)| *name == guest);
     let (_, suite, metapackage) = known.context("the lab has no such kernel")?;
     let arch = guest.split('-').next().unwrap_or_default();
-    cache::entry(&format!("kernel-{guest}"), |dir| {
+    let has_devices = guest.ends_with("-devices");
+    let modules = Vec::from_iter(MODULES.split(' ').filter(|_| has_devices));
+    // A folder that was filled when there were fewer modules must not be taken for this one.
+    let name = match modules.len() {
+        0 => format!("kernel-{guest}"),
+        count => format!("kernel-{guest}-{count}-modules"),
+    };
+    cache::entry(&name, |dir| {
         let archive = Archive::open(sh, suite, arch)?;
         let files = sh.create_temp_dir()?;
         let image = archive.unpack_kernel(sh, metapackage, files.path())?;
         sh.copy_file(image, dir.join("image"))?;
-        if !guest.ends_with("-devices") {
+        if !has_devices {
             return Ok(());
         }
         debian::install(sh, &["xz-utils"])?;
-        for (order, module) in MODULES.split(' ').enumerate() {
+        for (order, module) in modules.iter().enumerate() {
             if let Some(file) = find(sh, files.path(), &format!("{module}.ko*"))? {
                 // With these flags, a file that is not compressed is copied.
                 let code = cmd!(sh, "xz --decompress --stdout --force {file}").output()?.stdout;

@@ -55,6 +55,15 @@ pub fn known_usage_on_v1() -> Result<()> {
     workloads.run(&[reads, flushes, faults, resident])
 }
 
+/// Each of these workloads' requests passes through two devices.
+pub fn stacked_disks() -> Result<()> {
+    let top = Cgroup::controlled("io")?;
+    host::reconfigure("/sys/fs/cgroup/cgroup.subtree_control", "+memory")?;
+    top.write("cgroup.subtree_control", "+memory +io")?;
+    let work = [loop_device, multipath];
+    Workloads { processes: vec![], cgroups: vec![], top, twins: vec![] }.run(&work)
+}
+
 pub fn delays_are_off() -> Result<()> {
     let report = output(&mut cgmeter("doctor --preset vm-profile"))?.succeeded()?.stdout;
     let says =
@@ -309,6 +318,42 @@ fn writeback(workloads: &mut Workloads) -> Result<Check> {
         println!("writeback BlkW(ns): {ms:.1} ms, within {bounds:?}");
         ensure!(bounds.contains(&ms), "writeback took {ms} ms");
         Ok(())
+    }))
+}
+
+/// It reads, since the loop device would leave writes in its backing file's page cache.
+fn loop_device(workloads: &mut Workloads) -> Result<Check> {
+    // A read ahead can complete while the hook handles the loop device's request. The kernel then skips
+    // the hook, which is rare unless the CPU is emulated.
+    shell("blockdev --setra 0 /dev/vdb && losetup /dev/loop0 /dev/vdb")?;
+    let by_files = workloads.cgroup("loop")?;
+    // With a workload inside it, its requests are BPF's count.
+    let by_programs = workloads.cgroup("loop-parent")?;
+    workloads.cgroup("loop-parent/child")?;
+    let mut read_bytes = Vec::new();
+    for path in [by_files, by_programs] {
+        host::reconfigure("/proc/sys/vm/drop_caches", "1")?;
+        let before = Disk::now("vdb")?;
+        workloads.finish(&path, "read-disk /dev/loop0 256")?;
+        read_bytes.push((path, before.gains("vdb")?[Disk::READ_SECTORS] * SECTOR_BYTES));
+    }
+    shell("losetup -d /dev/loop0")?;
+    Ok(Box::new(move |profile| {
+        for (path, read_bytes) in read_bytes {
+            ensure!(read_bytes >= bytes(256), "the disk read only {read_bytes} bytes");
+            profile.of(&path)?.agrees("BlkR(bytes)", read_bytes)?;
+        }
+        Ok(())
+    }))
+}
+
+fn multipath(workloads: &mut Workloads) -> Result<Check> {
+    let path = workloads.cgroup("multipath")?;
+    workloads.finish(&path, &format!("read-disk /dev/{} 40", host::multipath_disk()?))?;
+    Ok(Box::new(move |profile| {
+        let rows = profile.of(&path)?;
+        rows.agrees("BlkR(reqs)", 40.0)?;
+        rows.agrees("BlkR(bytes)", bytes(40))
     }))
 }
 

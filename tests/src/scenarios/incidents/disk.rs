@@ -43,6 +43,18 @@ pub fn redis_beside_fio() -> Result<()> {
     shell("umount /mnt")
 }
 
+/// Requests take the two paths in turn, and the kernel has a hidden disk for each.
+pub fn neighbour_on_a_multipath_disk() -> Result<()> {
+    let disk = host::multipath_disk()?;
+    host::reconfigure(&format!("/sys/block/{disk}/device/iopolicy"), "round-robin")?;
+    let reader = Cgroup::fresh()?;
+    let scanner = Cgroup::fresh()?;
+    let _reader = run(&reader, &format!("seek /dev/{disk}"))?;
+    let _scanner = run(&scanner, &format!("seek /dev/{disk} --threads 16"))?;
+    let answer = why(&reader)?.is("disk", Some(&scanner))?;
+    answer.says("/summary", &format!("the disk {disk}"))
+}
+
 pub fn own_io_limit() -> Result<()> {
     let reader = Cgroup::controlled("io")?;
     let _load = run(&reader, "seek /dev/vdc")?;

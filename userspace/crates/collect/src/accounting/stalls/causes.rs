@@ -69,10 +69,9 @@ impl Causes {
         key: &Key,
         (observed, looked_ns): (&Observed, u64),
         circumstances: Circumstances,
-        disk_name: impl Fn(u32) -> String,
     ) -> Self {
         let mut findings = Findings::default();
-        let disk = blame_disk(key, observed, looked_ns, &circumstances, disk_name, &mut findings);
+        let disk = blame_disk(key, observed, looked_ns, &circumstances, &mut findings);
         let memory = vec![(blame_memory(key, &circumstances, &mut findings), 1.0)];
         let kernel = vec![(Party::Cause(Field::KernelUnknownNs), 1.0)];
         let refaults = circumstances.refault_share;
@@ -214,7 +213,6 @@ fn blame_disk(
     observed: &Observed,
     looked_ns: u64,
     circumstances: &Circumstances,
-    disk_name: impl Fn(u32) -> String,
     findings: &mut Findings,
 ) -> Shares {
     let whole = |field| vec![(Party::Cause(field), 1.0)];
@@ -245,7 +243,7 @@ fn blame_disk(
     let is_crowded = others_in_flight >= BUSY_DISK.max(DISK_RIVALRY * own_in_flight);
     let (is_used, unowned_in_flight) = (is_waited_for(&own, users), in_flight(&unowned(users)));
     if is_used || (limit.is_none() && (is_crowded || unowned_in_flight >= JOURNAL_QUEUE)) {
-        let (name, request_ns) = (disk_name(*device), own.ns.checked_div(own.count));
+        let (name, request_ns) = (device.clone(), own.ns.checked_div(own.count));
         findings.disk =
             Some(DiskLoad { name, own_in_flight, others_in_flight, unowned_in_flight, request_ns });
     }

@@ -48,8 +48,8 @@ const ASYNC_IO_FUNCTIONS: [&str; 2] = ["io_getevents", "io_cqring_wait"];
 pub struct Observed {
     /// The workloads that the keys below stand for. `Unattributed` and `Overflow` have none.
     pub workloads: HashMap<Key, Arc<PendingWorkload>>,
-    /// By the disk's `dev_t`.
-    pub disks: BTreeMap<u32, HashMap<Key, Requests>>,
+    /// By the disk's name.
+    pub disks: BTreeMap<String, HashMap<Key, Requests>>,
     /// How often each workload was found with each stack, in a stall of the kind `kernel`.
     pub stacks: HashMap<Key, BTreeMap<Vec<String>, u64>>,
     pub softirqs: Softirqs,

@@ -20,7 +20,7 @@ fn on_a_disk(users: &[(&str, f64)]) -> Observed {
     for &(path, in_flight) in users {
         let requests = Requests { ns: (in_flight * 1e9) as u64, count: 100, bytes: 0 };
         let user = if path.is_empty() { Key::Unattributed } else { key(path) };
-        observed.disks.entry(8).or_default().insert(user, requests);
+        observed.disks.entry("sda".to_owned()).or_default().insert(user, requests);
         observed
             .workloads
             .extend((!path.is_empty()).then(|| (key(path), PendingWorkload::of(path))));
@@ -29,7 +29,7 @@ fn on_a_disk(users: &[(&str, f64)]) -> Observed {
 }
 
 fn causes(observed: &Observed, circumstances: Circumstances) -> Causes {
-    Causes::of(&key("/db"), (observed, SECOND), circumstances, |_| "sda".to_owned())
+    Causes::of(&key("/db"), (observed, SECOND), circumstances)
 }
 
 fn label(blamed: Blamed<'_>) -> String {

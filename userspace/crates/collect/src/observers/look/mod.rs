@@ -82,6 +82,8 @@ struct Window {
     sampled_all_mono_ns: u64,
     /// For each process that waits for a file lock, the one that holds it. It is read on first need.
     lock_holders: Option<HashMap<u32, u32>>,
+    /// By the kernel's `dev_t`, which another disk may have by the next look.
+    disk_names: HashMap<u32, String>,
 }
 
 /// What the last look that ended saw of softirqs.
@@ -160,7 +162,7 @@ impl Look {
 
     /// Takes in one of the kernel's sums, if a look is in progress. [`SumKey`] says what each kind holds.
     pub fn observe(&mut self, tree: &Tree, sum: SumKey, amounts @ [amount, count]: [u64; 2]) {
-        let Some(Window { observed, .. }) = &mut self.current else { return };
+        let Some(Window { observed, disk_names, .. }) = &mut self.current else { return };
         let key = match tree.get(sum.cgroup) {
             Some(cgroup) if cgroup.included => {
                 observed.workloads.entry(cgroup.key()).or_insert_with(|| cgroup.pending.clone());
@@ -192,8 +194,10 @@ impl Look {
                 }
             }
             SumKey::REQUESTS | SumKey::REQUEST_BYTES => {
+                let disk =
+                    disk_names.entry(sum.detail).or_insert_with(|| self.disks.name(sum.detail));
                 let requests =
-                    observed.disks.entry(sum.detail).or_default().entry(key).or_default();
+                    observed.disks.entry(disk.clone()).or_default().entry(key).or_default();
                 if sum.kind == SumKey::REQUESTS {
                     requests.ns += amount;
                 } else {
@@ -229,8 +233,7 @@ impl Look {
             } else {
                 survey.circumstances(&key, episodes)
             };
-            let disk_name = |device| self.disks.name(device);
-            let causes = Causes::of(&key, (&window.observed, looked_ns), circumstances, disk_name);
+            let causes = Causes::of(&key, (&window.observed, looked_ns), circumstances);
             episodes.explain(key, causes, now_ns, looked_ns);
         }
     }
