@@ -5,7 +5,7 @@
 
 use crate::host::{
     churn, commands, connections, containers, delivery, events, faults, listen, otlp, profile,
-    recording, request_size, tenants,
+    recording, request_size, tenants, zones,
 };
 use crate::lab::deploy::{chart, dashboard, fleet, gateway, kubelet, package};
 use crate::lab::guest::Guest;
@@ -59,6 +59,7 @@ fn host() -> Vec<Test> {
         Test::function(profile::resctrl_groups_are_read_and_ours_are_made_and_removed).side_by_side(),
         Test::function(profile::options_that_would_do_nothing_are_refused).side_by_side(),
         Test::function(recording::what_is_no_recording_is_refused).side_by_side(),
+        Test::function(zones::they_need_no_zone_files_and_a_misspelt_one_is_not_taken_for_utc).side_by_side(),
         Test::function(containers::logs_are_found_through_links_below_the_host_root_and_missed_aloud).side_by_side(),
         // Figures, through each command and output.
         Test::function(churn::a_minimum_lifetime_folds_brief_cgroups_into_their_parent),

@@ -14,3 +14,4 @@ pub mod profile;
 pub mod recording;
 pub mod request_size;
 pub mod tenants;
+pub mod zones;

@@ -13,11 +13,11 @@ pub struct TopArgs {
     pub interval: Duration,
 
     /// How much history to start the sparklines with; a time of day is as for --at [default: 2m]
-    #[arg(long, value_name = "TIME", value_parser = times::time)]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, value_parser = times::time)]
     pub since: Option<TimeArg>,
 
     /// Start at this time: `10m` (ago), `03:00`, `2026-12-25 03:00` or RFC 3339
-    #[arg(long, value_name = "TIME", value_parser = times::time)]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, value_parser = times::time)]
     pub at: Option<TimeArg>,
 
     #[command(flatten)]

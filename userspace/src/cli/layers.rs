@@ -198,6 +198,7 @@ fn scalar(value: Value) -> Result<String> {
         Value::Integer(number) => Ok(number.to_string()),
         Value::Float(number) => Ok(number.to_string()),
         Value::Boolean(truth) => Ok(truth.to_string()),
+        Value::Datetime(time) => Ok(time.to_string()),
         other => bail!("expected a string, a number or a list of them, not a {}", other.type_str()),
     }
 }

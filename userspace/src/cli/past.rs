@@ -34,15 +34,15 @@ pub struct FromArgs {
 #[derive(Args)]
 pub struct PeriodArgs {
     /// The start: `10m` (ago), `03:00`, `2026-12-25 03:00` or RFC 3339, in local time unless a zone is given
-    #[arg(long, value_name = "TIME", value_parser = times::time)]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, value_parser = times::time)]
     pub since: Option<TimeArg>,
 
     /// The end
-    #[arg(long, value_name = "TIME", value_parser = times::time)]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, value_parser = times::time)]
     pub until: Option<TimeArg>,
 
     /// The middle of a stretch of --duration
-    #[arg(long, value_name = "TIME", value_parser = times::time, conflicts_with_all = ["since", "until"])]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, value_parser = times::time, conflicts_with_all = ["since", "until"])]
     pub at: Option<TimeArg>,
 }
 
@@ -73,7 +73,7 @@ pub struct DiffArgs {
     pub source: FromArgs,
 
     /// The time of the change: `10m` (ago), `03:00`, `2026-12-25 03:00` or RFC 3339
-    #[arg(long, value_name = "TIME", value_parser = times::time, required_unless_present = "against")]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, value_parser = times::time, required_unless_present = "against")]
     pub at: Option<TimeArg>,
 
     /// How long before and after it to compare [default: 10m, or with no --at all of each source]

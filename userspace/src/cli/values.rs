@@ -21,9 +21,17 @@ const MIN_REQUEST_BYTES: u64 = 1000;
 const MIN_RECORDING_BYTES: u64 = 1_000_000;
 
 pub fn duration(text: &str) -> Result<Duration> {
-    let parsed = humantime::parse_duration(text.trim());
+    // humantime skips spaces within a number, and would read `1 30m` as 130 minutes.
+    let is_numeric = |character: char| character.is_ascii_digit() || character == '.';
+    let words: Vec<_> = text.split_whitespace().collect();
+    let has_split_number = words
+        .windows(2)
+        .any(|pair| pair[0].ends_with(is_numeric) && pair[1].starts_with(is_numeric));
+    let parsed = humantime::parse_duration(text.trim()).ok().filter(|_| !has_split_number);
     let duration =
-        parsed.map_err(|_| anyhow!("`{text}` is not a duration such as `500ms` or `10s`"))?;
+        parsed.with_context(|| format!("`{text}` is not a duration such as `500ms` or `10s`"))?;
+    // No other unit has a capital.
+    ensure!(!text.contains('M'), "`{text}` could mean minutes or months; write `m` or `months`");
     ensure!(duration <= YEAR, "`{text}` is longer than a year");
     Ok(duration)
 }

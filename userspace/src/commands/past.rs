@@ -109,9 +109,8 @@ impl Past {
         }
         let since = args.since.as_ref().map(|since| self.time(since)).transpose()?;
         let until = match (&args.until, since) {
-            // A time of day in `--until` means its first occurrence after `--since`.
-            (Some(until @ TimeArg::OfDay(..)), Some(since)) => {
-                Some(until.resolve(0, since + DAY_NS - 1).map_err(BadSettings)?)
+            (Some(TimeArg::OfDay(until)), Some(since)) => {
+                Some(until.first_from(since).map_err(BadSettings)?)
             }
             (until, _) => until.as_ref().map(|until| self.time(until)).transpose()?,
         };

@@ -48,6 +48,8 @@ pub async fn top(args: &TopArgs) -> Result<ExitCode> {
             anyhow!("`top` needs a terminal; for a file or a pipe, use `stat --interval 2s`");
         return Err(BadSettings(advice).into());
     }
+    // A warning about the zone must come while there is still a log.
+    crate::view::times::local_zone();
     // A log line would tear the screen. The intervals carry what the warnings would say.
     log::set_max_level(log::LevelFilter::Off);
     let (backfill, start) = match (&args.at, &args.since) {

@@ -1,12 +1,68 @@
 //! Times for people: in the local zone, which is always named.
 
-use cgmeter_model::Period;
-use jiff::tz::TimeZone;
-use jiff::{Timestamp, ZonedDateTime};
+use std::env;
+use std::path::Path;
+use std::sync::LazyLock;
 
-/// The zone of `TZ` or `/etc/localtime`, or else UTC.
+use anyhow::{Context, Result, ensure};
+use cgmeter_model::Period;
+use jiff::tz::{Offset, TimeZone, TimeZoneDatabase};
+use jiff::{Timestamp, ZonedDateTime};
+use log::warn;
+
+/// The file that gives the local zone if `TZ` is not set.
+const LOCALTIME: &str = "/etc/localtime";
+
+/// The zone to show times in. If the local one is set wrongly, that is UTC, with one warning.
 pub fn local_zone() -> TimeZone {
-    if cfg!(test) { TimeZone::UTC } else { TimeZone::try_system().unwrap_or(TimeZone::UTC) }
+    static ZONE: LazyLock<TimeZone> = LazyLock::new(|| {
+        try_local_zone().unwrap_or_else(|err| {
+            warn!("{err}; times are shown in UTC");
+            TimeZone::UTC
+        })
+    });
+    ZONE.clone()
+}
+
+/// The zone of `TZ`, or else of `/etc/localtime`. With neither it is UTC.
+pub fn try_local_zone() -> Result<TimeZone> {
+    if cfg!(test) {
+        return Ok(TimeZone::UTC);
+    }
+    let system = TimeZone::try_system().ok();
+    let Some(name) = env::var_os("TZ") else {
+        let is_unset = Path::new(LOCALTIME).symlink_metadata().is_err();
+        let zone = system.or(is_unset.then_some(TimeZone::UTC));
+        return zone
+            .with_context(|| format!("{LOCALTIME} cannot be read as a zone, and TZ is not set"));
+    };
+    let name = name.to_string_lossy();
+    let zone = system.or_else(|| named_zone(name.trim_start_matches(':')));
+    let zone = zone
+        .with_context(|| format!("TZ is `{name}`, which is not a zone such as `Europe/Paris`"))?;
+    // POSIX counts offsets westward, and takes what precedes one for the zone's name.
+    let info = zone.to_offset_info(Timestamp::now());
+    let poses_as_utc = is_name_of_utc(info.abbreviation()) && info.offset().seconds() != 0;
+    ensure!(
+        !poses_as_utc,
+        "TZ is `{name}`, which POSIX reads as {}; name a zone such as `Europe/Paris`",
+        offset(info.offset())
+    );
+    Ok(zone)
+}
+
+/// A zone such as `Europe/Paris`, from the system's files or else from the copy in the binary.
+pub fn named_zone(name: &str) -> Option<TimeZone> {
+    TimeZone::get(name).or_else(|_| TimeZoneDatabase::bundled().get(name)).ok()
+}
+
+pub fn is_name_of_utc(name: &str) -> bool {
+    ["Z", "UTC", "GMT"].iter().any(|utc| utc.eq_ignore_ascii_case(name))
+}
+
+/// Formats an offset as in `+01:00`.
+pub fn offset(offset: Offset) -> String {
+    Timestamp::UNIX_EPOCH.to_zoned_datetime(TimeZone::fixed(offset)).strftime("%:z").to_string()
 }
 
 pub fn local(unix_ns: u64) -> ZonedDateTime {
