@@ -153,6 +153,7 @@ async fn search(args: &WhyArgs, past: &Past) -> Result<Answer> {
     }
     for diagnosis in &mut answer.diagnoses {
         diagnosis.episodes.clone_from(&found.episodes);
+        diagnosis.other_matches.clone_from(&found.other_matches);
     }
     let notes = answer.coverage.notes.into_iter().chain(dropped_note).collect();
     Ok(Answer { coverage: Coverage { notes, ..coverage }, read: Some(read), ..answer })
@@ -177,7 +178,7 @@ async fn measure(
     // Workloads that neither run nor wait are in no interval, but the user may ask about them too.
     let subjects = collector.pending_workloads()?;
     let named = |now_ns| subjects.iter().filter_map(move |it| it.workload(now_ns));
-    diagnoser.add_workloads(named(mono_ns()));
+    diagnoser.add_workloads(named(mono_ns()), past::now_unix_ns());
     diagnoser.check_unambiguous(MatchQuality::IdOrProcess)?;
     collector.focus_on(diagnoser.subjects());
     let schedule = Schedule { interval: Some(interval), duration: Some(args.duration) };
@@ -199,7 +200,7 @@ async fn measure(
                 diagnoser.add_interval(interval);
                 // If every name has been looked up and none matches, measuring on cannot help.
                 if diagnoser.check_found().is_err() && named(mono_ns()).count() == subjects.len() {
-                    diagnoser.add_workloads(named(mono_ns()));
+                    diagnoser.add_workloads(named(mono_ns()), past::now_unix_ns());
                     if diagnoser.check_found().is_err() {
                         store.stop();
                     }
@@ -209,6 +210,6 @@ async fn measure(
     }
     drop(bar);
     store.finish()?;
-    diagnoser.add_workloads(named(u64::MAX));
+    diagnoser.add_workloads(named(u64::MAX), past::now_unix_ns());
     Ok(())
 }

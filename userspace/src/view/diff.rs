@@ -89,7 +89,7 @@ impl DiffReport {
     /// A stable name that is only a path is replaced by the workload's usual title.
     fn title(&self, stable_name: &str) -> String {
         match self.comparison.workloads.get(stable_name) {
-            Some(workload) if stable_name.starts_with('/') => self.namesakes.title(workload),
+            Some(workload) if stable_name == workload.id() => self.namesakes.title(workload),
             _ => stable_name.to_owned(),
         }
     }

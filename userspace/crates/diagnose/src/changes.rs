@@ -182,9 +182,9 @@ impl Side {
             .as_ref()
             .filter(|it| details.processes.iter().any(|process| process.is_called(&it.text)))
         {
-            group.quality = group
-                .quality
-                .max(query.try_on(workload, true, &details.processes).map(|it| it.quality));
+            group.quality = group.quality.max(
+                query.try_on(workload, true, &details.processes, self.period).map(|it| it.quality),
+            );
         }
         for (figure, (above, below)) in amounts {
             let sums = &mut group.sums.entry(figure).or_default()[at];
@@ -200,7 +200,7 @@ impl Side {
         if let Some(name) = self.names.get(workload) {
             return name.clone();
         }
-        let name = Arc::<str>::from(stable_name::of(workload));
+        let name = Arc::<str>::from(stable_name::of(workload, self.period));
         let group = self.workloads.entry(name.clone()).or_insert_with(|| {
             let (instances, quality, sums, waits) = Default::default();
             Group { instances, quality, sums, waits }
@@ -208,7 +208,8 @@ impl Side {
         group.instances.insert(workload.id(), workload.clone());
         let by_name =
             self.query.as_ref().filter(|query| query.text == *name).map(|_| MatchQuality::Name);
-        let found = self.query.as_ref().and_then(|query| query.try_on(workload, true, &[]));
+        let found =
+            self.query.as_ref().and_then(|query| query.try_on(workload, true, &[], self.period));
         group.quality =
             group.quality.max(by_name).max(found.map(|Candidate { quality, .. }| quality));
         self.names.insert(workload.clone(), name.clone());

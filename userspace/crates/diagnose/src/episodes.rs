@@ -68,6 +68,8 @@ pub struct Onset {
 /// What a search for one workload has come to.
 pub struct Found {
     pub subject: Candidate,
+    /// The titles of the others that the query means, which fared no worse.
+    pub other_matches: Vec<String>,
     pub worst: Period,
     /// It tells that window from another, if the clock was set back.
     pub clock: WallClock,
@@ -184,14 +186,13 @@ impl EpisodeFinder {
         let (best, mut subjects) =
             (self.subjects.iter().map(|it| it.candidate.quality).max(), self.subjects);
         subjects.retain(|it| Some(it.candidate.quality) == best);
-        if BTreeSet::from_iter(subjects.iter().map(|it| it.candidate.stable_name())).len() > 1 {
+        if !Candidate::are_one_family(subjects.iter().map(|subject| &subject.candidate)) {
             let candidates = subjects.into_iter().map(|it| it.candidate).collect();
             return Err(NoDiagnosis::Ambiguous { query, candidates });
         }
         let episodes =
             worst_first(subjects.iter_mut().flat_map(|it| it.episodes.drain(..)).collect());
-        let Some(Subject { candidate, worst, .. }) =
-            subjects.into_iter().max_by_key(|it| it.worst.rank)
+        let Some(Subject { candidate, worst, .. }) = subjects.iter().max_by_key(|it| it.worst.rank)
         else {
             return Err(NoDiagnosis::NotFound {
                 query,
@@ -200,7 +201,8 @@ impl EpisodeFinder {
             });
         };
         Ok(Found {
-            subject: candidate,
+            subject: candidate.clone(),
+            other_matches: candidate.other_titles(subjects.iter().map(|other| &other.candidate)),
             worst: worst.period,
             clock: worst.clock,
             reported_unix_ns: worst.reported_unix_ns,
@@ -214,7 +216,7 @@ impl EpisodeFinder {
         };
         self.forget_the_mildest();
         let rows = window.iter().flat_map(|interval| &interval.rows);
-        let due = BTreeSet::from_iter(rows.filter_map(|row| self.subject_of(row)));
+        let due = BTreeSet::from_iter(rows.filter_map(|row| self.subject_of(row, period)));
         let (calm_ns, mut onset_ns) = (CALM_WINDOWS * period.ns().max(self.window_ns), None);
         for at in due {
             let subject = &mut self.subjects[at];
@@ -258,7 +260,11 @@ impl EpisodeFinder {
         }
     }
 
-    fn subject_of(&mut self, row @ Row { workload, details, .. }: &Row) -> Option<usize> {
+    fn subject_of(
+        &mut self,
+        row @ Row { workload, details, .. }: &Row,
+        seen: Period,
+    ) -> Option<usize> {
         let (is_wanted, is_usual) = match &self.query {
             None => (super::is_troubled(row), true),
             Some(query) => {
@@ -274,7 +280,7 @@ impl EpisodeFinder {
         }
         let candidate = match &self.query {
             None => Some(Candidate::of(workload)),
-            Some(query) => query.try_on(workload, super::has_run(row), &details.processes),
+            Some(query) => query.try_on(workload, super::has_run(row), &details.processes, seen),
         };
         let at = candidate.map(|candidate| self.register(candidate, &workload.key));
         // A match can get better once it has run.

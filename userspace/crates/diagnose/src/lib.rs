@@ -8,17 +8,20 @@ mod episodes;
 mod error;
 mod evidence;
 mod parties;
+mod pod_name;
 mod query;
 mod stable_name;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod tests_of_names;
 #[cfg(test)]
 mod tests_of_the_past;
 mod timeline;
 mod verdict;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -55,6 +58,8 @@ pub struct Diagnoser {
     /// The busiest workloads of the last interval that had any.
     busiest: Vec<Arc<Workload>>,
     searched: Searched,
+    /// The time of the workloads that are being considered.
+    seen: Period,
 }
 
 /// Which of the intervals to judge.
@@ -70,6 +75,8 @@ pub enum Stretch {
 #[derive(Debug)]
 pub struct Diagnosis {
     pub subject: Candidate,
+    /// The titles of the others that the query means, such as its replicas. They fared no worse.
+    pub other_matches: Vec<String>,
     /// What held it back, the worst first. With none it is all clear.
     pub causes: Vec<Cause>,
     pub evidence: Evidence,
@@ -107,7 +114,15 @@ impl Diagnoser {
     pub fn new(query: Option<&str>) -> Self {
         let (candidates, kept, intervals, busiest) = Default::default();
         let query = query.map(WorkloadQuery::new);
-        Self { query, candidates, kept, intervals, busiest, searched: Searched::Active }
+        Self {
+            query,
+            candidates,
+            kept,
+            intervals,
+            busiest,
+            searched: Searched::Active,
+            seen: Period::default(),
+        }
     }
 
     /// About a subject that a search has settled on.
@@ -124,14 +139,20 @@ impl Diagnoser {
     }
 
     /// Makes all of the host's workloads known, as some may be in no interval.
-    pub fn add_workloads(&mut self, workloads: impl Iterator<Item = Arc<Workload>>) {
+    pub fn add_workloads(
+        &mut self,
+        workloads: impl Iterator<Item = Arc<Workload>>,
+        now_unix_ns: u64,
+    ) {
         self.searched = Searched::All;
+        self.seen = Period::new(now_unix_ns, now_unix_ns);
         for workload in workloads {
             self.consider(&workload, false, &[]);
         }
     }
 
     pub fn add_interval(&mut self, mut interval: Interval) {
+        self.seen = interval.period();
         self.busiest = busiest(&interval).unwrap_or_else(|| std::mem::take(&mut self.busiest));
 
         // Late usage goes back to the intervals in which it happened, as far as we have those.
@@ -149,11 +170,13 @@ impl Diagnoser {
         self.intervals.push(interval);
     }
 
-    /// Fails if the query matches several workloads equally well, and at `least` so well.
+    /// Fails if the query matches several unrelated workloads equally well, and at `least` so well.
     pub fn check_unambiguous(&self, least: MatchQuality) -> Result<(), NoDiagnosis> {
         let candidates: Vec<_> = self.best().cloned().collect();
         match &self.query {
-            Some(query) if candidates.len() > 1 && candidates[0].quality >= least => {
+            Some(query)
+                if !Candidate::are_one_family(&candidates) && candidates[0].quality >= least =>
+            {
                 Err(NoDiagnosis::Ambiguous { query: query.text.clone(), candidates })
             }
             _ => Ok(()),
@@ -174,20 +197,29 @@ impl Diagnoser {
         Err(NoDiagnosis::NotFound { query, searched: self.searched, busiest })
     }
 
-    /// The diagnosis of the query's workload, or around a moment of the past, of its worst replica. With no query, those of all that are held back, the worst
-    /// first.
+    /// The diagnosis of the query's workload, or of the worst if it means several replicas. With no
+    /// query, those of all that are held back, the worst first.
     pub fn conclude(&self, stretch: Stretch) -> Result<Vec<Diagnosis>, NoDiagnosis> {
         let coverage = self.coverage(stretch)?;
-        let are_replicas = BTreeSet::from_iter(self.best().map(Candidate::stable_name)).len() == 1;
-        if !(are_replicas && matches!(stretch, Stretch::Around(..))) {
-            self.check_unambiguous(MatchQuality::Descendant)?;
-        }
+        self.check_unambiguous(MatchQuality::Descendant)?;
         self.check_found()?;
         let mut all =
             Vec::from_iter(self.best().filter_map(|it| self.diagnose(it, stretch, &coverage)));
-        all.sort_by(|a, b| b.severity().total_cmp(&a.severity()));
-        all.truncate(if self.query.is_some() { 1 } else { usize::MAX });
-        Ok(all)
+        if self.query.is_none() {
+            all.sort_by(|a, b| b.severity().total_cmp(&a.severity()));
+            return Ok(all);
+        }
+        // If none is held back, the busiest says most.
+        let cpu_ns = |diagnosis: &Diagnosis| diagnosis.evidence.total.usage.cpu_ns();
+        let worst = all
+            .into_iter()
+            .max_by(|a, b| a.severity().total_cmp(&b.severity()).then(cpu_ns(a).cmp(&cpu_ns(b))));
+        let Some(mut worst) = worst else { return Ok(Vec::new()) };
+        // Only here are victims listed. On the whole host each has a diagnosis of its own.
+        let judged = self.judged(&worst.subject, stretch);
+        worst.victims = parties::victims(&worst.subject, self.kept.values(), judged);
+        worst.other_matches = worst.subject.other_titles(self.best());
+        Ok(vec![worst])
     }
 
     pub fn coverage(&self, stretch: Stretch) -> Result<Coverage, NoDiagnosis> {
@@ -202,23 +234,21 @@ impl Diagnoser {
         stretch: Stretch,
         coverage: &Coverage,
     ) -> Option<Diagnosis> {
-        let all = self.within(stretch);
-        let judged = if let Stretch::Worst(length, period) = stretch {
-            worst(all, subject, length, period)
-        } else {
-            all
-        };
+        let judged = self.judged(subject, stretch);
         let evidence = Evidence::gather(subject, judged);
         let causes = parties::causes(subject, &evidence, judged);
         if self.query.is_none() && (causes.is_empty() || evidence.is_of_the_meter()) {
             return None;
         }
-        // On the whole host every victim has a diagnosis of its own.
-        let others = self.kept.values().filter(|_| self.query.is_some());
-        Some(Diagnosis {
-            victims: parties::victims(subject, others, judged),
-            ..Diagnosis::new(subject, evidence, causes, judged, coverage)
-        })
+        Some(Diagnosis::new(subject, evidence, causes, judged, coverage))
+    }
+
+    fn judged(&self, subject: &Candidate, stretch: Stretch) -> &[Interval] {
+        let all = self.within(stretch);
+        match stretch {
+            Stretch::Worst(length, period) => worst(all, subject, length, period),
+            _ => all,
+        }
     }
 
     fn consider_row(&mut self, row @ Row { workload, details, .. }: &Row) -> bool {
@@ -235,8 +265,10 @@ impl Diagnoser {
 
     /// Returns whether the query may mean this workload.
     fn consider(&mut self, workload: &Arc<Workload>, has_run: bool, processes: &[Process]) -> bool {
-        let found =
-            self.query.as_ref().and_then(|query| query.try_on(workload, has_run, processes));
+        let found = self
+            .query
+            .as_ref()
+            .and_then(|query| query.try_on(workload, has_run, processes, self.seen));
         let Some(found) = found else { return false };
         let quality = found.quality;
         let known = self.candidates.entry(found.id.clone()).or_insert(found);
@@ -312,6 +344,7 @@ impl Diagnosis {
             .find(|it| parties::is_by_the_meter(it, &evidence, judged));
         Self {
             subject: subject.clone(),
+            other_matches: Vec::new(),
             culprit_processes: culprits
                 .map(|it| (it.key.clone(), parties::processes(it, judged)))
                 .collect(),

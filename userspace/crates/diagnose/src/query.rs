@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use cgmeter_model::{Interval, Key, Process, Row, Workload};
+use cgmeter_model::{Interval, Key, Period, Process, Row, Workload};
 
+use super::pod_name::PodName;
 use super::stable_name;
 
 pub struct WorkloadQuery {
@@ -25,6 +26,9 @@ pub struct Candidate {
     /// The first of the `members`.
     pub workload: Arc<Workload>,
     pub members: BTreeSet<Key>,
+    /// What it shares with the other candidates that the query means just as much, such as its
+    /// replicas. It is empty if there is no query.
+    family: String,
 }
 
 /// From the loosest. Only the candidates that match best count.
@@ -34,10 +38,12 @@ pub enum MatchQuality {
     Descendant,
     /// The query is a path that rolls up to it, which is this long.
     Ancestor(usize),
+    /// Its name is the query and a part that may or may not be generated, such as a number.
+    PossibleOwner,
     /// The start of its container's id, or the id or the name of one of its processes. `812` and `dd`
     /// can be either.
     IdOrProcess,
-    /// The Deployment, DaemonSet or Job that its pod is named after.
+    /// What it is named after, such as a Deployment, a StatefulSet, a workflow or a Swarm service.
     Owner,
     /// Such as `shop.slice/web`, with or without the last part's suffix.
     EndOfPath,
@@ -57,23 +63,24 @@ impl WorkloadQuery {
         Self { text, process_workloads: Vec::new() }
     }
 
-    /// The candidate that `workload` belongs to, as yet with no members.
+    /// The candidate that `workload` belongs to, as yet with no members. `seen` is when it ran.
     pub fn try_on(
         &self,
         workload: &Arc<Workload>,
         has_run: bool,
         processes: &[Process],
+        seen: Period,
     ) -> Option<Candidate> {
         let (query, path) = (self.text.as_str(), workload.path()?.to_string());
-        let candidate = |id, title, kind: &str, quality| {
+        let candidate = |id, title, kind: &str, quality, family| {
             let (workload, members) = (workload.clone(), BTreeSet::new());
-            Some(Candidate { id, title, kind: kind.to_owned(), quality, workload, members })
+            Some(Candidate { id, title, kind: kind.to_owned(), quality, workload, members, family })
         };
         let has = |key| workload.attribute(key).is_some_and(|value| value == query);
         let pod = workload.attribute("k8s.namespace.name").zip(workload.attribute("k8s.pod.name"));
         let pod = pod.map(|(namespace, name)| format!("{namespace}/{name}"));
         if let Some(pod) = pod.clone().filter(|pod| pod == query || has("k8s.pod.name")) {
-            return candidate(pod.clone(), pod, "pod", MatchQuality::Name);
+            return candidate(pod.clone(), pod.clone(), "pod", MatchQuality::Name, pod);
         }
         let rolls_up = !["root", "slice", "pod", "other"].contains(&&*workload.kind);
         let aliases = ["k8s.container.name", "container.name", "cgmeter.systemd.unit"];
@@ -102,16 +109,62 @@ impl WorkloadQuery {
         ];
         let quality =
             matches.into_iter().find(|(holds, _)| *holds && !query.is_empty()).map(|it| it.1);
-        let is_meant = |owner: &String| {
-            owner == query || owner.split_once('/').is_some_and(|(_, name)| name == query)
-        };
-        match pod.filter(|_| {
-            quality < Some(MatchQuality::Owner)
-                && stable_name::of_pod(workload).as_ref().is_some_and(is_meant)
-        }) {
-            Some(pod) => candidate(pod.clone(), pod, "pod", MatchQuality::Owner),
-            None => candidate(path, workload.title(), &workload.kind, quality?),
+        let by_owner =
+            self.try_as_owner(workload, seen).filter(|(owner, _)| quality < Some(*owner));
+        match (by_owner, pod) {
+            (Some((quality, family)), Some(pod)) => {
+                candidate(pod.clone(), pod, "pod", quality, family)
+            }
+            (Some((quality, family)), None) => {
+                candidate(path, workload.title(), &workload.kind, quality, family)
+            }
+            (None, _) => {
+                let quality = quality?;
+                let family = stable_name::of_replicas(workload, seen);
+                candidate(path, workload.title(), &workload.kind, quality, family)
+            }
         }
+    }
+
+    /// How well the query names what made `workload`, and the workload's [`Candidate::family`] then.
+    fn try_as_owner(&self, workload: &Workload, seen: Period) -> Option<(MatchQuality, String)> {
+        let Some(namespace) = workload.attribute("k8s.namespace.name") else {
+            return self.try_as_owner_outside_a_pod(workload);
+        };
+        let name = match self.text.split_once('/') {
+            Some((asked, name)) if asked == namespace => name,
+            Some(_) => return None,
+            None => &self.text,
+        };
+        let pod = workload.attribute("k8s.pod.name")?;
+        // The first word is never generated, and comparing it spares reading most names.
+        if pod.split('-').next() != name.split('-').next() {
+            return None;
+        }
+        let container = workload.attribute("k8s.container.name");
+        let pod = PodName::new(&pod, container.as_deref(), seen);
+        if pod.is_owned_by(name) {
+            Some((MatchQuality::Owner, format!("{namespace}/{name}")))
+        } else if pod.may_be_owned_by(name) {
+            Some((MatchQuality::PossibleOwner, stable_name::of_pod_replicas(workload, seen)?))
+        } else {
+            None
+        }
+    }
+
+    fn try_as_owner_outside_a_pod(&self, workload: &Workload) -> Option<(MatchQuality, String)> {
+        let stable = stable_name::outside_a_pod(workload);
+        if !stable.starts_with('/') {
+            return (stable == self.text).then_some((MatchQuality::Owner, stable));
+        }
+        // A systemd template is asked for as `getty`, `getty@` or `getty@.service`.
+        let unit = stable.rsplit('/').next()?;
+        let (template, instance) = unit.strip_suffix(".service")?.split_once('@')?;
+        let ending = self.text.strip_prefix(template)?;
+        // Only the instance of a connection is missing from a stable name. Others may be unalike.
+        let quality =
+            if instance.is_empty() { MatchQuality::Owner } else { MatchQuality::PossibleOwner };
+        ["", "@", "@.service"].contains(&ending).then_some((quality, stable))
     }
 }
 
@@ -124,13 +177,21 @@ impl Candidate {
             quality: MatchQuality::Path,
             workload: workload.clone(),
             members: [workload.key.clone()].into(),
+            family: String::new(),
         }
     }
 
-    /// What it has in common with its replicas, and with itself before a restart.
-    pub fn stable_name(&self) -> String {
-        let pod = stable_name::of_pod(&self.workload).filter(|_| !self.id.starts_with('/'));
-        pod.unwrap_or_else(|| stable_name::of(&self.workload))
+    /// Whether they are all replicas, restarts or parts of one thing, so that the worst can stand for them.
+    pub fn are_one_family<'a>(candidates: impl IntoIterator<Item = &'a Self>) -> bool {
+        let mut families = candidates.into_iter().map(|candidate| &candidate.family);
+        let first = families.next();
+        families.all(|family| Some(family) == first)
+    }
+
+    /// The titles of `candidates` that differ from its own, in order and each once.
+    pub fn other_titles<'a>(&self, candidates: impl IntoIterator<Item = &'a Self>) -> Vec<String> {
+        let titles: BTreeSet<_> = candidates.into_iter().map(|other| &other.title).collect();
+        titles.into_iter().filter(|title| **title != self.title).cloned().collect()
     }
 
     pub fn rows<'a>(&'a self, interval: &'a Interval) -> impl Iterator<Item = &'a Row> {

@@ -5,10 +5,13 @@ use cgmeter_diagnose::{Coverage, Diagnosis};
 use super::Report;
 use crate::view::figures::{duration, is_partial, percent};
 
+/// The most workloads to name in a note.
+const MOST_NAMED: usize = 3;
+
 impl Report<'_> {
     pub(super) fn notes(&self) -> Vec<String> {
-        let Diagnosis { evidence, coverage, .. } = self.diagnosis;
-        let mut notes = Vec::new();
+        let Diagnosis { evidence, coverage, other_matches, .. } = self.diagnosis;
+        let mut notes = Vec::from_iter(other_matches_note(other_matches));
         if self.cause().is_none() {
             notes.push(what_was_covered(coverage, evidence.looked_ns));
         }
@@ -38,6 +41,16 @@ impl Report<'_> {
     }
 }
 
+/// Says that the answer is about one of several workloads that the name stands for.
+fn other_matches_note(titles: &[String]) -> Option<String> {
+    if titles.is_empty() {
+        return None;
+    }
+    let named = titles[..titles.len().min(MOST_NAMED)].join(", ");
+    let rest = if titles.len() > MOST_NAMED { " and others" } else { "" };
+    Some(format!("The name also stands for {named}{rest}. None fared worse than this one."))
+}
+
 /// Says which causes were looked for, so that an all-clear is not taken for more than it is.
 pub fn what_was_covered(coverage: &Coverage, looked_ns: u64) -> String {
     const ALWAYS: &str =
@@ -64,4 +77,26 @@ pub fn what_was_covered(coverage: &Coverage, looked_ns: u64) -> String {
 pub fn no_progress_note(coverage: &Coverage) -> Option<String> {
     let reason = coverage.no_progress.as_ref()?;
     Some(format!("Whether neighbours slow a workload while it runs is not known: {reason}."))
+}
+
+#[cfg(test)]
+mod tests {
+    use cgmeter_diagnose::Diagnoser;
+    use cgmeter_testing::history::{busy, interval};
+    use cgmeter_testing::sample::container;
+
+    use crate::view::why::json_of;
+
+    #[test]
+    fn an_answer_about_one_of_several_replicas_names_the_others() {
+        let pods = [("vault-0", 0.1), ("vault-1", 0.7), ("vault-2", 0.2)];
+        let rows = pods.map(|(pod, cpus)| busy(&container(pod), cpus, None));
+        let mut diagnoser = Diagnoser::new(Some("vault"));
+        diagnoser.add_interval(interval(0, rows.into()));
+        let answer = json_of(&diagnoser);
+        assert_eq!(answer["name"], "shop/vault-1");
+        let note =
+            "The name also stands for shop/vault-0, shop/vault-2. None fared worse than this one.";
+        assert_eq!(answer["notes"][0], note);
+    }
 }
