@@ -10,8 +10,6 @@ use opentelemetry::KeyValue;
 
 use super::values::{self, Attributes, Endpoint};
 
-const METRICS_PATH: &str = "/v1/metrics";
-
 #[derive(Args)]
 pub struct OtlpArgs {
     /// The receiver's URL; for HTTP, `/v1/metrics` is added if it is not there
@@ -144,11 +142,7 @@ impl OtlpArgs {
                 .context("bad endpoint")?;
         }
         if is_http && self.otlp_metrics_endpoint.is_none() {
-            let base = url.path().trim_end_matches('/');
-            url.set_path(&format!(
-                "{}{METRICS_PATH}",
-                base.strip_suffix(METRICS_PATH).unwrap_or(base)
-            ));
+            Destination::add_metrics_path(&mut url);
         }
         let identity = match (self.otlp_client_certificate.clone(), self.otlp_client_key.clone()) {
             (Some(chain), Some(key)) => Some((chain, key)),

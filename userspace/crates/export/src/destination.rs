@@ -38,7 +38,16 @@ pub const MAX_RESPONSE_BYTES: usize = 4 << 20;
 /// A receiver's message is cut to this length, so that a whole page does not end up in the log.
 const MAX_LOGGED_BYTES: usize = 400;
 
+const METRICS_PATH: &str = "/v1/metrics";
+
 impl Destination {
+    /// Turns a receiver's base URL into the one for HTTP, unless it is that already.
+    pub fn add_metrics_path(url: &mut Url) {
+        let base = url.path().trim_end_matches('/');
+        let base = base.strip_suffix(METRICS_PATH).unwrap_or(base);
+        url.set_path(&format!("{base}{METRICS_PATH}"));
+    }
+
     /// The URL without the parts that can hold a secret.
     pub fn shown(&self) -> String {
         if let Some(socket) = &self.socket {

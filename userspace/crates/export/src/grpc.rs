@@ -16,10 +16,13 @@ use tonic_prost::ProstCodec;
 use tonic_types::StatusExt;
 
 use super::destination::{Destination, MAX_RESPONSE_BYTES, USER_AGENT};
-use super::outcome::{ExportOutcome, RefusalCause};
+use super::outcome::{Attempt, ExportOutcome, RefusalCause};
 use super::request::WireRequest;
 
 const METHOD: &str = "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export";
+
+/// How an HTTP server refuses a gRPC call: for its body, its path, its method or its content type.
+const STATUSES_OF_HTTP_SERVERS: [u16; 4] = [400, 404, 405, 415];
 
 /// By default, a gRPC server closes the connection of a client that pings more often than this.
 const PING_INTERVAL: Duration = Duration::from_secs(300);
@@ -69,7 +72,7 @@ impl Grpc {
         Ok(Self { channel, headers, gzip: destination.gzip })
     }
 
-    pub async fn send(&self, request: WireRequest) -> ExportOutcome {
+    pub async fn send(&self, request: WireRequest) -> Attempt {
         let mut client = tonic::client::Grpc::new(self.channel.clone())
             .accept_compressed(CompressionEncoding::Gzip)
             .max_decoding_message_size(MAX_RESPONSE_BYTES);
@@ -77,15 +80,31 @@ impl Grpc {
             client = client.send_compressed(CompressionEncoding::Gzip);
         }
         if let Err(err) = client.ready().await {
-            return ExportOutcome::Failed { cause: err.to_string(), retry_after: None };
+            let outcome = ExportOutcome::Failed { cause: err.to_string(), retry_after: None };
+            return Attempt { outcome, may_be_wrong_protocol: false };
         }
         let codec = ProstCodec::<_, ExportMetricsServiceResponse>::default();
         let request = Request::from_parts(self.headers.clone(), Default::default(), request);
         match client.unary(request, PathAndQuery::from_static(METHOD), codec).await {
-            Ok(response) => response.into_inner().into(),
-            Err(status) => outcome_of(&status),
+            Ok(response) => {
+                Attempt { outcome: response.into_inner().into(), may_be_wrong_protocol: false }
+            }
+            Err(status) => Attempt {
+                outcome: outcome_of(&status),
+                may_be_wrong_protocol: status.source().is_some() || is_plain_http(&status),
+            },
         }
     }
+}
+
+/// Whether an HTTP/2 server did not know the request. tonic shows that only in its message, which
+/// has one form for an answer with a body, and another for one without.
+fn is_plain_http(status: &Status) -> bool {
+    let has_status = |code| {
+        let forms = [format!("response with status: {code}"), format!("HTTP status code {code}")];
+        forms.iter().any(|form| status.message().contains(form))
+    };
+    STATUSES_OF_HTTP_SERVERS.into_iter().any(has_status)
 }
 
 fn outcome_of(status: &Status) -> ExportOutcome {

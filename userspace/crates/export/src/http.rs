@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use bytes::Bytes;
 use flate2::write::GzEncoder;
-use http::header::{CONTENT_ENCODING, CONTENT_TYPE, RETRY_AFTER};
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderValue, Response};
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceResponse;
 use prost::Message;
@@ -14,10 +14,13 @@ use reqwest::{Certificate, Identity, Proxy, Url, redirect};
 
 use super::GZIP_LEVEL;
 use super::destination::{Destination, MAX_RESPONSE_BYTES, USER_AGENT};
-use super::outcome::{ExportOutcome, RefusalCause};
+use super::outcome::{Attempt, ExportOutcome, RefusalCause};
 use super::request::WireRequest;
 
 const PROTOBUF: &str = "application/x-protobuf";
+
+/// How a gRPC server that can read HTTP/1 refuses our content type, or that version.
+const STATUSES_OF_GRPC_SERVERS: [u16; 3] = [415, 426, 505];
 
 #[derive(Clone)]
 pub struct Http {
@@ -57,10 +60,17 @@ impl Http {
         Ok(Self { client: builder.build()?, url: destination.url.clone(), gzip: destination.gzip })
     }
 
-    pub async fn send(&self, request: WireRequest) -> ExportOutcome {
+    pub async fn send(&self, request: WireRequest) -> Attempt {
         match self.post(request.encode_to_vec().into()).await {
-            Ok(response) => outcome_of(&response, SystemTime::now()),
-            Err(err) => ExportOutcome::Failed { cause: format!("{err:#}"), retry_after: None },
+            Ok(response) => Attempt {
+                outcome: outcome_of(&response, SystemTime::now()),
+                may_be_wrong_protocol: is_grpc(&response)
+                    || STATUSES_OF_GRPC_SERVERS.contains(&response.status().as_u16()),
+            },
+            Err(err) => Attempt {
+                outcome: ExportOutcome::Failed { cause: format!("{err:#}"), retry_after: None },
+                may_be_wrong_protocol: true,
+            },
         }
     }
 
@@ -73,6 +83,8 @@ impl Http {
             body = encoder.finish()?.into();
             headers.insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
         }
+        // hyper leaves this out for an empty body, and some servers insist on it.
+        headers.insert(CONTENT_LENGTH, body.len().into());
         let request = self.client.post(self.url.clone()).headers(headers).body(body);
         let mut received = request.send().await.map_err(reqwest::Error::without_url)?;
 
@@ -87,6 +99,11 @@ impl Http {
         }
         Ok(Response::from(received).map(|_| body.into()))
     }
+}
+
+fn is_grpc(response: &Response<Bytes>) -> bool {
+    let content_type = response.headers().get(CONTENT_TYPE);
+    content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"))
 }
 
 fn outcome_of(response: &Response<Bytes>, now: SystemTime) -> ExportOutcome {
@@ -112,7 +129,8 @@ fn outcome_of(response: &Response<Bytes>, now: SystemTime) -> ExportOutcome {
 }
 
 /// An HTML page, such as a login form, comes from something in front of the receiver, so nothing
-/// was delivered. Other answers that are not OTLP's come from receivers that do store the data.
+/// was delivered. gRPC gives even its errors the status 200. Other answers that are not OTLP's come
+/// from receivers that do store the data.
 fn outcome_of_success(response: &Response<Bytes>) -> ExportOutcome {
     let content_type = response.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
     let content_type = content_type.unwrap_or("no content type");
@@ -120,7 +138,7 @@ fn outcome_of_success(response: &Response<Bytes>) -> ExportOutcome {
     let cause = format!("HTTP {status} came with {content_type}, which is no answer of OTLP's");
     // Some frameworks call even an empty answer HTML.
     let is_page = content_type.to_lowercase().contains("html") && !response.body().is_empty();
-    if is_page {
+    if is_page || is_grpc(response) {
         return ExportOutcome::Refused { cause, fault: RefusalCause::Access };
     }
     match ExportMetricsServiceResponse::decode(response.body().clone()) {
@@ -161,6 +179,13 @@ mod tests {
         );
         let empty = Response::builder().header(CONTENT_TYPE, "text/html").body(Bytes::new());
         assert!(matches!(outcome_of_success(&empty.unwrap()), ExportOutcome::Accepted { .. }));
+    }
+
+    #[test]
+    fn an_answer_in_grpc_is_no_delivery() {
+        let answer =
+            Response::builder().header(CONTENT_TYPE, "application/grpc").body(Bytes::new());
+        assert!(matches!(outcome_of_success(&answer.unwrap()), ExportOutcome::Refused { .. }));
     }
 
     #[test]

@@ -26,6 +26,7 @@ mod resource;
 mod sdk;
 pub mod settings_file;
 mod transport;
+mod wrong_protocol;
 
 pub use self::certificates::{Pem, TlsFiles};
 pub use self::destination::{Destination, Protocol};

@@ -16,6 +16,13 @@ pub enum ExportOutcome {
     Refused { cause: String, fault: RefusalCause },
 }
 
+/// One try at sending a request.
+pub struct Attempt {
+    pub outcome: ExportOutcome,
+    /// Whether a receiver of the other protocol could have caused this. So could much else.
+    pub may_be_wrong_protocol: bool,
+}
+
 /// What a refusal blames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RefusalCause {
