@@ -343,6 +343,17 @@ mod tests {
     }
 
     #[test]
+    fn the_agent_warns_that_it_does_not_read_the_sdks_file() {
+        for variable in ["OTEL_CONFIG_FILE", "OTEL_EXPERIMENTAL_CONFIG_FILE"] {
+            let env = |name: &str| (name == variable).then(|| "/etc/sdk.yaml".to_owned());
+            let warnings =
+                |command| parse(&["cgmeter", command].map(OsString::from), &env).unwrap().warnings;
+            assert!(matches!(&warnings("run")[..], [only] if only.contains(variable)));
+            assert!(warnings("top").is_empty());
+        }
+    }
+
+    #[test]
     fn the_prometheus_exporter_listens_where_its_variables_say() {
         let env = [
             ("OTEL_METRICS_EXPORTER", "prometheus"),

@@ -34,6 +34,9 @@ pub const OTEL_VARIABLES: [(&str, &str); 8] = [
     ("interval", "OTEL_METRIC_EXPORT_INTERVAL"),
 ];
 
+/// These name an SDK's settings file, which by the specification replaces all the other variables.
+const SDK_FILE_VARIABLES: [&str; 2] = ["OTEL_CONFIG_FILE", "OTEL_EXPERIMENTAL_CONFIG_FILE"];
+
 pub struct Environment<'a> {
     /// Looks a variable up by name. An empty variable counts as unset.
     pub variable: &'a dyn Fn(&str) -> Option<String>,
@@ -54,6 +57,14 @@ impl Environment<'_> {
                 settings.push((long.to_owned(), Setting::of(value, name)));
             } else if is_run && let Some(setting) = self.otel_setting(long, arg) {
                 settings.push((long.to_owned(), setting));
+            }
+        }
+        for name in SDK_FILE_VARIABLES {
+            if is_run && (self.variable)(name).is_some() {
+                self.warnings.push(format!(
+                    "ignoring {name}: cgmeter does not read that file; use the other OTEL_ \
+                     variables, flags or --config"
+                ));
             }
         }
         let sdk_disabled = (self.variable)("OTEL_SDK_DISABLED");
