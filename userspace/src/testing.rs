@@ -14,3 +14,14 @@ pub fn selection(model: &str, flags: &str) -> Selection {
     args.tables.sysfs_root = unpacked("sysfs").join("sysfs").join(model);
     args.select().unwrap()
 }
+
+/// The sample interval, in which the first row's waits are mostly of no length, and otherwise of 40 s.
+pub fn with_extreme_waits() -> cgmeter_model::Interval {
+    let mut interval = cgmeter_testing::sample::interval();
+    let row = &mut interval.rows[0];
+    row.usage.waits.fill(0);
+    row.usage.waits[0] = 90;
+    row.usage.waits[interval.schema.buckets.bounds_ns().len()] = 10;
+    row.details.longest_wait_ns = Some(40_000_000_000);
+    interval
+}

@@ -8,7 +8,7 @@ use cgmeter_model::{UsualEvent, seconds};
 use cgmeter_store::Continuity;
 use serde_json::{Value, json};
 
-use super::figures::{duration, period_json, plural};
+use super::figures::{period_json, plural, quantile};
 use super::json::merge;
 use super::namesakes::Namesakes;
 use super::why::state_words;
@@ -158,7 +158,7 @@ impl DiffReport {
         let factor = after / before;
         let remark = if let Figure::Culprit(name, _) = figure {
             self.title(name)
-        } else if from == "0" || to == "0" {
+        } else if [&from, &to].iter().any(|value| *value == "0" || value.starts_with(['<', '>'])) {
             String::new()
         } else if factor >= MOST_FACTOR {
             format!("over {MOST_FACTOR} times")
@@ -214,7 +214,7 @@ fn label_and_unit(figure: &Figure) -> (String, &'static str) {
 
 fn format_value(figure: &Figure, value: f64) -> String {
     match figure {
-        Figure::WaitP99 => duration((value * 1e9) as u64),
+        Figure::WaitP99 => quantile((value * 1e9).round() as u64),
         Figure::OomKills => value.to_string(),
         _ if value < LEAST_VALUE => "0".to_owned(),
         _ if value < SMALL_VALUE => format!("{value:.3}"),

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use cgmeter_model::{Blamed, Period};
+use cgmeter_model::{Blamed, Buckets, Period};
 
 const SECOND_NS: u64 = 1_000_000_000;
 const MINUTE_S: u64 = 60;
@@ -64,6 +64,24 @@ pub fn duration(ns: u64) -> String {
     };
     let nonzero = parts.into_iter().filter(|(count, _)| *count != 0);
     nonzero.map(|(count, unit)| format!("{count}{unit}")).collect()
+}
+
+/// Formats a quantile of waits for a table. Outside the histogram's range it is only a bound.
+pub fn quantile(ns: u64) -> String {
+    bounded(ns, "<", ">")
+}
+
+/// Formats a quantile of waits for a sentence.
+pub fn quantile_in_words(ns: u64) -> String {
+    bounded(ns, "under ", "over ")
+}
+
+fn bounded(ns: u64, under: &str, over: &str) -> String {
+    match ns {
+        ..=Buckets::SHORTEST_NS => format!("{under}{}µs", Buckets::SHORTEST_NS / 1000),
+        Buckets::LONGEST_NS.. => format!("{over}{}", duration(ns)),
+        _ => duration(ns),
+    }
 }
 
 pub fn bytes(bytes: u64) -> String {

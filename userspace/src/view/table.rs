@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use cgmeter_model::text::escape_controls;
 use cgmeter_model::{Field, Interval, Resource, Row, Schema, Scope, seconds};
 
-use super::figures::{bytes, count, duration, is_partial};
+use super::figures::{self, bytes, count, is_partial};
 use super::{active, end_time, events};
 
 /// What the table shows of the opt-in sources. JSON has all of their fields.
@@ -87,7 +87,7 @@ fn columns(schema: &Schema, rows: &[&Row]) -> Vec<TableColumn> {
     };
     let percent = |row: &Row, ns| Some(format!("{:.1}", 100.0 * row.share(ns)));
     let quantile =
-        |row: &Row, rank| schema.buckets.quantile_ns(&row.usage.waits, rank).map(duration);
+        |row: &Row, rank| schema.buckets.quantile_ns(&row.usage.waits, rank).map(figures::quantile);
     add("CPU%", &|row| percent(row, row.usage.cpu_ns()));
     add("WAIT%", &|row| percent(row, row.usage.wait_ns()));
     for resource in Resource::ALL {
@@ -118,12 +118,13 @@ fn columns(schema: &Schema, rows: &[&Row]) -> Vec<TableColumn> {
 
 /// Writes one line for each figure of a CPU package.
 fn write_package(out: &mut Vec<u8>, schema: &Schema, package: &Row) -> io::Result<()> {
+    let id = escape_controls(&package.workload.id()).into_owned();
     let mut line = |value: Option<f64>, unit: &str, name: &str, note: &str| {
         let Some(value) = value else { return Ok(()) };
         let decimals = if value.fract() == 0.0 { 0 } else { 2 };
         let unit = escape_controls(unit);
         let name = escape_controls(name);
-        writeln!(out, "{} {value:>18.decimals$} {unit:<7} {name}{note}", package.workload.id())
+        writeln!(out, "{id} {value:>18.decimals$} {unit:<7} {name}{note}")
     };
     for (index, event) in schema.events.iter().enumerate() {
         let Some((amount, coverage)) = events::amount_and_coverage(event, &package.usage, index)

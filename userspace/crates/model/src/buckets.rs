@@ -38,6 +38,11 @@ impl Buckets {
     /// There are 2^`SCALE` buckets to each doubling.
     pub const SCALE: i32 = 2;
 
+    /// Outside these lengths, a bucket is open-ended or too wide to tell how long its waits were.
+    /// The first is the lowest power rounded up, and the second is the highest.
+    pub const SHORTEST_NS: u64 = 1000;
+    pub const LONGEST_NS: u64 = 32_000_000_000;
+
     pub fn new(explicit_ns: &[u64]) -> Result<Self> {
         let powers_ns: Vec<_> = POWERS.map(|power| (power_s(power) * 1e9) as u64).collect();
         let explicit_ns = sorted(explicit_ns.to_vec());
@@ -85,6 +90,9 @@ impl Buckets {
 
     /// The geometric middle of the bucket that holds the quantile, which is within 9% of any
     /// wait in it. `None` if there were no waits.
+    ///
+    /// [`Self::SHORTEST_NS`] stands for that or less. A result from [`Self::LONGEST_NS`] up is the
+    /// bucket's lower bound, and stands for more than that.
     pub fn quantile_ns(&self, waits: &[u64], quantile: f64) -> Option<u64> {
         let all: f64 = waits.iter().map(|count| *count as f64).sum();
         let rank = (all * quantile).ceil().max(1.0);
@@ -93,12 +101,17 @@ impl Buckets {
             seen += *count as f64;
             seen >= rank
         })?;
-        let lower = bucket.checked_sub(1).and_then(|below| self.bounds_ns.get(below));
-        match (lower, self.bounds_ns.get(bucket)) {
-            (Some(&lower), Some(&upper)) => Some((lower as f64 * upper as f64).sqrt() as u64),
-            (None, Some(upper)) => Some(upper / 2),
-            (_, None) => self.bounds_ns.last().copied(),
-        }
+        let lower_ns = match bucket.checked_sub(1) {
+            Some(below) => *self.bounds_ns.get(below).or(self.bounds_ns.last())?,
+            None => 0,
+        };
+        let estimate_ns = match self.bounds_ns.get(bucket) {
+            Some(&upper_ns) if lower_ns < Self::LONGEST_NS => {
+                (lower_ns as f64 * upper_ns as f64).sqrt() as u64
+            }
+            _ => lower_ns,
+        };
+        Some(estimate_ns.max(Self::SHORTEST_NS))
     }
 
     /// The same waits in coarser buckets: one count for each bound in `coarse_ns`,
@@ -155,6 +168,15 @@ mod tests {
         let buckets = Buckets::new(&[]).unwrap();
         assert_eq!(buckets.quantile_ns(&observe(&buckets, &[]), 0.5), None);
         assert!(buckets.exponential(&[]).counts.is_empty());
+    }
+
+    #[test]
+    fn a_quantile_outside_the_powers_is_a_bound_whatever_the_explicit_ones() {
+        let minute_ns = 60_000_000_000;
+        let buckets = Buckets::new(&[100, 1000, minute_ns]).unwrap();
+        let median = |wait_ns| buckets.quantile_ns(&observe(&buckets, &[wait_ns]), 0.5).unwrap();
+        assert_eq!([0, 500, 990].map(median), [Buckets::SHORTEST_NS; 3]);
+        assert_eq!([minute_ns, minute_ns + 1].map(median), [Buckets::LONGEST_NS, minute_ns]);
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::cmp::{Ordering, Reverse};
 use cgmeter_model::text::escape_controls;
 use cgmeter_model::{Field, Interval, Resource, Row, Schema, UsualEvent};
 
-use crate::view::figures::{blamed, count, duration};
+use crate::view::figures::{blamed, count, quantile};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum TopColumn {
@@ -130,7 +130,7 @@ impl TopColumn {
 
     fn format_number(self, number: f64) -> String {
         match self {
-            Self::P99 => duration(number as u64),
+            Self::P99 => quantile(number as u64),
             Self::Event(_) if number == 0.0 || number >= LEAST_WHOLE_RATE => {
                 count(number.round() as u64)
             }

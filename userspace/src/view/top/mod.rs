@@ -264,6 +264,14 @@ mod tests {
     }
 
     #[test]
+    fn waits_of_no_length_are_shown_as_a_bound() {
+        let mut interval = interval();
+        interval.rows[0].usage.waits[0] = 1_000_000;
+        let screen = screen(&mut app(interval, ""), 80, 24);
+        assert!(screen.contains(" <1µs "), "{screen}");
+    }
+
+    #[test]
     fn late_usage_is_a_share_of_its_own_span() {
         let screen = screen(&mut app(sample::with_late_row(), ""), 80, 24);
         let row = screen.lines().find(|line| line.starts_with("young")).unwrap();

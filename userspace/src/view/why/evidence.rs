@@ -7,7 +7,7 @@ use cgmeter_model::text::escape_controls;
 use cgmeter_model::{Blamed, CacheLevel, Process, Resource};
 
 use super::Report;
-use crate::view::figures::{self, bar, count, duration, percent};
+use crate::view::figures::{self, bar, count, duration, percent, quantile_in_words};
 use crate::view::resources;
 use crate::view::times::{self, moment};
 
@@ -217,16 +217,16 @@ fn waited_line(evidence: &Evidence) -> Option<String> {
     }
     let mut line = format!("{waited} for a CPU, in {} waits", count(usage.wait_count()));
     let longest_ns = evidence.longest_wait_ns();
-    for (name, length_ns) in [
-        ("median", evidence.wait_quantile_ns(0.5)),
-        ("p99", evidence.wait_quantile_ns(0.99)),
-        ("longest", longest_ns),
-    ] {
-        if let Some(length_ns) = length_ns {
+    for (name, rank) in [("median", 0.5), ("p99", 0.99)] {
+        if let Some(length_ns) = evidence.wait_quantile_ns(rank) {
             // A quantile is the middle of its bucket, which the longest wait may not reach.
             let length_ns = length_ns.min(longest_ns.unwrap_or(u64::MAX));
-            line += &format!(", {name} {}", duration(length_ns));
+            line += &format!(", {name} {}", quantile_in_words(length_ns));
         }
+    }
+    let exact_longest = evidence.total.details.longest_wait_ns.map(duration);
+    if let Some(longest) = exact_longest.or(longest_ns.map(quantile_in_words)) {
+        line += &format!(", longest {longest}");
     }
     Some(line)
 }

@@ -129,6 +129,13 @@ mod tests {
         assert_golden("why-interference.txt", &format!("{texts}{}\n", json["interference"]));
     }
 
+    #[test]
+    fn a_quantile_beyond_the_buckets_is_worded_as_a_bound() {
+        let interval = crate::testing::with_extreme_waits();
+        let text = text(&interval.rows[0].workload.id(), interval);
+        assert!(text.contains("median under 1µs, p99 over 32.0s, longest 40.0s\n"), "{text}");
+    }
+
     fn next_step(query: &str, interval: Interval) -> String {
         let (_, reports) = diagnose(Some(query), interval);
         reports.iter().map(|report| report.next_step()).collect()
