@@ -4,8 +4,7 @@
 //! machine's clock, and neither minds nor disturbs the cgroups and agents of the others.
 
 use crate::host::{
-    churn, commands, connections, containers, delivery, events, faults, listen, otlp, profile,
-    recording, request_size, tenants, zones,
+    churn, commands, connections, containers, delivery, events, faults, listen, names, otlp, profile, recording, request_size, tenants, terminals, zones,
 };
 use crate::lab::deploy::{chart, dashboard, fleet, gateway, kubelet, package};
 use crate::lab::guest::Guest;
@@ -45,6 +44,13 @@ fn host() -> Vec<Test> {
         Test::function(connections::rotated_certificates_are_used_without_a_restart).side_by_side(),
         Test::function(connections::a_proxy_is_used_for_all_but_loopback).side_by_side(),
         Test::function(connections::a_receiver_can_be_on_a_unix_socket).side_by_side(),
+        Test::function(names::a_name_forges_nothing_in_errors_json_or_metrics).side_by_side(),
+        Test::function(terminals::top_exits_when_its_terminal_goes).side_by_side(),
+        Test::function(terminals::measuring_ends_with_an_error_when_the_terminal_goes).side_by_side(),
+        Test::function(terminals::top_has_a_table_on_a_terminal_with_no_size).side_by_side(),
+        Test::function(terminals::top_prints_plain_lines_on_a_dumb_terminal).side_by_side(),
+        Test::function(terminals::text_for_people_is_ascii_in_a_latin_1_locale).side_by_side(),
+        Test::function(terminals::top_suspends_and_resumes).side_by_side(),
         Test::function(delivery::a_delta_in_doubt_that_is_refused_for_itself_is_dropped_and_counted).side_by_side(),
         Test::function(delivery::a_request_to_wait_is_obeyed_and_a_partial_success_is_counted).side_by_side(),
         Test::function(delivery::retries_back_off).side_by_side(),
@@ -172,6 +178,7 @@ fn lab() -> Vec<Test> {
             .side_by_side(),
         Test::function(package::the_sample_settings_are_valid_even_uncommented).side_by_side(),
         Test::function(chart::the_chart_passes_helm_and_refuses_mistakes).side_by_side(),
+        Test::function(connections::the_wrong_protocol_is_named_and_no_other_failure_is_taken_for_it).side_by_side(),
         Test::function(terminal::top_shows_sorts_filters_opens_and_quits),
         Test::function(
             terminal::top_shows_a_running_agent_without_colour_and_any_signal_restores_the_terminal,

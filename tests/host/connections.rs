@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,7 +16,7 @@ use cgmeter_tests::agent::{Agent, cgmeter, output};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::Steal;
 use cgmeter_tests::receiver::{Mood, Protocol, Receiver};
-use cgmeter_tests::wait_until;
+use cgmeter_tests::{wait_for, wait_until};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::server::WebPkiClientVerifier;
@@ -122,6 +122,50 @@ pub fn rotated_certificates_are_used_without_a_restart() -> Result<()> {
         new.save(dir)?;
         receiver.endure(Mood::Accept, 2)?;
         agent.stop()?;
+    }
+    Ok(())
+}
+
+/// What an agent says whose exports fail. `args` follow `run`.
+fn complaint(args: &str, variables: &[(&str, PathBuf)]) -> Result<String> {
+    let mut command = cgmeter(&format!("run -e cs --interval 50ms {args}"));
+    let agent = Agent::start(command.envs(variables.iter().cloned()))?;
+    wait_for("a complaint", || {
+        let log = agent.log();
+        Ok(log.lines().find(|line| line.contains("warning: http")).map(str::to_owned))
+    })
+}
+
+pub fn the_wrong_protocol_is_named_and_no_other_failure_is_taken_for_it() -> Result<()> {
+    let credentials = Credentials::new()?;
+    let dir = tempfile::tempdir()?;
+    credentials.save(dir.path())?;
+    let tls = [
+        ("CGMETER_OTLP_CERTIFICATE", dir.path().join("ca")),
+        ("CGMETER_OTLP_CLIENT_CERTIFICATE", dir.path().join("leaf")),
+        ("CGMETER_OTLP_CLIENT_KEY", dir.path().join("key")),
+    ];
+    // It greets as an SSH server does, which HTTP and gRPC take for each other's answers.
+    let stranger = TcpListener::bind("127.0.0.1:0")?;
+    let stranger_address = stranger.local_addr()?;
+    thread::spawn(move || {
+        for mut client in stranger.incoming().flatten() {
+            let _ = client.write_all(b"SSH-2.0-test\r\n");
+        }
+    });
+    for (sent, taken) in [(Protocol::Http, Protocol::Grpc), (Protocol::Grpc, Protocol::Http)] {
+        let plain = Receiver::start(taken)?;
+        let secure = credentials.receiver(taken)?;
+        for (endpoint, is_mix_up) in [
+            (format!("http://{}", plain.address), true),
+            (format!("https://{}", secure.address), true),
+            (format!("http://{stranger_address}"), false),
+        ] {
+            let args = format!("--otlp-endpoint {endpoint} --otlp-protocol {}", sent.name());
+            let line = complaint(&args, &tls)?;
+            println!("{line}");
+            ensure!(line.contains(&format!("--otlp-protocol {}", taken.name())) == is_mix_up);
+        }
     }
     Ok(())
 }

@@ -106,7 +106,7 @@ fn check_hostile_names(top: &Cgroup) -> Result<()> {
     let names: [(&[u8], &str); 4] = [
         (br#"a"} 1 b\n\"#, r#"a"} 1 b\n\"#),
         (b"# TYPE up counter", "# TYPE up counter"),
-        (b"\r\t\x1b[2J", "\r\t\x1b[2J"),
+        (b"\r\t\x1b[2J", r"\u{d}\u{9}\u{1b}[2J"),
         (b"caf\xc3\xa9\xff", r"café\xff"),
     ];
     for (name, stored) in names {

@@ -39,7 +39,8 @@ impl Terminal {
     fn tmux(&self, args: &[&str]) -> Result<String> {
         let mut tmux = Command::new(crate::lab::part("tmux")?);
         tmux.args(["-u", "-f/dev/null", "-S"]).arg(self.dir.path().join("socket")).args(args);
-        let output = tmux.env_remove("NO_COLOR").env_remove("TMUX").output()?;
+        let output =
+            tmux.env("LC_ALL", "C.UTF-8").env_remove("NO_COLOR").env_remove("TMUX").output()?;
         ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         Ok(String::from_utf8(output.stdout)?)
     }

@@ -11,6 +11,7 @@ pub mod host;
 pub mod load;
 pub mod pmu;
 pub mod profile;
+pub mod pty;
 pub mod receiver;
 pub mod scenarios;
 pub mod task_clock;

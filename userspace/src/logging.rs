@@ -7,9 +7,12 @@ use std::sync::mpsc::{self, SyncSender};
 use std::thread;
 use std::time::Duration;
 
+use cgmeter_diagnose::NoDiagnosis;
 use cgmeter_model::text::escape_controls;
 use env_logger::Target;
 use log::{Level, LevelFilter};
+
+use crate::charset::Charset;
 
 /// How many lines may wait for a slow reader of standard error. Further lines are dropped.
 const MAX_QUEUED_LINES: usize = 4096;
@@ -41,9 +44,24 @@ pub fn start(level: LevelFilter) {
                 Level::Info => "",
                 Level::Debug | Level::Trace => "debug: ",
             };
-            writeln!(out, "cgmeter: {label}{}", escape_controls(&record.args().to_string()))
+            out.write_all(line(&format!("cgmeter: {label}{}", record.args())).as_bytes())
         })
         .init();
+}
+
+/// Reports the error that ends the process, at any log level.
+pub fn report_failure(err: &anyhow::Error) {
+    let mut text = line(&format!("cgmeter: error: {err:#}"));
+    if let Some(no_diagnosis) = err.downcast_ref::<NoDiagnosis>() {
+        text.extend(no_diagnosis.listing().iter().map(|item| line(item)));
+    }
+    // If standard error is gone too, only the exit status is left.
+    let _ = Stderr.write_all(text.as_bytes());
+}
+
+/// Every message is one line, so that no name or answer that it quotes can forge another.
+fn line(message: &str) -> String {
+    format!("{}\n", Charset::current().fit(&escape_controls(message)))
 }
 
 /// From now on the log is written on a thread of its own, so that a full pipe holds nothing up.

@@ -24,6 +24,7 @@
 
 #![forbid(unsafe_code)]
 
+mod charset;
 mod cli;
 mod commands;
 mod logging;
@@ -36,14 +37,13 @@ mod verify;
 mod view;
 
 use std::env;
-use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use cgmeter_collect::probe;
-use cgmeter_model::text;
 use tokio::task::LocalSet;
 
+use crate::charset::Charset;
 use crate::cli::Command;
 use crate::commands::{BadSettings, diff, doctor, manual, report, run, save, stat, top, why};
 
@@ -52,14 +52,7 @@ const USAGE_ERROR: u8 = 2;
 
 fn main() -> ExitCode {
     let status = try_main().unwrap_or_else(|err| {
-        // Each line is escaped by itself, so that a list of candidates keeps its line breaks.
-        let lines: Vec<_> = format!("{err:#}")
-            .lines()
-            .map(|line| text::escape_controls(line).into_owned())
-            .collect();
-        let message = format!("cgmeter: error: {}\n", lines.join("\n"));
-        // If standard error is gone too, only the exit status is left.
-        let _ = logging::Stderr.write_all(message.as_bytes());
+        logging::report_failure(&err);
         if err.is::<BadSettings>() { ExitCode::from(USAGE_ERROR) } else { ExitCode::FAILURE }
     });
     logging::finish();
@@ -75,7 +68,9 @@ fn try_main() -> Result<ExitCode> {
     {
         return verify::work(&job.to_string_lossy()).map(|()| ExitCode::SUCCESS);
     }
-    let cli = cli::parse(&args, &|name| env::var(name).ok()).map_err(BadSettings)?;
+    let variable = |name: &str| env::var(name).ok();
+    Charset::adopt_locale(&variable);
+    let cli = cli::parse(&args, &variable).map_err(BadSettings)?;
     logging::start(cli.log_level);
     for warning in &cli.warnings {
         log::warn!("{warning}");

@@ -30,10 +30,11 @@ pub async fn diff(args: &DiffArgs) -> Result<ExitCode> {
     let sources =
         [(earlier.location.to_string(), read_before), (later.location.to_string(), read_after)];
     let report = DiffReport::new(Comparison::of([&before, &after])?, sources);
-    super::print_all(match args.format {
+    let text = match args.format {
         ReportFormat::Table => report.to_string(),
         ReportFormat::Json => format!("{}\n", report.to_json()),
-    })?;
+    };
+    super::print_all(&text, args.format)?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -72,7 +72,7 @@ pub fn doctor(args: &DoctorArgs) -> Result<ExitCode> {
     }
     report.pid_namespace();
 
-    print_all(report.render(args.format)?)?;
+    print_all(&report.render(args.format)?, args.format)?;
     Ok(if report.has_failed() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 

@@ -23,14 +23,14 @@ const MAX_COLUMN_WIDTH: usize = 52;
 
 pub fn events(command: &EventsCommand) -> Result<ExitCode> {
     let mut text = String::new();
-    let has_succeeded = match command {
+    let (has_succeeded, format) = match command {
         EventsCommand::List(args) => {
             list(&mut text, args)?;
-            true
+            (true, args.format)
         }
-        EventsCommand::Resolve(args) => resolve(&mut text, args)?,
+        EventsCommand::Resolve(args) => (resolve(&mut text, args)?, args.format),
     };
-    super::print_all(text)?;
+    super::print_all(&text, format)?;
     Ok(if has_succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

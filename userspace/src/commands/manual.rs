@@ -1,5 +1,6 @@
 //! `cgmeter completions` and `cgmeter manual`, both made from the command line's definition.
 
+use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -13,7 +14,7 @@ pub fn completions(shell: Shell) -> Result<ExitCode> {
     // The script goes to memory first, because the generator panics on a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "cgmeter", &mut script);
-    super::print_all(script)?;
+    super::ignore_closed_pipe(io::stdout().write_all(&script))?;
     Ok(ExitCode::SUCCESS)
 }
 

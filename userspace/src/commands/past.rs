@@ -179,7 +179,7 @@ impl Past {
         };
         // The message itself reports the gap, so only the other notes are added.
         let notes = continuity::notes(&Continuity { gaps: Vec::new(), ..read.clone() });
-        let notes: String = notes.iter().map(|note| format!("\n{note}")).collect();
+        let notes = if notes.is_empty() { String::new() } else { format!(". {}", notes.join(" ")) };
         let location = &self.location;
         let extent = times::period(self.archive.extent.period);
         format!("{location} has no data {when}; its first and last are from {extent}{notes}")

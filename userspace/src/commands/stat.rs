@@ -32,6 +32,9 @@ pub async fn stat(args: &StatArgs) -> Result<ExitCode> {
         return super::stat_from::stat(args).await;
     }
     let mut signals = StopSignals::listen()?;
+    if args.output.is_none() {
+        signals.stop_with_the_terminal();
+    }
     let extras = args.profile().map_err(BadSettings)?;
     let mut settings = args.measure.settings(&[], Duration::ZERO).map_err(BadSettings)?;
     settings.sources.interval = args.interval;

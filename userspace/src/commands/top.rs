@@ -1,4 +1,4 @@
-//! `cgmeter top`: owns the terminal, and passes keys and intervals to the view.
+//! `cgmeter top`: passes keys and intervals to the view, and the view to the screen.
 
 use std::cell::RefCell;
 use std::io::{self, IsTerminal};
@@ -8,18 +8,19 @@ use std::rc::Rc;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
+use cgmeter_collect::probe::{self, Suspended};
 use cgmeter_collect::{Collector, Running, Schedule};
 use cgmeter_store::{
     Archive, BlockEncoder, HISTORY_LENGTH, History, Location, Recording, RemoteAgent, Store,
 };
-use ratatui::DefaultTerminal;
-use ratatui::crossterm::event::{self, Event};
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 use super::live::Live;
-use super::{BadSettings, StopSignals, past, seek};
+use super::screen::Screen;
+use super::{BadSettings, StopSignals, past, seek, terminal};
 use crate::cli::{TimeArg, TopArgs};
 use crate::view::top::{App, Arrival};
 
@@ -28,6 +29,11 @@ const BACKFILL: Duration = Duration::from_secs(120);
 
 /// How many terminal events may wait to be handled, before the thread that reads them blocks.
 const MAX_QUEUED_EVENTS: usize = 64;
+
+/// A shell's `fg` sends no signal to a job that is running, so in the background we look this often.
+const FOREGROUND_POLL: Duration = Duration::from_millis(200);
+
+const CTRL_Z: KeyEvent = KeyEvent::new(KeyCode::Char('z'), KeyModifiers::CONTROL);
 
 /// The source of new intervals, and of past ones.
 struct Feed {
@@ -73,14 +79,7 @@ pub async fn top(args: &TopArgs) -> Result<ExitCode> {
     if let Some(arrival) = arrival {
         app.start_at(arrival);
     }
-    let signals = StopSignals::listen()?;
-    // `try_init` also makes a panic restore the terminal.
-    let shown = match ratatui::try_init() {
-        Ok(mut terminal) => show(&mut terminal, app, &mut feed, signals).await,
-        Err(err) => Err(err.into()),
-    };
-    // Restoring fails only if the terminal is gone.
-    let _ = ratatui::try_restore();
+    let shown = show(app, &mut feed).await;
     feed.store.finish()?;
     shown?;
     Ok(ExitCode::SUCCESS)
@@ -119,14 +118,13 @@ impl Feed {
     }
 }
 
-async fn show(
-    terminal: &mut DefaultTerminal,
-    mut app: App,
-    feed: &mut Feed,
-    mut signals: StopSignals,
-) -> Result<()> {
+async fn show(mut app: App, feed: &mut Feed) -> Result<()> {
+    let mut signals = StopSignals::listen()?;
+    signals.stop_with_the_terminal();
     let mut hangup = signal(SignalKind::hangup())?;
     let mut quit = signal(SignalKind::quit())?;
+    let mut suspend = signal(SignalKind::from_raw(libc::SIGTSTP))?;
+    let mut screen = Screen::new();
     let mut events = read_terminal_events();
     let mut seeking: Option<Seek> = None;
     while !app.has_quit() {
@@ -139,13 +137,26 @@ async fn show(
         }
         // Keys that are held down must not queue up behind the drawing.
         if events.is_empty() {
-            terminal.draw(|screen| app.draw(screen))?;
+            match screen.draw(&mut app) {
+                Err(_) if terminal::has_hung_up() => break,
+                drawn => drawn.context("cannot use the terminal")?,
+            }
         }
         tokio::select! {
             _ = signals.next() => break,
             _ = hangup.recv() => break,
             _ = quit.recv() => break,
+            _ = suspend.recv() => {
+                screen.release();
+                probe::suspend(Suspended::Process)?;
+            }
+            () = tokio::time::sleep(FOREGROUND_POLL), if !screen.is_taken_over() => {}
             event = events.recv() => match event {
+                // A terminal in raw mode leaves it to us to send the signal.
+                Some(Event::Key(key)) if key == CTRL_Z => {
+                    screen.release();
+                    probe::suspend(Suspended::ProcessGroup)?;
+                }
                 Some(Event::Key(key)) if key.is_press() => app.press(key),
                 Some(_) => {}
                 None => break,
@@ -163,7 +174,8 @@ async fn show(
     Ok(())
 }
 
-/// Reads the terminal on a thread of its own. The channel closes if the terminal cannot be read.
+/// Reads the terminal on a thread of its own. The channel closes if the terminal cannot be read,
+/// but not when it goes: crossterm then reads in an endless loop, which ends only with the process.
 fn read_terminal_events() -> mpsc::Receiver<Event> {
     let (sender, events) = mpsc::channel(MAX_QUEUED_EVENTS);
     thread::spawn(move || {

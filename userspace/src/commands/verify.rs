@@ -52,7 +52,7 @@ pub async fn verify(args: &DoctorArgs) -> Result<ExitCode> {
         ReportFormat::Table => table(&checks)?,
         ReportFormat::Json => json_report(&checks, &resolver.machine)?,
     };
-    signals.print_all(text).await?;
+    signals.print_all(&text, args.format).await?;
     Ok(if has_passed(&checks) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

@@ -45,16 +45,17 @@ pub async fn why(args: &WhyArgs) -> Result<ExitCode> {
     if args.source.past.from.is_none() && !args.period.is_given() {
         let mut diagnoser = Diagnoser::new(args.workload.as_deref());
         let mut signals = StopSignals::listen()?;
+        signals.stop_with_the_terminal();
         measure(args, &mut diagnoser, &mut signals).await?;
         let answer = Answer::of(&diagnoser, Stretch::All, None)?;
-        signals.print_all(answer.render(args)).await?;
+        signals.print_all(&answer.render(args), args.format).await?;
         return Ok(ExitCode::SUCCESS);
     }
     let past = Past::open(past::location(&args.source.past, past::flag_of(&args.period))?).await?;
     let is_search = args.period.is_given() && args.period.at.is_none();
     let answer =
         if is_search { search(args, &past).await? } else { one_moment(args, &past).await? };
-    super::print_all(answer.render(args))?;
+    super::print_all(&answer.render(args), args.format)?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -105,10 +106,10 @@ async fn one_moment(args: &WhyArgs, past: &Past) -> Result<Answer> {
     let is_in_gap = read.gaps.iter().chain(&read.damaged).any(|gap| gap.contains(unix_ns));
     ensure!(
         !is_in_gap,
-        "{} has no data at {}\n{}",
+        "{} has no data at {}. {}",
         past.location,
         times::moment(unix_ns),
-        continuity::notes(&read).join("\n")
+        continuity::notes(&read).join(" ")
     );
     Answer::of(&diagnoser, Stretch::Around(unix_ns, period), Some(read))
 }

@@ -61,7 +61,7 @@ fn opening(interval: &Interval) -> String {
         "cache_level": interval.schema.cache_level(),
         "notes": health.notes,
     });
-    let mut text = members.to_string();
+    let mut text = cgmeter_model::text::escape_json(&members.to_string()).into_owned();
     // The object stays open for one more member.
     text.pop();
     text + r#","records":["#

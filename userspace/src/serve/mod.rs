@@ -177,7 +177,8 @@ impl Server {
         if let Some(recording) = &self.recording {
             extent = recording.extent(extent).await;
         }
-        response("application/json", std::iter::once(serde_json::json!(extent).to_string().into()))
+        let json = crate::view::Format::Json.encode(&serde_json::json!(extent).to_string());
+        response("application/json", std::iter::once(json.into()))
     }
 
     async fn page(&self, request: &Request<Incoming>) -> Response<Body> {

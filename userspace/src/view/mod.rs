@@ -17,13 +17,29 @@ pub mod why;
 
 use std::io;
 
+use cgmeter_model::text::{escape_json, escape_within_lines};
 use cgmeter_model::{Interval, Row, Schema, Span};
+
+use crate::charset::Charset;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     Table,
     Json,
     Csv,
+}
+
+impl Format {
+    /// The bytes to write for `text`, which is in this format. They have no control but the line
+    /// break, and a table is in the locale's characters. Only whoever lays out the lines can keep a
+    /// name from breaking one.
+    pub fn encode(self, text: &str) -> Vec<u8> {
+        match self {
+            Self::Table => Charset::current().fit(&escape_within_lines(text)).as_bytes().into(),
+            Self::Json => escape_json(text).as_bytes().into(),
+            Self::Csv => escape_within_lines(text).as_bytes().into(),
+        }
+    }
 }
 
 pub struct Printer {
@@ -59,7 +75,7 @@ impl Printer {
             }
             Format::Csv => csv::write(&mut text, interval, is_first),
         }?;
-        Ok(text)
+        Ok(self.format.encode(&String::from_utf8_lossy(&text)))
     }
 }
 
@@ -75,6 +91,9 @@ fn end_time(interval: &Interval, span: Span) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
+    use cgmeter_model::{AttributeValue, DerivedMetric, Key, Scope, Workload};
     use cgmeter_testing::{assert_golden, sample};
 
     use super::*;
@@ -88,6 +107,48 @@ mod tests {
         assert_golden("stat.txt", &render(Format::Table, &sample::interval()));
         assert_golden("stat.jsonl", &render(Format::Json, &sample::interval()));
         assert_golden("stat.csv", &render(Format::Csv, &sample::interval()));
+    }
+
+    #[test]
+    fn a_quantile_beyond_the_buckets_is_shown_as_a_bound() {
+        for (format, expected) in [
+            (Format::Table, " <1µs  >32.0s "),
+            (Format::Json, r#""wait_p50_s":1e-6,"wait_p99_s":32.0,"#),
+            (Format::Csv, ",0.000001,32,"),
+        ] {
+            let text = render(format, &crate::testing::with_extreme_waits());
+            assert!(text.contains(expected), "{text}");
+        }
+    }
+
+    /// A recording or another agent can put any text in any of these places.
+    #[test]
+    fn stored_text_stays_text_in_each_format() {
+        let text = "x\nforged\r\x1b\x7f\u{9b}\u{200f}\u{2028}\u{202e}";
+        let mut interval = sample::interval();
+        let schema = Arc::make_mut(&mut interval.schema);
+        schema.events[0].name = text.to_owned();
+        schema.events[0].unit = text.to_owned();
+        schema
+            .metrics
+            .push(DerivedMetric { scope: Scope::Package, ..sample::constant_metric(text, 1.0) });
+        let named = |key| {
+            let attributes = vec![(text.into(), AttributeValue::Text(text.into()))];
+            Workload { name: text.into(), kind: text.into(), attributes, ..Workload::new(key) }
+        };
+        interval.rows.push(interval.rows[0].clone());
+        interval.rows[0].workload = named(Key::Cgroup(text.into())).into();
+        interval.rows[4].workload = named(Key::Package(0)).into();
+
+        for format in [Format::Table, Format::Json, Format::Csv] {
+            for line in render(format, &interval).split('\n') {
+                let is_plain = line.chars().all(|c| matches!(c, ' '..='~' | 'µ'));
+                assert!(is_plain && !line.starts_with("forged"), "{line:?}");
+            }
+        }
+        let json = render(Format::Json, &interval);
+        let row: serde_json::Value = serde_json::from_str(json.lines().next().unwrap()).unwrap();
+        assert_eq!([&row["name"], &row["attributes"][text]], [text, text]);
     }
 
     #[test]

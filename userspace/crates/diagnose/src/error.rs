@@ -4,7 +4,6 @@ use std::fmt;
 use std::sync::Arc;
 
 use cgmeter_model::Workload;
-use cgmeter_model::text::escape_controls;
 
 use crate::query::Candidate;
 
@@ -26,6 +25,15 @@ pub enum Searched {
     Active,
 }
 
+impl NoDiagnosis {
+    /// The lines to show below the message, which itself is one line.
+    pub fn listing(&self) -> Vec<String> {
+        let Self::Ambiguous { candidates, .. } = self else { return Vec::new() };
+        let line = |Candidate { title, id, .. }: &Candidate| format!("  {title}  {id}");
+        candidates.iter().take(LISTED).map(line).collect()
+    }
+}
+
 impl std::error::Error for NoDiagnosis {}
 
 impl fmt::Display for NoDiagnosis {
@@ -33,16 +41,8 @@ impl fmt::Display for NoDiagnosis {
         match self {
             Self::NoIntervals => write!(f, "the agent has not finished an interval yet"),
             Self::Ambiguous { query, candidates } => {
-                writeln!(f, "`{query}` could be any of {} workloads:", candidates.len())?;
-                for candidate in candidates.iter().take(LISTED) {
-                    writeln!(
-                        f,
-                        "  {}  {}",
-                        escape_controls(&candidate.title),
-                        escape_controls(&candidate.id)
-                    )?;
-                }
-                write!(f, "name one by its path")
+                let count = candidates.len();
+                write!(f, "`{query}` could be any of {count} workloads; name one by its path")
             }
             Self::NotFound { query, searched, busiest } => {
                 let among = match searched {

@@ -120,7 +120,8 @@ fn a_workload_goes_by_many_names() {
     assert_eq!(find("shop/web-0").unwrap(), "shop/web-0");
     assert_eq!(find("ab").unwrap(), "/ab", "a whole name beats the start of an id");
     let error = |query| find(query).unwrap_err().to_string();
-    assert!(error("app").contains("/other/app\n") && error("app").contains("/pod/app\n"));
+    let listed = find("app").unwrap_err().listing().join("\n") + "\n";
+    assert!(listed.contains("/other/app\n") && listed.contains("/pod/app\n"));
     assert!(error("/pod").contains("any of 2"));
     assert!(error("nobody").starts_with("no workload is called `nobody`"));
 }

@@ -156,7 +156,7 @@ impl Profile {
             "columns": columns.collect::<Vec<_>>(),
         });
         let path = output.with_added_extension("json");
-        let written = fs::write(&path, format!("{description:#}\n"));
+        let written = fs::write(&path, super::Format::Json.encode(&format!("{description:#}\n")));
         written.with_context(|| format!("cannot write to {}", path.display()))
     }
 }

@@ -70,7 +70,7 @@ use self::sleepers::SleepCorrection;
 pub use self::sleepers::SleepInRunDelay;
 pub use self::startup::{Abilities, Options, V1};
 use self::sys::{Plain, RawMap};
-pub use self::sys::{trim_heap, use_builtin_name_services};
+pub use self::sys::{Suspended, suspend, trim_heap, use_builtin_name_services};
 pub use self::usage::{UsageProbe, Wanted};
 
 /// The interrupts that one CPU gets for a turn: two flushes, a stop and a start.

@@ -246,3 +246,30 @@ pub fn use_builtin_name_services() {
         unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
     }
 }
+
+/// Whom [`suspend`] stops.
+#[derive(Clone, Copy)]
+pub enum Suspended {
+    Process,
+    ProcessGroup,
+}
+
+/// Takes the default action of SIGTSTP although the signal has a handler, and returns once we are
+/// resumed. Unlike SIGSTOP, it does nothing where there is no shell to resume us. It must be called
+/// on the main thread, which the kernel then stops before `kill` returns.
+pub fn suspend(whom: Suspended) -> io::Result<()> {
+    let pid = match whom {
+        Suspended::Process => std::process::id().cast_signed(),
+        Suspended::ProcessGroup => 0,
+    };
+    // SAFETY: a `sigaction` of zeros is the default action. The one that is put back is the kernel's
+    // own account of the handler.
+    unsafe {
+        let default: libc::sigaction = std::mem::zeroed();
+        let mut handler = default;
+        check(libc::sigaction(libc::SIGTSTP, &default, &mut handler).into())?;
+        let sent = check(libc::kill(pid, libc::SIGTSTP).into());
+        check(libc::sigaction(libc::SIGTSTP, &handler, std::ptr::null_mut()).into())?;
+        sent
+    }
+}

@@ -9,6 +9,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use cgmeter_model::fields::{Instrument, InstrumentKind};
+use cgmeter_model::text::escape_reversibly;
 use cgmeter_model::{Interval, seconds};
 use opentelemetry::KeyValue;
 
@@ -234,8 +235,10 @@ fn labels(attributes: &[KeyValue]) -> String {
     by_name.into_values().collect::<Vec<_>>().join(",")
 }
 
+/// The format has an escape for no control but the line break, so the others are escaped in the value.
 fn label(pair: &KeyValue) -> String {
-    let value = pair.value.as_str().replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+    let value = escape_reversibly(&pair.value.as_str());
+    let value = value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
     format!("{}=\"{value}\"", label_name(pair))
 }
 
