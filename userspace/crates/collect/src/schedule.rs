@@ -14,6 +14,7 @@ use tokio::sync::mpsc;
 
 use crate::collector::{Collector, SHORTEST_INTERVAL};
 use crate::probe::DRAIN_PERIOD;
+use crate::stopwatch::Stopwatch;
 
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_secs(1);
 
@@ -193,11 +194,12 @@ impl Scheduler {
             && let Some(interval) = self.schedule.interval
             && now >= *interval_end
         {
+            let stopwatch = Stopwatch::start();
             // If the output has fallen behind, this interval runs on into the next.
             if let Ok(permit) = self.intervals.try_reserve() {
                 outcome = Some(self.collector.end_interval(false).map(|ended| permit.send(ended)));
             }
-            let earliest = Instant::now() + SHORTEST_INTERVAL.max(now.elapsed());
+            let earliest = Instant::now() + SHORTEST_INTERVAL.max(stopwatch.worked());
             while *interval_end < earliest {
                 *interval_end += interval;
             }
@@ -283,9 +285,9 @@ impl Scheduler {
 }
 
 fn timed(step: impl FnOnce()) -> Duration {
-    let began = Instant::now();
+    let stopwatch = Stopwatch::start();
     step();
-    began.elapsed()
+    stopwatch.worked()
 }
 
 /// How long a counter group's turn is on average, unless the budget makes it longer.

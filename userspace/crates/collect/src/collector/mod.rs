@@ -28,6 +28,7 @@ use crate::observers::{Observers, progress};
 use crate::probe::{self, BoxReadings, Packages, Probe, host, mono_ns};
 use crate::sources::SourceSettings;
 use crate::sources::cgroupfs::CgroupFs;
+use crate::stopwatch::Stopwatch;
 use crate::workload::{Filter, GroupBy, Hierarchy, Naming, PendingWorkload, ROOT};
 
 /// How long a removed cgroup keeps its row. Its last task's last switch can follow the `rmdir`.
@@ -295,12 +296,12 @@ impl Collector {
 
     /// Takes a sample, and ends the look if its time is up. Returns how long to wait before the next call.
     pub(crate) fn continue_look(&mut self) -> Duration {
-        let step_began_ns = mono_ns();
+        let stopwatch = Stopwatch::start();
         self.take_samples();
         let Workloads { tree, accounts, .. } = &mut self.workloads;
         self.errors.check(self.observers.sample_stacks(&mut self.probe, tree, accounts));
         self.observers.take_look_baselines();
-        let pause = look::pause_after(Duration::from_nanos(mono_ns() - step_began_ns));
+        let pause = look::pause_after(stopwatch.worked());
         match self.observers.look.time_left(mono_ns()) {
             Some(Duration::ZERO) => self.observers.end_look(&mut self.probe, tree),
             Some(time_left) => return pause.min(time_left),

@@ -4,6 +4,7 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use crate::stopwatch::Stopwatch;
 use crate::workload::Hierarchy;
 
 /// A runtime that uses both versions makes a container's cgroups within this long of each other.
@@ -59,9 +60,10 @@ impl Search {
         if self.has_found || moves == self.moves || began < self.not_before {
             return;
         }
+        let stopwatch = Stopwatch::start();
         let seems_missing = is_container_missing();
         self.moves = moves;
-        self.not_before = began + REST_FACTOR * began.elapsed();
+        self.not_before = began + REST_FACTOR * stopwatch.worked();
         if seems_missing {
             sleep(SETTLING);
             self.has_found = is_container_missing();
@@ -87,5 +89,16 @@ mod tests {
         check(1, &[false], false);
         check(1, &[true, false], false);
         check(1, &[true, true], true);
+    }
+
+    #[test]
+    fn a_pause_during_a_search_does_not_put_off_the_next() {
+        const PAUSE: Duration = Duration::from_millis(100);
+        let mut search = Search::new();
+        search.run_if_due(1, || {
+            sleep(PAUSE);
+            false
+        });
+        assert!(search.not_before < Instant::now() + REST_FACTOR / 2 * PAUSE);
     }
 }

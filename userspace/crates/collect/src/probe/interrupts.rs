@@ -2,9 +2,10 @@
 //! budget.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::time::Instant;
 
 use rustix::thread::sched_getcpu;
+
+use crate::stopwatch::Stopwatch;
 
 /// How many of the latest interrupts their cost is taken from.
 const TIMED: usize = 16;
@@ -53,11 +54,11 @@ impl Interrupts {
     /// Makes one system call that acts on `cpu`, and counts and times it.
     pub fn timed<T>(&mut self, cpu: u32, reason: Reason, call: impl FnOnce() -> T) -> T {
         let from = sched_getcpu();
-        let began = Instant::now();
+        let stopwatch = Stopwatch::start();
         let result = call();
         if from != cpu as usize && from == sched_getcpu() {
             self.latest_ns.truncate(TIMED - 1);
-            self.latest_ns.push_front(began.elapsed().as_nanos() as u64);
+            self.latest_ns.push_front(stopwatch.worked().as_nanos() as u64);
         }
         self.count(cpu, reason, 1);
         result

@@ -22,6 +22,7 @@ use super::look::LookPolicy;
 use super::workload_of;
 use crate::probe::{Probe, ProgressOptions, host, mono_ns};
 use crate::sources::topology::{CacheDomain, cache_domains};
+use crate::stopwatch::Stopwatch;
 use crate::workload::Tree;
 
 const TURN_NS: u64 = 2_000_000_000;
@@ -203,9 +204,9 @@ impl ProgressTurns {
         let Some(began_mono_ns) = self.turn_began_mono_ns.take() else { return Ok(()) };
         self.samples.turns.push(Turn { began_mono_ns, length_ns: mono_ns() - began_mono_ns });
         let stopped = probe.end_progress();
-        let ended_ns = mono_ns();
-        self.conclusions.draw(&mut self.samples, &self.online_cpus, ended_ns);
-        self.within_duty_mono_ns += REST_AFTER_ESTIMATING * (mono_ns() - ended_ns);
+        let stopwatch = Stopwatch::start();
+        self.conclusions.draw(&mut self.samples, &self.online_cpus, mono_ns());
+        self.within_duty_mono_ns += REST_AFTER_ESTIMATING * stopwatch.worked().as_nanos() as u64;
         stopped
     }
 
