@@ -199,7 +199,7 @@ pub struct MeasureArgs {
     #[arg(long, value_name = "GLOB", value_parser = values::cgroup_glob)]
     pub exclude: Vec<Glob>,
 
-    /// Workloads beyond this many share the `overflow` workload
+    /// Beyond this many, the least active workloads share the `overflow` workload
     #[arg(long, value_name = "N", default_value = "16384", value_parser = value_parser!(u32).range(1..=1_000_000))]
     pub max_workloads: u32,
 

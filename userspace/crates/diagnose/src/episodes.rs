@@ -194,9 +194,10 @@ impl EpisodeFinder {
             worst_first(subjects.iter_mut().flat_map(|it| it.episodes.drain(..)).collect());
         let Some(Subject { candidate, worst, .. }) = subjects.iter().max_by_key(|it| it.worst.rank)
         else {
+            let has_overflow = self.coverage.is_some_and(|coverage| coverage.has_overflow);
             return Err(NoDiagnosis::NotFound {
                 query,
-                searched: Searched::Active,
+                searched: if has_overflow { Searched::OutsideOverflow } else { Searched::Active },
                 busiest: self.busiest,
             });
         };

@@ -23,6 +23,8 @@ pub enum Searched {
     All,
     /// Those that ran or waited.
     Active,
+    /// Those of them that were not summed as `overflow`.
+    OutsideOverflow,
 }
 
 impl NoDiagnosis {
@@ -49,6 +51,10 @@ impl fmt::Display for NoDiagnosis {
                     Searched::All => "",
                     Searched::Active => {
                         ", among those that ran or waited in this time (--since looks further back)"
+                    }
+                    Searched::OutsideOverflow => {
+                        ", among those with rows of their own (it may be in `overflow`, which a \
+                         larger --max-workloads avoids)"
                     }
                 };
                 write!(f, "no workload is called `{query}`, or has such a process{among}")?;

@@ -23,6 +23,9 @@ pub struct Evidence {
     pub findings: Findings,
     /// How much of the time a closer look covered.
     pub looked_ns: u64,
+    /// For how much of the time it had no row while there was one for `overflow`. It may have been
+    /// asleep then, or summed there.
+    pub maybe_in_overflow_ns: u64,
     /// Of the whole host, as is the capacity that they are a part of.
     pub steal_ns: Option<u64>,
     pub interrupt_ns: Option<u64>,
@@ -97,6 +100,7 @@ impl Evidence {
             bursts_unix_ns: bursts_unix_ns(subject, intervals),
             findings: total.details.findings.take().map(|it| *it).unwrap_or_default(),
             looked_ns: intervals.iter().map(|interval| interval.health.looked_ns).sum(),
+            maybe_in_overflow_ns: maybe_in_overflow_ns(subject, intervals),
             steal_ns: intervals.iter().map(|it| Some(it.health.host?.steal_ns)).sum(),
             interrupt_ns: intervals.iter().map(|it| Some(it.health.host?.interrupt_ns)).sum(),
             capacity_ns: intervals.iter().map(|it| it.health.cpus as u64 * it.span.ns()).sum(),
@@ -184,6 +188,13 @@ pub fn harm_ns(Row { usage, details, span, .. }: &Row) -> u64 {
         + details.slowdowns().map(|it| it.ns).sum::<u64>()
         + blamed.chain(limits).sum::<u64>() / 4 * 3
         + usage.or_zero(Field::OomKills).saturating_mul(span.ns())
+}
+
+fn maybe_in_overflow_ns(subject: &Candidate, intervals: &[Interval]) -> u64 {
+    let is_in_doubt = |interval: &&Interval| {
+        subject.rows(interval).next().is_none() && super::has_overflow(interval)
+    };
+    intervals.iter().filter(is_in_doubt).map(|interval| interval.span.ns()).sum()
 }
 
 /// Bursts are runs of intervals that are a third of them at most, and have most of the harm.

@@ -101,6 +101,8 @@ pub struct Coverage {
     pub is_searched: bool,
     /// In all of them.
     pub measures_stalls: bool,
+    /// Whether some workloads were summed as `overflow`, in any of them.
+    pub has_overflow: bool,
     /// How much of that time a closer look covered.
     pub looked_ns: u64,
     /// Why progress was not being sampled at the end, if it was not.
@@ -155,16 +157,20 @@ impl Diagnoser {
         self.seen = interval.period();
         self.busiest = busiest(&interval).unwrap_or_else(|| std::mem::take(&mut self.busiest));
 
+        if matches!(self.searched, Searched::Active) && has_overflow(&interval) {
+            self.searched = Searched::OutsideOverflow;
+        }
+
         // Late usage goes back to the intervals in which it happened, as far as we have those.
         for late in std::mem::take(&mut interval.late_rows) {
-            if self.consider_row(&late) {
+            if late.workload.key == Key::Overflow || self.consider_row(&late) {
                 spread(&late, &mut self.intervals, interval.span.start_mono_ns);
             }
         }
         interval.rows.sort_by(|a, b| a.workload.key.cmp(&b.workload.key));
         let subjects = Vec::from_iter(interval.rows.iter().filter(|row| self.consider_row(row)));
         parties::keep_related(&mut self.kept, subjects, &interval);
-        let is_kept = |key| self.kept.contains_key(key);
+        let is_kept = |key: &Key| *key == Key::Overflow || self.kept.contains_key(key);
         interval.rows =
             Vec::from_iter(interval.rows.iter().filter(|row| is_kept(&row.workload.key)).cloned());
         self.intervals.push(interval);
@@ -321,6 +327,8 @@ impl Coverage {
             end_unix_ns: later.end_unix_ns(),
             is_searched: false,
             measures_stalls: had_stalls && later.health.measures_stalls,
+            has_overflow: has_overflow(later)
+                || coverage.as_ref().is_some_and(|earlier| earlier.has_overflow),
             looked_ns: looked_ns + later.health.looked_ns,
             no_progress: later.health.no_progress.clone(),
             v1_controllers: later.health.v1_controllers,
@@ -413,6 +421,11 @@ fn busiest(interval: &Interval) -> Option<Vec<Arc<Workload>>> {
     let mut rows = Vec::from_iter(interval.all_rows().filter(is_busy));
     rows.sort_by_cached_key(|row| Reverse(row.activity_ns()));
     (!rows.is_empty()).then(|| rows.iter().take(SUGGESTED).map(|it| it.workload.clone()).collect())
+}
+
+/// Whether a workload with no row in the interval may still have been active.
+fn has_overflow(interval: &Interval) -> bool {
+    interval.all_rows().any(|row| row.workload.key == Key::Overflow)
 }
 
 fn is_present(row: &Row) -> bool {

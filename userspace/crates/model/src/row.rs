@@ -22,7 +22,7 @@ pub struct Row {
     /// [`Field::BLAME`] add up to its whole wait.
     pub culprits: Vec<Culprit>,
     pub details: Details,
-    /// Whether the workload's cgroup is gone, which makes this its last row.
+    /// Whether this is the workload's last row: its cgroup is gone, or it goes to `overflow` from here on.
     pub ended: bool,
     /// Whether this is a late row with the usage of brief cgroups below the workload.
     pub folded: bool,

@@ -27,6 +27,8 @@ impl Report<'_> {
             format!("To relieve {}: {remedy}.", self.victim_names())
         } else if let Some(cause) = self.cause() {
             self.step_against(cause)
+        } else if self.may_be_all_in_overflow() {
+            "Measure with a larger --max-workloads.".to_owned()
         } else {
             self.step_after_all_clear()
         }

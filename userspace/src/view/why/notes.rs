@@ -24,6 +24,13 @@ impl Report<'_> {
                 percent(share)
             ));
         }
+        if evidence.maybe_in_overflow_ns != 0 && !self.may_be_all_in_overflow() {
+            notes.push(format!(
+                "For {} of this time it has no figures of its own: it was asleep, or is summed in \
+                 `overflow`.",
+                duration(evidence.maybe_in_overflow_ns)
+            ));
+        }
         if let Some(age_ns) = evidence.findings.look_age_ns {
             notes.push(format!(
                 "The causes of its stalls come from a closer look {} earlier. The stalls have been \

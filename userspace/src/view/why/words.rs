@@ -22,6 +22,9 @@ impl Report<'_> {
         let name = self.name();
         let state = match self.cause() {
             Some(cause) => self.describe(cause),
+            None if self.may_be_all_in_overflow() => {
+                "has no figures of its own: it was asleep, or is summed in `overflow`".to_owned()
+            }
             None if evidence.active_ns() == 0 => "was asleep throughout".to_owned(),
             None if coverage.measures_stalls => {
                 "is not held back by anything that was measured".to_owned()
@@ -35,6 +38,11 @@ impl Report<'_> {
         } else {
             format!("{name} holds back {}, and is not held back itself.", self.victim_names())
         }
+    }
+
+    pub(super) fn may_be_all_in_overflow(&self) -> bool {
+        let evidence = &self.diagnosis.evidence;
+        evidence.active_ns() == 0 && evidence.maybe_in_overflow_ns != 0
     }
 
     /// Whether the report should lead with what the subject does to others. It should not if they

@@ -1,5 +1,7 @@
 //! Charges each cgroup's usage to its workload, and turns the sums into rows once an interval.
 
+mod overflow;
+
 use std::mem::take;
 use std::sync::Arc;
 
@@ -9,6 +11,7 @@ use cgmeter_model::{Field, Key, Row, Span, Usage, Workload, rescale};
 use foldhash::HashMap;
 
 use super::blame::{self, Holder, Samples};
+use super::places::Places;
 use super::unreported::{Delta, Unreported};
 use super::{Tasks, estimate};
 use crate::workload::{Cgroup, PendingWorkload, Tree};
@@ -22,8 +25,12 @@ pub struct Policy {
 
 pub struct Accounts {
     policy: Policy,
-    /// Each workload's account. Those in [`ALWAYS_OPEN`] are never closed.
+    /// Each workload's account. Those in [`ALWAYS_OPEN`] are never closed. That of a workload which
+    /// gets no place lasts only until the interval ends.
     open: HashMap<Key, Account>,
+    places: Places,
+    /// How many accounts may be open before the next search for those that cannot get a place.
+    trim_at: usize,
     /// The usage of cgroups that are too young to tell whether they will last.
     held: HashMap<CgroupId, Unreported>,
     /// Wait that was reported while in progress, and that the kernel has yet to charge.
@@ -49,6 +56,8 @@ impl Accounts {
         Self {
             policy,
             open: HashMap::from_iter(ALWAYS_OPEN.map(|key| (key, Account::default()))),
+            places: Places::new(policy.max_workloads),
+            trim_at: policy.max_workloads,
             held: HashMap::default(),
             reported_early_ns: HashMap::default(),
             busy: Usage::default(),
@@ -118,8 +127,11 @@ impl Accounts {
         self.assign(tree, id, Unreported::new(Usage::from_iter(usage), samples.collect()), now_ns);
     }
 
-    /// Makes sure that a cgroup's workload has a row in this interval.
-    pub fn keep_row(&mut self, tree: &Tree, id: CgroupId, now_ns: u64) {
+    /// Gives a row in this interval to the workload of a cgroup that has slept for `blocked_ns`.
+    pub fn keep_row(&mut self, tree: &Tree, id: CgroupId, blocked_ns: u64, now_ns: u64) {
+        if let Some(cgroup) = tree.get(id) {
+            self.places.weigh_delay(&cgroup.key(), blocked_ns);
+        }
         self.charge(tree, id, Usage::from_iter([(Field::KernelStallNs, 0)]), now_ns);
     }
 
@@ -156,6 +168,7 @@ impl Accounts {
         for held in self.held.values_mut() {
             held.defer(span);
         }
+        self.allot_places();
         let named = |(key, account): (&Key, &Account)| {
             let workload = match &account.pending {
                 Some(pending) => pending.workload(now_ns)?,
@@ -181,12 +194,16 @@ impl Accounts {
                 let (late_span, delta) = *late;
                 late_rows.push(row(late_span, delta, false, folded));
             }
-            let ended = workload.path().is_some_and(|path| !tree.has_path(path));
+            let ended = workload
+                .path()
+                .is_some_and(|path| !tree.has_path(path) || !self.places.has_place(key));
             if ended || unreported.is_active() {
                 rows.push(row(span, take(&mut unreported.current), ended, false));
             }
             !ended
         });
+        self.places.fade(span.ns());
+        self.forget_gone(tree);
         [rows, late_rows].map(|rows| {
             let mut rows = blame::assign(rows, &workloads);
             rows.sort_unstable_by(|a, b| a.workload.key.cmp(&b.workload.key));
@@ -218,7 +235,7 @@ impl Accounts {
         let mut next = Some(id);
         while let Some((id, cgroup)) = next.and_then(|id| tree.owner(id)) {
             match (cgroup.included, self.lasts(cgroup, now_ns)) {
-                (true, Some(true)) => return self.add_to_cgroup(cgroup, more),
+                (true, Some(true)) => return self.add_to_cgroup(tree, cgroup, more),
                 (true, None) => return self.held.entry(id).or_default().add(more),
                 _ => next = cgroup.parent,
             }
@@ -263,7 +280,8 @@ impl Accounts {
         self.open.entry(key).or_default().unreported.add(more);
     }
 
-    fn add_to_cgroup(&mut self, cgroup: &Cgroup, more: Unreported) {
+    fn add_to_cgroup(&mut self, tree: &Tree, cgroup: &Cgroup, more: Unreported) {
+        self.places.weigh(&cgroup.key(), &more);
         if let Some(account) = self.open.get_mut(&cgroup.key()) {
             // A container that was started again may have been renamed meanwhile.
             if cgroup.removed_mono_ns.is_none() {
@@ -275,12 +293,11 @@ impl Accounts {
             && more.current.tasks.is_empty()
         {
             // A cgroup that never runs, like most slices, is not a workload.
-        } else if self.workloads() < self.policy.max_workloads {
+        } else {
             let pending = Some(cgroup.pending.clone());
             self.open
                 .insert(cgroup.key(), Account { pending, unreported: more, is_reported: false });
-        } else {
-            self.add_to_overflow(more);
+            self.trim_if_due(tree);
         }
     }
 

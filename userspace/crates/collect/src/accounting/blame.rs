@@ -79,6 +79,14 @@ impl Samples {
         self.holders.is_empty()
     }
 
+    /// The other workloads that held the CPU, each with its weight.
+    pub fn culprits(&self) -> impl Iterator<Item = (&Key, u64)> {
+        self.holders.iter().filter_map(|(holder, weight_ns)| match holder {
+            Holder::Workload(key) => Some((key, *weight_ns)),
+            _ => None,
+        })
+    }
+
     /// A wait behind itself is a workload's own doing only as far as it had more runnable threads than
     /// CPUs that it may use. One waiting thread could have run on each of those that it did not hold.
     fn with_displacement(self, cpu_ns: u64, wait_ns: u64) -> Weights {

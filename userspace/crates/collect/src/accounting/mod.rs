@@ -6,6 +6,7 @@ mod accounts;
 mod blame;
 mod estimate;
 pub mod interrupts;
+mod places;
 pub mod quota;
 pub mod stalls;
 mod tasks;

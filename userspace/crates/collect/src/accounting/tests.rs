@@ -1,5 +1,7 @@
 //! Drives the accounts as the collector does, with made-up cgroups and charges.
 
+mod places;
+
 use std::mem::take;
 
 use cgmeter_abi::{CgroupId, OngoingWait};
@@ -80,7 +82,7 @@ fn excluded_unknown_and_surplus_cgroups_leak_into_no_workload() {
         host.charge(id, id, 0);
     }
     host.charge(99, 99, 0);
-    host.check(&["first 2", "overflow 3", "unattributed 99"]);
+    host.check(&["second 3", "overflow 2", "unattributed 99"]);
     assert_eq!(host.accounts.overflow_charges(), 1);
 }
 

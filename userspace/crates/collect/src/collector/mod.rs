@@ -160,8 +160,10 @@ impl Collector {
         self.workloads.of_process(pid_or_name)
     }
 
-    /// Samples progress on the cache that these workloads use most, for as long as looks are continuous.
+    /// Keeps these workloads out of `overflow`. It also samples progress on the cache that they use
+    /// most, for as long as looks are continuous.
     pub fn focus_on(&mut self, subjects: Vec<Key>) {
+        self.workloads.accounts.focus_on(&subjects);
         self.observers.progress.focus_on(subjects);
     }
 
@@ -411,7 +413,9 @@ impl Collector {
         let now_ns = if last { u64::MAX } else { end_mono_ns };
         let Workloads { tree, accounts, .. } = &mut self.workloads;
         let [mut rows, mut late_rows] = accounts.close(tree, &frozen, span, now_ns);
+        self.observers.quotas.note_gaps(accounts.take_promoted());
         self.observers.add_to_rows(&mut rows, &mut late_rows, span, now_ns);
+        accounts.weigh_culprits(&rows);
         for row in rows.iter_mut().chain(&mut late_rows) {
             self.selection.plan.limit_to_own_cores(&mut row.usage);
         }

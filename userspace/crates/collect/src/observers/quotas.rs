@@ -1,8 +1,8 @@
 //! Follows CPU quotas: how long each workload's own quota throttled it, and which quota, its own or
 //! an ancestor's, a throttled workload ran into.
 
-use cgmeter_model::{CgroupPath, Field, Row, Span, rescale};
-use foldhash::HashMap;
+use cgmeter_model::{CgroupPath, Field, Key, Row, Span, rescale};
+use foldhash::{HashMap, HashSet};
 
 use super::position_of;
 use crate::accounting::quota;
@@ -20,11 +20,18 @@ pub struct Quotas {
     last: HashMap<CgroupPath, Option<Throttling>>,
     /// The throttled periods of each quota that was looked up for the last interval.
     throttled_periods: HashMap<CgroupPath, u64>,
+    /// The workloads whose next reading is only a baseline.
+    after_gap: HashSet<Key>,
 }
 
 impl Quotas {
     pub fn new(files: CpuFiles) -> Self {
-        Self { files, last: HashMap::default(), throttled_periods: HashMap::default() }
+        Self {
+            files,
+            last: HashMap::default(),
+            throttled_periods: HashMap::default(),
+            after_gap: HashSet::default(),
+        }
     }
 
     /// Keeps the past of a workload that is older than the agent out of its first row.
@@ -32,6 +39,12 @@ impl Quotas {
         if let Some(totals) = self.files.throttling(path) {
             self.last.insert(path.clone(), Some(totals));
         }
+    }
+
+    /// Takes in the workloads that have been in `overflow`. Their totals have grown meanwhile, and may
+    /// have been reported in part before that.
+    pub fn note_gaps(&mut self, workloads: Vec<Key>) {
+        self.after_gap.extend(workloads);
     }
 
     /// Gives each row what its own quota has done. A workload's first reading goes back to its start,
@@ -50,8 +63,13 @@ impl Quotas {
 
     fn add_to_row(&mut self, row: &mut Row) {
         let Some(path) = row.workload.path() else { return };
+        let is_after_gap = self.after_gap.remove(&row.workload.key);
         if row.ended {
             self.last.remove(path);
+            return;
+        }
+        if is_after_gap {
+            self.last.insert(path.clone(), self.files.throttling(path));
             return;
         }
         // A workload that had no quota is read again only once it has been throttled.
@@ -168,6 +186,17 @@ mod tests {
             host.close(total, is_throttled).usage.get(QuotaThrottledPeriods)
         });
         assert_eq!(periods, [None, None, Some(5), Some(3), Some(2)]);
+    }
+
+    #[test]
+    fn a_workload_that_returns_from_overflow_does_not_report_its_throttling_again() {
+        let mut host = FakeQuota::new();
+        assert_eq!(host.close(5, true).usage.get(QuotaThrottledPeriods), Some(5));
+        host.quotas.add_throttling(&mut [Row { ended: true, ..row(&[]) }], &mut []);
+        host.quotas.note_gaps(vec![row(&[]).workload.key.clone()]);
+        let periods =
+            [50, 53].map(|total| host.close(total, true).usage.get(QuotaThrottledPeriods));
+        assert_eq!(periods, [None, Some(3)]);
     }
 
     #[test]

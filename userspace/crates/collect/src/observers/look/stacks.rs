@@ -88,7 +88,7 @@ impl Look {
                     sleeps.blocked_ns += pass.stands_for_ns;
                     sleeps.stack.clone_from(stack);
                     // A workload that only sleeps would otherwise have no row.
-                    accounts.keep_row(tree, cgroup.owner, pass.mono_ns);
+                    accounts.keep_row(tree, cgroup.owner, pass.stands_for_ns, pass.mono_ns);
                     if blocked == Blocked::FileLock
                         && let Some(holder_pid) = window.lock_holder(task.tgid)
                         && let Some(holder_id) = cgroups_by_pid.get(&holder_pid)
