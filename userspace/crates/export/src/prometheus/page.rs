@@ -150,7 +150,7 @@ impl ShownWorkloads {
     }
 
     /// Drops the workloads that ended long ago. If too many ended ones are left, it evicts those
-    /// with the least CPU time and wait.
+    /// that ran, waited and stalled least. Any that had a process killed go last.
     fn prune(&mut self, now_mono_ns: u64) {
         let mut ended = Vec::new();
         for shown in self.shown.values() {
@@ -159,8 +159,11 @@ impl ShownWorkloads {
             let is_expired = stays_until_mono_ns <= now_mono_ns;
             ended.push((is_expired, shown.latest.clone()));
         }
-        ended.sort_by_key(|(is_expired, export)| {
-            (*is_expired, Reverse(export.total.cpu_ns() + export.total.wait_ns()))
+        ended.sort_by_cached_key(|(is_expired, export)| {
+            let total = &export.total;
+            let has_kill = total.or_zero(Field::OomKills) != 0;
+            let active_ns = (total.cpu_ns() + total.wait_ns()).saturating_add(total.stall_ns());
+            (*is_expired, Reverse((has_kill, active_ns)))
         });
         for (rank, (is_expired, export)) in ended.into_iter().enumerate() {
             if rank < MOST_ENDED && !is_expired {
@@ -307,6 +310,25 @@ mod tests {
             }
         }
         assert_eq!(seen, [0, 7]);
+    }
+
+    #[test]
+    fn a_flood_of_ended_workloads_does_not_evict_one_that_was_killed_or_stalled() {
+        let span = Span { start_mono_ns: 0, end_mono_ns: SECOND };
+        let row = |path: &str, figure| Row {
+            ended: true,
+            ..Row::new(cgroup(path), span, Usage::from_iter([figure]))
+        };
+        let mut rows =
+            Vec::from_iter((0..MOST_ENDED).map(|n| row(&format!("/{n}"), (Field::CpuNs, 100))));
+        rows.push(row("/killed", (Field::OomKills, 1)));
+        rows.push(row("/stalled", (Field::DiskStallNs, 200)));
+        let mut shown = ShownWorkloads::new(10_000, 0);
+        shown.absorb(&Interval { span, rows, ..Interval::default() }, SECOND, |_| ());
+        let scraped = cpu_ns(&mut shown, None, 2);
+        for path in ["/killed", "/stalled"] {
+            assert!(scraped.contains_key(&cgroup(path).key), "{path}");
+        }
     }
 
     /// A back end that keeps the last value of each series, and scrapes after some intervals.
