@@ -35,7 +35,8 @@ const MAX_PERIOD_TICKS: u64 = 8192;
 const RECENT_NS: u64 = 1_000_000_000;
 
 /// The weight of the samples for each waiter and holder. The map is preallocated, so that
-/// `sched_switch` can insert. The agent empties it every second.
+/// `sched_switch` can insert. The agent empties it every second. On a large host, the agent makes it
+/// an LRU map with a list for each CPU.
 #[map]
 static PAIRS: HashMap<BlamePair, u64> = HashMap::with_max_entries(1, 0);
 
@@ -218,8 +219,10 @@ pub fn explain_so_far(
 extern "C" fn add_pair(waiter: u64, holder: u64, weight_ns: u64) -> u32 {
     let pair = BlamePair { waiter: CgroupId(waiter), holder: CgroupId(holder) };
     let sum = PAIRS.get_ptr_mut(pair).or_else(|| {
-        // The insertion also fails if another CPU has just made it, so the result is ignored.
-        let _ = PAIRS.insert(pair, 0, BPF_NOEXIST.into());
+        // The insertion also fails if another CPU has just made it, so a failure is no loss yet.
+        if PAIRS.insert(pair, 0, BPF_NOEXIST.into()).is_ok() {
+            losses::count(|lost| &mut lost.inserted_pairs);
+        }
         PAIRS.get_ptr_mut(pair)
     });
     match sum {

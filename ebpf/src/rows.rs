@@ -10,6 +10,7 @@ use core::ptr::NonNull;
 use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap};
+use cgmeter_abi::stalls::SpilledStalls;
 use cgmeter_abi::{
     CgroupId, KernelRow, RowKey, SHORT_WAIT_NS, ShardMasks, Slice, TABLE_CELL_NS, TABLE_CELLS,
     WAIT_BUCKETS,
@@ -47,6 +48,12 @@ pub fn create(cgroup: CgroupId) -> Result<(), i32> {
 pub fn find(cgroup: CgroupId, cpu: u32) -> Option<RowRef> {
     let shard = (cpu >> load(&CONFIG.shard_shift)) as u8;
     get(cgroup, shard & SHARDED.get(0)?.mask(cgroup)).or_else(|| fall_back(cgroup, shard))
+}
+
+/// The cgroup's shard 0, if it has a row.
+#[inline(always)]
+pub fn first(cgroup: CgroupId) -> Option<RowRef> {
+    get(cgroup, 0)
 }
 
 /// Finds the cgroup's shard 0, or failing that the row for unattributed work.
@@ -171,6 +178,22 @@ impl RowRef {
     #[inline(always)]
     pub fn add_unplaced(self, ns: u64) {
         add!(self, sched.unplaced_ns, ns);
+    }
+
+    /// If two CPUs do this at once, the shorter wait may be the one that is kept.
+    #[inline(always)]
+    pub fn keep_longest_wait(self, round: u64, ns: u64) {
+        // SAFETY: a map value outlives the program's run, and each word is written whole.
+        unsafe { (*self.0.as_ptr()).sched.longest_waits.keep(round, ns) };
+    }
+
+    #[inline(always)]
+    pub fn add_spilled_stall(self, kind: u32, amount: u64, ended: u64) {
+        let index = (kind as usize).wrapping_sub(SpilledStalls::FIRST_KIND as usize);
+        if index < SpilledStalls::KINDS {
+            add!(self, sched.spilled.amounts[index], amount);
+            add!(self, sched.spilled.ended, ended);
+        }
     }
 
     #[inline(always)]

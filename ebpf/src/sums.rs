@@ -1,34 +1,57 @@
 //! Sums that few cgroups have at any time. The maps are preallocated, so that `sched_switch` can
-//! insert, and the agent empties them every second.
+//! insert, and the agent empties them every second. That is far cheaper than reading every row.
+//!
+//! What all cgroups can have at once also has room in their rows: stalls, and a longest wait.
 
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::HashMap;
+use aya_ebpf::maps::{Array, HashMap};
 use cgmeter_abi::CgroupId;
 use cgmeter_abi::stalls::SumKey;
 
-use crate::losses;
 use crate::verifier::ReturnsNothing;
+use crate::{losses, rows};
 
 type Sums = HashMap<SumKey, [u64; 2]>;
 
 #[map]
 static STALLS: Sums = HashMap::with_max_entries(1, 0);
 
-/// All the sums but stalls. They have a map of their own, so that neither a crowd of processes nor
-/// a closer look can leave a stall without room.
+/// Exits have a map of their own, so that a crowd of them leaves room for everything else.
+#[map]
+static EXITS: Sums = HashMap::with_max_entries(1, 0);
+
+/// What a closer look finds, and the limits at which processes were killed.
 #[map]
 static DETAILS: Sums = HashMap::with_max_entries(1, 0);
+
+/// Nonzero if stalls have gone into the rows since the agent last looked for them there.
+#[map]
+static SPILLED: Array<u64> = Array::with_max_entries(1, 0);
+
+/// The round of [`LongestWaits`](cgmeter_abi::stalls::LongestWaits), which the agent sets.
+#[map]
+static ROUND: Array<u64> = Array::with_max_entries(1, 0);
 
 #[cold]
 #[inline(never)]
 pub fn add_stall(cgroup: CgroupId, kind: u32, amount: u64, count: u64) {
     let _end = ReturnsNothing;
-    if add(&STALLS, &SumKey::new(cgroup, kind), [amount, count]).is_none() {
-        losses::count(|lost| &mut lost.stalls);
+    let Some(has_spilled) = SPILLED.get_ptr_mut(0) else { return };
+    // An insertion into a full map searches every CPU's free list, so it is not tried again.
+    // SAFETY: a map value outlives the program's run.
+    let may_have_room = unsafe { has_spilled.read_volatile() } == 0;
+    if may_have_room && add(&STALLS, &SumKey::new(cgroup, kind), [amount, count]).is_some() {
+        return;
     }
+    let Some(row) = rows::first(cgroup) else {
+        return losses::count(|lost| &mut lost.stalls);
+    };
+    row.add_spilled_stall(kind, amount, count);
+    // SAFETY: as above.
+    unsafe { has_spilled.write_volatile(1) };
 }
 
 /// Adds to the two sums of a key. [`SumKey`] says what they mean for each kind.
@@ -36,21 +59,21 @@ pub fn add_stall(cgroup: CgroupId, kind: u32, amount: u64, count: u64) {
 #[inline(never)]
 pub fn add_detail(key: &SumKey, first: u64, second: u64) {
     let _end = ReturnsNothing;
-    if add(&DETAILS, key, [first, second]).is_none() {
+    let map = if key.kind == SumKey::EXITED { &EXITS } else { &DETAILS };
+    if add(map, key, [first, second]).is_none() {
         losses::count(|lost| &mut lost.details);
     }
 }
 
-/// Records a wait if it is the cgroup's longest. If two CPUs do this at once, the shorter wait may
-/// be the one that is kept. If the map is full, the wait is known only by its bucket in the
-/// histogram.
+/// Records a wait if it is the cgroup's longest.
 #[cold]
 #[inline(never)]
 pub fn keep_longest_wait(cgroup: CgroupId, wait_ns: u64) {
     let _end = ReturnsNothing;
-    if let Some(sums) = entry(&DETAILS, &SumKey::new(cgroup, SumKey::LONGEST_WAIT)) {
-        // SAFETY: a preallocated map's values are never freed.
-        unsafe { (*sums)[0] = (*sums)[0].max(wait_ns) };
+    if let Some(&round) = ROUND.get(0)
+        && let Some(row) = rows::first(cgroup)
+    {
+        row.keep_longest_wait(round, wait_ns);
     }
 }
 

@@ -16,9 +16,10 @@ pub struct Losses {
     pub last_switches: u64,
     /// Samples of blame that were dropped because the map of [`BlamePair`]s was full.
     pub pairs: u64,
-    /// Stalls that were dropped because their map of [`SumKey`](crate::stalls::SumKey)s was full.
+    /// Insertions into that map. Any that the agent never gets to take have been evicted.
+    pub inserted_pairs: u64,
+    /// Stalls that were dropped because their map was full, and their cgroup had no row.
     pub stalls: u64,
-    /// Amounts of any other kind of [`SumKey`](crate::stalls::SumKey) that were dropped for the
-    /// same reason.
+    /// Amounts of any other kind of [`SumKey`](crate::stalls::SumKey) whose map was full.
     pub details: u64,
 }

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::cgroup::{CgroupId, SHARD_BITS};
+use crate::stalls::{LongestWaits, SpilledStalls};
 
 /// How many events can take turns in the slots.
 pub const MAX_EVENTS: usize = 256;
@@ -90,9 +91,12 @@ pub struct SchedTotals {
     pub unplaced_ns: u64,
     pub sampling: SamplingTotals,
     /// Finished waits, by the bucket of [`Config::wait_bounds_ns`](crate::Config::wait_bounds_ns)
-    /// that each fell in. The histogram comes last so that the sums above lie beside the key, which
+    /// that each fell in. The histogram comes late so that the sums above lie beside the key, which
     /// a lookup has just brought into the cache.
     pub waits: [u32; WAIT_BUCKETS],
+    /// This and the next are written only in shard 0.
+    pub longest_waits: LongestWaits,
+    pub spilled: SpilledStalls,
 }
 
 /// What the short path skipped, and what the samples put in its place. A sample of weight `n`

@@ -40,7 +40,7 @@ impl SumKey {
     /// their process's `comm`. `detail` is the process's id, or zero if the whole process has
     /// exited.
     pub const EXITED: u32 = 6;
-    /// The longest wait, which is a maximum and not a sum.
+    /// The longest wait, which is a maximum and not a sum. It comes from a row's [`LongestWaits`].
     pub const LONGEST_WAIT: u32 = 7;
     /// The number of OOM victims whose memory cgroup had the limit and the peak in `words`, in
     /// pages.
@@ -61,6 +61,52 @@ impl SumKey {
 
     pub const fn new(cgroup: CgroupId, kind: u32) -> Self {
         Self { cgroup, kind, detail: 0, words: [0; 2] }
+    }
+}
+
+/// The running totals, in a cgroup's row, of the stalls and kills for which their map had no room.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SpilledStalls {
+    /// The first sum of each kind from [`FIRST_KIND`](Self::FIRST_KIND) on.
+    pub amounts: [u64; SpilledStalls::KINDS],
+    /// How many sleeps have ended, of all kinds together.
+    pub ended: u64,
+}
+
+impl SpilledStalls {
+    pub const FIRST_KIND: u32 = SumKey::DISK_STALL;
+    pub const KINDS: usize = (SumKey::OOM_KILLS - Self::FIRST_KIND + 1) as usize;
+}
+
+/// A cgroup's longest wait in each of two rounds. The agent starts a round just before each reading.
+///
+/// The agent cannot clear a maximum without losing the rest of the row. So each word has its round
+/// above the wait, and the first wait of a later round replaces it. Rounds use the two words in turn,
+/// which keeps the last round's until it has been read.
+#[repr(transparent)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct LongestWaits([u64; 2]);
+
+impl LongestWaits {
+    /// Room for 78 hours.
+    const WAIT_BITS: u32 = 48;
+    const WAIT_MASK: u64 = (1 << Self::WAIT_BITS) - 1;
+
+    #[inline(always)]
+    pub fn keep(&mut self, round: u64, wait_ns: u64) {
+        let word = (round << Self::WAIT_BITS) | wait_ns.min(Self::WAIT_MASK);
+        let kept = &mut self.0[(round % 2) as usize];
+        let is_of_another_round = (*kept ^ word) >> Self::WAIT_BITS != 0;
+        if is_of_another_round || word > *kept {
+            *kept = word;
+        }
+    }
+
+    /// The longest wait that has been kept since `before`.
+    pub fn since(self, before: Self) -> Option<u64> {
+        let changed = self.0.into_iter().zip(before.0).filter(|(now, before)| now != before);
+        changed.map(|(now, _)| now & Self::WAIT_MASK).max()
     }
 }
 

@@ -38,10 +38,11 @@ pub fn against_the_formula() -> Result<()> {
     Ok(())
 }
 
-/// The documented formula, which holds for up to 15 events. `shards` counts the extra rows of busy
+/// The documented formula, which holds for up to 11 events. `shards` counts the extra rows of busy
 /// cgroups.
 fn formula_mib(cpus: usize, cgroups: usize, threads: usize, shards: usize) -> f64 {
-    let stalls_kib = 640 + 18 * cpus + 28 * cpus.clamp(16, 128);
-    let whole_kib = 4250 + 45 * cpus + 352 * cpus.min(16) + stalls_kib + cgroups + shards;
+    let stalls_kib = 1090 + 18 * cpus + 28 * cpus.clamp(16, 128);
+    let pairs_kib = (352 * cpus.min(16)).max(44 * cpus);
+    let whole_kib = 4250 + 45 * cpus + pairs_kib + stalls_kib + cgroups + shards;
     (whole_kib as f64 + 0.45 * threads as f64) / 1024.0
 }

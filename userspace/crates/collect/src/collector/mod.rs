@@ -214,7 +214,8 @@ impl Collector {
             self.begin_look();
         }
         self.begin_progress_turn_if_due();
-        self.workloads.retire_removed(&mut self.probe, mono_ns().saturating_sub(GRACE_NS));
+        let removed_by_ns = mono_ns().saturating_sub(GRACE_NS);
+        self.workloads.retire_removed(&mut self.probe, &mut self.observers, removed_by_ns);
         // By now the outputs have freed the last interval, and the workloads that ended in it.
         if std::mem::take(&mut self.needs_trim) {
             probe::trim_heap();
@@ -435,7 +436,7 @@ impl Collector {
         self.observers.explain_stalls(&self.workloads.tree);
         self.continue_progress_turn(last);
         let removed_by_ns = if last { u64::MAX } else { end_mono_ns.saturating_sub(GRACE_NS) };
-        self.workloads.retire_removed(&mut self.probe, removed_by_ns);
+        self.workloads.retire_removed(&mut self.probe, &mut self.observers, removed_by_ns);
         if last {
             self.workloads.finish_naming();
             self.watch_v1();

@@ -10,6 +10,7 @@ use log::debug;
 
 use super::Settings;
 use crate::accounting::Accounts;
+use crate::observers::Observers;
 use crate::probe::{Change, Probe, mono_ns};
 use crate::sources::{Sources, procfs};
 use crate::workload::{Hierarchy, ListedCgroup, Namer, PendingWorkload, Tree};
@@ -110,13 +111,21 @@ impl Workloads {
     }
 
     /// Retires the cgroups that had been removed by the given time.
-    pub fn retire_removed(&mut self, probe: &mut Probe, removed_by_mono_ns: u64) {
+    pub fn retire_removed(
+        &mut self,
+        probe: &mut Probe,
+        observers: &mut Observers,
+        removed_by_mono_ns: u64,
+    ) {
         while let Some(id) = self.tree.pop_removed(removed_by_mono_ns) {
             self.retire(probe, id);
+            let sums = probe.sums_of_retired();
+            observers.charge_sums(probe, &self.tree, &mut self.accounts, sums, mono_ns());
+            self.tree.forget(id);
         }
     }
 
-    /// Charges a cgroup's last usage, while the tree still knows its workload, and then forgets it.
+    /// Charges a cgroup's last usage. It must come before the tree forgets that cgroup's workload.
     fn retire(&mut self, probe: &mut Probe, id: CgroupId) {
         let now_ns = mono_ns();
         self.accounts.charge(&self.tree, id, probe.retire(id), now_ns);
@@ -124,7 +133,6 @@ impl Workloads {
             self.accounts.charge(&self.tree, id, sources.retire(&self.tree, id), now_ns);
         }
         self.accounts.retire(&self.tree, id, now_ns);
-        self.tree.forget(id);
     }
 
     /// Takes the sources' first reading, which is charged to nobody.

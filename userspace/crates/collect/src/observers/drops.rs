@@ -105,7 +105,7 @@ impl DropWatch {
                 reason: "stalls_full",
                 count: self.losses.stalls,
                 warning: Some(
-                    "too many cgroups stall at once to keep every sum; some stalls are missing",
+                    "some stalls of cgroups that had no row in the kernel's map are missing",
                 ),
             },
             Drops {

@@ -1,7 +1,10 @@
 //! From two readings of a kernel row to the [`Usage`] between them.
 
-use cgmeter_abi::{EventSums, SHORT_WAIT_NS, SamplingTotals, SchedTotals, WAIT_BUCKETS};
+use cgmeter_abi::stalls::{SpilledStalls, SumKey};
+use cgmeter_abi::{CgroupId, EventSums, SHORT_WAIT_NS, SamplingTotals, SchedTotals, WAIT_BUCKETS};
 use cgmeter_model::{EventCount, Field, Usage, rescale};
+
+use super::sums::Sum;
 
 /// [`SamplingTotals`] as an array, since all its fields are summed alike.
 type SamplingWords = [u64; size_of::<SamplingTotals>() / size_of::<u64>()];
@@ -62,6 +65,26 @@ impl RowDelta {
         }
         usage
     }
+}
+
+/// The longest wait and the spilled stalls between two readings of a row, in the form of the other sums.
+pub fn sums_between(id: CgroupId, before: &[u64], after: &[u64]) -> Vec<Sum> {
+    let (before, _) = split(before);
+    let (after, _) = split(after);
+    let mut sums = Vec::new();
+    if let Some(wait_ns) = after.longest_waits.since(before.longest_waits) {
+        sums.push((SumKey::new(id, SumKey::LONGEST_WAIT), [wait_ns, 0]));
+    }
+    // Only the number of all sleeps is used, so it can go with the first kind that has any.
+    let mut ended = after.spilled.ended.wrapping_sub(before.spilled.ended);
+    let amounts = before.spilled.amounts.into_iter().zip(after.spilled.amounts);
+    for (kind, (before, after)) in (SpilledStalls::FIRST_KIND..).zip(amounts) {
+        if after != before {
+            let amounts = [after.wrapping_sub(before), std::mem::take(&mut ended)];
+            sums.push((SumKey::new(id, kind), amounts));
+        }
+    }
+    sums
 }
 
 /// Events are counted from switch to switch, for `held_ns` in all, but the kernel starts a task's
@@ -185,6 +208,43 @@ mod tests {
         row.sched.sampling.imputed_cpu_ns = 950;
         row.sched.sampling.imputed_held_ns = 450;
         assert_eq!(coverage(&row), 0.1);
+    }
+
+    fn sums(before: &KernelRow, after: &KernelRow) -> Vec<(u32, [u64; 2])> {
+        let sums = sums_between(CgroupId(2), words(before), words(after));
+        sums.into_iter().map(|(key, amounts)| (key.kind, amounts)).collect()
+    }
+
+    #[test]
+    fn each_reading_has_the_longest_wait_since_the_last_even_if_it_is_shorter() {
+        let mut row = KernelRow::zeroed();
+        // The round and the length of each wait before a reading, and the longest that it finds.
+        let readings: [(&[(u64, u64)], _); 5] = [
+            (&[(0, 5), (0, 9), (0, 7)], Some(9)),
+            // A wait comes between the start of the next round and the reading.
+            (&[(1, 4), (2, 3)], Some(4)),
+            (&[], None),
+            (&[(3, 4)], Some(4)),
+            (&[((1 << 16) + 1, 2)], Some(2)),
+        ];
+        for (waits, longest) in readings {
+            let before = row;
+            for &(round, wait_ns) in waits {
+                row.sched.longest_waits.keep(round, wait_ns);
+            }
+            let expected = longest.map(|wait_ns| (SumKey::LONGEST_WAIT, [wait_ns, 0]));
+            assert_eq!(sums(&before, &row), Vec::from_iter(expected));
+        }
+    }
+
+    #[test]
+    fn spilled_stalls_keep_their_kinds() {
+        let mut before = KernelRow::zeroed();
+        before.sched.spilled = SpilledStalls { amounts: [5, 5, u64::MAX, 5, 5], ended: 1 };
+        let mut after = before;
+        after.sched.spilled = SpilledStalls { amounts: [5, 5, 6, 5, 6], ended: 3 };
+        let expected = [(SumKey::KERNEL_STALL, [7, 2]), (SumKey::OOM_KILLS, [1, 0])];
+        assert_eq!(sums(&before, &after), expected);
     }
 
     proptest! {

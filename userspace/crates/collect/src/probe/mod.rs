@@ -23,6 +23,7 @@ mod notices;
 mod object;
 mod package;
 mod packing;
+mod pairs;
 mod perf;
 mod programs;
 mod progress;
@@ -33,6 +34,7 @@ mod settling;
 mod sizes;
 mod sleepers;
 mod startup;
+mod sums;
 mod sys;
 mod usage;
 
@@ -41,8 +43,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use aya::maps::{MapData, PerCpuArray, RingBuf};
-use cgmeter_abi::stalls::SumKey;
-use cgmeter_abi::{BlamePair, CgroupId, Config, Losses};
+use cgmeter_abi::{CgroupId, Config, Losses};
 
 pub use self::availability::Uncountable;
 use self::cost::CostMeter;
@@ -56,6 +57,7 @@ use self::look::LookHooks;
 pub use self::notices::Change;
 pub use self::package::{BoxReadings, Packages};
 pub use self::packing::try_groups;
+use self::pairs::Pairs;
 use self::perf::PmuReservation;
 pub use self::perf::{PerfGroup, Times};
 use self::programs::Programs;
@@ -69,6 +71,7 @@ use self::settling::Settling;
 use self::sleepers::SleepCorrection;
 pub use self::sleepers::SleepInRunDelay;
 pub use self::startup::{Abilities, Options, V1};
+use self::sums::Sums;
 use self::sys::{Plain, RawMap};
 pub use self::sys::{Suspended, suspend, trim_heap, use_builtin_name_services};
 pub use self::usage::{UsageProbe, Wanted};
@@ -79,10 +82,8 @@ const INTERRUPTS_PER_TURN: u32 = 4;
 pub struct Probe {
     programs: Programs,
     rows: Rows,
-    pairs: RawMap<BlamePair>,
-    max_pairs: u32,
-    /// The maps `STALLS` and `DETAILS`.
-    sums: [RawMap<SumKey>; 2],
+    pairs: Pairs,
+    sums: Sums,
     reclaim_hooks: Vec<&'static str>,
     look: LookHooks,
     /// The sampler of progress, or the reason why there is none.

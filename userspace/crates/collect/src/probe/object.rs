@@ -43,21 +43,32 @@ pub fn fitted(config: &Config, preallocate: bool) -> Result<Vec<u8>> {
     for section in code_sections(&elf) {
         fill_in_offsets(bytemuck::cast_slice_mut(&mut object[section]), &config.offsets)?;
     }
-    // aya has no counterpart of libbpf's `bpf_map__set_value_size` or `bpf_map__set_map_flags`.
-    let mut set = |map, field: usize, value: u32| {
-        let at = definition(&elf, map).with_context(|| format!("the BPF object has no `{map}`"))?;
-        object[at + field..][..size_of::<u32>()].copy_from_slice(&value.to_ne_bytes());
-        anyhow::Ok(())
-    };
     let row_size = KernelRow::size_with(config.events as usize) as u32;
-    set("ROWS", offset_of!(MapDefinition, value_size), row_size)?;
+    set(&mut object, "ROWS", offset_of!(MapDefinition, value_size), row_size)?;
     if preallocate {
         for map in GROWING_MAPS {
             // This clears `BPF_F_NO_PREALLOC`.
-            set(map, offset_of!(MapDefinition, map_flags), 0)?;
+            set(&mut object, map, offset_of!(MapDefinition, map_flags), 0)?;
         }
     }
     Ok(object)
+}
+
+/// Turns a hash map into an LRU map in which each CPU has elements of its own.
+pub fn divide_among_cpus(object: &mut [u8], map: &str) -> Result<()> {
+    const BPF_MAP_TYPE_LRU_HASH: u32 = 9;
+    const BPF_F_NO_COMMON_LRU: u32 = 2;
+    set(object, map, offset_of!(MapDefinition, map_type), BPF_MAP_TYPE_LRU_HASH)?;
+    set(object, map, offset_of!(MapDefinition, map_flags), BPF_F_NO_COMMON_LRU)
+}
+
+/// Sets a field of a map's definition in a copy of the object. aya has no counterpart of libbpf's
+/// `bpf_map__set_type`, `bpf_map__set_value_size` or `bpf_map__set_map_flags`.
+fn set(object: &mut [u8], map: &str, field: usize, value: u32) -> Result<()> {
+    let elf = object::File::parse(OBJECT).map_err(|err| anyhow!("{err}"))?;
+    let at = definition(&elf, map).with_context(|| format!("the BPF object has no `{map}`"))?;
+    object[at + field..][..size_of::<u32>()].copy_from_slice(&value.to_ne_bytes());
+    Ok(())
 }
 
 fn code_sections(elf: &object::File<'_>) -> Vec<Range<usize>> {

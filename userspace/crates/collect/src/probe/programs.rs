@@ -18,6 +18,7 @@ use cgmeter_abi::{Config, FlushArguments, OngoingWait};
 use log::debug;
 
 use super::bpf_log::BpfLog;
+use super::pairs::PairRoom;
 use super::sys::{self, Plain, RawMap};
 use super::{host, object, sizes};
 
@@ -36,7 +37,7 @@ pub struct MapSizes {
     pub cpus: u32,
     /// Equal to `cpus` if progress is sampled, and otherwise 1.
     pub sampled_cpus: u32,
-    pub pairs: u32,
+    pub pairs: PairRoom,
     pub details: u32,
     pub requests: u32,
 }
@@ -44,7 +45,10 @@ pub struct MapSizes {
 impl Programs {
     /// Loads with timed reads if the kernel allows them, and without if not.
     pub fn load(config: Config, block: BlockOffsets, sizes: MapSizes) -> Result<Self> {
-        let object = object::fitted(&config, sizes.preallocate_rows)?;
+        let mut object = object::fitted(&config, sizes.preallocate_rows)?;
+        if let PairRoom::PerCpu { .. } = sizes.pairs {
+            object::divide_among_cpus(&mut object, "PAIRS")?;
+        }
         let timed = Plain(Config { timed_reads: 1, ..config });
         let untimed = Plain(Config { timed_reads: 0, ..config });
         let log_level = BpfLog::level();
@@ -58,8 +62,9 @@ impl Programs {
             .map_max_entries("TIMELINES", sizes.cpus)
             .map_max_entries("SAMPLING", sizes.sampled_cpus)
             .map_max_entries("PROGRESS", sizes.sampled_cpus)
-            .map_max_entries("PAIRS", sizes.pairs)
+            .map_max_entries("PAIRS", sizes.pairs.capacity())
             .map_max_entries("STALLS", sizes::MOST_STALL_SUMS)
+            .map_max_entries("EXITS", sizes::MOST_EXIT_SUMS)
             .map_max_entries("DETAILS", sizes.details)
             .map_max_entries("STARTED", sizes.requests)
             .override_global("PROFILE", &profile, true)
@@ -173,7 +178,10 @@ impl Programs {
 
     pub fn take_raw_map<K: Pod>(&mut self, name: &str) -> Result<RawMap<K>> {
         match self.take_map(name)? {
-            Map::Array(data) | Map::HashMap(data) | Map::PerfEventArray(data) => RawMap::new(data),
+            Map::Array(data)
+            | Map::HashMap(data)
+            | Map::LruHashMap(data)
+            | Map::PerfEventArray(data) => RawMap::new(data),
             _ => bail!("the map `{name}` has an unexpected type"),
         }
     }

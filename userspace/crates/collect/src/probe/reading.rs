@@ -5,12 +5,14 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cgmeter_abi::stalls::{ActiveTask, SumKey};
-use cgmeter_abi::{BlamePair, CgroupId, Losses, OngoingWait};
+use cgmeter_abi::stalls::ActiveTask;
+use cgmeter_abi::{CgroupId, Losses, OngoingWait};
 use cgmeter_model::Usage;
 
 use super::interrupts::Reason;
-use super::{Probe, mono_ns, quiet, sizes};
+use super::pairs::Samples;
+use super::sums::Sum;
+use super::{Probe, mono_ns, quiet};
 
 /// What happened since the previous reading.
 pub struct Reading {
@@ -45,6 +47,7 @@ impl Probe {
         self.cpus.wakeup_ns = self.wakeup_cost_ns();
         self.errors.extend(self.cpus.flush_all(&mut self.programs, Reason::Read).err());
         let mono_ns = mono_ns();
+        self.errors.extend(self.sums.begin_reading().err());
         // The rows are read first, so that a wait or a slice which ends in between is in neither the
         // rows nor the CPUs' states. In the other order it would be in both.
         let mut deltas = self.rows.read()?;
@@ -73,30 +76,32 @@ impl Probe {
         Ok(Reading { mono_ns, deltas, waiting, active })
     }
 
-    /// Takes the stalls, the exits, and what a closer look has found.
-    pub fn sums(&mut self) -> Vec<(SumKey, [u64; 2])> {
+    /// Takes the stalls, the longest waits, the exits, and what a closer look has found.
+    pub fn sums(&mut self) -> Vec<Sum> {
         let mut sums = Vec::new();
-        for map in &self.sums {
-            let drained = map.drain(|key, words| sums.push((key, [words[0], words[1]])));
-            self.errors.extend(drained.context("reading the stalls").err());
-        }
+        let taken = self.sums.take(&mut self.rows, &mut sums);
+        self.errors.extend(taken.context("reading the stalls").err());
         sums
     }
 
-    /// Takes the samples of blame. For each cgroup that waited, they list the cgroups that held its
-    /// CPU, each with a weight in nanoseconds.
-    pub fn samples(&mut self) -> HashMap<CgroupId, Vec<(CgroupId, u64)>> {
-        let mut samples = HashMap::<_, Vec<_>>::new();
-        let keep = |BlamePair { waiter, holder }, weight_ns: &[u64]| {
-            samples.entry(waiter).or_default().push((holder, weight_ns[0]));
-        };
-        self.errors.extend(self.pairs.drain(keep).context("reading the samples of blame").err());
+    /// Takes only the sums that were in the rows of the cgroups that have just been retired.
+    pub fn sums_of_retired(&mut self) -> Vec<Sum> {
+        std::mem::take(&mut self.rows.sums)
+    }
+
+    /// Takes the samples of blame.
+    pub fn samples(&mut self) -> Samples {
+        let losses = self.losses();
+        let inserted = self.or_keep_error(losses).inserted_pairs;
+        let mut samples = Samples::new();
+        let taken = self.pairs.take(inserted, &mut samples);
+        self.errors.extend(taken.context("reading the samples of blame").err());
         samples
     }
 
     /// How often the samples must be taken for none to be lost.
     pub fn sample_period(&self) -> Duration {
-        sizes::sample_period(self.max_pairs, self.cpu_count())
+        self.pairs.room.sample_period(self.cpu_count() as u32)
     }
 
     /// Everything that the programs have dropped since they were loaded.
@@ -108,7 +113,8 @@ impl Probe {
             rowless_charges: sum(|lost| lost.rowless_charges),
             untracked_switches: sum(|lost| lost.untracked_switches),
             last_switches: sum(|lost| lost.last_switches),
-            pairs: sum(|lost| lost.pairs),
+            pairs: sum(|lost| lost.pairs) + self.pairs.evicted,
+            inserted_pairs: sum(|lost| lost.inserted_pairs),
             stalls: sum(|lost| lost.stalls),
             details: sum(|lost| lost.details),
         })

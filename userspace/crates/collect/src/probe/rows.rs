@@ -9,8 +9,9 @@ use bytemuck::Zeroable;
 use cgmeter_abi::{CgroupId, RowKey, ShardMasks, WAIT_BUCKETS};
 use cgmeter_model::Usage;
 
-use super::delta::RowDelta;
+use super::delta::{RowDelta, sums_between};
 use super::sizes::Sharding;
+use super::sums::Sum;
 use super::sys::RawMap;
 
 /// A cgroup with this many switches a second gets a row per shard, so
@@ -34,8 +35,10 @@ pub struct Rows {
     /// Each row's words at the last reading. A row that was all zeros is left out.
     last: HashMap<RowKey, Box<[u64]>>,
     zeros: Box<[u64]>,
-    /// What a reading that failed halfway had found.
+    /// What has been found since the last whole reading.
     unreported: HashMap<CgroupId, RowDelta>,
+    /// The longest waits and spilled stalls that have been found, and not yet taken.
+    pub sums: Vec<Sum>,
     wait_bounds_ns: [u64; WAIT_BUCKETS],
     read_at: Instant,
     sharded: HashSet<CgroupId>,
@@ -63,6 +66,7 @@ impl Rows {
             capacity: max_cgroups as usize,
             last: HashMap::new(),
             unreported: HashMap::new(),
+            sums: Vec::new(),
             wait_bounds_ns,
             read_at: Instant::now(),
             sharded: HashSet::new(),
@@ -106,6 +110,18 @@ impl Rows {
 
     /// Each cgroup's usage since the last reading, if it had any.
     pub fn read(&mut self) -> Result<HashMap<CgroupId, Usage>> {
+        let rows = self.find_changes()?;
+        let deltas = std::mem::take(&mut self.unreported).into_iter();
+        let deltas: HashMap<_, _> =
+            deltas.map(|(id, delta)| (id, delta.into_usage(&self.wait_bounds_ns))).collect();
+
+        self.shard_busiest(&deltas, rows);
+        Ok(deltas)
+    }
+
+    /// Visits every row, and returns how many there are. The usage that it finds is kept for the next
+    /// reading.
+    pub fn find_changes(&mut self) -> Result<usize> {
         let mut rows = 0;
         let visit = |key: RowKey, words: &[u64]| {
             rows += 1;
@@ -113,6 +129,7 @@ impl Rows {
             let before = last.as_deref().unwrap_or(&self.zeros);
             if **before != *words {
                 self.unreported.entry(key.cgroup()).or_default().add(before, words);
+                self.sums.extend(sums_between(key.cgroup(), before, words));
                 match last {
                     Some(last) => last.copy_from_slice(words),
                     None => {
@@ -122,12 +139,7 @@ impl Rows {
             }
         };
         self.map.for_each(visit).context("reading the kernel's totals")?;
-        let deltas = std::mem::take(&mut self.unreported).into_iter();
-        let deltas: HashMap<_, _> =
-            deltas.map(|(id, delta)| (id, delta.into_usage(&self.wait_bounds_ns))).collect();
-
-        self.shard_busiest(&deltas, rows);
-        Ok(deltas)
+        Ok(rows)
     }
 
     /// Shards the cgroups that switch most often, as far as there is room beside the `rows` in use.
@@ -158,7 +170,9 @@ impl Rows {
         for key in (0..shards).rev().map(|shard| RowKey::new(id, shard)) {
             let before = self.last.remove(&key);
             if let Ok(words) = self.map.take(key) {
-                delta.add(before.as_ref().unwrap_or(&self.zeros), &words);
+                let before = before.as_ref().unwrap_or(&self.zeros);
+                delta.add(before, &words);
+                self.sums.extend(sums_between(id, before, &words));
             }
         }
         delta.into_usage(&self.wait_bounds_ns)

@@ -1,28 +1,26 @@
 //! How large the kernel's maps are made, for this host's CPUs and this kernel.
 
-use std::time::Duration;
-
 use cgmeter_abi::KernelRow;
 
 /// The rows to make room for, unless the user says otherwise.
 const DEFAULT_MAX_CGROUPS: u32 = 60_000;
 
 /// Where all rows must be allocated at the start, the default is as many as fit in this many bytes,
-/// but no fewer than [`LEAST_MAX_CGROUPS`].
-const PREALLOCATED_BYTES: usize = 16 << 20;
+/// but no fewer than [`LEAST_MAX_CGROUPS`]. A larger host has more cgroups, and more memory to spare.
+const PREALLOCATED_BYTES_PER_CPU: usize = 512 << 10;
+const LEAST_PREALLOCATED_BYTES: usize = 16 << 20;
+const MOST_PREALLOCATED_BYTES: usize = 64 << 20;
 const LEAST_MAX_CGROUPS: u32 = 4_096;
 
 /// A hash map's element has a 48-byte head and our key, and up to two 16-byte buckets to itself.
 const ELEMENT_BYTES: usize = 48 + 8 + 2 * 16;
 
-/// The most samples of blame that one CPU takes in a second.
-const SAMPLES_PER_SECOND: u32 = 4_096;
-
-/// Pairs are preallocated, at 88 bytes each.
-const MOST_PAIRS: u32 = 65_536;
-
-/// Room for a second's stalls of two thousand cgroups or so, at 112 bytes each.
+/// Room for a second's stalls of two thousand cgroups or so, at 112 bytes each. Any more go into the rows.
 pub const MOST_STALL_SUMS: u32 = 4_096;
+
+/// Room for a second's exits, at 112 bytes each. Those of whole processes share one for each name and
+/// cgroup. A large host's maps are emptied several times a second.
+pub const MOST_EXIT_SUMS: u32 = 4_096;
 
 /// The most rows that one busy cgroup is spread over.
 const MOST_SHARDS: u32 = 32;
@@ -51,8 +49,10 @@ impl Sharding {
     }
 }
 
-pub fn default_max_cgroups(events: usize, preallocated: bool) -> u32 {
-    let affordable = PREALLOCATED_BYTES / (KernelRow::size_with(events) + ELEMENT_BYTES);
+pub fn default_max_cgroups(events: usize, cpus: usize, preallocated: bool) -> u32 {
+    let bytes = (cpus * PREALLOCATED_BYTES_PER_CPU)
+        .clamp(LEAST_PREALLOCATED_BYTES, MOST_PREALLOCATED_BYTES);
+    let affordable = bytes / (KernelRow::size_with(events) + ELEMENT_BYTES);
     if preallocated {
         (affordable as u32).clamp(LEAST_MAX_CGROUPS, DEFAULT_MAX_CGROUPS)
     } else {
@@ -60,12 +60,7 @@ pub fn default_max_cgroups(events: usize, preallocated: bool) -> u32 {
     }
 }
 
-/// Room for a second's samples of blame, even if each is of a pair of its own, on up to 16 CPUs.
-pub fn max_pairs(cpus: usize) -> u32 {
-    (cpus as u32 * SAMPLES_PER_SECOND).min(MOST_PAIRS)
-}
-
-/// Room for a second's exits, long waits and findings of a closer look, at 112 bytes each.
+/// Room for a second's findings of a closer look, at 112 bytes each.
 pub fn max_details(cpus: usize) -> u32 {
     const PER_CPU: u32 = 256;
     const LEAST: u32 = 4_096;
@@ -78,12 +73,6 @@ pub fn max_requests(cpus: usize) -> u32 {
     const SHARED: u32 = 2_048;
     const PER_CPU: u32 = 192;
     SHARED + cpus as u32 * PER_CPU
-}
-
-/// How often to take the samples so that `cpus` cannot fill the map.
-pub fn sample_period(max_pairs: u32, cpus: usize) -> Duration {
-    let second = Duration::from_secs(1);
-    second.min(second * max_pairs / (cpus.max(1) as u32 * SAMPLES_PER_SECOND))
 }
 
 #[cfg(test)]
@@ -101,12 +90,10 @@ mod tests {
     }
 
     #[test]
-    fn no_number_of_cpus_can_fill_the_pairs_between_two_takings() {
-        for (at_start, now) in [(2, 2), (16, 16), (40, 40), (256, 256), (2, 64)] {
-            let capacity = max_pairs(at_start);
-            let samples = sample_period(capacity, now) * now as u32 * SAMPLES_PER_SECOND;
-            assert!(samples <= Duration::from_secs(capacity.into()), "{at_start} and {now} CPUs");
-        }
-        assert_eq!(sample_period(max_pairs(256), 256).as_millis(), 62);
+    fn a_large_host_with_preallocated_rows_has_room_for_ten_thousand_pods() {
+        // A pod has a cgroup, and so have its sandbox and its container.
+        assert!(default_max_cgroups(4, 64, true) >= 3 * 10_000);
+        assert!(default_max_cgroups(4, 2, true) >= 16_384);
+        assert_eq!(default_max_cgroups(4, 8_192, true), DEFAULT_MAX_CGROUPS);
     }
 }

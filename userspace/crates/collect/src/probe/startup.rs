@@ -14,6 +14,7 @@ use super::guests::{self, GuestsExcluded};
 use super::interrupts::Interrupts;
 use super::layout::KernelFeatures;
 use super::look::LookHooks;
+use super::pairs::{PairRoom, Pairs};
 use super::perf::{self, PmuReservation};
 use super::programs::{MapSizes, Programs};
 use super::progress::{ProgressOptions, ProgressSampler};
@@ -22,6 +23,7 @@ use super::rows::Rows;
 use super::settling::Settling;
 use super::sizes::{self, Sharding};
 use super::sleepers::{self, SleepCorrection};
+use super::sums::Sums;
 use super::{Probe, host, sys};
 
 const TREE_HOOKS: [&str; 2] = ["cgroup_rmdir", "cgroup_mkdir"];
@@ -122,14 +124,14 @@ impl Probe {
             cpu_mask_words: cpus.div_ceil(u64::BITS),
         };
         let max_cgroups = options.max_cgroups.unwrap_or_else(|| {
-            sizes::default_max_cgroups(plan.columns.len(), kernel.needs_preallocation)
+            sizes::default_max_cgroups(plan.columns.len(), online.len(), kernel.needs_preallocation)
         });
         let sizes = MapSizes {
             rows: sharding.max_rows(max_cgroups),
             preallocate_rows: kernel.needs_preallocation,
             cpus,
             sampled_cpus: if progress.is_ok() { cpus } else { 1 },
-            pairs: sizes::max_pairs(online.len()),
+            pairs: PairRoom::for_cpus(online.len() as u32, cpus),
             details: sizes::max_details(online.len()),
             requests: sizes::max_requests(online.len()),
         };
@@ -163,9 +165,8 @@ impl Probe {
         let timed_reads = programs.timed_reads;
         Ok(Self {
             rows,
-            pairs: programs.take_raw_map("PAIRS")?,
-            max_pairs: sizes.pairs,
-            sums: [programs.take_raw_map("STALLS")?, programs.take_raw_map("DETAILS")?],
+            pairs: Pairs::new(programs.take_raw_map("PAIRS")?, sizes.pairs),
+            sums: Sums::new(&mut programs)?,
             reclaim_hooks,
             look,
             progress,
