@@ -136,6 +136,9 @@ fn host() -> Vec<Test> {
         Test::scenario("brief_runs"),
         Test::scenario("calm_keeps_its_coverage"),
         Test::scenario("starts_in_48_mib"),
+        // Limits.
+        Test::scenario("totals_are_exact_as_a_place_changes_hands"),
+        Test::scenario("why_never_takes_overflow_for_sleep"),
         // Names.
         Test::scenario("kubernetes_layout"),
         Test::scenario("dead_runtimes"),
@@ -157,6 +160,9 @@ fn lab() -> Vec<Test> {
         // Longer measurements on this kernel.
         Test::scenario("blame_follows_cpu_time"),
         Test::scenario("deeply_nested_cgroups"),
+        Test::scenario("five_thousand_cgroups_stall_at_once"),
+        Test::scenario("a_flood_of_exits_hides_no_kill_and_no_wait"),
+        Test::scenario("a_pause_during_a_reading_is_not_followed_by_another"),
         Test::scenario("slowed_by_a_tenth"),
         Test::scenario("slowed_by_three_tenths"),
         Test::scenario("phases_of_its_own"),
@@ -472,6 +478,11 @@ fn full() -> Vec<Test> {
                 "migrated_sleepers",
                 "verifies_itself",
             ],
+        ),
+        Test::guest(
+            "seventeen_cpus_keep_their_own_samples_of_blame",
+            Guest { flags: "possible_cpus=68", memory_mib: 1024, ..Guest::new("amd64-6.1", 17) },
+            &["many_cpus_have_their_own_pairs_and_count_those_evicted"],
         ),
         Test::guest("full_memory_does_not_hang", Guest::new("amd64-6.1", 1), &["full_memory"]),
         Test::guest(

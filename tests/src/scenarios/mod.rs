@@ -12,6 +12,7 @@ mod incidents;
 pub mod interference;
 mod interrupts;
 mod kernels;
+mod limits;
 mod memory;
 mod profile;
 mod recording;
@@ -127,6 +128,12 @@ fn all() -> Vec<Scenario> {
         Scenario::of(interrupts::interrupts_for_turns),
         Scenario::of(interrupts::isolated_cpu),
         Scenario::of(interrupts::work_on_every_cpu),
+        Scenario::of(limits::totals_are_exact_as_a_place_changes_hands),
+        Scenario::of(limits::why_never_takes_overflow_for_sleep),
+        Scenario::of(limits::five_thousand_cgroups_stall_at_once),
+        Scenario::of(limits::a_flood_of_exits_hides_no_kill_and_no_wait),
+        Scenario::of(limits::a_pause_during_a_reading_is_not_followed_by_another),
+        Scenario::of(limits::many_cpus_have_their_own_pairs_and_count_those_evicted),
         Scenario::of(memory::starts_in_48_mib),
         Scenario::of(memory::deeply_nested_cgroups),
         Scenario::of(incidents::hog_beside_redis),

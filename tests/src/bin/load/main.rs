@@ -1,5 +1,6 @@
 //! Workloads whose behaviour is known, for the tests and the benchmark.
 
+mod floods;
 mod instructions;
 mod interference;
 mod ping_pong;
@@ -100,6 +101,8 @@ enum Work {
     /// prints a line once all exist
     Crowd { parent: PathBuf, cgroups: u32, sleep_ms: u64 },
     #[command(flatten)]
+    Floods(floods::Work),
+    #[command(flatten)]
     Resources(resources::Work),
     #[command(flatten)]
     Interference(interference::Work),
@@ -190,6 +193,7 @@ fn main() -> Result<()> {
             start_crowd(&parent, cgroups, sleep_ms)?;
             report_and_park(cgroups)
         }
+        Work::Floods(work) => work.run()?,
         Work::Resources(work) => work.run()?,
         Work::Interference(work) => work.run()?,
     }
