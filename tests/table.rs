@@ -4,8 +4,7 @@
 //! machine's clock, and neither minds nor disturbs the cgroups and agents of the others.
 
 use crate::host::{
-    churn, commands, connections, containers, delivery, events, faults, listen, names, otlp,
-    profile, recording, request_size, tenants, terminals, zones,
+    churn, commands, connections, containers, delivery, events, faults, listen, names, otlp, profile, readers, recording, request_size, tenants, terminals, zones,
 };
 use crate::lab::deploy::{chart, dashboard, fleet, gateway, kubelet, package};
 use crate::lab::guest::Guest;
@@ -65,6 +64,7 @@ fn host() -> Vec<Test> {
         Test::function(profile::the_sources_hook_nothing_unless_asked_and_never_the_scheduler).side_by_side(),
         Test::function(profile::resctrl_groups_are_read_and_ours_are_made_and_removed).side_by_side(),
         Test::function(profile::options_that_would_do_nothing_are_refused).side_by_side(),
+        Test::function(readers::processes_are_only_for_readers_with_the_token).side_by_side(),
         Test::function(recording::what_is_no_recording_is_refused).side_by_side(),
         Test::function(zones::they_need_no_zone_files_and_a_misspelt_one_is_not_taken_for_utc).side_by_side(),
         Test::function(containers::logs_are_found_through_links_below_the_host_root_and_missed_aloud).side_by_side(),
@@ -184,6 +184,7 @@ fn lab() -> Vec<Test> {
         Test::function(dashboard::promtool_passes_the_configuration_and_the_alerts_fire_as_meant)
             .side_by_side(),
         Test::function(package::the_sample_settings_are_valid_even_uncommented).side_by_side(),
+        Test::function(readers::looping_readers_get_a_bounded_share_and_then_429).side_by_side(),
         Test::function(chart::the_chart_passes_helm_and_refuses_mistakes).side_by_side(),
         Test::function(connections::the_wrong_protocol_is_named_and_no_other_failure_is_taken_for_it).side_by_side(),
         Test::function(terminal::top_shows_sorts_filters_opens_and_quits),

@@ -12,6 +12,7 @@ pub mod names;
 pub mod node;
 pub mod otlp;
 pub mod profile;
+pub mod readers;
 pub mod recording;
 pub mod request_size;
 pub mod tenants;

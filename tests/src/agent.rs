@@ -5,6 +5,7 @@ use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
@@ -82,13 +83,18 @@ pub struct Rows(pub Vec<Row>);
 
 /// `cgmeter ARGS`, with none of this process's environment.
 pub fn cgmeter(args: &str) -> Command {
-    let mut command = Command::new(binary("cgmeter"));
-    command.args(args.split_whitespace()).env_clear().stdin(Stdio::null());
+    let mut command = without_environment(binary("cgmeter"), args);
     // An emulator takes some fifty times as long over a switch, and the usual loads would all be
     // past the budget. The arm64 guests count instructions, or test the default.
     if !cfg!(target_arch = "aarch64") && host::require_guest().is_ok() {
         command.env("CGMETER_OVERHEAD_BUDGET", "50%");
     }
+    command
+}
+
+fn without_environment(program: PathBuf, args: &str) -> Command {
+    let mut command = Command::new(program);
+    command.args(args.split_whitespace()).env_clear().stdin(Stdio::null());
     command
 }
 
@@ -120,9 +126,7 @@ impl PublicCopy {
 
     /// `cgmeter ARGS`, as a user who has only these capabilities.
     pub fn as_nobody(&self, args: &str, capabilities: CapabilitySet) -> Command {
-        let mut command = Command::new(self.0.path().join("cgmeter"));
-        command.args(args.split_whitespace()).env_clear().stdin(Stdio::null());
-        as_nobody(command, capabilities)
+        as_nobody(without_environment(self.0.path().join("cgmeter"), args), capabilities)
     }
 }
 

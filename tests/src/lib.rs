@@ -12,6 +12,7 @@ pub mod load;
 pub mod pmu;
 pub mod profile;
 pub mod pty;
+pub mod readers;
 pub mod receiver;
 pub mod scenarios;
 pub mod task_clock;

@@ -19,6 +19,7 @@
 //! | [`cli`] | flags, variables and the settings file |
 //! | [`commands`] | one module for each command |
 //! | [`serve`] | the routes of `--listen` |
+//! | [`token_file`] | finds and reads the token for the history |
 //! | [`view`] | text, JSON, CSV, the terminal and HTML |
 //! | [`verify`] | runs known workloads, and checks an interval against them |
 
@@ -33,6 +34,7 @@ mod released_interface;
 mod serve;
 #[cfg(test)]
 mod testing;
+mod token_file;
 mod verify;
 mod view;
 

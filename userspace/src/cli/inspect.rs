@@ -57,7 +57,7 @@ pub struct SourceArgs {
 
 /// Hides most options from `why --help`. During an incident they would bury the few that matter.
 fn hide_if_rare(arg: Arg) -> Arg {
-    const USUAL: [&str; 9] = [
+    const USUAL: [&str; 10] = [
         "workload",
         "duration",
         "since",
@@ -65,6 +65,7 @@ fn hide_if_rare(arg: Arg) -> Arg {
         "at",
         "format",
         "from",
+        "token_file",
         "culprits",
         "progress_event",
     ];

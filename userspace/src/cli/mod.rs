@@ -103,6 +103,10 @@ pub struct RunArgs {
     #[arg(long, value_name = "ADDR", value_parser = values::listen_address)]
     pub listen: Option<SocketAddr>,
 
+    /// Readers of the history who bear the token in this file also get process names, PIDs and stacks
+    #[arg(long, value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+
     /// Fold cgroups that end younger than this into their nearest lasting ancestor
     #[arg(long, value_name = "D", default_value = "0", value_parser = values::duration)]
     pub min_lifetime: Duration,

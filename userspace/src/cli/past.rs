@@ -29,6 +29,10 @@ pub struct FromArgs {
     /// Read an agent's --listen address, a recording's folder or a saved file [default, for the past: /var/lib/cgmeter]
     #[arg(long, value_name = "SOURCE", value_parser = values::location)]
     pub from: Option<Location>,
+
+    /// Send the agent the token in this file, to also get process names, PIDs and stacks [default, for an agent on this host: /etc/cgmeter/token]
+    #[arg(long, value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
 }
 
 #[derive(Args)]

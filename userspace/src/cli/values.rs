@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use cgmeter_collect::workload::Filter;
 use cgmeter_export::metrics;
-use cgmeter_store::Location;
+use cgmeter_store::{Credential, Location};
 use globset::Glob;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use opentelemetry::KeyValue;
@@ -165,7 +165,7 @@ pub fn location(text: &str) -> Result<Location> {
     if Path::new(text).exists() || (looks_like_a_path && !looks_like_an_address) {
         return Ok(Location::Path(text.into()));
     }
-    agent_address(text).map(Location::Agent)
+    Ok(Location::Agent(agent_address(text)?, Credential::None))
 }
 
 /// What was given to an agent's `--listen`, or a URL.

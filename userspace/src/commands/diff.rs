@@ -15,7 +15,8 @@ use crate::view::times;
 
 pub async fn diff(args: &DiffArgs) -> Result<ExitCode> {
     let location = past::location(&args.source, "`diff`")?;
-    let earlier = Past::open(args.against.clone().unwrap_or(location.clone())).await?;
+    let against = args.against.as_ref().map(|against| past::with_token(against, &args.source));
+    let earlier = Past::open(against.transpose()?.unwrap_or(location.clone())).await?;
     let later = Past::open(location).await?;
     let change_unix_ns = args.at.as_ref().map(|at| later.time(at)).transpose()?;
     let [period_before, period_after] = match change_unix_ns {
@@ -29,7 +30,9 @@ pub async fn diff(args: &DiffArgs) -> Result<ExitCode> {
     let (after, read_after) = read_side(&later, period_after, change_unix_ns, args).await?;
     let sources =
         [(earlier.location.to_string(), read_before), (later.location.to_string(), read_after)];
-    let report = DiffReport::new(Comparison::of([&before, &after])?, sources);
+    let comparison = Comparison::of([&before, &after]);
+    let comparison = comparison.map_err(|err| later.allow_for_withheld(err.into()))?;
+    let report = DiffReport::new(comparison, sources);
     let text = match args.format {
         ReportFormat::Table => report.to_string(),
         ReportFormat::Json => format!("{}\n", report.to_json()),

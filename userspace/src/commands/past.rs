@@ -1,18 +1,21 @@
 //! What the commands that read the past share: it turns their flags into an archive and a period,
 //! and reads that period.
 
+use std::cell::Cell;
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use cgmeter_model::{Interval, Period};
+use cgmeter_diagnose::NoDiagnosis;
+use cgmeter_model::{HOW_TO_GET_WITHHELD, Interval, Period};
 use cgmeter_store::{Archive, Continuity, Location};
 use log::warn;
 
 use super::BadSettings;
 use super::progress::ProgressBar;
 use crate::cli::{FromArgs, PeriodArgs, TimeArg};
+use crate::token_file;
 use crate::view::{continuity, figures, times};
 
 /// The folder in which the package's systemd unit and the Helm chart keep their recording.
@@ -29,13 +32,15 @@ pub struct Past {
     pub archive: Archive,
     /// The time from which `10m` counts back. For an agent, it is taken from that agent's clock.
     now_unix_ns: u64,
+    /// Whether an agent has withheld the processes of any interval that was read.
+    met_withheld: Cell<bool>,
 }
 
 /// The location that `--from` names, or else the default folder if it exists. `needed_by` is the
 /// flag or the command that asks about the past, for the error message.
 pub fn location(args: &FromArgs, needed_by: &str) -> Result<Location> {
     if let Some(location) = &args.from {
-        return Ok(location.clone());
+        return with_token(location, args);
     }
     if Path::new(DEFAULT_FOLDER).symlink_metadata().is_ok() {
         return Ok(Location::Path(DEFAULT_FOLDER.into()));
@@ -43,6 +48,13 @@ pub fn location(args: &FromArgs, needed_by: &str) -> Result<Location> {
     bail!(BadSettings(anyhow!(
         "{needed_by} needs --from: an agent's address, a recording's folder or a saved file"
     )))
+}
+
+/// Adds the token that `args` name, or that this host has, if `location` is an agent.
+pub fn with_token(location: &Location, args: &FromArgs) -> Result<Location> {
+    let Location::Agent(url, _) = location else { return Ok(location.clone()) };
+    let credential = token_file::of_reader(args.token_file.as_deref()).map_err(BadSettings)?;
+    Ok(Location::Agent(url.clone(), credential))
 }
 
 /// The name of the first flag of the period that is given, for an error message.
@@ -83,10 +95,10 @@ impl Past {
     pub async fn open(location: Location) -> Result<Self> {
         let archive = Archive::open(&location).await?;
         let now_unix_ns = match location {
-            Location::Agent(_) => archive.extent.last.end_unix_ns,
+            Location::Agent(..) => archive.extent.last.end_unix_ns,
             Location::Path(_) => now_unix_ns(),
         };
-        Ok(Self { location, archive, now_unix_ns })
+        Ok(Self { location, archive, now_unix_ns, met_withheld: false.into() })
     }
 
     pub fn time(&self, time: &TimeArg) -> Result<u64> {
@@ -156,6 +168,9 @@ impl Past {
         let expected = period.intersection(self.archive.extent.period);
         let mut bar = ProgressBar::new(format!("reading {}", figures::duration(expected.ns())));
         let read = self.archive.read(period, |interval| {
+            if interval.health.is_withheld {
+                self.met_withheld.set(true);
+            }
             if shows_progress {
                 let done = Period::new(expected.start_unix_ns, interval.end_unix_ns());
                 bar.show(done.ns(), expected.ns());
@@ -165,6 +180,22 @@ impl Past {
         let read = read.await?;
         ensure!(read.read.is_some(), self.no_data_message(&read));
         Ok(read)
+    }
+
+    /// For a command whose output has no place for the intervals' notes.
+    pub fn warn_if_withheld(&self) {
+        if self.met_withheld.get() {
+            warn!("processes and kernel stacks were withheld; to get them, {HOW_TO_GET_WITHHELD}");
+        }
+    }
+
+    /// Keeps an error from saying that there is no such process, if the processes were withheld.
+    pub fn allow_for_withheld(&self, err: anyhow::Error) -> anyhow::Error {
+        let is_not_found = matches!(err.downcast_ref(), Some(NoDiagnosis::NotFound { .. }));
+        if !(is_not_found && self.met_withheld.get()) {
+            return err;
+        }
+        anyhow!("{err}. Processes were withheld; to look among them, {HOW_TO_GET_WITHHELD}")
     }
 
     fn no_data_message(&self, read: &Continuity) -> String {

@@ -58,6 +58,7 @@ pub async fn report(args: &ExtractArgs) -> Result<ExitCode> {
     std::fs::write(output, html)
         .with_context(|| format!("cannot write to {}", output.display()))?;
     past::warn_of_gaps(&read);
+    past.warn_if_withheld();
     info!("wrote {}, about {}", output.display(), times::period(shown));
     Ok(ExitCode::SUCCESS)
 }

@@ -18,9 +18,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::output::{Output, Unread};
 use super::{BadSettings, StopSignals};
 use crate::cli::{Exporter, RunArgs};
-use crate::logging;
-use crate::serve::Server;
+use crate::serve::{Gate, Server};
 use crate::view::{Format, Printer};
+use crate::{logging, token_file};
 
 /// How many tables may wait for a reader who is behind. Any more are dropped.
 const MAX_QUEUED_TABLES: u64 = 4;
@@ -60,6 +60,7 @@ pub async fn run(args: &RunArgs) -> Result<ExitCode> {
     let pusher = make_pusher(args, &encoder, ledger_capacity).map_err(BadSettings)?.map(Rc::new);
     // With SIGXFSZ handled, a write past `ulimit -f` fails and does not end the agent.
     let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
+    let token = token_file::of_agent(args.token_file.as_deref()).map_err(BadSettings)?;
     let mut recorder = args.recording.settings().map(Recorder::start).transpose()?;
     let server = match args.address() {
         Some(address) => {
@@ -68,8 +69,9 @@ pub async fn run(args: &RunArgs) -> Result<ExitCode> {
                 Exposition::new(encoder, ledger_capacity),
                 pusher.clone(),
                 recording,
+                Gate::new(token)?,
                 args.interval,
-            );
+            )?;
             Some(listen(address, server)?)
         }
         None => None,
@@ -95,6 +97,7 @@ pub async fn run(args: &RunArgs) -> Result<ExitCode> {
         let dropped = dropped_tables + logging::dropped_lines();
         interval.health.drops.insert("output_blocked".to_owned(), dropped);
         interval.health.recording = recorder.as_ref().map(Recorder::health);
+        interval.health.refusals = server.as_deref().map(Server::refusals);
         if let Some(block_encoder) = &mut block_encoder {
             let block = block_encoder.encode(&interval);
             if let Some(server) = &server {

@@ -34,6 +34,7 @@ pub async fn save(args: &ExtractArgs) -> Result<ExitCode> {
     };
     let bytes = partial.persist(output).with_context(cannot_write)?.metadata()?.len();
     past::warn_of_gaps(&read);
+    past.warn_if_withheld();
     let period = times::period(read.read.unwrap_or_default());
     info!("saved {period} in {}, which takes {}", output.display(), figures::bytes(bytes));
     Ok(ExitCode::SUCCESS)

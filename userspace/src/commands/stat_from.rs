@@ -13,7 +13,7 @@ use cgmeter_model::{Interval, IntervalTotal, Schema};
 use super::past::{self, Past};
 use super::{BadSettings, ignore_closed_pipe};
 use crate::cli::StatArgs;
-use crate::view::{Printer, times};
+use crate::view::{Format, Printer, times};
 
 /// Sums intervals, and prints each sum.
 struct Totals<'a> {
@@ -45,6 +45,10 @@ pub async fn stat(args: &StatArgs) -> Result<ExitCode> {
         past.read_while(period, !prints_to_terminal, |interval| totals.add(interval)).await?;
     if totals.print()?.is_continue() {
         past::warn_of_gaps(&read);
+        // The other formats show no processes.
+        if matches!(args.format, Format::Json) {
+            past.warn_if_withheld();
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -66,8 +66,10 @@ pub async fn top(args: &TopArgs) -> Result<ExitCode> {
         Some(past::location(&args.source.past, "--at")?)
     } else if args.since.is_some() {
         Some(past::location(&args.source.past, "--since")?)
+    } else if let Some(from) = &args.source.past.from {
+        Some(past::with_token(from, &args.source.past)?)
     } else {
-        args.source.past.from.clone()
+        None
     };
     let mut feed = Feed::start(args, location, backfill).await?;
     let arrival = match start {
@@ -88,7 +90,9 @@ pub async fn top(args: &TopArgs) -> Result<ExitCode> {
 impl Feed {
     async fn start(args: &TopArgs, location: Option<Location>, backfill: Duration) -> Result<Self> {
         let store = match &location {
-            Some(Location::Agent(url)) => RemoteAgent::new(url)?.follow(backfill).await?,
+            Some(Location::Agent(url, credential)) => {
+                RemoteAgent::new(url, credential)?.follow(backfill).await?
+            }
             Some(location @ Location::Path(path)) => {
                 let end_unix_ns = Archive::open(location).await?.extent.last.end_unix_ns;
                 let start_unix_ns = end_unix_ns.saturating_sub(backfill.as_nanos() as u64 + 1);

@@ -53,8 +53,8 @@ pub async fn why(args: &WhyArgs) -> Result<ExitCode> {
     }
     let past = Past::open(past::location(&args.source.past, past::flag_of(&args.period))?).await?;
     let is_search = args.period.is_given() && args.period.at.is_none();
-    let answer =
-        if is_search { search(args, &past).await? } else { one_moment(args, &past).await? };
+    let answer = if is_search { search(args, &past).await } else { one_moment(args, &past).await };
+    let answer = answer.map_err(|err| past.allow_for_withheld(err))?;
     super::print_all(&answer.render(args), args.format)?;
     Ok(ExitCode::SUCCESS)
 }

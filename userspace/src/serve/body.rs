@@ -1,4 +1,4 @@
-//! Responses whose bodies are made piece by piece. Nothing here knows a route.
+//! Responses whose bodies are made piece by piece.
 
 use std::convert::Infallible;
 use std::io::Write;
@@ -52,6 +52,10 @@ pub fn plain(status: StatusCode, text: &'static str) -> Response<Body> {
     let mut response = response("text/plain; charset=utf-8", iter::once(text.into()));
     *response.status_mut() = status;
     response
+}
+
+pub fn not_found() -> Response<Body> {
+    plain(StatusCode::NOT_FOUND, "try /metrics, /healthz or /history\n")
 }
 
 /// Compresses the pieces into one gzip stream, each as it is asked for.

@@ -3,42 +3,16 @@
 
 use std::iter;
 use std::mem::take;
-use std::sync::Arc;
 use std::vec;
 
 use cgmeter_model::{Interval, MOST_CULPRITS, Row};
 use cgmeter_store::Replay;
 use serde_json::json;
-use tokio::sync::Semaphore;
 
 use crate::view::{Format, Printer};
 
 /// The server turns to its other work between two pieces of an answer, so a piece must be quick to make.
 const ROWS_PER_PIECE: usize = 16;
-
-/// An answer holds a decoded interval for as long as its client takes to read it.
-const MOST_ANSWERS: usize = 2;
-
-/// Bounds the memory of the answers in progress.
-pub struct JsonHistory {
-    answers: Arc<Semaphore>,
-}
-
-impl Default for JsonHistory {
-    fn default() -> Self {
-        Self { answers: Semaphore::new(MOST_ANSWERS).into() }
-    }
-}
-
-impl JsonHistory {
-    /// Waits while too many answers are in progress. This one counts until it is dropped.
-    pub async fn answer(&self, intervals: Replay) -> impl Iterator<Item = String> + use<> {
-        let permit = self.answers.clone().acquire_owned().await;
-        pieces(intervals).inspect(move |_| {
-            let _held_by_the_iterator = &permit;
-        })
-    }
-}
 
 /// The text of the lines, in pieces. An interval is decoded only when its first piece is asked for.
 pub fn pieces(intervals: Replay) -> impl Iterator<Item = String> {

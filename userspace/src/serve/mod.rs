@@ -1,50 +1,50 @@
-//! What `--listen` serves. Each route reads what the last interval left, so no request
-//! causes any collection, and no client can hold more than its one connection.
+//! What `--listen` serves. Each route reads what the last interval left, so no request causes any
+//! collection. `/metrics` and `/healthz` are answered here, on the main thread. The history is left to
+//! [`readers`].
 
 mod body;
+mod budget;
+mod connections;
+mod gate;
+mod history;
 pub mod json_history;
+mod readers;
 mod recording;
+mod request;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod tests_of_access;
+#[cfg(test)]
+mod tests_of_limits;
 
-use std::cell::RefCell;
-use std::collections::VecDeque;
-use std::convert::Infallible;
-use std::io;
+use std::cell::{Cell, RefCell};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
+use std::{io, iter};
 
 use bytes::Bytes;
 use cgmeter_collect::probe::mono_ns;
 use cgmeter_export::{Exposition, Pusher};
-use cgmeter_model::Interval;
-use cgmeter_store::{Block, History, HistoryQuery, Recording};
-use http::header::{ACCEPT_ENCODING, ALLOW, CONTENT_ENCODING};
-use http::{HeaderValue, Method, Request, Response, StatusCode};
+use cgmeter_model::{Interval, Refusals};
+use cgmeter_store::{Block, CHALLENGE_ROUTE, Recording, WrongToken};
+use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
+use http::{HeaderValue, Request, Response, StatusCode};
 use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
 use log::debug;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::task::{JoinHandle, spawn_local};
 
-use self::body::{Body, gzipped, plain, response};
-use self::json_history::JsonHistory;
-use self::recording::ServedRecording;
+use self::body::{Body, gzipped, not_found, plain, response};
+use self::connections::{Client, ClientBudgets, Connections, Group};
+pub use self::gate::Gate;
+use self::readers::Readers;
+use self::request::Arrival;
 
-/// A connection beyond this many closes the oldest, so stalled clients cannot keep a scraper out.
-const MOST_CONNECTIONS: usize = 32;
+const METRICS_ROUTE: &str = "/metrics";
 
-const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
-const CONNECTION_TIMEOUT: Duration = Duration::from_secs(60);
-
-/// This header marks a scraper. Prometheus sends it, and so do vmagent and the Collector.
-const SCRAPER_HEADER: &str = "x-prometheus-scrape-timeout-seconds";
-
-/// The most that is buffered of a request, or of an answer that the client has yet to read.
-const MOST_BUFFERED_BYTES: usize = 64 << 10;
+/// How often the token's file is read again. A kubelet changes it in place when its Secret changes.
+const TOKEN_REREAD_PERIOD: Duration = Duration::from_secs(5);
 
 const LISTEN_BACKLOG: u32 = 128;
 
@@ -57,9 +57,9 @@ const STALLED_MARGIN: Duration = Duration::from_secs(5);
 
 pub struct Server {
     exposition: RefCell<Exposition>,
-    history: RefCell<History>,
-    json_history: JsonHistory,
-    recording: Option<ServedRecording>,
+    budgets: ClientBudgets,
+    gate: Gate,
+    readers: Readers,
     pusher: Option<Rc<Pusher>>,
     /// The agent is unhealthy once this much time has passed without an interval ending.
     stalled_after: Duration,
@@ -71,82 +71,88 @@ impl Server {
         exposition: Exposition,
         pusher: Option<Rc<Pusher>>,
         recording: Option<Recording>,
+        gate: Gate,
         interval: Duration,
-    ) -> Self {
-        Self {
+    ) -> io::Result<Self> {
+        Ok(Self {
             exposition: exposition.into(),
-            history: RefCell::default(),
-            json_history: JsonHistory::default(),
-            recording: recording.map(ServedRecording::new),
+            budgets: ClientBudgets::default(),
+            gate,
+            readers: Readers::start(recording)?,
             pusher,
             stalled_after: STALLED_INTERVALS * interval + STALLED_MARGIN,
             last_interval_at: Instant::now().into(),
-        }
+        })
     }
 
     pub fn absorb(&self, interval: &Interval, block: &Block) {
         self.exposition.borrow_mut().absorb(interval, mono_ns());
-        self.history.borrow_mut().push(block);
+        self.readers.absorb(block);
         self.last_interval_at.replace(Instant::now());
+    }
+
+    pub fn refusals(&self) -> Refusals {
+        self.readers.refusals()
     }
 
     /// Never returns. It must run in a `LocalSet`.
     pub async fn serve(self: Rc<Self>, listener: TcpListener) {
-        let mut connections = VecDeque::<JoinHandle<()>>::new();
+        tokio::join!(self.accept(listener), self.gate.follow_file(TOKEN_REREAD_PERIOD));
+    }
+
+    async fn accept(self: &Rc<Self>, listener: TcpListener) {
+        let mut connections = Connections::default();
         loop {
             match listener.accept().await {
                 Ok((socket, peer)) => {
-                    let connection = self.clone().serve_connection(socket, peer.ip());
-                    connections.push_back(spawn_local(connection));
+                    let serve = |group| self.clone().serve_connection(socket, peer.ip(), group);
+                    connections.add(serve).await;
                 }
                 Err(err) => {
                     debug!("cannot accept a connection: {err}");
                     tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
                 }
             }
-            connections.retain(|connection| !connection.is_finished());
-            if connections.len() > MOST_CONNECTIONS
-                && let Some(oldest) = connections.pop_front()
-            {
-                oldest.abort();
-                // Its descriptor must be closed before another is opened.
-                let _ = oldest.await;
-            }
         }
     }
 
-    async fn serve_connection(self: Rc<Self>, socket: TcpStream, peer: IpAddr) {
-        let server = &*self;
-        let respond =
-            |request| async move { Ok::<_, Infallible>(server.respond(&request, peer).await) };
-        let connection = http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(HEADER_TIMEOUT)
-            .keep_alive(false)
-            .max_buf_size(MOST_BUFFERED_BYTES)
-            .serve_connection(TokioIo::new(socket), service_fn(respond));
+    async fn serve_connection(
+        self: Rc<Self>,
+        socket: TcpStream,
+        peer: IpAddr,
+        group: Rc<Cell<Group>>,
+    ) {
         // A client that fails or is too slow is not worth a line in the log.
-        let _ = tokio::time::timeout(CONNECTION_TIMEOUT, connection).await;
+        let Ok(own_address) = socket.local_addr() else { return };
+        let Ok((arrival, head)) = Arrival::read(socket).await else { return };
+        if history::ROUTES.contains(&head.path.as_str()) {
+            // A reader stays on this thread only if it is refused.
+            group.set(Group::Refused);
+            match self.gate.check(&head.authorization, own_address) {
+                Ok(access) => self.readers.take(arrival, access).await,
+                Err(WrongToken) => self.readers.refuse_wrong_token(arrival).await,
+            }
+            return;
+        }
+        let wants_metrics = head.path == METRICS_ROUTE;
+        let client = Client { address: peer, wants_metrics, is_scraper: head.is_from_scraper };
+        group.set(Group::Of(client));
+        // These routes are never refused. A client that loops on one is slowed down.
+        let budget = self.budgets.of(client);
+        budget.wait_out_debt().await;
+        budget.pace(arrival.answer(async |request| self.respond(request, client))).await;
     }
 
-    async fn respond(&self, request: &Request<Incoming>, peer: IpAddr) -> Response<Body> {
-        if ![Method::GET, Method::HEAD].contains(request.method()) {
-            let mut response =
-                plain(StatusCode::METHOD_NOT_ALLOWED, "everything here is read-only\n");
-            response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
-            return response;
-        }
+    fn respond(&self, request: &Request<Incoming>, client: Client) -> Response<Body> {
         match request.uri().path() {
-            "/metrics" => self.metrics(request, peer),
+            METRICS_ROUTE => self.metrics(request, client),
             "/healthz" => self.health(),
-            cgmeter_store::ROUTE | cgmeter_store::JSON_ROUTE => self.history(request).await,
-            cgmeter_store::EXTENT_ROUTE => self.extent().await,
-            cgmeter_store::RECORDING_ROUTE => self.page(request).await,
+            CHALLENGE_ROUTE => self.challenge(),
             "/" => plain(
                 StatusCode::OK,
                 "cgmeter serves /metrics, /healthz, /history and /history/v1\n",
             ),
-            _ => plain(StatusCode::NOT_FOUND, "try /metrics, /healthz or /history\n"),
+            _ => not_found(),
         }
     }
 
@@ -158,49 +164,17 @@ impl Server {
         }
     }
 
-    /// The part of the history that was asked for, as gzip, in the format of the route.
-    async fn history(&self, request: &Request<Incoming>) -> Response<Body> {
-        const GZIP: &str = "application/gzip";
-        let Ok(query) = request.uri().query().unwrap_or_default().parse::<HistoryQuery>() else {
-            return plain(StatusCode::BAD_REQUEST, "expected ?since=SECONDS or ?after=NUMBER\n");
-        };
-        if request.uri().path() == cgmeter_store::JSON_ROUTE {
-            let intervals = self.history.borrow().replay(query);
-            response(GZIP, gzipped(self.json_history.answer(intervals).await))
-        } else {
-            response(GZIP, self.history.borrow().stream(query))
+    fn challenge(&self) -> Response<Body> {
+        match self.gate.challenge() {
+            Some(challenge) => response("text/plain", iter::once(challenge.to_owned().into())),
+            None => plain(StatusCode::NOT_FOUND, "this agent runs without --token-file\n"),
         }
     }
 
-    async fn extent(&self) -> Response<Body> {
-        let mut extent = self.history.borrow().extent();
-        if let Some(recording) = &self.recording {
-            extent = recording.extent(extent).await;
-        }
-        let json = crate::view::Format::Json.encode(&serde_json::json!(extent).to_string());
-        response("application/json", std::iter::once(json.into()))
-    }
-
-    async fn page(&self, request: &Request<Incoming>) -> Response<Body> {
-        let Some(recording) = &self.recording else {
-            return plain(StatusCode::NOT_FOUND, "this agent runs without --record\n");
-        };
-        let Ok(query) = request.uri().query().unwrap_or_default().parse() else {
-            return plain(
-                StatusCode::BAD_REQUEST,
-                "expected ?start=NS&end=NS&file=NUMBER&after=ID\n",
-            );
-        };
-        match recording.page(query).await {
-            Some(cbor) => response("application/cbor", std::iter::once(cbor)),
-            None => plain(StatusCode::SERVICE_UNAVAILABLE, "the recording cannot be read now\n"),
-        }
-    }
-
-    fn metrics(&self, request: &Request<Incoming>, peer: IpAddr) -> Response<Body> {
+    fn metrics(&self, request: &Request<Incoming>, client: Client) -> Response<Body> {
         const FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
         let pushed = self.pusher.as_ref().map(|pusher| pusher.health());
-        let scraper = request.headers().contains_key(SCRAPER_HEADER).then_some(peer);
+        let scraper = client.is_scraper.then_some(client.address);
         let page = self.exposition.borrow_mut().page(pushed.as_deref(), scraper, mono_ns());
         if !accepts_gzip(request) {
             return response(FORMAT, page.map(Bytes::from));

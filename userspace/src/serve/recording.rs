@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use bytes::Bytes;
-use cgmeter_store::{Extent, PageQuery, Recording};
+use cgmeter_store::{Access, Extent, PageQuery, Recording};
 use log::debug;
 use tokio::sync::Semaphore;
 
-const MOST_READERS: usize = 2;
+use super::budget::Budget;
+
+const MOST_THREADS: usize = 2;
 
 /// This is short because every client asks for the extent, even one that wants only the last minute.
 const EXTENT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -18,30 +20,39 @@ const PAGE_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct ServedRecording {
     recording: Recording,
-    readers: Arc<Semaphore>,
+    threads: Arc<Semaphore>,
 }
 
 impl ServedRecording {
     pub fn new(recording: Recording) -> Self {
-        Self { recording, readers: Semaphore::new(MOST_READERS).into() }
+        Self { recording, threads: Semaphore::new(MOST_THREADS).into() }
     }
 
     /// The extent of the recording together with that of the history in `memory`.
-    pub async fn extent(&self, memory: Option<Extent>) -> Option<Extent> {
-        match self.read(EXTENT_TIMEOUT, |recording| recording.extent()).await {
+    pub async fn extent(&self, memory: Option<Extent>, budget: &Arc<Budget>) -> Option<Extent> {
+        match self.read(EXTENT_TIMEOUT, budget, |recording| recording.extent()).await {
             Ok(recorded) => recorded.into_iter().chain(memory).reduce(Extent::followed_by),
             Err(err) => Some(Extent { unreadable: Some(format!("{err:#}")), ..memory? }),
         }
     }
 
     /// A page in CBOR, or `None` if the recording cannot be read now.
-    pub async fn page(&self, query: PageQuery) -> Option<Bytes> {
+    pub async fn page(
+        &self,
+        query: PageQuery,
+        access: Access,
+        budget: &Arc<Budget>,
+    ) -> Option<Bytes> {
         let encoded = move |recording: Recording| {
+            let mut page = recording.page(query)?;
+            if access == Access::Public {
+                page.make_public();
+            }
             let mut cbor = Vec::new();
-            ciborium::into_writer(&recording.page(query)?, &mut cbor)?;
+            ciborium::into_writer(&page, &mut cbor)?;
             Ok(cbor.into())
         };
-        self.read(PAGE_TIMEOUT, encoded)
+        self.read(PAGE_TIMEOUT, budget, encoded)
             .await
             .inspect_err(|err| debug!("cannot serve a page: {err:#}"))
             .ok()
@@ -50,15 +61,19 @@ impl ServedRecording {
     async fn read<T: Send + 'static>(
         &self,
         timeout: Duration,
+        budget: &Arc<Budget>,
         read: impl FnOnce(Recording) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let read_on_a_thread = async {
-            let permit = self.readers.clone().acquire_owned().await?;
+            let permit = self.threads.clone().acquire_owned().await?;
             let recording = self.recording.clone();
+            let budget = budget.clone();
             let thread = tokio::task::spawn_blocking(move || {
                 // The thread keeps its permit for as long as it hangs, even past the timeout.
                 let _permit = permit;
-                read(recording)
+                // The work is paid for here, since its client may have left by now.
+                let (result, _) = budget.spend_on(|| read(recording));
+                result
             });
             thread.await?
         };

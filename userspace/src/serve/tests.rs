@@ -1,28 +1,39 @@
 //! What goes into a store must come out of it, directly and through an agent's server.
 
-use std::iter;
 use std::ops::ControlFlow;
 use std::path::Path;
-use std::pin::pin;
-use std::task::{Context, Waker};
 
 use anyhow::Result;
 use cgmeter_export::{Encoder, Node, Temporality};
 use cgmeter_model::{Culprit, Field, HostTotals, MOST_CULPRITS, Period, Row};
-use cgmeter_store::{Archive, BlockEncoder, FolderWriter, Location, RecordSettings, RemoteAgent};
+use cgmeter_store::{
+    Archive, BlockEncoder, Credential, FolderWriter, History, HistoryQuery, Location,
+    RecordSettings, RemoteAgent, Token,
+};
 use cgmeter_testing::arbitrary::any_intervals;
 use cgmeter_testing::history::{SECOND, nth};
 use cgmeter_testing::{incidents, sample};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tokio::task::LocalSet;
+use tokio::task::{LocalSet, spawn_local};
 
 use super::*;
+use crate::token_file::TokenFile;
 use crate::view::{Format, Printer};
 
+pub const TOKEN: &str = "open-sesame";
+
+pub fn token() -> Token {
+    Token::parse(TOKEN).unwrap()
+}
+
+pub fn given() -> Credential {
+    Credential::Given(token())
+}
+
 /// Runs `test` as the agent runs its server: on one thread, in a `LocalSet`.
-fn block_on<T>(test: impl Future<Output = T>) -> T {
+pub fn block_on<T>(test: impl Future<Output = T>) -> T {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     LocalSet::new().block_on(&runtime, test)
 }
@@ -36,7 +47,7 @@ fn history_of(intervals: &[Interval]) -> History {
     history
 }
 
-fn recorded(intervals: &[Interval]) -> TempDir {
+pub fn recorded(intervals: &[Interval]) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     let settings =
         RecordSettings { folder: folder.path().to_owned(), most_bytes: 1 << 30, mode: 0o600 };
@@ -46,7 +57,7 @@ fn recorded(intervals: &[Interval]) -> TempDir {
     folder
 }
 
-async fn read_all(location: Location) -> Vec<Interval> {
+pub async fn read_all(location: Location) -> Vec<Interval> {
     let mut intervals = Vec::new();
     let keep = |interval| {
         intervals.push(interval);
@@ -56,9 +67,17 @@ async fn read_all(location: Location) -> Vec<Interval> {
     intervals
 }
 
-/// Starts a server that has nothing to serve but its past.
-async fn serve(in_memory: &[Interval], recording: Option<Recording>) -> reqwest::Url {
-    cgmeter_export::install_cryptography();
+/// Starts a server that has nothing to serve but its past, and has [`TOKEN`].
+pub async fn serve(in_memory: &[Interval], recording: Option<Recording>) -> reqwest::Url {
+    let gate = Gate::new(Some(TokenFile { path: "".into(), token: token() })).unwrap();
+    serve_behind(gate, in_memory, recording).await
+}
+
+pub async fn serve_behind(
+    gate: Gate,
+    in_memory: &[Interval],
+    recording: Option<Recording>,
+) -> reqwest::Url {
     let encoder = Encoder {
         schema: sample::schema().into(),
         node: Node::new("n1".into(), None, Vec::new()),
@@ -67,19 +86,43 @@ async fn serve(in_memory: &[Interval], recording: Option<Recording>) -> reqwest:
         disabled: globset::GlobSet::empty(),
         culprits: 3,
     };
-    let server = Server::new(Exposition::new(encoder.into(), 0), None, recording, Duration::ZERO);
-    server.history.replace(history_of(in_memory));
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let url = format!("http://{}", listener.local_addr().unwrap()).parse().unwrap();
+    let exposition = Exposition::new(encoder.into(), 0);
+    let server = Server::new(exposition, None, recording, gate, Duration::ZERO).unwrap();
+    let mut blocks = BlockEncoder::default();
+    for interval in in_memory {
+        server.readers.absorb(&blocks.encode(interval));
+    }
+    let (listener, url) = listen();
     spawn_local(Rc::new(server).serve(listener));
     url
+}
+
+/// Starts a server that is no agent.
+pub async fn mock(
+    respond: impl Fn(&Request<Incoming>) -> Response<Body> + 'static,
+) -> reqwest::Url {
+    let (listener, url) = listen();
+    spawn_local(async move {
+        while let Ok((socket, _)) = listener.accept().await {
+            let (arrival, _) = Arrival::read(socket).await.unwrap();
+            arrival.answer(async |request| respond(request)).await;
+        }
+    });
+    url
+}
+
+fn listen() -> (TcpListener, reqwest::Url) {
+    cgmeter_export::install_cryptography();
+    let listener = bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap()).parse().unwrap();
+    (listener, url)
 }
 
 /// What a client reads from an agent's server that has these intervals: at once, and as they come.
 fn served(intervals: &[Interval]) -> [Vec<Interval>; 2] {
     block_on(async {
         let url = serve(intervals, None).await;
-        let agent = RemoteAgent::new(&url).unwrap();
+        let agent = RemoteAgent::new(&url, &given()).unwrap();
         let hour = Duration::from_secs(3600);
         let at_once = agent.since(hour).await.unwrap().collect::<Result<_>>().unwrap();
         let mut store = agent.follow(hour).await.unwrap();
@@ -113,7 +156,10 @@ proptest! {
 fn through_an_archive(folder: &Path, in_memory: &[Interval]) -> [Vec<Interval>; 2] {
     block_on(async {
         let url = serve(in_memory, Some(Recording::at(folder))).await;
-        [read_all(Location::Path(folder.to_owned())).await, read_all(Location::Agent(url)).await]
+        [
+            read_all(Location::Path(folder.to_owned())).await,
+            read_all(Location::Agent(url, given())).await,
+        ]
     })
 }
 
@@ -125,9 +171,13 @@ fn an_agent_adds_what_its_disk_has_dropped_or_has_yet_to_take() {
     assert_eq!(served, all);
 }
 
+pub fn client() -> reqwest::Client {
+    reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
+}
+
 async fn get(agent: &reqwest::Url, route: &str) -> reqwest::Response {
-    let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
-    client.get(agent.join(route).unwrap()).send().await.unwrap().error_for_status().unwrap()
+    let request = client().get(agent.join(route).unwrap()).bearer_auth(TOKEN);
+    request.send().await.unwrap().error_for_status().unwrap()
 }
 
 fn parse_lines(text: &[u8]) -> Vec<Value> {
@@ -208,21 +258,6 @@ fn the_json_history_takes_one_interval_at_a_time() {
 }
 
 #[test]
-fn a_third_reader_of_the_json_history_waits_for_one_of_two_to_leave() {
-    let history = JsonHistory::default();
-    let try_to_answer = || {
-        let answer = pin!(history.answer(Box::new(iter::once(Ok(sample::interval())))));
-        answer.poll(&mut Context::from_waker(Waker::noop()))
-    };
-    let first = try_to_answer();
-    let second = try_to_answer();
-    assert!(first.is_ready() && second.is_ready());
-    assert!(try_to_answer().is_pending());
-    drop(first);
-    assert!(try_to_answer().is_ready());
-}
-
-#[test]
 fn a_scrape_does_not_wait_for_a_long_json_history() {
     let rows = jobs(64, 1);
     let intervals = Vec::from_iter((1..=400).map(|number| nth(number, SECOND, rows.clone())));
@@ -236,23 +271,15 @@ fn a_scrape_does_not_wait_for_a_long_json_history() {
 
 /// The errors from following, and from opening, a server that has only `route` and sends nothing there.
 fn refusal_by_a_server_of(route: &'static str) -> [String; 2] {
-    cgmeter_export::install_cryptography();
-    let respond = move |request: Request<Incoming>| async move {
+    let respond = move |request: &Request<Incoming>| {
         let is_known = request.uri().path() == route;
-        let status = if is_known { StatusCode::OK } else { StatusCode::NOT_FOUND };
-        Ok::<_, Infallible>(plain(status, ""))
+        plain(if is_known { StatusCode::OK } else { StatusCode::NOT_FOUND }, "")
     };
     block_on(async {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let url = format!("http://{}", listener.local_addr().unwrap()).parse().unwrap();
-        spawn_local(async move {
-            while let Ok((socket, _)) = listener.accept().await {
-                let socket = TokioIo::new(socket);
-                spawn_local(http1::Builder::new().serve_connection(socket, service_fn(respond)));
-            }
-        });
-        let in_following = RemoteAgent::new(&url).unwrap().follow(Duration::ZERO).await.err();
-        let in_opening = Archive::open(&Location::Agent(url)).await.err();
+        let url = mock(respond).await;
+        let in_following =
+            RemoteAgent::new(&url, &given()).unwrap().follow(Duration::ZERO).await.err();
+        let in_opening = Archive::open(&Location::Agent(url, given())).await.err();
         [in_following, in_opening].map(|error| error.unwrap().to_string())
     })
 }

@@ -32,6 +32,7 @@ fn row_object(interval: &Interval, row: &Row, most_culprits: usize) -> Value {
         .map(|(index, metric)| (metric.name.clone(), row.metric(schema, index).into()));
     let blame = row.blame(most_culprits).into_iter().map(|part| blame_part(part, plain_name));
     let has_stalls = interval.has_stalls_of(row);
+    let has_processes = has_stalls && !interval.health.is_withheld;
     // The nulls keep the released fields in their places. The loop below fills them in.
     let mut object = json!({
         "time": end_time(interval, row.span),
@@ -52,7 +53,7 @@ fn row_object(interval: &Interval, row: &Row, most_culprits: usize) -> Value {
         "blame": Vec::from_iter(blame),
         "wait_max_s": row.longest_wait_ns(schema).map(seconds),
         "stalls": has_stalls.then(|| stalls(row, most_culprits, plain_name)),
-        "processes": has_stalls.then(|| processes(&row.details.processes)),
+        "processes": has_processes.then(|| processes(&row.details.processes)),
         "interference": interference(row, plain_name),
     });
     for &field in Field::ALL {

@@ -4,6 +4,7 @@ mod budget;
 mod footprint;
 mod interference;
 mod memory;
+mod readers;
 mod recording;
 mod rounds;
 mod service;
@@ -48,6 +49,8 @@ enum Case {
     Record,
     /// What recording 1,000 workloads costs the agent
     RecordCost,
+    /// What 24 readers that loop on the history cost the agent and its scrapes
+    Readers,
     /// A real slowdown against our estimate, and what sampling progress costs
     Interference,
     /// The time from start to counting
@@ -71,6 +74,7 @@ fn main() -> Result<()> {
             Case::Profile => footprint::profile(),
             Case::Record => recording::size_and_speed(rounds, &atop),
             Case::RecordCost => recording::cost(),
+            Case::Readers => readers::beside_scrapes(),
             Case::Interference => interference::all(rounds),
             Case::Start => footprint::start(rounds),
         }?;

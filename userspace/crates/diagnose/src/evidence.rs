@@ -141,7 +141,14 @@ impl Evidence {
     pub fn is_of_the_meter(&self) -> bool {
         let own = self.total.details.processes.iter().filter(|it| it.comm == super::METER);
         let lost_ns = self.total.usage.wait_ns() + self.total.usage.stall_ns();
-        own.map(|it| it.wait_ns).sum::<u64>() > lost_ns / 2
+        let withheld_ns = self.findings.withheld_processes.meter_wait_ns;
+        own.map(|it| it.wait_ns).sum::<u64>() + withheld_ns > lost_ns / 2
+    }
+
+    /// The share of the CPU time of its withheld processes that was real-time.
+    pub fn withheld_real_time_share(&self) -> f64 {
+        let real_time_ns = self.findings.withheld_processes.real_time_ns;
+        real_time_ns as f64 / self.total.usage.cpu_ns().max(1) as f64
     }
 
     pub fn oom_kills(&self) -> u64 {

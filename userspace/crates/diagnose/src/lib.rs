@@ -25,7 +25,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cgmeter_model::{Field, Interval, Key, Period, Process, Row, V1Controllers, Workload};
+use cgmeter_model::{Field, Interval, Key, METER, Period, Process, Row, V1Controllers, Workload};
 
 pub use self::changes::{Change, Comparison, Figure, Side, WorkloadChanges};
 pub use self::episodes::{Episode, EpisodeFinder, Onset};
@@ -36,9 +36,6 @@ use self::query::WorkloadQuery;
 pub use self::query::{Candidate, MatchQuality};
 pub use self::timeline::{PARTS, TimelinePart, Timelines, WAIT_BOUNDS_NS};
 pub use self::verdict::{Cause, Verdict};
-
-/// The name of our own process.
-const METER: &str = "cgmeter";
 
 /// How many workloads to suggest if none matches.
 const SUGGESTED: usize = 6;
@@ -82,6 +79,8 @@ pub struct Diagnosis {
     pub evidence: Evidence,
     /// Those of each cause's culprit.
     culprit_processes: HashMap<Key, Vec<Process>>,
+    /// If those are withheld, the share of each culprit's CPU time that was real-time.
+    withheld_real_time_shares: HashMap<Key, f64>,
     pub victims: Vec<Victim>,
     /// A workload that it mostly sleeps on, and that is not held back but has a CPU's worth to do.
     pub busy_waker: Option<Arc<Workload>>,
@@ -108,6 +107,8 @@ pub struct Coverage {
     /// Why progress was not being sampled at the end, if it was not.
     pub no_progress: Option<String>,
     pub v1_controllers: V1Controllers,
+    /// Whether the agent withheld the processes and the stacks.
+    pub is_withheld: bool,
     /// What the agent said of its last interval.
     pub notes: Vec<String>,
 }
@@ -332,6 +333,7 @@ impl Coverage {
             looked_ns: looked_ns + later.health.looked_ns,
             no_progress: later.health.no_progress.clone(),
             v1_controllers: later.health.v1_controllers,
+            is_withheld: later.health.is_withheld,
             notes: later.health.notes.clone(),
         });
     }
@@ -353,6 +355,10 @@ impl Diagnosis {
         Self {
             subject: subject.clone(),
             other_matches: Vec::new(),
+            withheld_real_time_shares: culprits
+                .clone()
+                .map(|it| (it.key.clone(), parties::withheld_real_time_share(it, judged)))
+                .collect(),
             culprit_processes: culprits
                 .map(|it| (it.key.clone(), parties::processes(it, judged)))
                 .collect(),
@@ -369,6 +375,11 @@ impl Diagnosis {
     /// The busiest first. There are none unless the workload is the culprit of one of the causes.
     pub fn processes_of(&self, culprit: &Workload) -> &[Process] {
         self.culprit_processes.get(&culprit.key).map_or(&[], Vec::as_slice)
+    }
+
+    /// The share of the CPU time of a culprit's withheld processes that was real-time.
+    pub fn withheld_real_time_share_of(&self, culprit: &Workload) -> f64 {
+        self.withheld_real_time_shares.get(&culprit.key).copied().unwrap_or(0.0)
     }
 
     /// From 0 to 1 by the share of its time that it lost, and less if that was little. A kill is worse.

@@ -5,7 +5,8 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use cgmeter_model::{
-    Details, Field, Interval, Key, Process, Relation, RelationKind, Resource, Row, Workload,
+    Details, Field, Interval, Key, Process, ProcessSums, Relation, RelationKind, Resource, Row,
+    Workload,
 };
 
 use super::query::rows_of;
@@ -101,8 +102,35 @@ fn with_dependency(
 pub fn is_by_the_meter(cause: &Cause, evidence: &Evidence, intervals: &[Interval]) -> bool {
     let neighbour =
         cause.culprit.as_ref().filter(|_| matches!(cause.verdict, Verdict::Neighbour { .. }));
-    let busiest = neighbour.and_then(|it| processes(it, intervals).into_iter().next());
-    busiest.is_some_and(|it| it.comm == METER && evidence.total.share(it.cpu_ns) < USUAL_METER_CPUS)
+    let meter_cpu_ns = neighbour.and_then(|neighbour| cpu_ns_of_the_meter(neighbour, intervals));
+    meter_cpu_ns.is_some_and(|ns| evidence.total.share(ns) < USUAL_METER_CPUS)
+}
+
+/// cgmeter's CPU time, if it is the workload's busiest process.
+fn cpu_ns_of_the_meter(workload: &Arc<Workload>, intervals: &[Interval]) -> Option<u64> {
+    if let Some(busiest) = processes(workload, intervals).first() {
+        return (busiest.comm == METER).then_some(busiest.cpu_ns);
+    }
+    let (ProcessSums { meter_cpu_ns, .. }, cpu_ns) = withheld_processes(workload, intervals);
+    (meter_cpu_ns > cpu_ns / 2).then_some(meter_cpu_ns)
+}
+
+pub fn withheld_real_time_share(workload: &Arc<Workload>, intervals: &[Interval]) -> f64 {
+    let (ProcessSums { real_time_ns, .. }, cpu_ns) = withheld_processes(workload, intervals);
+    real_time_ns as f64 / cpu_ns.max(1) as f64
+}
+
+/// The sums of a workload's withheld processes, and all of its CPU time.
+fn withheld_processes(workload: &Arc<Workload>, intervals: &[Interval]) -> (ProcessSums, u64) {
+    let mut sums = ProcessSums::default();
+    let mut cpu_ns = 0_u64;
+    for row in intervals.iter().flat_map(|interval| rows_of(&workload.key, interval)) {
+        cpu_ns = cpu_ns.saturating_add(row.usage.cpu_ns());
+        if let Some(findings) = &row.details.findings {
+            sums = sums.plus(findings.withheld_processes);
+        }
+    }
+    (sums, cpu_ns)
 }
 
 pub fn busy_waker(evidence: &Evidence, intervals: &[Interval]) -> Option<Arc<Workload>> {

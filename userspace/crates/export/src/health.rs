@@ -1,7 +1,9 @@
 //! The figures behind the agent's own metrics.
 
 use cgmeter_model::fields::Instrument;
-use cgmeter_model::{Health, RecordingHealth, Schema, SourceState, SourceStatus, seconds};
+use cgmeter_model::{
+    Health, RecordingHealth, Refusals, Schema, SourceState, SourceStatus, seconds,
+};
 
 use super::metrics;
 
@@ -79,6 +81,10 @@ impl AgentHealth {
             readings.push((&metrics::RECORDING_BACKLOG, "", backlog as f64));
             readings.push((&metrics::RECORDING_ERRORS, "", errors as f64));
             readings.push((&metrics::DROPS, "unrecorded", dropped as f64));
+        }
+        if let Some(Refusals { busy, wrong_token }) = self.collector.refusals {
+            readings.push((&metrics::REFUSALS, "busy", busy as f64));
+            readings.push((&metrics::REFUSALS, "wrong_token", wrong_token as f64));
         }
         readings.push((&metrics::AGENT_CPU_TIME, "", own_cpu_seconds()));
         if let Some(bytes) = own_resident_bytes() {

@@ -52,6 +52,8 @@ metrics! { AGENT:
         "Requests with workload data";
     RECORDING_BACKLOG = Gauge "cgmeter.agent.recording.backlog" "{interval}" "Intervals that wait for the disk of `--record`";
     RECORDING_ERRORS = Sum "cgmeter.agent.recording.errors" "{error}" "Writes to that disk that failed or hung";
+    REFUSALS = Sum "cgmeter.agent.history.refusals" "{request}" ["cgmeter.refusal.reason"]
+        "Requests for the history that were refused, as `busy` or for a `wrong_token`";
     AGENT_CPU_TIME = Sum "cgmeter.agent.cpu.time" "s" "CPU time of the agent's process";
     SWITCH_TIME = Sum "cgmeter.agent.switch.time" "s" "Time added to context switches, the kernel's call included";
     SWITCHES = Sum "cgmeter.agent.switches" "{context_switch}" ["cgmeter.switch.path"]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CgroupPath, Interference, Resource, Slowdown, Workload};
+use super::{CgroupPath, Interference, ProcessSums, Resource, Slowdown, Workload};
 
 /// The most processes that a row names.
 pub const MOST_PROCESSES: usize = 5;
@@ -92,6 +92,9 @@ pub struct Findings {
     /// Few rows have any, so a zero is not stored.
     #[serde(skip_serializing_if = "is_zero")]
     pub wait_under_steal_ns: u64,
+    /// Any workload can have these, if an agent has withheld its processes.
+    #[serde(skip_serializing_if = "ProcessSums::is_zero")]
+    pub withheld_processes: ProcessSums,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -225,6 +228,7 @@ impl Details {
         if let Some(findings) = &mut details.findings {
             findings.blocked_ns = change(findings.blocked_ns);
             findings.wait_under_steal_ns = change(findings.wait_under_steal_ns);
+            findings.withheld_processes = findings.withheld_processes.map(&change);
         }
         if let Some(interference) = &mut details.interference {
             for slowdown in &mut interference.slowdowns {
@@ -269,6 +273,7 @@ impl Findings {
             wait_under_steal_ns: earlier
                 .wait_under_steal_ns
                 .saturating_add(later.wait_under_steal_ns),
+            withheld_processes: earlier.withheld_processes.plus(later.withheld_processes),
         };
     }
 

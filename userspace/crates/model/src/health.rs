@@ -32,6 +32,10 @@ pub struct Health {
     pub cost: Cost,
     /// It is present only with `--record`.
     pub recording: Option<RecordingHealth>,
+    /// It is present only with `--listen`.
+    pub refusals: Option<Refusals>,
+    /// Whether an agent has left out the processes, the stacks and its notes, for want of its token.
+    pub is_withheld: bool,
     /// A sentence for each way in which the figures are incomplete or inexact.
     pub notes: Vec<String>,
 }
@@ -53,6 +57,13 @@ pub struct RecordingHealth {
     pub errors: u64,
     /// Intervals that will never be written.
     pub dropped: u64,
+}
+
+/// The requests for the history that were refused, by the reason.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Refusals {
+    pub busy: u64,
+    pub wrong_token: u64,
 }
 
 /// Sums over all CPUs.

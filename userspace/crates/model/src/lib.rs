@@ -15,6 +15,7 @@ mod interference;
 mod interval;
 mod path;
 mod period;
+mod public;
 mod row;
 mod schema;
 mod stalls;
@@ -33,12 +34,14 @@ pub use self::fields::Field;
 pub use self::folded::FoldedUsage;
 pub use self::formula::{DerivedMetric, Formula, Op};
 pub use self::health::{
-    Cost, Health, HostTotals, RecordingHealth, Source, SourceState, SourceStatus, V1Controllers,
+    Cost, Health, HostTotals, RecordingHealth, Refusals, Source, SourceState, SourceStatus,
+    V1Controllers,
 };
 pub use self::interference::{Doubt, Interference, SharedPart, Slowdown, SlowdownEstimate};
 pub use self::interval::{Interval, Span};
 pub use self::path::CgroupPath;
 pub use self::period::Period;
+pub use self::public::{HOW_TO_GET_WITHHELD, METER, ProcessSums};
 pub use self::row::{Blamed, Culprit, MOST_CULPRITS, Row};
 pub use self::schema::{CacheLevel, EventInfo, Schema, Scope, UsualEvent};
 pub use self::stalls::Resource;

@@ -13,12 +13,14 @@ use reqwest::Url;
 use serde::{Deserialize, Serialize};
 
 use super::recording::{Page, Unpacked};
-use super::{Continuity, History, HistoryQuery, PageQuery, Recording, RemoteAgent, Replay};
+use super::{
+    Continuity, Credential, History, HistoryQuery, PageQuery, Recording, RemoteAgent, Replay,
+};
 
 /// What `--from` names.
 #[derive(Clone)]
 pub enum Location {
-    Agent(Url),
+    Agent(Url, Credential),
     /// A recording's folder, or a saved file.
     Path(PathBuf),
 }
@@ -72,8 +74,8 @@ struct Position {
 impl Archive {
     pub async fn open(location: &Location) -> Result<Self> {
         let (extent, backend) = match location {
-            Location::Agent(url) => {
-                let agent = RemoteAgent::new(url)?;
+            Location::Agent(url, credential) => {
+                let agent = RemoteAgent::new(url, credential)?;
                 let extent = agent.extent().await?;
                 let extent = extent.context("the agent has not finished an interval yet")?;
                 (extent, Backend::Agent(agent))
@@ -245,7 +247,7 @@ impl Extent {
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Agent(url) => f.write_str(&url.origin().ascii_serialization()),
+            Self::Agent(url, _) => f.write_str(&url.origin().ascii_serialization()),
             Self::Path(path) => path.display().fmt(f),
         }
     }

@@ -1,5 +1,7 @@
 //! An interval's rows, turned into columns so that like values lie together and compress well.
 
+mod public;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -178,27 +180,10 @@ impl DetailColumns {
     /// Gives each row its details. `None` if a column is short, or a workload is unknown.
     fn fill(&self, rows: &mut [Row], workloads: &HashMap<u64, Arc<Workload>>) -> Option<()> {
         let longest_waits_ns = self.longest_waits_ns.by_row()?;
-        let pids = self.pids.by_row()?;
-        let comm_positions = self.process_names.by_row()?;
-        let cpu_ns = self.process_cpu_ns.by_row()?;
-        let waits_ns = self.process_waits_ns.by_row()?;
-        let real_time_ns = self.process_real_time_ns.by_row()?;
-        for (at, row_pids) in pids.iter().enumerate() {
+        for (at, processes) in self.processes()?.into_iter().enumerate() {
             let details = &mut rows.get_mut(at)?.details;
             details.longest_wait_ns = longest_waits_ns.item(at, 0);
-            for (index, &pid) in row_pids.iter().enumerate() {
-                let comm = self.comms.get(comm_positions.item(at, index)? as usize)?;
-                if comm.len() > MOST_COMM_BYTES {
-                    return None;
-                }
-                details.processes.push(Process {
-                    pid: u32::try_from(pid).ok().filter(|pid| *pid != 0),
-                    comm: comm.clone(),
-                    cpu_ns: cpu_ns.item(at, index)?,
-                    wait_ns: waits_ns.item(at, index)?,
-                    real_time_ns: real_time_ns.item(at, index).unwrap_or(0),
-                });
-            }
+            details.processes = processes;
         }
         for (at, relation) in &self.relations {
             let workload = workloads.get(&relation.workload)?.clone();
@@ -212,5 +197,33 @@ impl DetailColumns {
             rows.get_mut(*at)?.details.findings = Some(findings.clone());
         }
         Some(())
+    }
+
+    /// The processes of each row. `None` if a column is short.
+    fn processes(&self) -> Option<Vec<Vec<Process>>> {
+        let pids = self.pids.by_row()?;
+        let comm_positions = self.process_names.by_row()?;
+        let cpu_ns = self.process_cpu_ns.by_row()?;
+        let waits_ns = self.process_waits_ns.by_row()?;
+        let real_time_ns = self.process_real_time_ns.by_row()?;
+        let mut by_row = Vec::new();
+        for (at, row_pids) in pids.iter().enumerate() {
+            let mut processes = Vec::new();
+            for (index, &pid) in row_pids.iter().enumerate() {
+                let comm = self.comms.get(comm_positions.item(at, index)? as usize)?;
+                if comm.len() > MOST_COMM_BYTES {
+                    return None;
+                }
+                processes.push(Process {
+                    pid: u32::try_from(pid).ok().filter(|pid| *pid != 0),
+                    comm: comm.clone(),
+                    cpu_ns: cpu_ns.item(at, index)?,
+                    wait_ns: waits_ns.item(at, index)?,
+                    real_time_ns: real_time_ns.item(at, index).unwrap_or(0),
+                });
+            }
+            by_row.push(processes);
+        }
+        Some(by_row)
     }
 }

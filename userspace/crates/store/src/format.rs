@@ -46,6 +46,7 @@ pub enum Record {
 
 /// One interval's record, with the schema and the workloads that a stream must define before it. An
 /// agent encodes each interval once, for both its history and its recording.
+#[derive(Clone)]
 pub struct Block {
     pub number: u64,
     pub end_mono_ns: u64,
@@ -137,6 +138,12 @@ impl Record {
         }))
     }
 
+    /// Reads one record from decompressed `input`.
+    pub fn read(input: &mut impl Read) -> Result<Self> {
+        let record = input.take(MOST_RECORD_BYTES);
+        Ok(ciborium::de::from_reader_with_recursion_limit(record, MOST_NESTING)?)
+    }
+
     pub fn encode(&self) -> Bytes {
         let mut cbor = Vec::new();
         // Writing to memory cannot fail.
@@ -163,8 +170,7 @@ impl Decoder {
     /// Reads up to the next interval, or to the end of `input`.
     pub fn next(&mut self, input: &mut impl BufRead) -> Result<Option<Interval>> {
         while !input.fill_buf()?.is_empty() {
-            let record = input.take(MOST_RECORD_BYTES);
-            match ciborium::de::from_reader_with_recursion_limit(record, MOST_NESTING)? {
+            match Record::read(input)? {
                 Record::Version(version) => ensure!(
                     version == VERSION,
                     "it is of version {version}, and this cgmeter reads version {VERSION}"

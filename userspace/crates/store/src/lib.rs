@@ -10,10 +10,12 @@ mod continuity;
 mod format;
 mod memory;
 mod numbers;
+mod public;
 mod recording;
 mod remote;
 #[cfg(test)]
 mod tests;
+mod token;
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -24,10 +26,12 @@ pub use self::archive::{Archive, Extent, Location};
 pub use self::continuity::Continuity;
 pub use self::format::{Block, BlockEncoder};
 pub use self::memory::{History, HistoryQuery, LONGEST as HISTORY_LENGTH};
+pub use self::public::Access;
 pub use self::recording::{
     FileWriter, FolderWriter, PageQuery, RecordSettings, Recorder, Recording,
 };
 pub use self::remote::RemoteAgent;
+pub use self::token::{Credential, Token, WrongToken, new_challenge};
 
 /// Where an agent serves its history to another cgmeter, in the stored [`format`].
 pub const ROUTE: &str = "/history/v1";
@@ -40,6 +44,9 @@ pub const EXTENT_ROUTE: &str = "/history/v1/extent";
 
 /// Where it serves the pages of its recording.
 pub const RECORDING_ROUTE: &str = "/history/v1/recording";
+
+/// Where it serves the challenge for a proof of its [`Token`].
+pub const CHALLENGE_ROUTE: &str = "/challenge";
 
 /// How often to look for new intervals when following an agent or its recording.
 const POLL_PERIOD: std::time::Duration = std::time::Duration::from_millis(500);

@@ -12,7 +12,7 @@ use cgmeter_model::{Period, Schema, VERSION, Workload};
 use foldhash::HashMap;
 
 use super::format::{Block, Decoder, Record, decompress};
-use super::{Extent, Replay};
+use super::{Access, Extent, Replay, public};
 
 /// A history ends at this age or at this size, whichever comes first.
 pub const LONGEST: Duration = Duration::from_secs(15 * 60);
@@ -89,20 +89,28 @@ impl History {
     }
 
     /// A stream in the stored format, in pieces that are made as they are asked for.
-    pub fn stream(&self, query: HistoryQuery) -> impl Iterator<Item = Bytes> + Send + use<> {
+    pub fn stream(
+        &self,
+        query: HistoryQuery,
+        access: Access,
+    ) -> impl Iterator<Item = Bytes> + Send + use<> {
         let (Decoder { schema, workloads, .. }, records) = self.records(query);
         let mut head = vec![Record::Version(VERSION)];
         if !records.is_empty() {
             head.push(Record::Schema(schema));
         }
         head.extend(Record::of_workloads(&Vec::from_iter(workloads)));
-        head.into_iter().map(|record| record.encode()).chain(records)
+        head.into_iter().map(|record| record.encode()).chain(as_allowed(records, access))
     }
 
     pub fn replay(&self, query: HistoryQuery) -> Replay {
+        self.replay_with(query, Access::Full)
+    }
+
+    pub fn replay_with(&self, query: HistoryQuery, access: Access) -> Replay {
         let (mut decoder, records) = self.records(query);
         let decode = move |record| decoder.next(&mut decompress(record)).transpose();
-        Box::new(records.into_iter().filter_map(decode))
+        Box::new(as_allowed(records, access).filter_map(decode))
     }
 
     /// The records that are wanted, and a decoder that knows all that they refer to.
@@ -142,6 +150,15 @@ impl Stored {
     fn bytes(&self) -> usize {
         size_of::<Self>() + self.record.len()
     }
+}
+
+/// The records in the form that `access` allows. Each is converted only when it is asked for.
+fn as_allowed(records: Vec<Bytes>, access: Access) -> impl Iterator<Item = Bytes> {
+    records.into_iter().filter_map(move |record| match access {
+        Access::Full => Some(record),
+        // It fails only for an interval that is too large for any reader.
+        Access::Public => public::records(record).ok(),
+    })
 }
 
 /// An estimate of the memory that a workload's names take.

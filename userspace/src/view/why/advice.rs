@@ -50,7 +50,8 @@ impl Report<'_> {
         let name = self.name();
         let usual = self.restrain(&subject.workload, &name, &victim.verdict);
         let processes = &evidence.total.details.processes;
-        Some(allowing_for_real_time(usual, &victim.verdict, &name, processes))
+        let withheld_share = evidence.withheld_real_time_share();
+        Some(allowing_for_real_time(usual, &victim.verdict, &name, processes, withheld_share))
     }
 
     fn remedy_with_culprit(&self, cause: &Cause, culprit: &Workload) -> String {
@@ -78,7 +79,8 @@ impl Report<'_> {
         } else if is_neighbour && !is_root {
             usual += &format!(", or {}", self.raise_weight());
         }
-        allowing_for_real_time(usual, verdict, &name, processes)
+        let withheld_share = self.diagnosis.withheld_real_time_share_of(culprit);
+        allowing_for_real_time(usual, verdict, &name, processes, withheld_share)
     }
 
     fn dependency_remedy(&self, cause: &Cause, culprit: &Workload) -> String {
@@ -296,21 +298,23 @@ fn root_cgroup_remedy(processes: &[Process]) -> String {
     )
 }
 
-/// Adds to the `usual` remedy, or replaces it, if a neighbour's `processes` are real-time.
+/// Adds to the `usual` remedy, or replaces it, if a neighbour's `processes` are real-time. If they
+/// are withheld, `withheld_share` says how much of their CPU time was.
 fn allowing_for_real_time(
     usual: String,
     verdict: &Verdict,
     culprit: &str,
     processes: &[Process],
+    withheld_share: f64,
 ) -> String {
     let real_time_ns: f64 = processes.iter().map(|process| process.real_time_ns as f64).sum();
     let cpu_ns: f64 = processes.iter().map(|process| process.cpu_ns as f64).sum();
-    let share = real_time_ns / cpu_ns.max(1.0);
+    let share = if processes.is_empty() { withheld_share } else { real_time_ns / cpu_ns.max(1.0) };
     if share < SOME_REAL_TIME_SHARE || !matches!(verdict, Verdict::Neighbour { .. }) {
         return usual;
     }
     let busiest = processes.iter().max_by_key(|process| process.real_time_ns);
-    let Some(Process { comm, .. }) = busiest else { return usual };
+    let comm = busiest.map_or("what runs", |process| &process.comm);
     // The command has no real PID, as the answer may be about another time or host.
     let remedy = format!(
         "no CPU quota or weight restrains {comm} in {culprit}, as it is real-time. Give it CPUs of \

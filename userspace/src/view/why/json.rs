@@ -17,8 +17,9 @@ impl Report<'_> {
             total.blame(usize::MAX).into_iter().map(|part| blame_part(part, Workload::title));
         let has_stalls = coverage.measures_stalls || usage.stall_ns() != 0;
         let if_measured = |value: Value| if has_stalls { value } else { Value::Null };
+        let if_shown = |value| if coverage.is_withheld { Value::Null } else { if_measured(value) };
         let culprit = self.cause().and_then(|cause| cause.culprit.as_ref()).map(|culprit| {
-            let busiest = if_measured(processes(self.diagnosis.processes_of(culprit)));
+            let busiest = if_shown(processes(self.diagnosis.processes_of(culprit)));
             named(culprit, json!({ "processes": busiest }))
         });
         let victims = victims.iter().map(|Victim { workload, verdict, lost_ns }| {
@@ -54,7 +55,7 @@ impl Report<'_> {
             "blame": Value::from_iter(blame),
             "stalls": if_measured(stalls(total, usize::MAX, Workload::title)),
             "oom_kills": if_measured(evidence.oom_kills().into()),
-            "processes": if_measured(processes(&details.processes)),
+            "processes": if_shown(processes(&details.processes)),
             "interference": interference(total, Workload::title),
             "evidence": evidence_json(evidence),
             "host_steal_s": evidence.steal_ns.map(seconds),
@@ -66,6 +67,9 @@ impl Report<'_> {
             "llc_misses": evidence.llc_misses,
             "notes": self.notes(),
         });
+        if coverage.is_withheld {
+            report["evidence"]["stack"] = Value::Null;
+        }
         if evidence.has_sources {
             report["resources"] = resources(usage);
         }

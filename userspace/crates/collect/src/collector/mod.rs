@@ -468,6 +468,8 @@ impl Collector {
             workloads: workloads.accounts.workloads(),
             cgroups: workloads.tree.len(),
             counting: frozen.iter().enumerate().map(is_counting).collect(),
+            refusals: None,
+            is_withheld: false,
             notes,
             cost: Cost { look_ns: look_time.total_ns, ..probe.cost() },
             measures_stalls: probe.abilities.kernel.run_queues,

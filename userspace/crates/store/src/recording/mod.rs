@@ -18,7 +18,7 @@ use tokio::sync::mpsc;
 use self::file::FileReader;
 pub use self::file::FileWriter;
 pub use self::folder::{FolderWriter, RecordSettings};
-pub use self::page::{Page, PageQuery, Unpacked};
+pub use self::page::{PackedInterval, Page, PageQuery, Unpacked};
 pub use self::recorder::Recorder;
 use super::{Extent, Followed, POLL_PERIOD, Store};
 

@@ -1,4 +1,4 @@
-//! A piece of a recording that can be read by itself. An agent serves it as it is on disk.
+//! A piece of a recording that can be read by itself.
 
 use std::fmt;
 use std::str::FromStr;
