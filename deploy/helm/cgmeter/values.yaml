@@ -15,6 +15,10 @@ otlp:
 # For /metrics and /healthz, on the pod's address.
 port: 9464
 
+# Readers of that port need a token to get process names, PIDs and stacks. The chart makes one, unless
+# this names a Secret whose key `token` holds yours.
+tokenSecret: ""
+
 # Keeps every interval on the node, for `why --at`. The oldest go first.
 record:
   enabled: true

@@ -2,20 +2,24 @@
 //! stored, which is quicker than [a kubelet](super::kubelet).
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
-use cgmeter_tests::agent::{Agent, output};
+use anyhow::{Context, Result, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use cgmeter_tests::agent::{Agent, PublicCopy, output};
 use cgmeter_tests::close_or_above;
 use cgmeter_tests::host::Steal;
 use cgmeter_tests::receiver::{Protocol, Receiver};
 use cgmeter_tests::scenarios::containers::log_for;
+use rustix::thread::CapabilitySet;
 use serde_json::Value;
 
 use super::cluster::{api, build_image, helm, import_roots, start_api_server};
 use super::{get, source, wait_for_series};
 use crate::host::node::{Node, stdout};
+use crate::host::readers::{check_answer, check_only_the_token_shows_it, plant};
 use crate::lab;
 use crate::lab::runtimes::{Containerd, Podman, TOLERANCE_PERCENT};
 
@@ -48,6 +52,8 @@ pub fn the_chart_installs_and_its_pod_measures_the_host() -> Result<()> {
         let app = ["cgmeter_workload_name=\"web-0/app\"", "k8s_node_name=\"n1\""];
 
         // With the defaults the agent has no runtime's socket, and names come from the logs.
+        let secretive = node.top.child("secretive")?;
+        let planted = plant(&secretive)?;
         let agent = Agent::start(&mut podman.run(&install("plain", common)?)?)?;
         let counted = ["cgmeter_perf_events_total", "cpu-clock"];
         ensure!(wait_for_series(&[&app[..], &counted].concat())? > 0.0, "nothing was counted");
@@ -55,10 +61,26 @@ pub fn the_chart_installs_and_its_pod_measures_the_host() -> Result<()> {
         let pid = podman.output("inspect --latest --format {{.State.Pid}}")?;
         let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
         ensure!(status.contains("CapEff:\t000000c000000000"), "not just BPF and PERFMON: {status}");
+
+        // Only the pod's own cgmeter finds the token, which an upgrade keeps.
+        let token = token_in("plain-cgmeter")?;
+        check_only_the_token_shows_it("127.0.0.1:9464", &token)?;
+        let why = format!("why {} --from :9464 --format json", secretive.path);
+        check_answer(&podman.output(&format!("exec --latest cgmeter {why}"))?, Some(&planted))?;
+        check_answer(
+            &stdout(&mut PublicCopy::new()?.as_nobody(&why, CapabilitySet::empty()))?,
+            None,
+        )?;
+        stdout(&mut helm(&format!("upgrade plain CHART {common} --set podLabels.a=b"))?)?;
+        ensure!(token_in("plain-cgmeter")? == token, "an upgrade changed the token");
         let finished = agent.stop()?;
         ensure!(!finished.stderr.contains("cgmeter: warning"), "{}", finished.stderr);
 
-        let run_args = install("full", &format!("{common} {socket_and_otlp}"))?;
+        let run_args = install(
+            "full",
+            &format!("{common} {socket_and_otlp} --set tokenSecret=plain-cgmeter"),
+        )?;
+        ensure!(token_in("full-cgmeter").is_err(), "the chart made a token beside the user's");
         let agent = Agent::start(&mut podman.run(&run_args)?)?;
         let steal = Steal::start()?;
         let late = format!("{}/{}", pod.cgroup, containerd.run(&pod, "late", "spin")?);
@@ -199,8 +221,8 @@ fn env_arg(variable: &Value) -> String {
 fn prepare_volume(pod: &Value, mount: &Value) -> Result<String> {
     let volume = list(&pod["volumes"]).iter().find(|volume| volume["name"] == mount["name"]);
     let volume = volume.context("a mount has no volume")?;
-    let dir = match volume["configMap"]["name"].as_str() {
-        Some(name) => write_config_map(name)?,
+    let dir = match volume["projected"]["sources"].as_array() {
+        Some(sources) => write_projection(sources)?,
         None => text(&volume["hostPath"]["path"]),
     };
     let belongs_to_agent = volume["hostPath"]["type"] == "DirectoryOrCreate";
@@ -212,15 +234,27 @@ fn prepare_volume(pod: &Value, mount: &Value) -> Result<String> {
     Ok(format!("--volume {dir}:{}:{access}", text(&mount["mountPath"])))
 }
 
-/// Writes a ConfigMap's files to a new folder, and returns its path.
-fn write_config_map(name: &str) -> Result<String> {
+/// Writes the files of a ConfigMap and of a Secret to a new folder, and returns its path.
+fn write_projection(sources: &[Value]) -> Result<String> {
+    let [config_map, secret] = sources else { bail!("unexpected sources: {sources:?}") };
+    let name = text(&config_map["configMap"]["name"]);
     let dir = format!("/run/{name}");
     fs::create_dir(&dir)?;
     let config_map = api(&format!("/api/v1/namespaces/default/configmaps/{name}"))?;
     for (file, content) in config_map["data"].as_object().context("no data")? {
         fs::write(Path::new(&dir).join(file), text(content))?;
     }
+    let item = &secret["secret"]["items"][0];
+    ensure!(item["key"] == "token" && item["mode"] == 0o400, "{secret}");
+    let file = Path::new(&dir).join(text(&item["path"]));
+    fs::write(&file, token_in(&text(&secret["secret"]["name"]))?)?;
+    fs::set_permissions(file, fs::Permissions::from_mode(0o400))?;
     Ok(dir)
+}
+
+fn token_in(secret: &str) -> Result<String> {
+    let secret = api(&format!("/api/v1/namespaces/default/secrets/{secret}"))?;
+    Ok(String::from_utf8(BASE64_STANDARD.decode(text(&secret["data"]["token"]))?)?)
 }
 
 /// The elements of an array, or none if the value is anything else.

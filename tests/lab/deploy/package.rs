@@ -13,6 +13,7 @@ use cgmeter_tests::{close_or_above, wait_for};
 
 use super::wait_for_series;
 use crate::host::node::{Node, shell, stdout};
+use crate::host::readers::{check_answer, check_only_the_token_shows_it, plant};
 use crate::lab;
 use crate::lab::guest::Guest;
 
@@ -42,6 +43,16 @@ pub fn the_package_installs_measures_and_leaves_nothing_behind() -> Result<()> {
         );
         ensure!(stdout(Command::new("bash").args(["-c", &complete]))? == "--group-by");
 
+        // An upgrade from a package without a token makes one, though the settings were edited. A
+        // later upgrade keeps it.
+        let token_path = format!("{ROOT}/etc/cgmeter/token");
+        shell(&format!("rm {token_path}; echo '# edited' >>{ROOT}/etc/cgmeter/cgmeter.toml"))?;
+        install()?;
+        let token = fs::read_to_string(&token_path)?;
+        install()?;
+        ensure!(token.len() == 64 && fs::read_to_string(&token_path)? == token);
+        ensure!(shell(&format!("stat -c %a:%u {token_path}"))? == "600:0");
+
         // The unit's own command runs in a root that has nothing but the package's files.
         shell(&format!(
             "cd {ROOT}; mkdir proc sys; mount --rbind /proc proc; mount --rbind /sys sys"
@@ -50,6 +61,11 @@ pub fn the_package_installs_measures_and_leaves_nothing_behind() -> Result<()> {
         let start = unit.lines().filter_map(|line| line.strip_prefix("ExecStart="));
         let mut command = Command::new("chroot");
         command.arg(ROOT).args(start.flat_map(|line| line.split(' ')));
+        // This is what systemd makes of `LoadCredential`.
+        shell(&format!("install -D {token_path} {ROOT}/credentials/cgmeter-token"))?;
+        command.env("CREDENTIALS_DIRECTORY", "/credentials");
+        let secretive = node.top.child("secretive")?;
+        let planted = plant(&secretive)?;
         let agent = Agent::start(command.env("CGMETER_INTERVAL", "100ms"))?;
         let service = node.top.child("work.service")?;
         let steal = Steal::start()?;
@@ -61,7 +77,16 @@ pub fn the_package_installs_measures_and_leaves_nothing_behind() -> Result<()> {
             Ok((shown_s > 0.98 * expected_s).then_some(shown_s))
         })?;
         close_or_above("cpu_s", cpu_s, expected_s, 2.0, steal.seconds()?)?;
+
+        check_only_the_token_shows_it("127.0.0.1:9464", &token)?;
+        let why = |user: &str| {
+            let why = format!("/usr/bin/cgmeter why {} --from :9464 --format json", secretive.path);
+            shell(&format!("chroot --userspec {user} {ROOT} {why}"))
+        };
+        check_answer(&why("0:0")?, Some(&planted))?;
+        check_answer(&why("65534:65534")?, None)?;
         agent.stop()?;
+        fs::remove_dir_all(format!("{ROOT}/credentials"))?;
 
         stdout(dpkg().args(["--purge", "cgmeter"]))?;
         let left = shell(&format!("find {ROOT} -xdev -name '*cgmeter*'"))?;

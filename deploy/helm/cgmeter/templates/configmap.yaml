@@ -3,7 +3,7 @@ kind: ConfigMap
 metadata:
   {{- include "cgmeter.metadata" . | nindent 2 }}
 data:
-  {{- $own := dict "listen" (print ":" .Values.port) "host-root" "/host" }}
+  {{- $own := dict "listen" (print ":" .Values.port) "host-root" "/host" "token-file" "/etc/cgmeter/token" }}
   {{- with .Values.criSocket }}
   {{- $_ := set $own "cri-socket" (print "/host/cri/" (base .)) }}
   {{- end }}

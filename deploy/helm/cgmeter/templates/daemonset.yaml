@@ -86,7 +86,13 @@ spec:
             {{- end }}
       volumes:
         - name: config
-          configMap: {name: {{ include "cgmeter.name" . }}}
+          projected:
+            sources:
+              - configMap: {name: {{ include "cgmeter.name" . }}}
+              # `cgmeter --from` in the pod finds the token here.
+              - secret:
+                  name: {{ .Values.tokenSecret | default (include "cgmeter.name" .) | quote }}
+                  items: [{key: token, path: token, mode: 0400}]
         - name: cgroups
           hostPath: {path: /sys/fs/cgroup, type: Directory}
         - name: pod-logs
