@@ -34,7 +34,8 @@ const ARRIVAL_COST: Duration = Duration::from_micros(100);
 const MOST_ANSWERS: usize = 4;
 
 /// This bounds a lane's descriptors. It includes the readers who wait for an answer or a refusal.
-const MOST_CONNECTIONS: usize = 64;
+/// Any more crowd the main thread, which then accepts every connection more slowly.
+const MOST_CONNECTIONS: usize = 256;
 
 /// How long a reader waits for its turn. No refusal comes sooner, so a client that ignores
 /// `Retry-After` gets one each second.

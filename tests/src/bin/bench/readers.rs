@@ -32,6 +32,7 @@ const SCRAPER_HEADERS: &[&str] =
 
 struct Figures {
     cpu_percent: f64,
+    peak_mib: f64,
     scrapes_ms: Vec<f64>,
     probes_ms: Vec<f64>,
 }
@@ -54,12 +55,8 @@ pub fn beside_scrapes() -> Result<()> {
     );
     compare("/metrics", alone.scrapes_ms, beside.scrapes_ms);
     compare("/healthz", alone.probes_ms, beside.probes_ms);
-    println!(
-        "  The readers got {} answers and {} refusals. The agent peaked at {:.0} MiB.",
-        readers.answered(),
-        readers.refused(),
-        agent.peak_resident_mib()?
-    );
+    println!("  Its peak memory: {:.0} MiB, and {:.0} MiB", alone.peak_mib, beside.peak_mib);
+    println!("  The readers got {} answers and {} refusals", readers.answered(), readers.refused());
     Ok(())
 }
 
@@ -68,15 +65,16 @@ fn measure(agent: &Agent) -> Result<Figures> {
     let before_s = agent.process.cpu_s()?;
     sleep(WATCHED);
     let cpu_percent = 100.0 * (agent.process.cpu_s()? - before_s) / WATCHED.as_secs_f64();
-    let mut figures = Figures { cpu_percent, scrapes_ms: Vec::new(), probes_ms: Vec::new() };
+    let mut scrapes_ms = Vec::new();
+    let mut probes_ms = Vec::new();
     for _ in 0..SCRAPES {
-        figures.scrapes_ms.push(time_ms(&address, "/metrics", SCRAPER_HEADERS)?);
+        scrapes_ms.push(time_ms(&address, "/metrics", SCRAPER_HEADERS)?);
         for _ in 0..PROBES_PER_SCRAPE {
             sleep(PROBE_PERIOD);
-            figures.probes_ms.push(time_ms(&address, "/healthz", &[])?);
+            probes_ms.push(time_ms(&address, "/healthz", &[])?);
         }
     }
-    Ok(figures)
+    Ok(Figures { cpu_percent, peak_mib: agent.peak_resident_mib()?, scrapes_ms, probes_ms })
 }
 
 fn time_ms(address: &str, route: &str, headers: &[&str]) -> Result<f64> {
