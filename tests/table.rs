@@ -4,7 +4,8 @@
 //! machine's clock, and neither minds nor disturbs the cgroups and agents of the others.
 
 use crate::host::{
-    churn, commands, connections, containers, delivery, events, faults, listen, names, otlp, profile, readers, recording, request_size, tenants, terminals, zones,
+    churn, commands, connections, containers, delivery, events, faults, listen, names, otlp,
+    profile, readers, recording, request_size, tenants, terminals, zones,
 };
 use crate::lab::deploy::{chart, dashboard, fleet, gateway, kubelet, package};
 use crate::lab::guest::Guest;

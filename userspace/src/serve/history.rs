@@ -15,6 +15,7 @@ use super::body::{Body, gzipped, not_found, plain, response};
 use super::budget::Budget;
 use super::json_history;
 use super::recording::ServedRecording;
+use crate::view::Format;
 
 pub const ROUTES: [&str; 4] = [JSON_ROUTE, ROUTE, EXTENT_ROUTE, RECORDING_ROUTE];
 
@@ -72,7 +73,8 @@ impl ServedHistory {
         {
             extent.make_public();
         }
-        response("application/json", iter::once(serde_json::json!(extent).to_string().into()))
+        let json = Format::Json.encode(&serde_json::json!(extent).to_string());
+        response("application/json", iter::once(json.into()))
     }
 
     async fn page(&self, query: &str, access: Access, budget: &Arc<Budget>) -> Response<Body> {
