@@ -10,11 +10,11 @@ use aya_ebpf::macros::{btf_tracepoint, map};
 use aya_ebpf::maps::LruHashMap;
 use aya_ebpf::programs::BtfTracePointContext;
 use cgmeter_abi::CgroupId;
-use cgmeter_abi::profile::{BlockOffsets, LOOP_MAJOR, MINOR_BITS};
+use cgmeter_abi::profile::{BlockOffsets, LOOP_MAJOR};
 use cgmeter_abi::stalls::SumKey;
 
 use crate::config::load;
-use crate::kernel::{KernelCgroup, Object, Task, now_mono_ns};
+use crate::kernel::{KernelCgroup, Object, Task, copy, now_mono_ns};
 use crate::usage::{self, PROFILE, add, add_one};
 use crate::{look, sums};
 
@@ -116,26 +116,23 @@ fn complete_in_look(bio: Object, bytes: u32) {
     let _ = STARTED.remove(bio.0 as u64);
     // An older entry was left behind by an earlier look.
     if mono_ns >= look::since_mono_ns() {
-        let key = SumKey { detail: disk_of(bio), ..SumKey::new(cgroup, SumKey::REQUESTS) };
+        // A path to an NVMe disk is a hidden device, whose number the agent could not look up.
+        let name = copy(disk_of(bio).address(), load(&OFFSETS.disk_name).into());
+        let key = SumKey { words: name, ..SumKey::new(cgroup, SumKey::REQUESTS) };
         sums::add_detail(&key, weight * now_mono_ns().saturating_sub(mono_ns), weight);
         let key = SumKey { kind: SumKey::REQUEST_BYTES, ..key };
         sums::add_detail(&key, weight * u64::from(bytes), 0);
     }
 }
 
-/// The `dev_t` of the whole disk that a bio is for. It is not read from `bd_dev`, which before Linux
-/// 6.1 can be zero for every path to an NVMe disk.
 #[inline(always)]
-fn disk_of(bio: Object) -> u32 {
-    let disk = bio.follow(&OFFSETS.bio_bdev).follow(&OFFSETS.bdev_disk);
-    let major: u32 = disk.field(&OFFSETS.disk_major);
-    let minor: u32 = disk.field(&OFFSETS.disk_first_minor);
-    (major << MINOR_BITS) | minor
+fn disk_of(bio: Object) -> Object {
+    bio.follow(&OFFSETS.bio_bdev).follow(&OFFSETS.bdev_disk)
 }
 
 #[inline(always)]
 fn is_for_a_loop_device(bio: Object) -> bool {
-    disk_of(bio) >> MINOR_BITS == LOOP_MAJOR
+    disk_of(bio).field::<u32>(&OFFSETS.disk_major) == LOOP_MAJOR
 }
 
 /// Whether these programs were loaded for a closer look, and not for the per-cgroup totals.

@@ -4,9 +4,6 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::cgroup::CgroupId;
 
-/// Inside the kernel, a `dev_t` keeps the minor number in this many low bits.
-pub const MINOR_BITS: u32 = 20;
-
 /// The major number of loop devices. A loop device passes its I/O on to a file, in the name of the
 /// same cgroup, so that I/O is counted at the file's disk alone.
 pub const LOOP_MAJOR: u32 = 7;
@@ -110,7 +107,7 @@ pub struct BlockOffsets {
     pub bio_bdev: u32,
     pub bdev_disk: u32,
     pub disk_major: u32,
-    pub disk_first_minor: u32,
+    pub disk_name: u32,
     pub blkg_blkcg: u32,
     pub blkcg_cgroup: u32,
     pub task_cgroups: u32,

@@ -46,9 +46,9 @@ impl SumKey {
     /// pages.
     pub const KILLED_AT: u32 = 13;
 
-    /// The time in flight and the number of block requests. `detail` is the disk's `dev_t`.
+    /// The time in flight and the number of block requests. `words` is the disk's name.
     pub const REQUESTS: u32 = 8;
-    /// The bytes of a disk's block requests. `detail` is the disk's `dev_t`.
+    /// The bytes of a disk's block requests. `words` is the disk's name.
     pub const REQUEST_BYTES: u32 = 9;
     /// The time and the number of sleeps that were ended by a task of the cgroup `words[0]`.
     pub const WAKEUPS: u32 = 10;

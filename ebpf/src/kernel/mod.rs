@@ -16,7 +16,7 @@ use aya_ebpf::helpers::generated::bpf_ktime_get_ns;
 
 pub use self::cgroup::KernelCgroup;
 pub use self::iter::TaskIter;
-pub use self::object::Object;
+pub use self::object::{Object, copy};
 pub use self::run_queue::{CfsRq, Rq};
 pub use self::task::Task;
 

@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::Poll;
 use std::time::Duration;
 
-use rustix::time::{ClockId, clock_gettime};
+use cgmeter_collect::stopwatch::thread_cpu_time;
 use tokio::time::{Instant, sleep, timeout_at};
 
 /// How long a connection may last, not counting the time for which we slow it down.
@@ -106,8 +106,4 @@ impl Budget {
     fn full_at(&self) -> MutexGuard<'_, Instant> {
         self.full_at.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-pub fn thread_cpu_time() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }

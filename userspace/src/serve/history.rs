@@ -66,7 +66,7 @@ impl ServedHistory {
     async fn extent(&self, access: Access, budget: &Arc<Budget>) -> Response<Body> {
         let mut extent = self.memory.borrow().extent();
         if let Some(recording) = &self.recording {
-            extent = recording.extent(extent, budget).await;
+            extent = recording.extent(extent, access, budget).await;
         }
         if let Some(extent) = &mut extent
             && access == Access::Public

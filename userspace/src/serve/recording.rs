@@ -1,5 +1,5 @@
 //! Reads the agent's own recording for its clients. The disk may hang, so that is done on other
-//! threads, of which there are never more than two.
+//! threads: one for readers with the token, and one for all others, who thus cannot keep them waiting.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,25 +12,33 @@ use tokio::sync::Semaphore;
 
 use super::budget::Budget;
 
-const MOST_THREADS: usize = 2;
-
 /// This is short because every client asks for the extent, even one that wants only the last minute.
 const EXTENT_TIMEOUT: Duration = Duration::from_secs(3);
 const PAGE_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct ServedRecording {
     recording: Recording,
-    threads: Arc<Semaphore>,
+    thread_with_token: Arc<Semaphore>,
+    thread_without_token: Arc<Semaphore>,
 }
 
 impl ServedRecording {
     pub fn new(recording: Recording) -> Self {
-        Self { recording, threads: Semaphore::new(MOST_THREADS).into() }
+        Self {
+            recording,
+            thread_with_token: Semaphore::new(1).into(),
+            thread_without_token: Semaphore::new(1).into(),
+        }
     }
 
     /// The extent of the recording together with that of the history in `memory`.
-    pub async fn extent(&self, memory: Option<Extent>, budget: &Arc<Budget>) -> Option<Extent> {
-        match self.read(EXTENT_TIMEOUT, budget, |recording| recording.extent()).await {
+    pub async fn extent(
+        &self,
+        memory: Option<Extent>,
+        access: Access,
+        budget: &Arc<Budget>,
+    ) -> Option<Extent> {
+        match self.read(EXTENT_TIMEOUT, access, budget, |recording| recording.extent()).await {
             Ok(recorded) => recorded.into_iter().chain(memory).reduce(Extent::followed_by),
             Err(err) => Some(Extent { unreadable: Some(format!("{err:#}")), ..memory? }),
         }
@@ -52,7 +60,7 @@ impl ServedRecording {
             ciborium::into_writer(&page, &mut cbor)?;
             Ok(cbor.into())
         };
-        self.read(PAGE_TIMEOUT, budget, encoded)
+        self.read(PAGE_TIMEOUT, access, budget, encoded)
             .await
             .inspect_err(|err| debug!("cannot serve a page: {err:#}"))
             .ok()
@@ -61,11 +69,16 @@ impl ServedRecording {
     async fn read<T: Send + 'static>(
         &self,
         timeout: Duration,
+        access: Access,
         budget: &Arc<Budget>,
         read: impl FnOnce(Recording) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        let thread = match access {
+            Access::Full => &self.thread_with_token,
+            Access::Public => &self.thread_without_token,
+        };
         let read_on_a_thread = async {
-            let permit = self.threads.clone().acquire_owned().await?;
+            let permit = thread.clone().acquire_owned().await?;
             let recording = self.recording.clone();
             let budget = budget.clone();
             let thread = tokio::task::spawn_blocking(move || {

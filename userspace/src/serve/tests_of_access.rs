@@ -137,11 +137,29 @@ fn behind_a_process(comm: &str, is_real_time: bool) -> Interval {
     incidents::of(vec![web, shell])
 }
 
+/// cgmeter is the busiest of `/shell`'s three processes, but has under half of its CPU time.
+fn behind_the_meter_among_others() -> Interval {
+    let mut interval = behind_a_process(METER, false);
+    let shell = interval.rows.iter_mut().find(|row| row.workload.id() == "/shell").unwrap();
+    let processes = &mut shell.details.processes;
+    let tenth_ns = processes[0].cpu_ns / 10;
+    processes[0].cpu_ns = 4 * tenth_ns;
+    for comm in ["vim", "sshd"] {
+        let mut other = processes[0].clone();
+        other.comm = comm.to_owned();
+        other.cpu_ns = 3 * tenth_ns;
+        processes.push(other);
+    }
+    interval
+}
+
 #[test]
 fn verdicts_and_culprits_do_not_need_the_token() {
     let beside_the_meter = behind_a_process(METER, false);
     assert_eq!(answer("web", &beside_the_meter)["verdict"], "none");
-    for whole in [incidents::interval(), incidents::slowed(), beside_the_meter] {
+    let among_others = behind_the_meter_among_others();
+    assert_eq!(answer("web", &among_others)["verdict"], "none");
+    for whole in [incidents::interval(), incidents::slowed(), beside_the_meter, among_others] {
         let public = without_the_token(&whole);
         for row in &whole.rows {
             let [expected, got] = [&whole, &public].map(|seen| answer(&row.workload.id(), seen));

@@ -8,7 +8,9 @@ use http::header::RETRY_AFTER;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::yield_now;
 
-use super::budget::{Budget, thread_cpu_time};
+use cgmeter_collect::stopwatch::thread_cpu_time;
+
+use super::budget::Budget;
 use super::tests::{block_on, mock, serve};
 use super::*;
 

@@ -19,7 +19,7 @@ mod observers;
 pub mod probe;
 mod schedule;
 pub mod sources;
-mod stopwatch;
+pub mod stopwatch;
 pub mod workload;
 
 pub use self::collector::{Collector, Settings};

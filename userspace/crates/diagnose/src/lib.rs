@@ -452,7 +452,7 @@ fn is_troubled(Row { workload, usage, details, span, .. }: &Row) -> bool {
     workload.path().is_some()
         && (usage.wait_ns() + usage.stall_ns() > span.ns() / LEAST_LOSS
             || usage.get(Field::OomKills).is_some()
-            || details.findings.is_some()
+            || details.findings.as_ref().is_some_and(|findings| !findings.are_only_process_sums())
             || details.slowdowns().next().is_some()
             || !details.relations.is_empty())
 }

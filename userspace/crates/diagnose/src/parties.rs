@@ -10,7 +10,7 @@ use cgmeter_model::{
 };
 
 use super::query::rows_of;
-use super::{Candidate, Cause, Evidence, METER, Verdict, verdict};
+use super::{Candidate, Cause, Evidence, Verdict, verdict};
 
 /// How many wakers to follow, each the waker of the one before.
 const LONGEST_CHAIN: usize = 3;
@@ -108,29 +108,27 @@ pub fn is_by_the_meter(cause: &Cause, evidence: &Evidence, intervals: &[Interval
 
 /// cgmeter's CPU time, if it is the workload's busiest process.
 fn cpu_ns_of_the_meter(workload: &Arc<Workload>, intervals: &[Interval]) -> Option<u64> {
-    if let Some(busiest) = processes(workload, intervals).first() {
-        return (busiest.comm == METER).then_some(busiest.cpu_ns);
+    let mut meter_ns = 0_u64;
+    let mut other_ns = 0_u64;
+    for row in intervals.iter().flat_map(|interval| rows_of(&workload.key, interval)) {
+        let sums = ProcessSums::of(&row.details.processes).plus(withheld_processes(row));
+        let has_meter = sums.meter_cpu_ns != 0;
+        let others_ns = if has_meter { sums.beside_meter_cpu_ns } else { row.usage.cpu_ns() };
+        meter_ns = meter_ns.saturating_add(sums.meter_cpu_ns);
+        other_ns = other_ns.saturating_add(others_ns);
     }
-    let (ProcessSums { meter_cpu_ns, .. }, cpu_ns) = withheld_processes(workload, intervals);
-    (meter_cpu_ns > cpu_ns / 2).then_some(meter_cpu_ns)
+    (meter_ns > other_ns).then_some(meter_ns)
 }
 
 pub fn withheld_real_time_share(workload: &Arc<Workload>, intervals: &[Interval]) -> f64 {
-    let (ProcessSums { real_time_ns, .. }, cpu_ns) = withheld_processes(workload, intervals);
-    real_time_ns as f64 / cpu_ns.max(1) as f64
+    let rows = || intervals.iter().flat_map(|interval| rows_of(&workload.key, interval));
+    let real_time_ns: f64 = rows().map(|row| withheld_processes(row).real_time_ns as f64).sum();
+    let cpu_ns: f64 = rows().map(|row| row.usage.cpu_ns() as f64).sum();
+    real_time_ns / cpu_ns.max(1.0)
 }
 
-/// The sums of a workload's withheld processes, and all of its CPU time.
-fn withheld_processes(workload: &Arc<Workload>, intervals: &[Interval]) -> (ProcessSums, u64) {
-    let mut sums = ProcessSums::default();
-    let mut cpu_ns = 0_u64;
-    for row in intervals.iter().flat_map(|interval| rows_of(&workload.key, interval)) {
-        cpu_ns = cpu_ns.saturating_add(row.usage.cpu_ns());
-        if let Some(findings) = &row.details.findings {
-            sums = sums.plus(findings.withheld_processes);
-        }
-    }
-    (sums, cpu_ns)
+fn withheld_processes(row: &Row) -> ProcessSums {
+    row.details.findings.as_ref().map(|findings| findings.withheld_processes).unwrap_or_default()
 }
 
 pub fn busy_waker(evidence: &Evidence, intervals: &[Interval]) -> Option<Arc<Workload>> {

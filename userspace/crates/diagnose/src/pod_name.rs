@@ -207,7 +207,7 @@ fn is_template_hash(word: &str) -> bool {
 }
 
 fn is_start_of_hash(word: &str) -> bool {
-    word.len() < *HASH_CHARS.start() && is_written_in(HASH_ALPHABET, word)
+    word.len() <= *HASH_CHARS.end() && is_written_in(HASH_ALPHABET, word)
 }
 
 fn is_decimal_hash(word: &str) -> bool {

@@ -87,6 +87,7 @@ fn the_runs_of_one_workload_are_matched() {
         let pod = |hash, random| format!("{:.58}{random}", format!("{}-{hash}-", long(length)));
         let expected = format!("shop/{}/app", long(length.min(58)));
         check(&pod("6c9d7f5b84", "k7w2n"), &pod("f5d8c96b7", "zzz99"), &expected);
+        check(&pod("566789457b", "k7w2n"), &pod("f5d8c96b7", "zzz99"), &expected);
         if length <= 52 {
             check(&pod("29968440", "k7w2n"), &pod("29969880", "zzz99"), &expected);
         }

@@ -26,6 +26,8 @@ pub struct ProcessSums {
     /// The times of cgmeter's own processes.
     pub meter_cpu_ns: u64,
     pub meter_wait_ns: u64,
+    /// The CPU time of the busiest other process, where cgmeter is among the processes.
+    pub beside_meter_cpu_ns: u64,
     pub real_time_ns: u64,
 }
 
@@ -69,15 +71,21 @@ const _: fn(Workload, Schema, Cost, Limit, DiskLoad, Relation, Interference, Slo
 
 impl ProcessSums {
     pub fn of(processes: &[Process]) -> Self {
-        let of_one = |Process { pid: _, comm, cpu_ns, wait_ns, real_time_ns }: &Process| {
-            let is_meter = comm == METER;
-            Self {
-                meter_cpu_ns: if is_meter { *cpu_ns } else { 0 },
-                meter_wait_ns: if is_meter { *wait_ns } else { 0 },
-                real_time_ns: *real_time_ns,
+        let mut sums = Self::default();
+        let mut busiest_other_ns = 0;
+        for Process { pid: _, comm, cpu_ns, wait_ns, real_time_ns } in processes {
+            sums.real_time_ns = sums.real_time_ns.saturating_add(*real_time_ns);
+            if comm == METER {
+                sums.meter_cpu_ns = sums.meter_cpu_ns.saturating_add(*cpu_ns);
+                sums.meter_wait_ns = sums.meter_wait_ns.saturating_add(*wait_ns);
+            } else {
+                busiest_other_ns = busiest_other_ns.max(*cpu_ns);
             }
-        };
-        processes.iter().map(of_one).fold(Self::default(), Self::plus)
+        }
+        if sums.meter_cpu_ns != 0 {
+            sums.beside_meter_cpu_ns = busiest_other_ns;
+        }
+        sums
     }
 
     pub fn is_zero(&self) -> bool {
@@ -88,6 +96,7 @@ impl ProcessSums {
         Self {
             meter_cpu_ns: self.meter_cpu_ns.saturating_add(more.meter_cpu_ns),
             meter_wait_ns: self.meter_wait_ns.saturating_add(more.meter_wait_ns),
+            beside_meter_cpu_ns: self.beside_meter_cpu_ns.saturating_add(more.beside_meter_cpu_ns),
             real_time_ns: self.real_time_ns.saturating_add(more.real_time_ns),
         }
     }
@@ -96,12 +105,19 @@ impl ProcessSums {
         Self {
             meter_cpu_ns: change(self.meter_cpu_ns),
             meter_wait_ns: change(self.meter_wait_ns),
+            beside_meter_cpu_ns: change(self.beside_meter_cpu_ns),
             real_time_ns: change(self.real_time_ns),
         }
     }
 }
 
 impl Findings {
+    /// Whether they exist only to stand in for processes that were withheld.
+    pub fn are_only_process_sums(&self) -> bool {
+        let withheld_processes = self.withheld_processes;
+        !withheld_processes.is_zero() && *self == Self { withheld_processes, ..Self::default() }
+    }
+
     pub fn make_public(&mut self) {
         let Self {
             stack,

@@ -4,6 +4,8 @@ use std::cmp::Reverse;
 
 use cgmeter_abi::stalls::ActiveTask;
 use cgmeter_model::round_estimate;
+
+use crate::probe::name_of;
 use cgmeter_model::{Field, MOST_PROCESSES, Process, Row, Threads};
 
 /// Once twice this many processes are known, only this many of the busiest are kept.
@@ -89,11 +91,9 @@ impl Tasks {
         let is_notable =
             |times: &TaskTimes| times.cpu_ns + times.wait_ns >= span.ns() / LEAST_ACTIVE_PART;
         let process = |TaskTimes { process: (tgid, comm), cpu_ns, wait_ns, real_time_ns }| {
-            let comm =
-                bytemuck::bytes_of(&comm).split(|byte| *byte == 0).next().unwrap_or_default();
             Process {
                 pid: if tgid == 0 { None } else { Some(tgid) },
-                comm: String::from_utf8_lossy(comm).into_owned(),
+                comm: name_of(comm),
                 // A task that has been moved brings along what it did since the last listing.
                 cpu_ns: round_estimate(cpu_ns).min(usage.cpu_ns()),
                 wait_ns: round_estimate(wait_ns).min(usage.wait_ns()),

@@ -53,7 +53,7 @@ impl Observers {
             stalls: Stalls::new(mono_ns()),
             oom_kills: OomKills::new(cgroupfs.memory.clone()),
             interrupts: InterruptWatch::new(probe.abilities.kernel),
-            look: Look::new(looks, cgroupfs.clone(), sysfs_root),
+            look: Look::new(looks, cgroupfs.clone()),
             progress: ProgressTurns::new(looks, sysfs_root),
             frozen: FrozenCounters::default(),
             host: HostWatch::default(),

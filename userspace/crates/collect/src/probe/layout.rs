@@ -169,7 +169,7 @@ pub fn block_offsets(types: &KernelTypes) -> Result<BlockOffsets> {
         bio_bdev: types.offset("bio", "bi_bdev", 8)?,
         bdev_disk: types.offset("block_device", "bd_disk", 8)?,
         disk_major: types.offset("gendisk", "major", 4)?,
-        disk_first_minor: types.offset("gendisk", "first_minor", 4)?,
+        disk_name: types.offset("gendisk", "disk_name", 32)?,
         blkg_blkcg: types.offset("blkcg_gq", "blkcg", 8)?,
         blkcg_cgroup: types.offset("blkcg", "css.cgroup", 8)?,
         task_cgroups: types.offset("task_struct", "cgroups", 8)?,

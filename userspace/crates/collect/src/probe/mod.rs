@@ -186,3 +186,9 @@ pub fn mono_ns() -> u64 {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }
+
+/// The text of a name that a BPF program copied into two words.
+pub(crate) fn name_of(words: [u64; 2]) -> String {
+    let name = bytemuck::bytes_of(&words).split(|byte| *byte == 0).next().unwrap_or_default();
+    String::from_utf8_lossy(name).into_owned()
+}

@@ -4,43 +4,17 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use cgmeter_abi::profile::{LOOP_MAJOR, MINOR_BITS};
+use cgmeter_abi::profile::LOOP_MAJOR;
 
 pub struct Disks {
-    /// The directory that has a link named `major:minor` for each device that is not hidden.
+    /// The directory that has a link named `major:minor` for each device.
     by_number: PathBuf,
-    /// The one file that has the numbers of hidden devices too.
-    diskstats: PathBuf,
     is_bottom: HashMap<String, bool>,
 }
 
 impl Disks {
     pub fn new(sysfs_root: &Path) -> Self {
-        Self {
-            by_number: sysfs_root.join("dev/block"),
-            diskstats: "/proc/diskstats".into(),
-            is_bottom: HashMap::new(),
-        }
-    }
-
-    /// The name of the disk with this kernel `dev_t`, or else its `major:minor`. Each path to an NVMe
-    /// disk is a hidden device, and has the name of the disk that it leads to.
-    pub fn name(&self, device: u32) -> String {
-        let major = (device >> MINOR_BITS).to_string();
-        let minor = (device & ((1 << MINOR_BITS) - 1)).to_string();
-        let number = format!("{major}:{minor}");
-        let link = self.by_number.join(&number).read_link().ok();
-        let listed = link.and_then(|link| Some(link.file_name()?.display().to_string()));
-        listed.or_else(|| self.hidden_name(&major, &minor)).unwrap_or(number)
-    }
-
-    fn hidden_name(&self, major: &str, minor: &str) -> Option<String> {
-        let diskstats = fs::read_to_string(&self.diskstats).ok()?;
-        let name = diskstats.lines().find_map(|line| {
-            let mut words = line.split_ascii_whitespace();
-            if (words.next()?, words.next()?) == (major, minor) { words.next() } else { None }
-        })?;
-        Some(disk_of_nvme_path(name).unwrap_or_else(|| name.to_owned()))
+        Self { by_number: sysfs_root.join("dev/block"), is_bottom: HashMap::new() }
     }
 
     /// Whether the device `major:minor` is built on no other. The kernel charges the same I/O to
@@ -58,6 +32,11 @@ impl Disks {
     }
 }
 
+/// The name by which users know the disk that the kernel has this name for.
+pub fn visible_name(kernel_name: String) -> String {
+    disk_of_nvme_path(&kernel_name).unwrap_or(kernel_name)
+}
+
 /// `nvme0c3n1` is the path to the disk `nvme0n1` through controller 3.
 fn disk_of_nvme_path(name: &str) -> Option<String> {
     let (subsystem, rest) = name.strip_prefix("nvme")?.split_once('c')?;
@@ -68,18 +47,12 @@ fn disk_of_nvme_path(name: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sources::files;
 
     #[test]
     fn every_path_to_a_disk_has_the_name_of_the_disk() {
-        let dir = tempfile::tempdir().unwrap();
-        let diskstats = " 259  0 nvme2c0n1 4 0\n 259  10 nvme2c13n1 0 0\n 259  1 nvme2c0n12 0 0\n";
-        files::write(dir.path(), &[("diskstats", diskstats), ("dev/block/.keep", "")]);
-        std::os::unix::fs::symlink("../../block/sdb", dir.path().join("dev/block/8:16")).unwrap();
-        let disks = Disks { diskstats: dir.path().join("diskstats"), ..Disks::new(dir.path()) };
-        let names = [(8, 16), (259, 0), (259, 10), (259, 1), (259, 2)]
-            .map(|(major, minor)| disks.name((major << MINOR_BITS) | minor));
-        assert_eq!(names, ["sdb", "nvme2n1", "nvme2n1", "nvme2n12", "259:2"]);
+        let names = ["sdc", "nvme2n1", "nvme2c0n1", "nvme2c13n1", "nvme2c0n12"];
+        let visible = names.map(|name| visible_name(name.to_owned()));
+        assert_eq!(visible, ["sdc", "nvme2n1", "nvme2n1", "nvme2n1", "nvme2n12"]);
     }
 
     #[test]

@@ -8,7 +8,6 @@ mod stacks;
 mod tests;
 
 use std::collections::HashMap;
-use std::path::Path;
 use std::time::Duration;
 
 use cgmeter_abi::CgroupId;
@@ -19,8 +18,9 @@ use self::circumstances::{Baseline, Survey};
 use self::sleeps::Sleeps;
 use super::included;
 use crate::accounting::stalls::{Causes, Circumstances, Episodes, LOOK_NS, Observed, Softirqs};
+use crate::probe::name_of;
 use crate::sources::cgroupfs::CgroupFs;
-use crate::sources::disks::Disks;
+use crate::sources::disks;
 use crate::workload::Tree;
 
 /// The least time between two samples of the stalled tasks' stacks.
@@ -52,7 +52,6 @@ pub enum LookPolicy {
 pub struct Look {
     policy: LookPolicy,
     cgroupfs: CgroupFs,
-    disks: Disks,
     /// The look in progress. Under [`LookPolicy::Always`] each is followed at once by another.
     current: Option<Window>,
     past_softirqs: Option<PastSoftirqs>,
@@ -82,8 +81,6 @@ struct Window {
     sampled_all_mono_ns: u64,
     /// For each process that waits for a file lock, the one that holds it. It is read on first need.
     lock_holders: Option<HashMap<u32, u32>>,
-    /// By the kernel's `dev_t`, which another disk may have by the next look.
-    disk_names: HashMap<u32, String>,
 }
 
 /// What the last look that ended saw of softirqs.
@@ -99,11 +96,10 @@ pub fn pause_after(sample_took: Duration) -> Duration {
 }
 
 impl Look {
-    pub fn new(policy: LookPolicy, cgroupfs: CgroupFs, sysfs_root: &Path) -> Self {
+    pub fn new(policy: LookPolicy, cgroupfs: CgroupFs) -> Self {
         Self {
             policy,
             cgroupfs,
-            disks: Disks::new(sysfs_root),
             current: None,
             past_softirqs: None,
             sleeps: Sleeps::default(),
@@ -162,7 +158,7 @@ impl Look {
 
     /// Takes in one of the kernel's sums, if a look is in progress. [`SumKey`] says what each kind holds.
     pub fn observe(&mut self, tree: &Tree, sum: SumKey, amounts @ [amount, count]: [u64; 2]) {
-        let Some(Window { observed, disk_names, .. }) = &mut self.current else { return };
+        let Some(Window { observed, .. }) = &mut self.current else { return };
         let key = match tree.get(sum.cgroup) {
             Some(cgroup) if cgroup.included => {
                 observed.workloads.entry(cgroup.key()).or_insert_with(|| cgroup.pending.clone());
@@ -194,10 +190,8 @@ impl Look {
                 }
             }
             SumKey::REQUESTS | SumKey::REQUEST_BYTES => {
-                let disk =
-                    disk_names.entry(sum.detail).or_insert_with(|| self.disks.name(sum.detail));
-                let requests =
-                    observed.disks.entry(disk.clone()).or_default().entry(key).or_default();
+                let disk = disks::visible_name(name_of(sum.words));
+                let requests = observed.disks.entry(disk).or_default().entry(key).or_default();
                 if sum.kind == SumKey::REQUESTS {
                     requests.ns += amount;
                 } else {

@@ -22,7 +22,7 @@ struct FakeHost {
 impl FakeHost {
     fn new(policy: LookPolicy) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let mut look = Look::new(policy, CgroupFs::at(dir.path(), false), dir.path());
+        let mut look = Look::new(policy, CgroupFs::at(dir.path(), false));
         look.begin(0);
         Self { dir, tree: fake_tree(&["/db", "/web"], None), look }
     }
