@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use cgmeter_model::{Interval, IntervalTotal, Schema};
+use cgmeter_model::{HOW_TO_GET_WITHHELD, Interval, IntervalTotal, Schema};
 
 use super::past::{self, Past};
 use super::{BadSettings, ignore_closed_pipe};
@@ -20,6 +20,8 @@ struct Totals<'a> {
     args: &'a StatArgs,
     total: IntervalTotal,
     printer: Printer,
+    /// What the agent said of any of the intervals that have been printed.
+    notes: Vec<String>,
     /// The first sum's schema, and the output. The output is opened only when there is a sum to
     /// print.
     output: Option<(Arc<Schema>, Box<dyn Write>)>,
@@ -36,7 +38,8 @@ pub async fn stat(args: &StatArgs) -> Result<ExitCode> {
         past.check_output(output)?;
     }
     let printer = Printer::new(args.format, args.measure.culprits.into());
-    let mut totals = Totals { args, total: IntervalTotal::default(), printer, output: None };
+    let mut totals =
+        Totals { args, total: IntervalTotal::default(), printer, notes: Vec::new(), output: None };
     // A progress bar would be mixed up with sums that are printed to the terminal during the read.
     let prints_to_terminal =
         args.output.is_none() && args.interval.is_some() && io::stdout().is_terminal();
@@ -45,9 +48,12 @@ pub async fn stat(args: &StatArgs) -> Result<ExitCode> {
         past.read_while(period, !prints_to_terminal, |interval| totals.add(interval)).await?;
     if totals.print()?.is_continue() {
         past::warn_of_gaps(&read);
-        // The other formats show no processes.
-        if matches!(args.format, Format::Json) {
-            past.warn_if_withheld();
+        // The other formats show no processes, so they lack nothing if those were withheld.
+        let shows_processes = matches!(args.format, Format::Json);
+        for note in &totals.notes {
+            if shows_processes || !note.contains(HOW_TO_GET_WITHHELD) {
+                log::warn!("{note}");
+            }
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -81,6 +87,7 @@ impl Totals<'_> {
         let Some(total) = std::mem::take(&mut self.total).finish() else {
             return Ok(ControlFlow::Continue(()));
         };
+        cgmeter_model::add_earlier_notes(&mut self.notes, &total.health.notes);
         let (first_schema, output) = match &mut self.output {
             Some(output) => output,
             unopened => unopened.insert((total.schema.clone(), open_output(self.args)?)),

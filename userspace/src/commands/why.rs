@@ -121,9 +121,8 @@ async fn search(args: &WhyArgs, past: &Past) -> Result<Answer> {
     let read = past.read(period, |interval| finder.add_interval(interval)).await?;
     finder.end_window();
     let mut coverage = finder.coverage()?;
-    let dropped_note = finder.has_forgotten.then(|| TOO_MANY_EPISODES.to_owned());
+    coverage.notes.extend(finder.has_forgotten.then(|| TOO_MANY_EPISODES.to_owned()));
     if args.workload.is_none() {
-        coverage.notes.extend(dropped_note);
         return Ok(Answer { diagnoses: finder.into_diagnoses()?, coverage, read: Some(read) });
     }
 
@@ -156,8 +155,7 @@ async fn search(args: &WhyArgs, past: &Past) -> Result<Answer> {
         diagnosis.episodes.clone_from(&found.episodes);
         diagnosis.other_matches.clone_from(&found.other_matches);
     }
-    let notes = answer.coverage.notes.into_iter().chain(dropped_note).collect();
-    Ok(Answer { coverage: Coverage { notes, ..coverage }, read: Some(read), ..answer })
+    Ok(Answer { coverage, read: Some(read), ..answer })
 }
 
 /// Measures for `--duration`. Ctrl-C ends the measurement early, and keeps what was measured.

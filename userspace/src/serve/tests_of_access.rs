@@ -78,7 +78,7 @@ fn only_the_token_gets_processes_stacks_and_free_text_from_any_route() {
         assert!(text_of(&url, "/history", Some(TOKEN)).await.contains(SECRETS[0]));
         let json = text_of(&url, "/history", None).await;
         assert!(json.contains(r#""processes":null"#) && !json.contains(r#""pid""#), "{json}");
-        assert!(json.contains("a warning about the figures were withheld"), "{json}");
+        assert!(json.contains("a warning about the figures, which needs"), "{json}");
     });
 }
 

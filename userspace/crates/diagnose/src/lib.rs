@@ -109,7 +109,7 @@ pub struct Coverage {
     pub v1_controllers: V1Controllers,
     /// Whether the agent withheld the processes and the stacks.
     pub is_withheld: bool,
-    /// What the agent said of its last interval.
+    /// What the agent said of any of the intervals.
     pub notes: Vec<String>,
 }
 
@@ -323,6 +323,10 @@ impl Coverage {
         let (length_ns, looked_ns, had_stalls) = coverage
             .as_ref()
             .map_or((0, 0, true), |it| (it.length_ns, it.looked_ns, it.measures_stalls));
+        let mut notes = later.health.notes.clone();
+        if let Some(earlier) = coverage {
+            cgmeter_model::add_earlier_notes(&mut notes, &earlier.notes);
+        }
         *coverage = Some(Self {
             length_ns: length_ns + later.span.ns(),
             end_unix_ns: later.end_unix_ns(),
@@ -334,7 +338,7 @@ impl Coverage {
             no_progress: later.health.no_progress.clone(),
             v1_controllers: later.health.v1_controllers,
             is_withheld: later.health.is_withheld,
-            notes: later.health.notes.clone(),
+            notes,
         });
     }
 }

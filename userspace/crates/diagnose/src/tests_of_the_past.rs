@@ -52,6 +52,27 @@ fn a_search_finds_the_worst_moment_and_each_episode_across_a_restart() {
 }
 
 #[test]
+fn a_note_is_shown_once_for_any_window_that_holds_it_and_for_no_other() {
+    let notes_of = |numbers: std::ops::Range<usize>| {
+        let noted = night().enumerate().map(|(number, mut interval)| {
+            if [5, 7].contains(&number) {
+                interval.health.notes.push("some stalls are missing".to_owned());
+            }
+            interval
+        });
+        let window: Vec<_> = noted.take(numbers.end).skip(numbers.start).collect();
+        let mut total = IntervalTotal::default();
+        for interval in &window {
+            total.add(interval.clone());
+        }
+        let notes = search(None, window.into_iter()).coverage().unwrap().notes;
+        assert_eq!(total.finish().unwrap().health.notes, notes);
+        notes.len()
+    };
+    assert_eq!([0..5, 0..20, 5..6, 8..20].map(notes_of), [0, 1, 1, 0]);
+}
+
+#[test]
 fn a_search_of_the_host_has_only_those_that_were_held_back() {
     let diagnoses = search(None, night()).into_diagnoses().unwrap();
     let ends = diagnoses.iter().map(|it| it.evidence.end_unix_ns);

@@ -36,8 +36,19 @@ pub struct Health {
     pub refusals: Option<Refusals>,
     /// Whether an agent has left out the processes, the stacks and its notes, for want of its token.
     pub is_withheld: bool,
-    /// A sentence for each way in which the figures are incomplete or inexact.
+    /// A sentence for each way in which the interval's figures are incomplete or inexact.
     pub notes: Vec<String>,
+}
+
+/// Adds the notes of `earlier` intervals to those of a later one, each once.
+pub fn add_earlier_notes(notes: &mut Vec<String>, earlier: &[String]) {
+    /// A note can quote an error, so there is no end to how many different ones there may be.
+    const MOST_NOTES: usize = 64;
+    for note in earlier {
+        if notes.len() < MOST_NOTES && !notes.contains(note) {
+            notes.push(note.clone());
+        }
+    }
 }
 
 /// Which controllers are on cgroup v1, where their files have other names.

@@ -36,6 +36,7 @@ pub use self::formula::{DerivedMetric, Formula, Op};
 pub use self::health::{
     Cost, Health, HostTotals, RecordingHealth, Refusals, Source, SourceState, SourceStatus,
     V1Controllers,
+    add_earlier_notes,
 };
 pub use self::interference::{Doubt, Interference, SharedPart, Slowdown, SlowdownEstimate};
 pub use self::interval::{Interval, Span};

@@ -141,7 +141,7 @@ impl Findings {
 }
 
 impl Health {
-    /// The only note that is left says what was withheld.
+    /// The only notes that are left say what was withheld.
     pub fn make_public(&mut self) {
         let Self {
             is_withheld,
@@ -163,12 +163,12 @@ impl Health {
             refusals: _,
         } = self;
         *is_withheld = true;
-        let withheld = match notes.len() {
-            0 => "Processes and kernel stacks".to_owned(),
-            1 => "Processes, kernel stacks and a warning about the figures".to_owned(),
-            count => format!("Processes, kernel stacks and {count} warnings about the figures"),
-        };
-        *notes = vec![format!("{withheld} were withheld. To get them, {HOW_TO_GET_WITHHELD}.")];
+        // Neither note varies, so that many intervals together still have only these two.
+        let had_warnings = !notes.is_empty();
+        *notes = vec![format!("Processes and kernel stacks were withheld. To get them, {HOW_TO_GET_WITHHELD}.")];
+        if had_warnings {
+            notes.push("The agent has a warning about the figures, which needs its token.".into());
+        }
         if let Some(reason) = no_progress {
             "the agent was not sampling progress".clone_into(reason);
         }
