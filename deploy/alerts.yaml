@@ -86,7 +86,7 @@ groups:
       - alert: CgmeterDropping
         expr: |
           sum by (host_name, cgmeter_drop_reason) (
-            rate(cgmeter_agent_drops_total{cgmeter_drop_reason!~"missed_exit|untimed_request|last_switch|page_full"}[10m])
+            rate(cgmeter_agent_drops_total{cgmeter_drop_reason!~"missed_exit|untimed_request|last_switch|no_row|page_full"}[10m])
           ) > 0
         for: 30m
         labels:

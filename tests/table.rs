@@ -111,6 +111,8 @@ fn host() -> Vec<Test> {
         Test::scenario("agrees_with_the_kernel"),
         Test::scenario("never_switching_task"),
         Test::scenario("moved_task"),
+        Test::scenario("moved_while_starved"),
+        Test::scenario("moved_again_and_again"),
         Test::scenario("exiting_tasks"),
         Test::scenario("starved_workload"),
         Test::scenario("unpinned_sleepers"),
@@ -247,6 +249,16 @@ fn lab() -> Vec<Test> {
                 "starved_workload",
                 "unpinned_sleepers",
                 "migrated_sleepers",
+            ],
+        ),
+        Test::guest(
+            "reaped_moved_and_colliding_tasks_are_followed",
+            Guest { flags: "preempt=full", ..Guest::new("amd64-6.1", 2) },
+            &[
+                "reaped_before_the_start",
+                "outside_the_pid_namespace",
+                "moved_on_a_quiet_cpu",
+                "colliding_pids",
             ],
         ),
         Test::guest(

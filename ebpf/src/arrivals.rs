@@ -1,11 +1,14 @@
-//! Remembers each task's `run_delay`, `css_set` and CPU as of its last arrival on a CPU. It serves
-//! the short path, which cannot afford a lookup in task storage.
+//! Finds each task's last [`Arrival`] on a CPU. The short path needs its `run_delay` to tell a long
+//! wait. `last_queued` would not do, as a migration restarts it.
 //!
-//! The short path needs `run_delay` to tell a long wait. `last_queued` would not do, as a migration
-//! restarts it. This is a cache, indexed by PID. A task that does not find its own entry takes the
-//! full path.
+//! Most arrivals are in a cache, indexed by PID, which spares the short path a lookup in task
+//! storage. An entry stays with the first task that takes it, until that task exits. Any other task
+//! with that index keeps its arrival in its own storage, so no number of tasks can push one out.
 
-use crate::kernel::Task;
+use crate::kernel::{Task, TaskAt};
+use crate::task_state::{Arrival, TaskState};
+use crate::totals::Totals;
+use crate::verifier::ReturnsNothing;
 
 const ENTRIES: usize = 1 << 15;
 
@@ -14,73 +17,104 @@ const ENTRIES: usize = 1 << 15;
 const STRIDE: usize = 5;
 
 /// The cache is a global, because that takes half the instructions of a lookup in an array map.
-// SAFETY: `Arrival` is plain integers.
+// SAFETY: `Entry` is plain integers.
 #[unsafe(no_mangle)]
-static mut ARRIVALS: [Arrival; ENTRIES] = unsafe { core::mem::zeroed() };
+static mut ARRIVALS: [Entry; ENTRIES] = unsafe { core::mem::zeroed() };
 
-#[repr(C)]
-pub struct Arrival {
-    /// The address of the task that the entry is for.
+/// Its size is padded to a power of two, so that indexing is a shift.
+#[repr(C, align(32))]
+struct Entry {
+    /// The address of the task that has the entry, or zero.
     task: u64,
-    /// The address of the task's `css_set`. If the task now has another, it has been moved. The
-    /// lowest bit is set during a stall, so that one comparison finds either a move or a stall.
-    pub css_set: u64,
-    /// The task's `run_delay`, including the wait that ended with this arrival.
-    pub run_delay_ns: u64,
-    pub cpu: u64,
+    arrival: Arrival,
 }
 
-/// The bit of [`Arrival::css_set`] that marks a stall.
-const STALLED: u64 = 1;
-
-impl Arrival {
-    #[inline(always)]
-    pub fn is_stalled(&self) -> bool {
-        self.css_set & STALLED != 0
-    }
-
-    #[inline(always)]
-    pub fn clear_stalled(&mut self) {
-        self.css_set &= !STALLED;
-    }
-}
-
+/// The task's last arrival, if it is in the cache.
 #[inline(always)]
-pub fn mark_stalled(task: Task) {
-    if let Some(last) = last_of(task) {
-        last.css_set |= STALLED;
-    }
+pub fn cached(task: Task) -> Option<&'static mut Arrival> {
+    let entry = entry(task);
+    if entry.task == task.address() { Some(&mut entry.arrival) } else { None }
 }
 
-/// The task's last arrival, unless another task has taken its entry.
+/// The task's last arrival, if it is in the task's storage.
+#[cold]
+#[inline(never)]
+pub fn stored(task: Task) -> Option<&'static mut Arrival> {
+    let arrival = &mut TaskState::of(task)?.arrival;
+    if arrival.is_known() { Some(arrival) } else { None }
+}
+
 #[inline(always)]
 pub fn last_of(task: Task) -> Option<&'static mut Arrival> {
-    let entry = entry(task);
-    if entry.task == task.address() { Some(entry) } else { None }
+    cached(task).or_else(|| stored(task))
 }
 
-#[inline(always)]
+#[cold]
+#[inline(never)]
 pub fn record(task: Task, run_delay_ns: u64, cpu: u32) {
+    let _end = ReturnsNothing;
+    let arrival = Arrival { css_set: task.css_set().address() as u32, cpu, run_delay_ns };
     let entry = entry(task);
-    let css_set = task.css_set();
-    entry.task = task.address();
-    entry.css_set = css_set.address();
-    entry.run_delay_ns = run_delay_ns;
-    entry.cpu = cpu.into();
+    if entry.task != task.address() {
+        let Some(state) = TaskState::of(task) else { return };
+        if !is_free(entry, task) {
+            state.arrival = arrival;
+            return;
+        }
+        state.arrival.css_set = Arrival::UNKNOWN;
+        entry.task = task.address();
+    }
+    entry.arrival = arrival;
 }
 
-/// Makes the task's next arrival take the full path.
-#[inline(always)]
+/// Makes the task's next arrival take the full path, and frees its entry.
+#[cold]
+#[inline(never)]
 pub fn forget(task: Task) {
-    if let Some(last) = last_of(task) {
-        last.task = 0;
+    let _end = ReturnsNothing;
+    let entry = entry(task);
+    if entry.task == task.address() {
+        entry.task = 0;
+    } else if let Some(arrival) = stored(task) {
+        arrival.css_set = Arrival::UNKNOWN;
     }
 }
 
+/// The task's `run_delay`, without the part of a wait in progress that a migration has put in it.
 #[inline(always)]
-fn entry(task: Task) -> &'static mut Arrival {
-    let index = task.pid() as usize * STRIDE % ENTRIES;
-    // SAFETY: it is plain integers. If two tasks write
-    // one entry at once, a switch takes the wrong path, and the totals stay right.
-    unsafe { &mut *(&raw mut ARRIVALS).cast::<Arrival>().add(index) }
+pub fn finished_waits_ns(state: &TaskState, task: Task) -> u64 {
+    let last = cached(task).map_or(&state.arrival, |cached| &*cached);
+    if last.is_known() {
+        last.run_delay_ns.min(task.run_delay_ns()).max(state.charged_run_delay_ns())
+    } else if task.waits() == state.by_scheduler.waits + state.by_agent.waits {
+        state.charged_run_delay_ns()
+    } else {
+        task.run_delay_ns()
+    }
+}
+
+/// The task's totals, without any wait in progress.
+#[inline(always)]
+pub fn finished_totals(state: &TaskState, task: Task) -> Totals {
+    Totals { run_delay_ns: finished_waits_ns(state, task), ..Totals::of(task) }
+}
+
+/// Whether `task` may take its entry. The holder has not freed it if the kernel skipped its last
+/// switch, or if an `exec` has changed its PID.
+#[inline(always)]
+fn is_free(entry: &Entry, task: Task) -> bool {
+    let holder = TaskAt(entry.task);
+    entry.task == 0 || holder.is_dead() || index(holder.pid()) != index(task.pid())
+}
+
+#[inline(always)]
+fn entry(task: Task) -> &'static mut Entry {
+    // SAFETY: it is plain integers. If two tasks take one entry at once, a switch takes the wrong
+    // path, and the totals stay right.
+    unsafe { &mut *(&raw mut ARRIVALS).cast::<Entry>().add(index(task.pid())) }
+}
+
+#[inline(always)]
+fn index(pid: u32) -> usize {
+    pid as usize * STRIDE % ENTRIES
 }

@@ -194,11 +194,13 @@ pub fn reset_sample_period(sampler: &mut WaitSampler) {
 pub fn explain_so_far(
     task: Task,
     wait_ns: u64,
+    new_ns: u64,
     end_rq_ns: u64,
     seen: &ThrottledTime,
 ) -> OngoingWait {
     let holders = [CgroupId::UNATTRIBUTED; WAIT_SAMPLES];
-    let mut ongoing = OngoingWait { cgroup: task.owner(), wait_ns, throttled_ns: 0, holders };
+    let mut ongoing =
+        OngoingWait { cgroup: task.owner(), wait_ns, new_ns, throttled_ns: 0, holders };
     let Some(cfs_rq) = task.cfs_rq() else { return ongoing };
     let ended_ns = ThrottledTime::of(cfs_rq).since_or(seen, 0);
     ongoing.throttled_ns = if cfs_rq.is_throttled() { wait_ns } else { ended_ns.min(wait_ns) };

@@ -9,7 +9,7 @@ use crate::kernel::{Task, now_mono_ns};
 use crate::rows::{self, ChargeTarget, RowRef};
 use crate::timeline::{Timeline, tick};
 use crate::verifier::ReturnsNothing;
-use crate::{arrivals, budget, counters, processes, stalls, sweeps, tasks};
+use crate::{arrivals, budget, counters, moves, processes, stalls, sweeps, tasks};
 
 /// If another owner had less than one part in this many of a slice, its counts are still used.
 const NEGLIGIBLE_PART: u64 = 64;
@@ -33,7 +33,7 @@ pub fn switch(mut cpu: ThisCpu, prev: Task, next: Task) {
     let began_mono_ns = if budget::is_timed(&cpu.state.budget) { now_mono_ns() } else { 0 };
     let rq_ns = prev.cfs_rq().map_or_else(now_mono_ns, |cfs_rq| cfs_rq.rq().clock_ns());
     let was_behind = catch_up(&mut cpu, prev, rq_ns);
-    // The stored owner is charged, even if `prev` has changed cgroup while it ran.
+    // If `prev` has changed cgroup while it ran, what is left to charge is the stored owner's.
     let Some(target) = slice_target(&cpu) else { return };
     charge_run(&mut cpu, prev, prev.runtime_ns(), target, rq_ns);
     if prev.is_dead() {
@@ -68,12 +68,15 @@ pub fn flush(cpu: &mut ThisCpu, current: Task) {
         cpu.state.skew = known.or_fresher(Skew::between(mono_ns, cfs_rq.rq().clock_ns()));
         now.rq_ns = cpu.state.skew.rq_ns(mono_ns);
     }
+    // The time that the kernel has yet to add to a moved task is not its former cgroup's.
+    let is_moved = cpu.state.has_move != 0;
+    let runtime_ns =
+        if is_moved { current.runtime_ns() } else { current.running_time_ns(now.rq_ns) };
     catch_up(cpu, current, now.rq_ns);
     let Some(target) = slice_target(cpu) else { return };
-    let runtime_ns = current.running_time_ns(now.rq_ns);
     charge_run(cpu, current, runtime_ns, target, now.rq_ns);
     if !current.is_idle() {
-        tasks::follow_move(current, cpu.number);
+        moves::follow(current, cpu.number);
         arrivals::record(current, current.run_delay_ns(), cpu.number);
     }
     cpu.state.run.css_set = 0;
@@ -94,14 +97,15 @@ fn slice_target(cpu: &ThisCpu) -> Option<ChargeTarget> {
 /// true, and the caller must end the slice so that counting starts afresh.
 #[inline(always)]
 fn catch_up(cpu: &mut ThisCpu, task: Task, now_rq_ns: u64) -> bool {
-    let is_behind = cpu.state.is_observed == 0 || task.address() != cpu.state.task;
+    let is_behind = !cpu.is_unmoved_and(true) || task.address() != cpu.state.task;
     if is_behind {
         resume(cpu.reborrow(), task, now_rq_ns);
     }
     is_behind
 }
 
-/// Restores the CPU's state after switches that took the short path, or that were missed.
+/// Restores the CPU's state after switches that took the short path or were missed, and after a
+/// move of its task.
 #[cold]
 #[inline(never)]
 fn resume(mut cpu: ThisCpu, task: Task, rq_ns: u64) {
@@ -116,6 +120,9 @@ fn resume(mut cpu: ThisCpu, task: Task, rq_ns: u64) {
     }
     cpu.state.slice.owner = owner;
     cpu.state.run.css_set = 0;
+    if cpu.state.has_move != 0 {
+        moves::divide_run(cpu.reborrow(), task);
+    }
     if cpu.state.skipped_idle_ns != 0
         && let Some(idle) = rows::find(CgroupId::IDLE, cpu.number)
     {
@@ -181,7 +188,7 @@ fn charge_run(
         cpu.state.slice.cpu_ns += observed_ns;
     } else if tasks::charge_running(cpu, task, runtime_ns, target).is_none() {
         cpu.state.missed_switches += 1;
-        tasks::charge_without_storage(task, target.row, elapsed_ns);
+        tasks::charge_without_storage(task, target.row, elapsed_ns, &mut cpu.state.run);
     }
 }
 
@@ -199,15 +206,15 @@ fn switch_in(cpu: &mut ThisCpu, prev: Task, next: Task, now_rq_ns: u64) -> (Cgro
     }
     let css_set = next.css_set();
     let run_delay_ns = next.run_delay_on_arrival_ns(now_rq_ns);
-    let last = arrivals::last_of(next).filter(|last| last.css_set == css_set.address());
+    let last = arrivals::last_of(next).filter(|last| last.is_current(css_set));
     let is_new_or_moved = last.is_none();
     let (former_run_delay_ns, former_cpu) = match last {
         Some(last) => (
             core::mem::replace(&mut last.run_delay_ns, run_delay_ns),
-            core::mem::replace(&mut last.cpu, cpu.number.into()),
+            core::mem::replace(&mut last.cpu, cpu.number).into(),
         ),
         None => {
-            tasks::follow_move(next, cpu.number);
+            moves::follow(next, cpu.number);
             arrivals::record(next, run_delay_ns, cpu.number);
             (next.run_delay_ns(), Run::UNKNOWN_CPU)
         }

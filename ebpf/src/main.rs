@@ -15,10 +15,10 @@
 //!
 //! 1. Helpers: [`arithmetic`], [`verifier`], [`config`] and [`losses`].
 //! 2. Views of the kernel: [`kernel`], [`storage`] and [`totals`].
-//! 3. Shared state: [`cpu`], [`rows`], [`sums`], [`usage`], [`timeline`], [`arrivals`], [`sweeps`],
-//!    [`notices`], [`sleepers`], [`wait`], [`quota`] and [`task_state`].
-//! 4. Accounting: [`budget`], [`counters`], [`affinity`], [`blame`], [`tasks`], [`stalls`] and
-//!    [`processes`].
+//! 3. Shared state: [`cpu`], [`rows`], [`sums`], [`usage`], [`timeline`], [`sweeps`], [`notices`],
+//!    [`sleepers`], [`wait`], [`quota`], [`task_state`] and [`arrivals`].
+//! 4. Accounting: [`budget`], [`counters`], [`affinity`], [`blame`], [`tasks`], [`stalls`],
+//!    [`processes`] and [`moves`].
 //! 5. The two paths through a switch: [`full_path`] and [`short_path`].
 //! 6. The optional programs: [`progress`], [`delays`], [`look`] and [`block`].
 //! 7. The main programs, in this file.
@@ -42,6 +42,7 @@ mod full_path;
 mod kernel;
 mod look;
 mod losses;
+mod moves;
 mod notices;
 mod processes;
 mod progress;
@@ -135,7 +136,7 @@ pub fn sched_wakeup(ctx: BtfTracePointContext) {
 pub fn task_newtask(ctx: BtfTracePointContext) {
     let task = Task::arg(&ctx, 0);
     if !tasks::track_new_task(task) {
-        warn!(&ctx, "no memory to track task {}; the next sweep tries again", task.pid());
+        debug!(&ctx, "no memory to track task {}; the next sweep tries again", task.pid());
     }
 }
 
@@ -153,12 +154,7 @@ extern "C" fn sweep(iter: &TaskIter) -> i32 {
         sweeps::begin();
     }
     match iter.task() {
-        Some(task) => {
-            let ongoing = tasks::sweep(task);
-            if let Some(wait) = &ongoing {
-                iter.write(wait);
-            }
-        }
+        Some(task) => _ = tasks::sweep(iter, task),
         None => sweeps::end(),
     }
     0
@@ -199,9 +195,9 @@ pub fn cgroup_rmdir(ctx: BtfTracePointContext) {
     }
 }
 
-/// Fires once per move, on the CPU of the task that asked for the move. Flushing that CPU is enough
-/// for a task that moves itself. The agent handles the notice by flushing any other CPU that runs a
-/// moved task.
+/// Fires once per move, on the CPU of the task that asked for the move. A moved task's events go to
+/// its new cgroup once its CPU is flushed. This flushes its own CPU, which is enough for a task that
+/// moves itself. The agent handles the notice by flushing any other CPU that runs a moved task.
 ///
 /// The tracepoint holds `trace_cgroup_path_lock` with interrupts off, so nothing else writes this
 /// CPU's state meanwhile. With `PREEMPT_RT` interrupts stay on, so the agent flushes this CPU too.
@@ -211,6 +207,9 @@ pub fn cgroup_attach_task(ctx: BtfTracePointContext) {
         notices::count_move_in_another_hierarchy();
         return;
     };
+    let moved = Task::arg(&ctx, 2);
+    let is_whole_process = ctx.arg::<u64>(3) != 0;
+    moves::note(moved, is_whole_process, cgroup.id());
     if load(&CONFIG.preempt_rt) == 0
         && let Some(mut cpu) = ThisCpu::running(Task::current())
     {
@@ -219,8 +218,6 @@ pub fn cgroup_attach_task(ctx: BtfTracePointContext) {
         let cost_ns = cpu.state.budget.each_full_ns;
         budget::spend(&mut cpu.state.budget, cost_ns);
     }
-    let moved = Task::arg(&ctx, 2);
-    let is_whole_process = ctx.arg::<u64>(3) != 0;
     notices::send_move(cgroup, moved, is_whole_process);
 }
 

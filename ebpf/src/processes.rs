@@ -1,12 +1,13 @@
 //! Reports which tasks ran and waited. Living tasks are reported when the agent lists them, and the
-//! others as they exit.
+//! others as they exit. What a task used before a move is reported under its former cgroup.
 
+use cgmeter_abi::CgroupId;
 use cgmeter_abi::stalls::{ActiveTask, SumKey};
 
 use crate::kernel::{Task, TaskIter};
 use crate::task_state::{Reported, TaskState};
 use crate::verifier::ReturnsNothing;
-use crate::{stalls, sums, sweeps};
+use crate::{arrivals, cpu, stalls, sums, sweeps};
 
 /// Reports the tasks that have run or waited, and charges the stalls in progress.
 #[unsafe(no_mangle)]
@@ -31,7 +32,15 @@ fn list(iter: &TaskIter, task: Task) -> Option<()> {
     if is_dormant && !task.is_stalled() {
         return None;
     }
-    let TaskState { stall, reported, .. } = TaskState::of(task)?;
+    let state = TaskState::of(task)?;
+    if let Some(moved) = cpu::pending_move_of(task) {
+        note_departure(state, task, state.owner, moved.first_runtime_ns);
+        state.reported.skip_to(moved.last_runtime_ns);
+    } else if state.owner != task.owner() {
+        // It has not run since it was moved, or it has been reported up to its last switch.
+        note_departure(state, task, state.owner, task.runtime_ns());
+    }
+    let TaskState { stall, reported, .. } = state;
     let queued_ns = if is_runnable { task.queued_for_ns(now_rq_ns) } else { 0 };
     let (cpu_ns, wait_ns) = reported.advance(task.runtime_ns(), task.run_delay_ns() + queued_ns);
     stalls::charge_ongoing(stall, task, cpu_ns != 0, now_rq_ns);
@@ -60,6 +69,25 @@ fn list(iter: &TaskIter, task: Task) -> Option<()> {
     Some(())
 }
 
+/// Reports under `cgroup` the task's unreported CPU time up to `runtime_ns`, and its finished waits.
+#[cold]
+#[inline(never)]
+pub fn note_departure(state: &mut TaskState, task: Task, cgroup: CgroupId, runtime_ns: u64) {
+    let _end = ReturnsNothing;
+    let run_delay_ns = arrivals::finished_waits_ns(state, task);
+    let (cpu_ns, wait_ns) = state.reported.advance(runtime_ns, run_delay_ns);
+    if (cpu_ns | wait_ns) != 0 {
+        add_process(cgroup, task.tgid(), task.process_name(), cpu_ns, wait_ns);
+    }
+}
+
+/// Reports times of a process that no listing will find in `cgroup`.
+#[inline(always)]
+pub fn add_process(cgroup: CgroupId, tgid: u32, name: [u64; 2], cpu_ns: u64, wait_ns: u64) {
+    let key = SumKey { cgroup, kind: SumKey::EXITED, detail: tgid, words: name };
+    sums::add_detail(&key, cpu_ns, wait_ns);
+}
+
 /// Reports what a task has used since it was last listed, and whether the OOM killer ended it. It
 /// is called at the task's last switch.
 #[cold]
@@ -76,9 +104,7 @@ pub fn note_exit(task: Task) {
     if let Some(TaskState { reported, .. }) = TaskState::of(task) {
         let (cpu_ns, wait_ns) = reported.advance(task.runtime_ns(), task.run_delay_ns());
         let is_process_gone = is_leader || task.is_process_exiting();
-        let detail = if is_process_gone { 0 } else { task.tgid() };
-        let words = task.process_name();
-        let key = SumKey { cgroup: task.owner(), kind: SumKey::EXITED, detail, words };
-        sums::add_detail(&key, cpu_ns, wait_ns);
+        let tgid = if is_process_gone { 0 } else { task.tgid() };
+        add_process(task.owner(), tgid, task.process_name(), cpu_ns, wait_ns);
     }
 }

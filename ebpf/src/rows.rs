@@ -170,6 +170,12 @@ impl RowRef {
         }
     }
 
+    /// Says how much of the waits that are about to be added has been reported already.
+    #[inline(always)]
+    pub fn add_early_wait(self, ns: u64) {
+        add!(self, sched.early_wait_ns, ns);
+    }
+
     #[inline(always)]
     pub fn add_throttled(self, ns: u64) {
         add!(self, sched.throttled_ns, ns);

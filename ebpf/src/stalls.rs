@@ -12,7 +12,7 @@ use cgmeter_abi::{Budget, CpuState, SHORT_WAIT_NS};
 use crate::arithmetic::gap;
 use crate::cpu::ThisCpu;
 use crate::kernel::{Task, now_mono_ns};
-use crate::task_state::Stall;
+use crate::task_state::{Arrival, Stall};
 use crate::verifier::ReturnsNothing;
 use crate::{arrivals, budget, sums};
 
@@ -22,9 +22,16 @@ const LONGEST_RECLAIM_NS: u64 = 1_000_000_000;
 /// What the two hooks on one direct reclaim cost, in map lookups.
 const RECLAIM_LOOKUPS: u64 = 6;
 
-/// Begins `prev`'s stall and ends `next`'s, if they have any.
+/// Begins `prev`'s stall and ends `next`'s, if they have any. `last` is `next`'s last arrival.
 #[inline(always)]
-pub fn note_switch(cpu: &mut CpuState, prev: Task, next: Task, is_preempted: bool, now_rq_ns: u64) {
+pub fn note_switch(
+    cpu: &mut CpuState,
+    prev: Task,
+    next: Task,
+    last: Option<&mut Arrival>,
+    is_preempted: bool,
+    now_rq_ns: u64,
+) {
     if prev.address() != cpu.task {
         end_at_missed_arrival(prev);
     }
@@ -36,13 +43,15 @@ pub fn note_switch(cpu: &mut CpuState, prev: Task, next: Task, is_preempted: boo
         && let Some(stall) = Stall::of(prev)
     {
         stall.begin(prev, now_rq_ns);
-        arrivals::mark_stalled(prev);
+        if let Some(last) = arrivals::last_of(prev) {
+            last.mark_stalled();
+        }
         budget::spend_on_lookups(budget, 1);
     }
     if next.is_idle() {
         return;
     }
-    let wait_ns = match arrivals::last_of(next) {
+    let wait_ns = match last {
         Some(last) if !last.is_stalled() => return,
         Some(last) => {
             last.clear_stalled();
@@ -80,7 +89,7 @@ pub fn end_at_missed_arrival(task: Task) {
     if let Some(stall) = Stall::of(task)
         && stall.nvcsw != 0
         && stall.since_rq_ns <= task.arrived_rq_ns()
-        && gap(core::mem::take(&mut stall.nvcsw), task.voluntary_switches()) <= 1
+        && (task.voluntary_switches() as u32).wrapping_sub(core::mem::take(&mut stall.nvcsw)) <= 1
     {
         let stalled_ns = stall.advance(task.arrived_rq_ns());
         sums::add_stall(task.owner(), stall.kind(), stalled_ns, 1);

@@ -56,6 +56,12 @@ pub fn started_after_agent(task: Task) -> bool {
     get().is_some_and(|sweeps| (1..task.start_mono_ns()).contains(&sweeps.first_mono_ns))
 }
 
+/// How long ago measuring began.
+#[inline(always)]
+pub fn age_of_first_ns() -> u64 {
+    now_mono_ns() - get().map_or(0, |sweeps| sweeps.first_mono_ns)
+}
+
 /// How long ago the sweep before the last one ended. A task that has not run for longer than this
 /// has been through a whole listing since.
 #[inline(always)]

@@ -6,8 +6,7 @@ use cgmeter_abi::CgroupId;
 use cgmeter_abi::stalls::SumKey;
 
 use crate::arithmetic::gap;
-use crate::arrivals;
-use crate::kernel::Task;
+use crate::kernel::{CssSet, Task};
 use crate::quota::ThrottledTime;
 use crate::storage::TaskStorage;
 use crate::totals::Totals;
@@ -33,7 +32,14 @@ pub struct TaskState {
     pub quota: ThrottledTime,
     pub stall: Stall,
     pub reported: Reported,
+    /// The `run_delay` up to which sweeps have reported the task's waits. Only they write it.
+    pub swept_run_delay_ns: u64,
+    /// The task's last arrival, if it has no entry in the cache of those.
+    pub arrival: Arrival,
 }
+
+// The kernel adds 80 bytes of its own, and rounds up to a power of two.
+const _: () = assert!(size_of::<TaskState>() <= 176);
 
 impl TaskState {
     /// `None` if the task's storage is missing or busy.
@@ -59,6 +65,8 @@ impl TaskState {
             quota: ThrottledTime::default(),
             stall: Stall::NONE,
             reported: Reported { runtime_ns: 0, run_delay_ns: 0 },
+            swept_run_delay_ns: 0,
+            arrival: Arrival { css_set: Arrival::UNKNOWN, cpu: 0, run_delay_ns: 0 },
         }
     }
 
@@ -72,40 +80,66 @@ impl TaskState {
     pub fn charged_run_delay_ns(&self) -> u64 {
         self.by_scheduler.run_delay_ns + self.by_agent.run_delay_ns
     }
+}
 
-    /// The task's `run_delay`, without the part of a wait in progress that a migration has put in
-    /// it.
+/// A task's last arrival on a CPU.
+#[repr(C)]
+pub struct Arrival {
+    /// The low half of the address of the task's `css_set`. If the task now has another, it has
+    /// been moved. The lowest bit is set during a stall, so that one comparison finds either a move
+    /// or a stall.
+    pub css_set: u32,
+    pub cpu: u32,
+    /// The task's `run_delay`, including the wait that ended with this arrival.
+    pub run_delay_ns: u64,
+}
+
+impl Arrival {
+    /// The `css_set` of an arrival that holds nothing. No aligned address ends like this.
+    pub const UNKNOWN: u32 = 2;
+
+    /// The bit of `css_set` that marks a stall.
+    const STALLED: u32 = 1;
+
     #[inline(always)]
-    pub fn finished_waits_ns(&self, task: Task) -> u64 {
-        match arrivals::last_of(task) {
-            Some(last) => {
-                last.run_delay_ns.min(task.run_delay_ns()).max(self.charged_run_delay_ns())
-            }
-            None if task.waits() == self.by_scheduler.waits + self.by_agent.waits => {
-                self.charged_run_delay_ns()
-            }
-            None => task.run_delay_ns(),
-        }
+    pub fn is_known(&self) -> bool {
+        self.css_set != Self::UNKNOWN
     }
 
-    /// The task's totals, without any wait in progress.
+    /// Whether the task has been neither moved nor stalled since.
     #[inline(always)]
-    pub fn finished_totals(&self, task: Task) -> Totals {
-        Totals { run_delay_ns: self.finished_waits_ns(task), ..Totals::of(task) }
+    pub fn is_current(&self, css_set: CssSet) -> bool {
+        self.css_set == css_set.address() as u32
+    }
+
+    #[inline(always)]
+    pub fn is_stalled(&self) -> bool {
+        self.css_set & Self::STALLED != 0
+    }
+
+    #[inline(always)]
+    pub fn mark_stalled(&mut self) {
+        self.css_set |= Self::STALLED;
+    }
+
+    #[inline(always)]
+    pub fn clear_stalled(&mut self) {
+        self.css_set &= !Self::STALLED;
     }
 }
 
 /// A task's latest uninterruptible sleep, and its direct reclaim.
 #[repr(C)]
 pub struct Stall {
-    /// The task's `nvcsw` during that sleep, which tells it from any other. Zero once it is over.
-    pub nvcsw: u64,
+    /// The low half of the task's `nvcsw` during that sleep, which tells it from any other. Zero
+    /// once it is over.
+    pub nvcsw: u32,
+    /// The sleep's [`SumKey::kind`].
+    kind: u32,
     /// The time up to which the sleep has been charged.
     pub since_rq_ns: u64,
     /// The sum of all the task's stalls that have been charged.
     pub total_ns: u64,
-    /// The sleep's [`SumKey::kind`].
-    kind: u64,
     /// During direct reclaim, when that began, by a clock that stops while the task is off its CPU.
     /// Otherwise zero.
     pub reclaim_since_ns: u64,
@@ -116,7 +150,7 @@ impl Stall {
         nvcsw: 0,
         since_rq_ns: 0,
         total_ns: 0,
-        kind: SumKey::KERNEL_STALL as u64,
+        kind: SumKey::KERNEL_STALL,
         reclaim_since_ns: 0,
     };
 
@@ -129,27 +163,26 @@ impl Stall {
     /// Whether the stall is in progress, and the task has not gone to sleep again since it began.
     #[inline(always)]
     pub fn is_of_latest_sleep(&self, task: Task) -> bool {
-        self.nvcsw != 0 && self.nvcsw == task.voluntary_switches()
+        self.nvcsw != 0 && self.nvcsw == task.voluntary_switches() as u32
     }
 
     #[inline(always)]
     pub fn kind(&self) -> u32 {
-        self.kind as u32
+        self.kind
     }
 
     #[inline(always)]
     pub fn begin(&mut self, task: Task, now_rq_ns: u64) {
-        self.nvcsw = task.voluntary_switches();
+        self.nvcsw = task.voluntary_switches() as u32;
         self.since_rq_ns = now_rq_ns;
         // `in_memstall` is never set with PSI off, so our own note of direct reclaim counts too.
-        let kind = if task.is_in_memstall() || self.reclaim_since_ns != 0 {
+        self.kind = if task.is_in_memstall() || self.reclaim_since_ns != 0 {
             SumKey::MEMORY_STALL
         } else if task.is_in_iowait() {
             SumKey::DISK_STALL
         } else {
             SumKey::KERNEL_STALL
         };
-        self.kind = kind.into();
     }
 
     /// Marks the stall as charged up to `until_rq_ns`, and returns the time that the caller must
@@ -172,6 +205,12 @@ pub struct Reported {
 }
 
 impl Reported {
+    /// Marks CPU time as reported that has been reported some other way.
+    #[inline(always)]
+    pub fn skip_to(&mut self, runtime_ns: u64) {
+        self.runtime_ns = self.runtime_ns.max(runtime_ns);
+    }
+
     /// Marks these totals as reported, and returns the CPU time and the wait that are new.
     #[inline(always)]
     pub fn advance(&mut self, runtime_ns: u64, run_delay_ns: u64) -> (u64, u64) {

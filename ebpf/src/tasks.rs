@@ -5,11 +5,11 @@
 //! else when the agent settles.
 
 use cgmeter_abi::stalls::NOTABLE_WAIT_NS;
-use cgmeter_abi::{CgroupId, OngoingWait, Run};
+use cgmeter_abi::{CgroupId, Run};
 
 use crate::arithmetic::gap;
 use crate::cpu::{self, ThisCpu};
-use crate::kernel::Task;
+use crate::kernel::{Task, TaskIter};
 use crate::quota::ThrottledTime;
 use crate::rows::{self, ChargeTarget, RowRef};
 use crate::task_state::{Reported, TaskState};
@@ -29,6 +29,7 @@ pub fn charge_running(
 ) -> Option<()> {
     let state = TaskState::of(task)?;
     let uncharged = state.uncharged(Totals { runtime_ns, ..Totals::of(task) });
+    note_early_wait(state, &uncharged, target.row);
     state.by_scheduler = state.by_scheduler.plus(uncharged);
     state.owner = target.cgroup;
     if cpu.state.is_observed == 0 {
@@ -67,30 +68,52 @@ pub fn charge_running(
     Some(())
 }
 
+/// Tells `row` how much of the waits that it is about to be charged sweeps have reported. It must
+/// come before they are marked as charged.
+#[inline(always)]
+fn note_early_wait(state: &TaskState, uncharged: &Totals, row: RowRef) {
+    let charged_ns = state.charged_run_delay_ns();
+    if state.swept_run_delay_ns > charged_ns {
+        row.add_early_wait((state.swept_run_delay_ns - charged_ns).min(uncharged.run_delay_ns));
+    }
+}
+
 /// Handles a switch at which the task's storage could not be found. Usually nothing is lost.
 ///
 /// Before Linux 6.2 a lookup fails while a task that was preempted on this CPU is in the middle of
 /// another lookup. The task is then charged at a later switch. A task that started after the agent
-/// and has no storage is also charged later, once a sweep has found it. A task that is exiting, or
-/// is older than the agent, is charged here with what little is known.
+/// and has no storage is also charged later, once a sweep has found it or it has died.
 #[cold]
 #[inline(never)]
-pub fn charge_without_storage(task: Task, row: RowRef, elapsed_ns: u64) {
+pub fn charge_without_storage(task: Task, row: RowRef, elapsed_ns: u64, run: &mut Run) {
     let _end = ReturnsNothing;
     if !sweeps::has_begun() {
         return;
     }
-    let started_after_agent = sweeps::started_after_agent(task);
-    if !task.has_storage() {
-        arrivals::forget(task);
-        if task.is_dead() || !started_after_agent {
-            losses::count(|lost| &mut lost.untracked_switches);
-            let cpu_ns = if started_after_agent { task.runtime_ns() } else { elapsed_ns };
-            row.add_cpu_time(cpu_ns, elapsed_ns);
+    if task.has_storage() {
+        if task.is_dead() {
+            losses::count(|lost| &mut lost.last_switches);
+            row.add_cpu_time(elapsed_ns, elapsed_ns);
         }
-    } else if task.is_dead() {
-        losses::count(|lost| &mut lost.last_switches);
-        row.add_cpu_time(elapsed_ns, elapsed_ns);
+        return;
+    }
+    if sweeps::started_after_agent(task) {
+        if task.is_dead() {
+            let totals = Totals::of(task);
+            row.add_cpu_time(totals.runtime_ns, elapsed_ns);
+            row.add_switches(&totals);
+            row.add_skipped_waits(totals.waits, totals.run_delay_ns);
+        }
+        return;
+    }
+    row.add_cpu_time(elapsed_ns, elapsed_ns);
+    if !task.is_exiting() {
+        losses::count(|lost| &mut lost.untracked_switches);
+    } else if run.wait_ns != Run::UNKNOWN_WAIT {
+        // No iterator finds a task that has been reaped. Its parent may have preempted it to do
+        // so, and on a busy CPU it then waits long for its last few microseconds.
+        let wait_ns = core::mem::replace(&mut run.wait_ns, Run::UNKNOWN_WAIT);
+        row.add_skipped_waits(1, wait_ns.min(sweeps::age_of_first_ns()));
     }
 }
 
@@ -104,27 +127,15 @@ pub fn charged_owner(task: Task) -> CgroupId {
     }
 }
 
-/// If the task has changed cgroup, charges the former one with what the short path has skipped.
-#[cold]
-#[inline(never)]
-pub fn follow_move(task: Task, cpu: u32) {
-    let _end = ReturnsNothing;
-    if let Some(state) = TaskState::of(task)
-        && state.owner != task.owner()
-    {
-        charge_skipped(state, task, cpu);
-        state.owner = task.owner();
-    }
-}
-
 /// Charges what the short path has skipped of a task. The caller must hold the task's run-queue
 /// lock, or be on its CPU.
 #[inline(always)]
-fn charge_skipped(state: &mut TaskState, task: Task, cpu: u32) {
-    let skipped = state.uncharged(state.finished_totals(task));
+pub fn charge_skipped(state: &mut TaskState, task: Task, cpu: u32) {
+    let skipped = state.uncharged(arrivals::finished_totals(state, task));
     if !skipped.is_zero()
         && let Some(row) = rows::find(state.owner, cpu)
     {
+        note_early_wait(state, &skipped, row);
         state.by_scheduler = state.by_scheduler.plus(skipped);
         row.add_skipped(&skipped);
     }
@@ -137,8 +148,11 @@ pub fn settle(task: Task) -> Option<()> {
     let state = TaskState::of(task)?;
     // The totals are read before the CPU's state. Thus an observed run that is in the totals is
     // either still going on, or has been charged.
-    let totals = state.finished_totals(task);
+    let mut totals = arrivals::finished_totals(state, task);
     let its_cpu = task.cfs_rq().and_then(|cfs_rq| cpu::state_of(cfs_rq.rq().cpu()));
+    if let Some(moved) = cpu::pending_move_of(task) {
+        totals.runtime_ns = moved.first_runtime_ns;
+    }
     let is_observed = its_cpu.is_some_and(|cpu| cpu.task == task.address() && cpu.is_observed != 0);
     // If the task's CPU is not known, any runnable task may be in an observed run.
     if is_observed || state.uncharged(totals).is_zero() || (its_cpu.is_none() && task.is_runnable())
@@ -149,6 +163,7 @@ pub fn settle(task: Task) -> Option<()> {
     // This is worked out again after the lookup, so that the task's own CPU has only a few
     // instructions in which it could charge the same amounts.
     let skipped = state.uncharged(totals);
+    note_early_wait(state, &skipped, row);
     state.by_agent = state.by_agent.plus(skipped);
     row.add_skipped(&skipped);
     Some(())
@@ -169,7 +184,7 @@ pub fn wake(task: Task) {
         // so marking the sleep as charged would hide them.
         charge_skipped(state, task, cfs_rq.rq().cpu());
         let run_delay_ns = task.run_delay_ns() + slept_ns;
-        let sleep_ns = gap(state.finished_waits_ns(task), run_delay_ns);
+        let sleep_ns = gap(arrivals::finished_waits_ns(state, task), run_delay_ns);
         state.by_scheduler.run_delay_ns += sleep_ns;
         state.reported.run_delay_ns += sleep_ns;
         if let Some(last) = arrivals::last_of(task) {
@@ -184,10 +199,13 @@ pub fn track_new_task(task: Task) -> bool {
     TaskState::get_or_create(task, &mut TaskState::new(task)).is_some()
 }
 
-/// Gives storage to a task that has none, or reports the wait that it has not been charged for.
-/// This writes to no existing storage, so it cannot race with a switch.
+/// Gives storage to a task that has none, or reports the part of a wait in progress that is new.
+///
+/// The task's storage keeps how much has been reported, so that follows the task to any cgroup.
+/// Should the task be charged within the few instructions before that is written, the new part is
+/// counted twice.
 #[inline(always)]
-pub fn sweep(task: Task) -> Option<OngoingWait> {
+pub fn sweep(iter: &TaskIter, task: Task) -> Option<()> {
     // The agent sleeps briefly just before it sweeps, so its own arrival tells the time by the run
     // queues' clock. That time can be a little early, but never late.
     let now_rq_ns = Task::current().arrived_rq_ns();
@@ -213,11 +231,19 @@ pub fn sweep(task: Task) -> Option<OngoingWait> {
         baseline.quota = task.cfs_rq().map(ThrottledTime::of).unwrap_or_default();
     }
     let state = TaskState::get_or_create(task, &mut baseline)?;
-    let wait_ns = run_delay_ns.saturating_sub(state.charged_run_delay_ns());
-    if !is_runnable || wait_ns == 0 {
+    let charged_ns = state.charged_run_delay_ns();
+    let swept_ns = state.swept_run_delay_ns;
+    let new_ns = gap(charged_ns.max(swept_ns), run_delay_ns);
+    if !is_runnable || new_ns == 0 {
         return None;
     }
+    state.swept_run_delay_ns = run_delay_ns;
     // A task that has just got its CPU is no longer queued, and not yet charged.
     let end_rq_ns = if queued_ns != 0 { now_rq_ns } else { task.arrived_rq_ns() };
-    Some(blame::explain_so_far(task, wait_ns, end_rq_ns, &state.quota))
+    let wait_ns = run_delay_ns - charged_ns;
+    // The kernel calls the program again for a record that did not fit.
+    if !iter.write(&blame::explain_so_far(task, wait_ns, new_ns, end_rq_ns, &state.quota)) {
+        state.swept_run_delay_ns = swept_ns;
+    }
+    Some(())
 }

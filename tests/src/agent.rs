@@ -57,6 +57,12 @@ pub struct Row {
     pub caused_s: f64,
     pub quota: Option<BTreeMap<String, f64>>,
     pub stalls: Option<Vec<Stall>>,
+    pub processes: Option<Vec<ListedProcess>>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct ListedProcess {
+    pub cpu_s: f64,
 }
 
 /// The part of a wait that is blamed on one cause.

@@ -71,6 +71,8 @@ pub struct Offsets {
     pub signal_oom_mm: u32,
     pub signal_group_exit_code: u32,
     pub signal_flags: u32,
+    pub signal_nr_threads: u32,
+    pub padding: u32,
     /// The memory controller's element of `subsys`. This and the next two are zero without one.
     pub css_set_memory: u32,
     pub memcg_max: u32,

@@ -16,7 +16,10 @@ pub const SLOTS: usize = 8;
 pub struct CpuState {
     /// Nonzero if the full path saw the running task arrive, and so must see it leave. Otherwise
     /// `run` and `slice` mean nothing.
-    pub is_observed: u64,
+    pub is_observed: u32,
+    /// Nonzero if `moved` has yet to be charged. It shares a word with `is_observed`, so that one
+    /// load tests both.
+    pub has_move: u32,
     /// The address of the running task.
     pub task: u64,
     /// The running task's process, so that moving a process interrupts only the CPUs that run it.
@@ -48,6 +51,7 @@ pub struct CpuState {
     /// When the cost of a reading was last measured, by the monotonic clock.
     pub calibrated_ns: u64,
     pub interrupt: InterruptState,
+    pub moved: MovedRun,
     /// Keeps the next CPU's state off this one's cache lines, however the array is aligned.
     pub padding: [u64; 16],
 }
@@ -66,6 +70,22 @@ pub struct Run {
     pub queued_rq_ns: u64,
     /// The CPU on which the task ran before, or [`UNKNOWN_CPU`](Self::UNKNOWN_CPU).
     pub former_cpu: u64,
+}
+
+/// Where a running task's CPU time divides, because it has changed cgroup once or more. It is
+/// written from the CPU of whoever moved the task.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct MovedRun {
+    /// The address of the task.
+    pub task: u64,
+    /// The task's `sum_exec_runtime` at the first move, and at the last. The time between the two
+    /// has been charged.
+    pub first_runtime_ns: u64,
+    pub last_runtime_ns: u64,
+    /// When the last move was, and where to.
+    pub last_mono_ns: u64,
+    pub cgroup: CgroupId,
 }
 
 /// A stretch of time for which one owner holds the CPU, and the sampling weight stays the same.
@@ -165,7 +185,7 @@ pub struct ProgramCost {
     /// Readings of a counter group, and their calibrated time.
     pub reads: u64,
     pub read_ns: u64,
-    /// An estimate of the work on stalls and closer looks, which is too brief to time.
+    /// An estimate of the work that is too brief to time, mostly on stalls and closer looks.
     pub untimed_ns: u64,
 }
 
@@ -183,6 +203,12 @@ impl Run {
 }
 
 impl CpuState {
+    /// The moves of the running task, if there have been any since it was last charged.
+    #[inline(always)]
+    pub fn pending_move(&self) -> Option<&MovedRun> {
+        if self.has_move != 0 && self.moved.task == self.task { Some(&self.moved) } else { None }
+    }
+
     /// A CPU that takes the short path whenever it can, so that the path can be timed.
     pub fn never_sampling() -> Self {
         let never = i64::MAX.cast_unsigned();

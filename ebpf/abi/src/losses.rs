@@ -10,7 +10,7 @@ pub struct Losses {
     pub notices: u64,
     /// Charges that went to `UNATTRIBUTED` because the cgroup had no row.
     pub rowless_charges: u64,
-    /// Switches of tasks with no storage, whose waits are therefore unknown.
+    /// Switches of tasks that are older than the agent and have no storage, whose waits are therefore unknown.
     pub untracked_switches: u64,
     /// Last switches of tasks whose storage was busy, so that their last wait is unknown.
     pub last_switches: u64,

@@ -89,6 +89,9 @@ pub struct SchedTotals {
     /// The part of `wait_ns` that cannot be placed in time, and so is in no
     /// [`BlamePair`](crate::BlamePair).
     pub unplaced_ns: u64,
+    /// The part of `wait_ns` that had been reported as an [`OngoingWait`](crate::OngoingWait),
+    /// under whichever cgroup the task was in then. It grows before `wait_ns` does.
+    pub early_wait_ns: u64,
     pub sampling: SamplingTotals,
     /// Finished waits, by the bucket of [`Config::wait_bounds_ns`](crate::Config::wait_bounds_ns)
     /// that each fell in. The histogram comes late so that the sums above lie beside the key, which

@@ -36,9 +36,9 @@ impl SumKey {
     pub const RECLAIM: u32 = 4;
     /// Processes that the OOM killer ended.
     pub const OOM_KILLS: u32 = 5;
-    /// The CPU time and the wait, since the last listing, of tasks that have exited. `words` is
-    /// their process's `comm`. `detail` is the process's id, or zero if the whole process has
-    /// exited.
+    /// The CPU time and the wait, since the last listing, of tasks that have exited or have left the
+    /// cgroup. `words` is their process's `comm`. `detail` is the process's id, or zero if the whole
+    /// process has exited.
     pub const EXITED: u32 = 6;
     /// The longest wait, which is a maximum and not a sum. It comes from a row's [`LongestWaits`].
     pub const LONGEST_WAIT: u32 = 7;

@@ -35,6 +35,8 @@ impl BlamePair {
 pub struct OngoingWait {
     pub cgroup: CgroupId,
     pub wait_ns: u64,
+    /// The part of `wait_ns` that no earlier sweep has reported.
+    pub new_ns: u64,
     pub throttled_ns: u64,
     /// Who held the task's CPU, at instants spread over the part of the wait that was not
     /// throttled.

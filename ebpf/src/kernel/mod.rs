@@ -14,11 +14,11 @@ mod task;
 
 use aya_ebpf::helpers::generated::bpf_ktime_get_ns;
 
-pub use self::cgroup::KernelCgroup;
+pub use self::cgroup::{CssSet, KernelCgroup};
 pub use self::iter::TaskIter;
 pub use self::object::{Object, copy};
 pub use self::run_queue::{CfsRq, Rq};
-pub use self::task::Task;
+pub use self::task::{Task, TaskAt};
 
 /// The time by the monotonic clock.
 #[inline(always)]

@@ -20,6 +20,7 @@ const TASK_NOLOAD: u32 = 0x400;
 const SCHED_FIFO: u32 = 1;
 const SCHED_RR: u32 = 2;
 const SCHED_DEADLINE: u32 = 6;
+const PF_EXITING: u32 = 0x4;
 const PF_KTHREAD: u32 = 0x20_0000;
 /// Marks a frozen task before Linux 6.1, which has a state for that instead. Since then only a
 /// kernel thread can have this bit.
@@ -81,6 +82,16 @@ impl Task {
     }
 
     #[inline(always)]
+    pub fn is_exiting(self) -> bool {
+        self.0.field::<u32>(offset!(task_flags)) & PF_EXITING != 0
+    }
+
+    #[inline(always)]
+    pub fn is_only_thread(self) -> bool {
+        self.0.follow(offset!(task_signal)).field::<u32>(offset!(signal_nr_threads)) == 1
+    }
+
+    #[inline(always)]
     pub fn is_dead_or_uninterruptible(self) -> bool {
         self.state() & (TASK_DEAD | TASK_UNINTERRUPTIBLE) != 0
     }
@@ -133,7 +144,6 @@ impl Task {
     /// Its memory cgroup's hard limit and peak usage, in pages.
     #[inline(always)]
     pub fn memory_limit_and_peak(self) -> [u64; 2] {
-        let read = |address, offset| copy::<u64>(address, load::<u32>(offset).into());
         if load(&OFFSETS.memcg_max) == 0 {
             return [0; 2];
         }
@@ -196,16 +206,6 @@ impl Task {
     #[inline(always)]
     pub fn owner(self) -> CgroupId {
         if self.is_idle() { CgroupId::IDLE } else { self.css_set().owner() }
-    }
-
-    /// The cgroup of a task that is known only by its address, and may have exited.
-    #[inline(always)]
-    pub fn owner_at(address: u64) -> CgroupId {
-        let follow = |address, offset| copy::<u64>(address, load::<u32>(offset).into());
-        let ours = follow(follow(address, &OFFSETS.task_cgroups), &OFFSETS.css_set_ours);
-        let is_v1 = load(&CONFIG.hierarchy_id) != 0;
-        let cgroup = if is_v1 { follow(ours, &OFFSETS.css_cgroup) } else { ours };
-        CgroupId(follow(follow(cgroup, &OFFSETS.cgroup_kn), &OFFSETS.kernfs_node_id))
     }
 
     #[inline(always)]
@@ -295,4 +295,45 @@ impl Task {
             None
         }
     }
+}
+
+/// A task that is known only by its address. It may have been freed, and then the answers are
+/// meaningless but harmless.
+#[derive(Clone, Copy)]
+pub struct TaskAt(pub u64);
+
+impl TaskAt {
+    #[inline(always)]
+    pub fn pid(self) -> u32 {
+        read(self.0, &OFFSETS.task_pid)
+    }
+
+    #[inline(always)]
+    pub fn is_dead(self) -> bool {
+        read::<u32>(self.0, &OFFSETS.task_state) == TASK_DEAD
+    }
+
+    #[inline(always)]
+    pub fn runtime_ns(self) -> u64 {
+        read(self.0, &OFFSETS.task_sum_exec_runtime)
+    }
+
+    #[inline(always)]
+    pub fn process_name(self) -> [u64; 2] {
+        read(read(self.0, &OFFSETS.task_group_leader), &OFFSETS.task_comm)
+    }
+
+    #[inline(always)]
+    pub fn owner(self) -> CgroupId {
+        let ours = read(read(self.0, &OFFSETS.task_cgroups), &OFFSETS.css_set_ours);
+        let is_v1 = load(&CONFIG.hierarchy_id) != 0;
+        let cgroup = if is_v1 { read(ours, &OFFSETS.css_cgroup) } else { ours };
+        CgroupId(read(read(cgroup, &OFFSETS.cgroup_kn), &OFFSETS.kernfs_node_id))
+    }
+}
+
+/// Reads a field of the structure at `address`.
+#[inline(always)]
+fn read<T: Copy + Default>(address: u64, offset: &'static u32) -> T {
+    copy(address, load(offset).into())
 }

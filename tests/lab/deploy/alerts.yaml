@@ -53,6 +53,7 @@ tests:
       - {series: 'cgmeter_agent_cpu_time_seconds_total{host_name="well"}', values: 0+1x50}
       - {series: 'cgmeter_agent_drops_total{host_name="well"}', values: 0 9x49}
       - {series: 'cgmeter_agent_drops_total{host_name="well", cgmeter_drop_reason="missed_exit"}', values: 0+1x50}
+      - {series: 'cgmeter_agent_drops_total{host_name="well", cgmeter_drop_reason="no_row"}', values: 0+1x50}
       - {series: 'cgmeter_agent_event_up{host_name="well"}', values: 0x50}
       - {series: 'cgmeter_agent_cpu_time_seconds_total{host_name="ill"}', values: 0+1x30}
       - {series: 'cgmeter_agent_drops_total{host_name="ill"}', values: 0+1x50}

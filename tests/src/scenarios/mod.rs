@@ -14,6 +14,7 @@ mod interrupts;
 mod kernels;
 mod limits;
 mod memory;
+mod moves;
 mod profile;
 mod recording;
 mod rivals;
@@ -55,6 +56,11 @@ fn all() -> Vec<Scenario> {
         Scenario::of(accuracy::never_switching_task),
         Scenario::of(accuracy::moved_task),
         Scenario::of(accuracy::exiting_tasks),
+        Scenario::of(moves::moved_while_starved),
+        Scenario::of(moves::moved_again_and_again),
+        Scenario::of(moves::moved_on_a_quiet_cpu),
+        Scenario::of(moves::reaped_before_the_start),
+        Scenario::of(moves::outside_the_pid_namespace),
         Scenario::of(blame::blame_follows_cpu_time),
         Scenario::of(blame::quota_alone),
         Scenario::of(blame::quota_beside_a_neighbour),
@@ -75,6 +81,7 @@ fn all() -> Vec<Scenario> {
         Scenario::of(storms::long_waits_in_a_storm),
         Scenario::of(storms::moves_in_a_storm),
         Scenario::of(storms::brief_runs),
+        Scenario::of(storms::colliding_pids),
         Scenario::of(profile::known_usage),
         Scenario::of(profile::known_usage_on_v1),
         Scenario::of(profile::stacked_disks),

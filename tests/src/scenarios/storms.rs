@@ -1,5 +1,6 @@
 //! What stays exact, and what stays right, while nearly every switch takes the short path.
 
+use std::process::Command;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -8,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::agent::{Agent, Rows, cgmeter};
 use crate::cgroup::Cgroup;
-use crate::load::{Process, pin};
+use crate::load::{Process, pin, schedstat_wait_s};
 use crate::receiver::{Protocol, Receiver};
 use crate::{close, close_or_above, close_or_off, host, wait_for, wait_until};
 
@@ -24,10 +25,27 @@ struct Storm {
 
 impl Storm {
     fn start() -> Result<Self> {
+        Self::start_by(Process::load)
+    }
+
+    /// The peer's PID is `step` above the other's. That takes a guest.
+    fn start_with_pids_apart(step: u32) -> Result<Self> {
+        host::reconfigure("/proc/sys/kernel/pid_max", "4194304")?;
+        let storm = Self::start_by(|cgroup, args| {
+            let skip_pids = format!("echo $(($$ + {step} - 1)) > /proc/sys/kernel/ns_last_pid");
+            let mut shell = Command::new("sh");
+            shell.args(["-c", &format!("{skip_pids}; exec load {args}")]);
+            Process::spawn_in(cgroup, shell)
+        })?;
+        ensure!(storm.peer_pid.cast_unsigned() == storm.load.pid() + step, "the PID was taken");
+        Ok(storm)
+    }
+
+    fn start_by(spawn: impl FnOnce(&Cgroup, &str) -> Result<Process>) -> Result<Self> {
         let cgroups = [Cgroup::fresh()?, Cgroup::fresh()?];
         let cpu = host::last_cpu()?;
         let args = format!("ping-pong {} 2000000000 --cpu {cpu}", cgroups[1].dir.display());
-        let load = Process::load(&cgroups[0], &args)?;
+        let load = spawn(&cgroups[0], &args)?;
         let procs =
             || Ok(fs::read_to_string(cgroups[1].dir.join("cgroup.procs"))?.trim().parse().ok());
         let peer_pid = wait_for("the peer", procs)?;
@@ -83,6 +101,28 @@ pub fn totals_in_a_storm() -> Result<()> {
     println!("{:.1}% of the waits were measured", 100.0 * coverage);
     ensure!(coverage < 0.25, "the storm did not reach the budget");
     super::hosts::check_one_thread(&peer)
+}
+
+/// Two PIDs that differ only in a high bit want the same entry in the short path's cache.
+pub fn colliding_pids() -> Result<()> {
+    let receiver = Receiver::start(Protocol::Http)?;
+    let flags = format!("run -e cs --interval 1h {TIGHT} {}", receiver.flags());
+    let agent = Agent::start(&mut cgmeter(&flags))?;
+    let storm = Storm::start_with_pids_apart(1 << 21)?;
+    storm.cgroups[1].wait_for_cpu(1.0)?;
+    storm.freeze()?;
+    agent.stop()?;
+
+    let store = &receiver.state().store;
+    let full = store.health("switches{full}").context("no count of switches")?;
+    let short = store.health("switches{short}").context("no count of switches")?;
+    println!("{full} switches took the full path, {short} the short");
+    // The guest's other tasks, and the waits that an emulator makes long, take the full path.
+    ensure!(full < short / 4.0, "the storm escaped the budget");
+    let peer = &storm.cgroups[1];
+    close("cpu_s", store.total(&peer.path, "cgmeter.cpu.time"), peer.cpu_s()?, 0.001)?;
+    let wait_s = schedstat_wait_s(&storm.of_peer("schedstat")?)?;
+    close("wait_s", store.total(&peer.path, "cgmeter.sched.wait.time"), wait_s, 0.001)
 }
 
 /// Two agents watch one storm, so that neither's cost counts against the other.

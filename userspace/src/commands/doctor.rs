@@ -1,7 +1,6 @@
 //! `cgmeter doctor`: tries everything that the agent would, and reports what works.
 
 use std::fmt::Write;
-use std::fs;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -26,9 +25,6 @@ const SHORT_SLEEPS: u32 = 1000;
 
 /// How long to watch the host's rate of context switches.
 const OBSERVATION: Duration = Duration::from_millis(250);
-
-/// The inode number that the kernel reserves for the first PID namespace.
-const HOST_PID_NAMESPACE: &str = "pid:[4026531836]";
 
 #[derive(Serialize)]
 struct Finding {
@@ -255,9 +251,7 @@ impl Findings {
     }
 
     fn pid_namespace(&mut self) {
-        if fs::read_link("/proc/self/ns/pid")
-            .is_ok_and(|link| link.as_os_str() != HOST_PID_NAMESPACE)
-        {
+        if host::is_in_pid_namespace() {
             let detail = "not the host's, so the waits of older tasks outside it are missing; run \
                           with `--pid=host` or `hostPID: true`";
             self.add("pid namespace", Severity::Warn, detail);

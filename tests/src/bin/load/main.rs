@@ -63,6 +63,9 @@ enum Work {
     Waves { waves: u32, threads: u32, burn_us: u64 },
     /// One cgroup after another below PARENT, each with a process that burns and exits
     Churn { parent: PathBuf, cgroups: u32, burn_us: u64 },
+    /// Reap a child in the cgroup PEER, whose priority is one less, before its last switch. Then
+    /// print a line, and keep the CPU from it until killed
+    ReapAndSpin { peer: PathBuf },
     /// Take this much memory, print a line, and hold it until killed
     Hoard { mib: usize },
     /// Like `hoard`, but with memory that the kernel can take back, as it can a page cache
@@ -152,6 +155,12 @@ fn main() -> Result<()> {
             println!("{}", run_waves(waves, threads, burn_us)?)
         }
         Work::Churn { parent, cgroups, burn_us } => churn(&parent, cgroups, burn_us)?,
+        Work::ReapAndSpin { peer } => {
+            let priority = fifo.context("it needs --fifo")?;
+            reap(fork_into(&peer, || set_fifo(priority - 1).expect("a priority may fall"))?)?;
+            println!("ready");
+            spin(1000, 0)
+        }
         Work::Hoard { mib } => {
             let hoard: Vec<_> = (0..mib).map(|_| vec![1_u8; 1 << 20]).collect();
             report_and_park(std::hint::black_box(&hoard).len())

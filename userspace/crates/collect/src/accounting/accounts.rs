@@ -33,8 +33,6 @@ pub struct Accounts {
     trim_at: usize,
     /// The usage of cgroups that are too young to tell whether they will last.
     held: HashMap<CgroupId, Unreported>,
-    /// Wait that was reported while in progress, and that the kernel has yet to charge.
-    reported_early_ns: HashMap<CgroupId, u64>,
     /// Everything but idle in this interval, excluded cgroups too.
     busy: Usage,
     overflow_charges: u64,
@@ -59,19 +57,13 @@ impl Accounts {
             places: Places::new(policy.max_workloads),
             trim_at: policy.max_workloads,
             held: HashMap::default(),
-            reported_early_ns: HashMap::default(),
             busy: Usage::default(),
             overflow_charges: 0,
         }
     }
 
     /// Takes in what the kernel has charged to a cgroup.
-    pub fn charge(&mut self, tree: &Tree, id: CgroupId, mut usage: Usage, now_ns: u64) {
-        if let Some(early_ns) = self.reported_early_ns.get_mut(&id) {
-            let repeated_ns = usage.wait_ns().min(*early_ns);
-            *early_ns -= repeated_ns;
-            shorten_wait(&mut usage, repeated_ns);
-        }
+    pub fn charge(&mut self, tree: &Tree, id: CgroupId, usage: Usage, now_ns: u64) {
         if id == CgroupId::IDLE {
             return self.add_to(Key::Idle, Unreported::new(usage, Samples::default()));
         }
@@ -101,7 +93,7 @@ impl Accounts {
     }
 
     /// Takes in the wait of a cgroup's tasks that are still waiting, which a starved workload
-    /// would otherwise never report. `charge` takes it off again later.
+    /// would otherwise never report. The kernel's charges leave out what was reported this way.
     pub fn charge_waiting(
         &mut self,
         tree: &Tree,
@@ -109,18 +101,11 @@ impl Accounts {
         tasks: &[OngoingWait],
         now_ns: u64,
     ) {
-        if tree.get(id).is_none() {
-            return;
-        }
-        let waiting_ns: u64 = tasks.iter().map(|task| task.wait_ns).sum();
-        let early_ns = self.reported_early_ns.entry(id).or_default();
-        let wait_ns = waiting_ns.saturating_sub(*early_ns);
-        *early_ns += wait_ns;
-
-        let new_part = |ns| rescale(ns, wait_ns, waiting_ns);
-        let throttled_ns = new_part(tasks.iter().map(|task| task.throttled_ns).sum());
+        let new_part = |task: &OngoingWait, ns| rescale(ns, task.new_ns, task.wait_ns);
+        let wait_ns = tasks.iter().map(|task| task.new_ns).sum();
+        let throttled_ns = tasks.iter().map(|task| new_part(task, task.throttled_ns)).sum();
         let samples = tasks.iter().flat_map(|task| {
-            let each_ns = new_part(task.wait_ns - task.throttled_ns) / WAIT_SAMPLES as u64;
+            let each_ns = new_part(task, task.wait_ns - task.throttled_ns) / WAIT_SAMPLES as u64;
             task.holders.map(|holder| (self.holder(tree, id, holder, now_ns), each_ns))
         });
         let usage = [(Field::WaitNs, wait_ns), (Field::BlameThrottledNs, throttled_ns)];
@@ -135,14 +120,8 @@ impl Accounts {
         self.charge(tree, id, Usage::from_iter([(Field::KernelStallNs, 0)]), now_ns);
     }
 
-    /// Starts from a wait in progress without reporting it.
-    pub fn discount_waiting(&mut self, id: CgroupId, tasks: &[OngoingWait]) {
-        self.reported_early_ns.insert(id, tasks.iter().map(|task| task.wait_ns).sum());
-    }
-
     /// Passes on what is held for a removed cgroup. It must come before the tree forgets that cgroup.
     pub fn retire(&mut self, tree: &Tree, id: CgroupId, now_ns: u64) {
-        self.reported_early_ns.remove(&id);
         if let Some(held) = self.held.remove(&id) {
             self.assign(tree, id, held, now_ns);
         }
@@ -304,13 +283,5 @@ impl Accounts {
     fn add_to_overflow(&mut self, more: Unreported) {
         self.overflow_charges += u64::from(more.is_active());
         self.add_to(Key::Overflow, more);
-    }
-}
-
-/// Takes `less_ns` off the wait, and off its parts in proportion.
-fn shorten_wait(usage: &mut Usage, less_ns: u64) {
-    let wait_ns = usage.wait_ns();
-    for field in [Field::WaitNs, Field::BlameThrottledNs, Field::BlameUnknownNs] {
-        usage.set(field, usage.get(field).map(|ns| rescale(ns, wait_ns - less_ns, wait_ns)));
     }
 }

@@ -94,7 +94,7 @@ impl Tasks {
             Process {
                 pid: if tgid == 0 { None } else { Some(tgid) },
                 comm: name_of(comm),
-                // A task that has been moved brings along what it did since the last listing.
+                // The tasks are listed a moment after the rows are read.
                 cpu_ns: round_estimate(cpu_ns).min(usage.cpu_ns()),
                 wait_ns: round_estimate(wait_ns).min(usage.wait_ns()),
                 real_time_ns: round_estimate(real_time_ns).min(usage.cpu_ns()),

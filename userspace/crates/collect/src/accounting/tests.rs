@@ -2,8 +2,6 @@
 
 mod places;
 
-use std::mem::take;
-
 use cgmeter_abi::{CgroupId, OngoingWait};
 use cgmeter_model::{Field, Key, Row, Span, Usage};
 use proptest::prelude::*;
@@ -178,26 +176,29 @@ fn a_wait_is_blamed_on_its_own_workload_a_neighbour_or_nobody() {
 }
 
 #[test]
-fn a_wait_in_progress_has_its_causes_and_is_not_charged_twice() {
+fn a_wait_in_progress_has_its_causes_and_only_its_new_part_goes_to_a_new_cgroup() {
     let mut host = FakeHost::new(10, 0);
-    host.make(2, 1, "batch");
-    let waiting = |wait_ns, throttled_ns| OngoingWait {
-        wait_ns,
-        throttled_ns,
-        holders: [CgroupId(2); cgmeter_abi::WAIT_SAMPLES],
-        ..bytemuck::Zeroable::zeroed()
-    };
-    let parts = |row: &Row| {
+    for (id, name) in [(2, "batch"), (3, "first"), (4, "second")] {
+        host.make(id, 1, name);
+    }
+    let mut wait_in = |id, wait_ns, new_ns| {
+        let task = OngoingWait {
+            cgroup: CgroupId(id),
+            wait_ns,
+            new_ns,
+            throttled_ns: wait_ns / 4,
+            holders: [CgroupId(2); cgmeter_abi::WAIT_SAMPLES],
+        };
+        host.charge(2, 1, 0);
+        host.accounts.charge_waiting(&host.tree, task.cgroup, &[task], 0);
+        let row = &host.close()[1];
         let named_ns = row.culprits.iter().map(|culprit| culprit.wait_ns).sum();
         [row.usage.wait_ns(), row.usage.or_zero(Field::BlameThrottledNs), named_ns]
     };
-    host.accounts.discount_waiting(CgroupId(1), &[waiting(1000, 0)]);
-    host.charge(2, 1, 0);
-    host.accounts.charge_waiting(&host.tree, CgroupId(1), &[waiting(4000, 1000)], 0);
-    assert_eq!(parts(&host.close()[0]), [3000, 750, 2250]);
-    let finished = [(Field::WaitNs, 8000), (Field::BlameThrottledNs, 2000)];
-    host.accounts.charge(&host.tree, CgroupId(1), Usage::from_iter(finished), 0);
-    assert_eq!(parts(&host.close()[0]), [4000, 1000, 0]);
+    assert_eq!(wait_in(3, 4000, 3000), [3000, 750, 2250]);
+    assert_eq!(wait_in(4, 5000, 1000), [1000, 250, 750]);
+    // Another task's wait in the first cgroup owes nothing to the one that has left.
+    assert_eq!(wait_in(3, 2000, 2000), [2000, 500, 1500]);
 }
 
 #[test]
@@ -209,6 +210,7 @@ fn each_task_in_a_wait_counts_by_its_time_that_was_not_throttled() {
     }
     let waiting = |holder, wait_ns, throttled_ns| OngoingWait {
         wait_ns,
+        new_ns: wait_ns,
         throttled_ns,
         holders: [CgroupId(holder); cgmeter_abi::WAIT_SAMPLES],
         ..bytemuck::Zeroable::zeroed()
@@ -260,30 +262,6 @@ fn what_is_busy_takes_in_excluded_cgroups_and_leaves_out_idle() {
 
 proptest! {
     #![proptest_config(cgmeter_testing::seeded())]
-
-    /// Each step lets a task wait some more, and may end its wait. A sweep may miss it.
-    #[test]
-    fn a_wait_is_reported_as_it_passes_and_only_once(
-        steps in prop::collection::vec((0..1_000_u64, any::<bool>(), any::<bool>()), 1..50),
-    ) {
-        let mut host = FakeHost::new(10, 0);
-        let mut passed_ns = 0;
-        let mut waiting_ns = 0;
-        let mut reported_ns = 0;
-        for (more_ns, ends, seen) in steps {
-            passed_ns += more_ns;
-            waiting_ns += more_ns;
-            if ends {
-                host.charge(1, 0, take(&mut waiting_ns));
-            } else if seen {
-                let task = OngoingWait { wait_ns: waiting_ns, ..bytemuck::Zeroable::zeroed() };
-                host.accounts.charge_waiting(&host.tree, CgroupId(1), &[task], 0);
-            }
-            reported_ns += host.close().iter().map(|row| row.usage.wait_ns()).sum::<u64>();
-            prop_assert!(reported_ns <= passed_ns);
-            prop_assert!(reported_ns == passed_ns || !(ends || seen));
-        }
-    }
 
     #[test]
     fn totals_are_conserved_under_any_churn(

@@ -141,9 +141,6 @@ impl Collector {
         probe.samples();
         probe.sums();
         observers.interrupts.take_baseline(host::cpu_times());
-        for (id, tasks) in baseline.waiting {
-            workloads.accounts.discount_waiting(id, &tasks);
-        }
         observers.host.take_baseline(host::totals());
         workloads.take_source_baselines(baseline.mono_ns);
         self.timeline.begin(baseline.mono_ns);
@@ -450,9 +447,9 @@ impl Collector {
         let drops = observers.drops.list(&DropContext {
             overflow_charges: workloads.accounts.overflow_charges(),
             lost_progress_samples: probe.progress.as_ref().map_or(0, |sampler| sampler.lost),
-            has_map_filled: probe.has_filled(),
+            was_map_full: probe.take_was_full(),
             has_denied_cgroup: workloads.denied.is_some(),
-            has_fork_hook: probe.abilities.no_fork_hook.is_none(),
+            is_in_pid_namespace: host::is_in_pid_namespace(),
         });
         let mut notes = Vec::from_iter(notes::frozen_note(&selection.events, frozen));
         notes.extend(drops.iter().filter_map(|drops| drops.note()).map(str::to_owned));

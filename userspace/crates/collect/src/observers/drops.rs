@@ -2,10 +2,18 @@
 
 use cgmeter_abi::Losses;
 
+const REASONS: usize = 10;
+
 #[derive(Default)]
 pub struct DropWatch {
     /// The kernel's counts since the start, when they could last be read.
     losses: Losses,
+    /// How many of the charges to cgroups with no row were for lack of room or of permission, and
+    /// how many were not.
+    map_full: u64,
+    no_row: u64,
+    /// The count of each reason at the end of the last interval.
+    listed: [u64; REASONS],
 }
 
 /// The counts that user space keeps, and the facts that decide which advice fits.
@@ -13,11 +21,11 @@ pub struct DropWatch {
 pub struct DropContext {
     pub overflow_charges: u64,
     pub lost_progress_samples: u64,
-    /// Whether the kernel's map of cgroups has ever been full.
-    pub has_map_filled: bool,
+    /// Whether the kernel's map of cgroups was full in this interval.
+    pub was_map_full: bool,
     /// Whether there is a cgroup whose children we may not list.
     pub has_denied_cgroup: bool,
-    pub has_fork_hook: bool,
+    pub is_in_pid_namespace: bool,
 }
 
 /// The drops for one reason, since the start.
@@ -29,9 +37,9 @@ pub struct Drops {
 }
 
 impl Drops {
-    /// What to tell the user, if there were any such drops and they matter.
+    /// What to tell the user, if there were such drops in this interval and they matter.
     pub fn note(&self) -> Option<&'static str> {
-        if self.count == 0 { None } else { self.warning }
+        self.warning
     }
 }
 
@@ -43,29 +51,35 @@ impl DropWatch {
         has_lost_notices
     }
 
-    pub fn list(&self, context: &DropContext) -> [Drops; 9] {
-        let rowless_warning = if context.has_map_filled {
-            Some(
-                "some cgroups have no room in the kernel's map, and are reported as \
-                 `unattributed`; raise --max-cgroups",
-            )
-        } else if context.has_denied_cgroup {
-            // The note about that cgroup says why.
-            None
+    /// Ends an interval.
+    pub fn list(&mut self, context: &DropContext) -> [Drops; REASONS] {
+        let rowless_charges = self.losses.rowless_charges - self.map_full - self.no_row;
+        if context.was_map_full || context.has_denied_cgroup {
+            self.map_full += rowless_charges;
         } else {
-            Some(
-                "some work was done in cgroups that had no row in the kernel's map yet, or any \
-                 more, and is reported as `unattributed`",
-            )
-        };
-        let untracked_warning = if context.has_fork_hook {
-            Some(
-                "the waits and switches of some tasks are missing: memory was short, or they \
-                 are older than cgmeter and outside its PID namespace (run it in the host's)",
-            )
+            self.no_row += rowless_charges;
+        }
+        let mut all = self.since_the_start(context);
+        for (drops, listed) in all.iter_mut().zip(&mut self.listed) {
+            if std::mem::replace(listed, drops.count) == drops.count {
+                drops.warning = None;
+            }
+        }
+        all
+    }
+
+    fn since_the_start(&self, context: &DropContext) -> [Drops; REASONS] {
+        // Otherwise there is a cgroup that we may not list, and the note about that says why.
+        let map_full_warning = context.was_map_full.then_some(
+            "some cgroups have no room in the kernel's map, and are reported as `unattributed`; \
+             raise --max-cgroups",
+        );
+        let untracked_warning = if context.is_in_pid_namespace {
+            "the waits and switches of some tasks are missing, as they are older than cgmeter and \
+             outside its PID namespace; run it in the host's"
         } else {
-            // The note about the missing hook says why.
-            None
+            "the waits and switches of some tasks are missing, as the kernel could not allocate \
+             their BPF storage"
         };
         [
             Drops {
@@ -75,10 +89,14 @@ impl DropWatch {
                     "some workloads are reported together as `overflow`; raise --max-workloads",
                 ),
             },
+            Drops { reason: "map_full", count: self.map_full, warning: map_full_warning },
             Drops {
-                reason: "map_full",
-                count: self.losses.rowless_charges,
-                warning: rowless_warning,
+                reason: "no_row",
+                count: self.no_row,
+                warning: Some(
+                    "some work was done in cgroups that had no row in the kernel's map yet, or any \
+                     more, and is reported as `unattributed`",
+                ),
             },
             Drops {
                 reason: "ring_full",
@@ -91,7 +109,7 @@ impl DropWatch {
             Drops {
                 reason: "untracked_task",
                 count: self.losses.untracked_switches,
-                warning: untracked_warning,
+                warning: Some(untracked_warning),
             },
             Drops {
                 reason: "blame_full",
@@ -135,16 +153,46 @@ mod tests {
     }
 
     #[test]
-    fn the_advice_for_cgroups_without_rows_follows_the_cause() {
+    fn only_an_interval_with_drops_has_their_note() {
         let mut watch = DropWatch::default();
-        watch.update(Losses { rowless_charges: 1, ..Losses::default() });
-        let note = |has_map_filled, has_denied_cgroup| {
-            let context =
-                DropContext { has_map_filled, has_denied_cgroup, ..DropContext::default() };
-            watch.list(&context).iter().find_map(Drops::note)
+        let has_note = [0, 2, 2, 3].map(|stalls| {
+            watch.update(Losses { stalls, ..Losses::default() });
+            watch.list(&DropContext::default()).iter().any(|drops| drops.note().is_some())
+        });
+        assert_eq!(has_note, [false, true, false, true]);
+    }
+
+    #[test]
+    fn the_reason_and_the_advice_for_cgroups_without_rows_follow_the_intervals_cause() {
+        let mut watch = DropWatch::default();
+        let mut interval = |rowless_charges, was_map_full, has_denied_cgroup| {
+            watch.update(Losses { rowless_charges, ..Losses::default() });
+            let all = watch.list(&DropContext {
+                was_map_full,
+                has_denied_cgroup,
+                ..DropContext::default()
+            });
+            let count = |reason| all.iter().find(|drops| drops.reason == reason).unwrap().count;
+            (count("map_full"), count("no_row"), all.iter().find_map(Drops::note))
         };
-        assert!(note(true, true).unwrap().contains("--max-cgroups"));
-        assert!(note(false, false).unwrap().contains("had no row"));
-        assert_eq!(note(false, true), None);
+        assert!(
+            matches!(interval(5, true, true), (5, 0, Some(note)) if note.contains("--max-cgroups"))
+        );
+        assert!(
+            matches!(interval(6, false, false), (5, 1, Some(note)) if note.contains("had no row"))
+        );
+        assert_eq!(interval(8, false, true), (7, 1, None));
+    }
+
+    #[test]
+    fn the_pid_namespace_is_named_only_if_we_are_in_one() {
+        for is_in_pid_namespace in [false, true] {
+            let mut watch = DropWatch::default();
+            watch.update(Losses { untracked_switches: 1, ..Losses::default() });
+            let all = watch.list(&DropContext { is_in_pid_namespace, ..DropContext::default() });
+            let note = all.iter().find_map(Drops::note).unwrap();
+            assert_eq!(note.contains("PID namespace"), is_in_pid_namespace);
+            assert_eq!(note.contains("allocate"), !is_in_pid_namespace);
+        }
     }
 }

@@ -166,8 +166,8 @@ fn isolated_cpus_note(isolated: &[u32], quiet: &[u32]) -> Option<String> {
 
 fn no_fork_hook_note(why: &str) -> String {
     format!(
-        "a task that starts and ends between two readings has no waits or switches: this \
-         real-time kernel takes no fentry program ({why})"
+        "the waits of a task that starts and ends between two readings are averaged, and have no \
+         blame of their own: this real-time kernel takes no fentry program ({why})"
     )
 }
 

@@ -15,6 +15,8 @@ type SamplingWords = [u64; size_of::<SamplingTotals>() / size_of::<u64>()];
 pub struct RowDelta {
     usage: Usage,
     sampling: SamplingTotals,
+    /// The part of the wait that had been reported while it was in progress.
+    early_wait_ns: u64,
 }
 
 impl RowDelta {
@@ -40,6 +42,7 @@ impl RowDelta {
         };
         usage.events = events_before.iter().zip(events_after).map(event).collect();
         self.usage.absorb(usage);
+        self.early_wait_ns += sched_after.early_wait_ns.wrapping_sub(sched_before.early_wait_ns);
 
         let words = |totals: &SchedTotals| bytemuck::cast::<_, SamplingWords>(totals.sampling);
         let sums = bytemuck::cast_mut::<_, SamplingWords>(&mut self.sampling);
@@ -49,9 +52,20 @@ impl RowDelta {
         }
     }
 
-    /// Fits the samples to the exact totals. `bounds_ns` are those of the buckets.
+    /// A reading can catch the early part of a wait in the row, and not yet the wait. This takes
+    /// out such a part, for the next reading.
+    pub fn take_premature(&mut self) -> Option<Self> {
+        let early_wait_ns = self.early_wait_ns.saturating_sub(self.usage.wait_ns());
+        self.early_wait_ns -= early_wait_ns;
+        (early_wait_ns != 0).then(|| Self { early_wait_ns, ..Self::default() })
+    }
+
+    /// Fits the samples to the exact totals, and leaves out what was reported early. `bounds_ns` are those of the buckets.
     pub fn into_usage(self, bounds_ns: &[u64]) -> Usage {
-        let Self { mut usage, sampling } = self;
+        let Self { mut usage, sampling, early_wait_ns } = self;
+        if early_wait_ns != 0 {
+            shorten_wait(&mut usage, early_wait_ns);
+        }
         let skipped_held_ns = match sampling.imputed_cpu_ns {
             0 => sampling.skipped_cpu_ns,
             imputed_ns => rescale(sampling.skipped_cpu_ns, sampling.imputed_held_ns, imputed_ns),
@@ -85,6 +99,15 @@ pub fn sums_between(id: CgroupId, before: &[u64], after: &[u64]) -> Vec<Sum> {
         }
     }
     sums
+}
+
+/// Takes `less_ns` off the wait, and off its parts in proportion.
+fn shorten_wait(usage: &mut Usage, less_ns: u64) {
+    let wait_ns = usage.wait_ns();
+    let rest_ns = wait_ns.saturating_sub(less_ns);
+    for field in [Field::WaitNs, Field::BlameThrottledNs, Field::BlameUnknownNs] {
+        usage.set(field, usage.get(field).map(|ns| rescale(ns, rest_ns, wait_ns)));
+    }
 }
 
 /// Events are counted from switch to switch, for `held_ns` in all, but the kernel starts a task's
@@ -182,6 +205,33 @@ mod tests {
         assert_eq!(waits_after([30, 0, 10, 7], sampling), [75, 0, 25, 7]);
         let sampling = SamplingTotals { skipped_waits: 0, ..sampling };
         assert_eq!(waits_after([30, 0, 10, 0], sampling), [3, 0, 1]);
+    }
+
+    #[test]
+    fn what_was_reported_early_comes_off_the_wait_and_its_causes_but_not_the_histograms_sum() {
+        let mut row = KernelRow::zeroed();
+        row.sched.wait_ns = 8000;
+        row.sched.throttled_ns = 2000;
+        row.sched.early_wait_ns = 6000;
+        let usage = between(&KernelRow::zeroed(), &row);
+        let fields = [Field::WaitNs, Field::BlameThrottledNs, Field::FinishedWaitNs];
+        assert_eq!(fields.map(|field| usage.or_zero(field)), [2000, 500, 8000]);
+    }
+
+    #[test]
+    fn an_early_part_that_is_read_before_its_wait_is_kept_for_it() {
+        let mut halfway = KernelRow::zeroed();
+        halfway.sched.wait_ns = 100;
+        halfway.sched.early_wait_ns = 6000;
+        let mut after = halfway;
+        after.sched.wait_ns += 8000;
+
+        let mut first = RowDelta::default();
+        first.add(words(&KernelRow::zeroed()), words(&halfway));
+        let mut second = first.take_premature().unwrap();
+        second.add(words(&halfway), words(&after));
+        let waits_ns = [first, second].map(|delta| delta.into_usage(&BOUNDS_NS).wait_ns());
+        assert_eq!(waits_ns, [0, 2100]);
     }
 
     #[test]

@@ -29,6 +29,13 @@ pub fn mention_age(err: anyhow::Error) -> anyhow::Error {
     }
 }
 
+/// Whether we are in a PID namespace other than the host's. An iterator finds no task outside it.
+pub fn is_in_pid_namespace() -> bool {
+    /// The inode number that the kernel reserves for the first PID namespace.
+    const HOSTS: &str = "pid:[4026531836]";
+    fs::read_link("/proc/self/ns/pid").is_ok_and(|link| link.as_os_str() != HOSTS)
+}
+
 pub fn check_privileges() -> Result<()> {
     let needed = [(CapabilitySet::BPF, "CAP_BPF"), (CapabilitySet::PERFMON, "CAP_PERFMON")];
     let mut missing = Vec::new();

@@ -101,6 +101,8 @@ impl Layout {
             signal_oom_mm: word("signal_struct", "oom_mm")?,
             signal_group_exit_code: int("signal_struct", "group_exit_code")?,
             signal_flags: int("signal_struct", "flags")?,
+            signal_nr_threads: int("signal_struct", "nr_threads")?,
+            padding: 0,
             css_set_memory,
             memcg_max,
             memcg_watermark,

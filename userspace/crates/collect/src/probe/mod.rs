@@ -118,9 +118,9 @@ impl Probe {
         self.rows.cgroups()
     }
 
-    /// Whether a cgroup has ever been left without a row because of `max_cgroups`.
-    pub fn has_filled(&self) -> bool {
-        self.rows.has_filled
+    /// Whether a cgroup has been without a row because of `max_cgroups`, since the last call.
+    pub fn take_was_full(&mut self) -> bool {
+        self.rows.take_was_full()
     }
 
     /// Retries what has failed, and follows changes in the host. It interrupts no CPU unless

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cgmeter_abi::stalls::ActiveTask;
-use cgmeter_abi::{CgroupId, Losses, OngoingWait};
+use cgmeter_abi::{CgroupId, CpuState, Losses, OngoingWait};
 use cgmeter_model::Usage;
 
 use super::interrupts::Reason;
 use super::pairs::Samples;
+use super::quiet::{self, Uncharged};
 use super::sums::Sum;
-use super::{Probe, mono_ns, quiet};
+use super::{Probe, mono_ns};
 
 /// What happened since the previous reading.
 pub struct Reading {
@@ -33,7 +34,12 @@ impl Probe {
             self.settle();
         }
         let mut delta = self.rows.retire(id);
-        self.unflushed.retire(id, &mut delta);
+        if !self.cpus.quiet.is_empty() {
+            let states = self.cpus.states();
+            let states = self.or_keep_error(states);
+            let uncharged = self.uncharged_on_quiet_cpus(&states, mono_ns());
+            self.unflushed.retire(id, &mut delta, &uncharged);
+        }
         self.fill_in_aliases(&mut delta);
         delta
     }
@@ -53,11 +59,11 @@ impl Probe {
         let mut deltas = self.rows.read()?;
         let states = self.cpus.states();
         let states = self.or_keep_error(states);
-        let quiet_states = self.cpus.quiet.iter().filter_map(|&cpu| states.get(cpu as usize));
-        let running = quiet_states
-            .flat_map(|state| quiet::uncharged_ns(state, mono_ns))
-            .map(|(owner, ns)| (self.rows.row_charged_for(owner), ns));
-        self.unflushed.adjust(&mut deltas, running);
+        let mut uncharged = self.uncharged_on_quiet_cpus(&states, mono_ns);
+        for part in &mut uncharged {
+            part.owner = self.rows.row_charged_for(part.owner);
+        }
+        self.unflushed.adjust(&mut deltas, &uncharged);
         for delta in deltas.values_mut() {
             self.fill_in_aliases(delta);
         }
@@ -127,6 +133,11 @@ impl Probe {
             self.errors.push(err);
             T::default()
         })
+    }
+
+    fn uncharged_on_quiet_cpus(&self, states: &[CpuState], now_ns: u64) -> Vec<Uncharged> {
+        let quiet_states = self.cpus.quiet.iter().filter_map(|&cpu| states.get(cpu as usize));
+        quiet_states.flat_map(|state| quiet::uncharged(state, now_ns)).collect()
     }
 
     /// Charges what the short path has skipped.

@@ -35,7 +35,7 @@ pub struct Rows {
     /// Each row's words at the last reading. A row that was all zeros is left out.
     last: HashMap<RowKey, Box<[u64]>>,
     zeros: Box<[u64]>,
-    /// What has been found since the last whole reading.
+    /// What has been found since the last whole reading, or what that one could not use yet.
     unreported: HashMap<CgroupId, RowDelta>,
     /// The longest waits and spilled stalls that have been found, and not yet taken.
     pub sums: Vec<Sum>,
@@ -46,8 +46,8 @@ pub struct Rows {
     digest: RawMap<u32>,
     /// Live cgroups for which the kernel had no room or no memory.
     rowless: HashSet<CgroupId>,
-    /// Whether the map has ever been full.
-    pub has_filled: bool,
+    /// Whether the map has been full since [`take_was_full`](Self::take_was_full).
+    was_full: bool,
 }
 
 impl Rows {
@@ -71,7 +71,7 @@ impl Rows {
             read_at: Instant::now(),
             sharded: HashSet::new(),
             rowless: HashSet::new(),
-            has_filled: false,
+            was_full: false,
         };
         for id in PERMANENT {
             rows.shard(id).context("allocating the first rows")?;
@@ -82,9 +82,15 @@ impl Rows {
     /// Makes sure that a cgroup has a row. Until it does, its work is unattributed.
     pub fn track(&mut self, id: CgroupId) {
         if let Err(err) = self.insert(id, 0) {
-            self.has_filled |= err.raw_os_error() == Some(libc::E2BIG);
+            self.was_full |= err.raw_os_error() == Some(libc::E2BIG);
             self.rowless.insert(id);
         }
+    }
+
+    /// Whether a cgroup has been without a row for lack of room, since the last call.
+    pub fn take_was_full(&mut self) -> bool {
+        let is_still_full = self.was_full && !self.rowless.is_empty();
+        std::mem::replace(&mut self.was_full, is_still_full)
     }
 
     /// Gives rows to the cgroups that lack one, as far as there is room now.
@@ -111,9 +117,11 @@ impl Rows {
     /// Each cgroup's usage since the last reading, if it had any.
     pub fn read(&mut self) -> Result<HashMap<CgroupId, Usage>> {
         let rows = self.find_changes()?;
-        let deltas = std::mem::take(&mut self.unreported).into_iter();
-        let deltas: HashMap<_, _> =
-            deltas.map(|(id, delta)| (id, delta.into_usage(&self.wait_bounds_ns))).collect();
+        let mut deltas = HashMap::with_capacity(self.unreported.len());
+        for (id, mut delta) in std::mem::take(&mut self.unreported) {
+            self.unreported.extend(delta.take_premature().map(|premature| (id, premature)));
+            deltas.insert(id, delta.into_usage(&self.wait_bounds_ns));
+        }
 
         self.shard_busiest(&deltas, rows);
         Ok(deltas)
