@@ -165,7 +165,9 @@ impl Health {
         *is_withheld = true;
         // Neither note varies, so that many intervals together still have only these two.
         let had_warnings = !notes.is_empty();
-        *notes = vec![format!("Processes and kernel stacks were withheld. To get them, {HOW_TO_GET_WITHHELD}.")];
+        *notes = vec![format!(
+            "Processes and kernel stacks were withheld. To get them, {HOW_TO_GET_WITHHELD}."
+        )];
         if had_warnings {
             notes.push("The agent has a warning about the figures, which needs its token.".into());
         }
