@@ -60,6 +60,19 @@ impl Period {
         )
     }
 
+    /// Sorts the periods, and joins those that overlap or are at most `gap_ns` apart.
+    pub fn joined(mut periods: Vec<Self>, gap_ns: u64) -> Vec<Self> {
+        periods.sort_by_key(|period| period.start_unix_ns);
+        periods.dedup_by(|later, earlier| {
+            let is_near = Self::new(earlier.end_unix_ns, later.start_unix_ns).ns() <= gap_ns;
+            if is_near {
+                *earlier = earlier.union(*later);
+            }
+            is_near
+        });
+        periods
+    }
+
     /// Cuts the period into `parts` equal parts, and gives the index of the one that holds `unix_ns`. A
     /// time outside the period gets the nearest part.
     pub fn part_with(self, unix_ns: u64, parts: usize) -> usize {
