@@ -68,6 +68,7 @@ fn host() -> Vec<Test> {
         Test::function(readers::processes_are_only_for_readers_with_the_token).side_by_side(),
         Test::function(recording::what_is_no_recording_is_refused).side_by_side(),
         Test::function(zones::they_need_no_zone_files_and_a_misspelt_one_is_not_taken_for_utc).side_by_side(),
+        Test::function(recording::an_age_from_the_environment_drops_the_oldest).side_by_side(),
         Test::function(containers::logs_are_found_through_links_below_the_host_root_and_missed_aloud).side_by_side(),
         // Figures, through each command and output.
         Test::function(churn::a_minimum_lifetime_folds_brief_cgroups_into_their_parent),

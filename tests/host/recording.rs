@@ -213,6 +213,21 @@ pub fn what_is_no_recording_is_refused() -> Result<()> {
         .refused(1, &["--record", "Not a directory"])
 }
 
+pub fn an_age_from_the_environment_drops_the_oldest() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let top = Cgroup::fresh()?;
+    let folder = dir.path().display();
+    let mut run =
+        cgmeter(&format!("run -e cs --interval 200ms --include {} --record {folder}", top.path));
+    output(cgmeter("run").env("CGMETER_RECORD_AGE", "0"))?.refused(2, &["shorter than 1s"])?;
+    let agent = Agent::start(run.env("CGMETER_RECORD_AGE", "1s"))?;
+    wait_until("a part", || Ok(fs::read_dir(dir.path())?.next().is_some()))?;
+    wait_until("the first part to go", || Ok(!dir.path().join("part-000001.cgmeter").exists()))?;
+    agent.stop()?;
+    from(dir.path(), "stat")?.succeeded()?;
+    Ok(())
+}
+
 pub fn diff_follows_a_container_across_a_restart() -> Result<()> {
     let dir = tempfile::tempdir()?;
     let top = Cgroup::fresh()?;

@@ -71,6 +71,7 @@ pub fn bad_disks_clock_steps_and_a_power_cut_lose_nothing() -> Result<()> {
         anyhow::Ok(count.context("no count")?.parse::<u32>()?)
     };
     let measured = intervals(&[
+        "recording_on_a_small_disk",
         "recording_across_clock_steps",
         "disks_in_trouble",
         "record_until_the_power_cut",

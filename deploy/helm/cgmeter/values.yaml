@@ -24,6 +24,8 @@ record:
   enabled: true
   hostPath: /var/lib/cgmeter
   size: 1GiB
+  # Also drop what is older than this, such as 7d.
+  age: ""
 
 # Any other settings, by their long flags' names.
 config:

@@ -176,6 +176,7 @@ fn all() -> Vec<Scenario> {
         Scenario::of(interference::the_agent_finds_a_slowdown),
         Scenario::of(interference::slowed_in_instructions),
         Scenario::of(recording::disks_in_trouble),
+        Scenario::of(recording::recording_on_a_small_disk),
         Scenario::of(recording::recording_across_clock_steps),
         Scenario::of(recording::record_until_the_power_cut),
         Scenario::of(recording::after_the_power_cut),

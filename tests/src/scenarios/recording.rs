@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::fd::AsRawFd;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -23,9 +24,9 @@ struct Recorder {
 
 pub fn disks_in_trouble() -> Result<()> {
     host::require_guest()?;
-    shell(
-        "mkdir -p /mnt /small && mount -t ext4 /dev/vdc /mnt && mount -t tmpfs -o size=4m none /small",
-    )?;
+    shell("mkdir -p /mnt /small && mount -t ext4 /dev/vdc /mnt")?;
+    // The recording is too young to have anything that it could give up.
+    shell("mount -t tmpfs -o size=4m none /small")?;
     let recorder = Recorder::start("/small/recording")?;
     recorder.endure(
         "the disk is full",
@@ -33,6 +34,7 @@ pub fn disks_in_trouble() -> Result<()> {
         || shell("rm /small/hog"),
     )?;
     recorder.stop_and_compare()?;
+    shell("umount /small")?;
 
     let recorder = Recorder::start("/mnt/recording")?;
     let disk = File::open("/mnt")?;
@@ -48,17 +50,44 @@ pub fn disks_in_trouble() -> Result<()> {
     shell("umount /mnt")
 }
 
-pub fn recording_across_clock_steps() -> Result<()> {
+/// On a disk that is far smaller than `--record-size`, the newest intervals are recorded whatever
+/// others do to it.
+pub fn recording_on_a_small_disk() -> Result<()> {
     host::require_guest()?;
-    let recorder = Recorder::start("/tmp/steps")?;
-    for step_s in [3600, -7200, 3600] {
+    shell("mkdir -p /tiny && mount -t tmpfs -o size=400k,nr_inodes=40 none /tiny")?;
+    let start = || Recorder::with_flags("/tiny/recording", "--interval 20ms");
+    let recorder = start()?;
+    let first_part = Path::new("/tiny/recording/part-000001.cgmeter");
+    wait_until("the oldest part to go", || Ok(!first_part.exists()))?;
+    let disk = rustix::fs::statvfs("/tiny")?;
+    ensure!(disk.f_bavail >= disk.f_blocks / 5, "only {} blocks are free", disk.f_bavail);
+
+    // Others take every block, and then every inode.
+    shell("! cat /dev/zero >/tiny/hog 2>/dev/null")?;
+    recorder.wait_for_new_parts()?;
+    let log = recorder.agent.stop()?.stderr;
+    ensure!(log.matches("less than a fifth").count() == 1, "{log}");
+    let recorder = start()?;
+    recorder.wait_for_new_parts()?;
+    shell("rm /tiny/hog; for n in $(seq 40); do touch /tiny/empty-$n 2>/dev/null; done; true")?;
+    recorder.wait_for_new_parts()?;
+    recorder.agent.stop()?;
+    output(&mut cgmeter("stat --from /tiny/recording"))?.succeeded()?;
+    shell("umount /tiny")
+}
+
+pub fn recording_across_clock_steps() -> Result<()> {
+    const YEAR_S: i64 = 365 * 24 * 3600;
+    host::require_guest()?;
+    let recorder = Recorder::with_flags("/tmp/steps", "--interval 500ms --record-age 10m")?;
+    for step_s in [YEAR_S, -YEAR_S - 3600, 3600] {
         shell(&format!("date -s @$(($(date +%s) + {step_s})) >/dev/null"))?;
         recorder.wait_intervals(4)?;
     }
     recorder.stop_and_compare()?;
     let read = output(&mut cgmeter("stat --from /tmp/steps"))?.succeeded()?;
     read.said_once(&["The clock was set back"])?;
-    // The latest is the last that was recorded, and not the one from an hour ahead.
+    // The latest is the last that was recorded, and not the one from a year ahead.
     let latest =
         output(&mut cgmeter("stat --from /tmp/steps --duration 100ms --format json"))?.rows()?;
     let time = humantime::parse_rfc3339(&latest.0.first().context("no rows")?.time)?;
@@ -100,9 +129,12 @@ pub fn after_the_power_cut() -> Result<()> {
 
 impl Recorder {
     fn start(folder: &'static str) -> Result<Self> {
-        let flags = format!(
-            "run -e cs --interval 500ms --exporter console --listen 127.0.0.1:0 --record {folder}"
-        );
+        Self::with_flags(folder, "--interval 500ms")
+    }
+
+    fn with_flags(folder: &'static str, flags: &str) -> Result<Self> {
+        let flags =
+            format!("run -e cs {flags} --exporter console --listen 127.0.0.1:0 --record {folder}");
         let recorder = Self { agent: Agent::start(&mut cgmeter(&flags))?, folder };
         recorder.wait_intervals(3)?;
         Ok(recorder)
@@ -129,8 +161,20 @@ impl Recorder {
         end()?;
         wait_until("the backlog to go", || Ok(self.metric("recording_backlog")? <= 1.0))?;
         print!("{}", &self.agent.log()[logged..]);
-        ensure!(said("warning") == 1 && said("has resumed") == 1);
+        // A full disk also gets a warning that the recording is cut short.
+        ensure!(said("warning") - said("less than a fifth") == 1 && said("has resumed") == 1);
         Ok(())
+    }
+
+    /// Waits until two more parts have been begun, which shows that the first of them was written.
+    fn wait_for_new_parts(&self) -> Result<()> {
+        let newest = || {
+            let names = fs::read_dir(self.folder)?.flatten().map(|entry| entry.file_name());
+            let numbers = names.filter_map(|name| name.to_str()?.get(5..11)?.parse::<u32>().ok());
+            anyhow::Ok(numbers.max().unwrap_or(0))
+        };
+        let wanted = newest()? + 2;
+        wait_until("new parts", || Ok(newest()? >= wanted))
     }
 
     /// Expects that the recording has every interval that was printed.

@@ -19,6 +19,10 @@ pub struct RecordArgs {
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = values::record_bytes)]
     record_size: u64,
 
+    /// Also drop the intervals that are older than this, such as `7d`
+    #[arg(long, value_name = "D", value_parser = values::record_age)]
+    record_age: Option<Duration>,
+
     /// The permissions of its files; 640 lets the folder's group read them
     #[arg(long, value_name = "MODE", default_value = "600", value_parser = values::record_mode)]
     record_mode: u32,
@@ -96,7 +100,12 @@ pub struct DiffArgs {
 impl RecordArgs {
     pub fn settings(&self) -> Option<RecordSettings> {
         let folder = self.record.clone()?;
-        Some(RecordSettings { folder, most_bytes: self.record_size, mode: self.record_mode })
+        Some(RecordSettings {
+            folder,
+            most_bytes: self.record_size,
+            most_age: self.record_age,
+            mode: self.record_mode,
+        })
     }
 }
 

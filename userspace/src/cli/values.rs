@@ -72,6 +72,15 @@ pub fn record_bytes(text: &str) -> Result<u64> {
         .with_context(|| format!("`{text}` is not a size from 1MB up, such as `1GiB`"))
 }
 
+pub fn record_age(text: &str) -> Result<Duration> {
+    let age = duration(text)?;
+    ensure!(
+        age >= Duration::from_secs(1),
+        "`{text}` is shorter than 1s; leave it out for no limit"
+    );
+    Ok(age)
+}
+
 fn bytes_at_least(text: &str, min_bytes: u64) -> Option<u64> {
     let size: bytesize::ByteSize = text.trim().parse().ok()?;
     (size.0 >= min_bytes).then_some(size.0)

@@ -57,8 +57,7 @@ async fn read_side(
     change_unix_ns: Option<u64>,
     args: &DiffArgs,
 ) -> Result<(Side, Continuity)> {
-    let mut side =
-        Side::new(period.intersection(past.archive.extent.period), args.workload.as_deref());
+    let mut side = Side::new(past.archive.extent.axis(period), args.workload.as_deref());
     let mut used: Option<Period> = None;
     let mut covered_ns = 0;
     let read = past.read(period, |interval| {

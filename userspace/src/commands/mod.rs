@@ -17,6 +17,8 @@ mod seek;
 pub mod stat;
 mod stat_from;
 mod terminal;
+#[cfg(test)]
+mod tests_of_the_past;
 pub mod top;
 pub mod verify;
 pub mod why;

@@ -79,7 +79,7 @@ pub fn warn_of_gaps(read: &Continuity) {
 pub fn resolve(archive: &Archive, time: &TimeArg, now_unix_ns: u64) -> Result<u64> {
     let latest_unix_ns = if archive.is_saved_file() {
         // This is the end of a day that has the file's period in its middle.
-        let period = archive.extent.period;
+        let period = archive.extent.latest_section();
         period.end_unix_ns.saturating_add(DAY_NS.saturating_sub(period.ns()) / 2)
     } else {
         now_unix_ns
@@ -165,15 +165,14 @@ impl Past {
         shows_progress: bool,
         mut take: impl FnMut(Interval) -> Result<ControlFlow<()>>,
     ) -> Result<Continuity> {
-        let expected = period.intersection(self.archive.extent.period);
+        let expected = self.archive.extent.axis(period);
         let mut bar = ProgressBar::new(format!("reading {}", figures::duration(expected.ns())));
         let read = self.archive.read(period, |interval| {
             if interval.health.is_withheld {
                 self.met_withheld.set(true);
             }
             if shows_progress {
-                let done = Period::new(expected.start_unix_ns, interval.end_unix_ns());
-                bar.show(done.ns(), expected.ns());
+                bar.show(expected.offset_ns(interval.end_unix_ns()), expected.ns());
             }
             take(interval)
         });

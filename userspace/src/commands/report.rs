@@ -30,12 +30,12 @@ pub async fn report(args: &ExtractArgs) -> Result<ExitCode> {
     let period = past.period(&args.period, args.duration)?;
     let output = &args.output;
     past.check_output(output)?;
-    let shown = period.intersection(past.archive.extent.period);
+    let shown = past.archive.extent.axis(period);
     let window =
         (Duration::from_nanos(shown.ns()) / WANTED_WINDOWS).clamp(SHORTEST_WINDOW, LONGEST_WINDOW);
 
     let mut finder = EpisodeFinder::new(None, window);
-    let mut timelines = Timelines::new(shown);
+    let mut timelines = Timelines::new(shown.clone());
     let mut total = IntervalTotal::default();
     let read = past.read(period, |interval| {
         timelines.add_interval(&interval);
@@ -59,6 +59,6 @@ pub async fn report(args: &ExtractArgs) -> Result<ExitCode> {
         .with_context(|| format!("cannot write to {}", output.display()))?;
     past::warn_of_gaps(&read);
     past.warn_if_withheld();
-    info!("wrote {}, about {}", output.display(), times::period(shown));
+    info!("wrote {}, about {}", output.display(), times::axis(&shown));
     Ok(ExitCode::SUCCESS)
 }

@@ -6,16 +6,19 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use cgmeter_model::Period;
-use cgmeter_store::{BlockEncoder, Continuity, FileWriter};
+use cgmeter_store::{Block, BlockEncoder, Continuity, FileWriter};
 use log::info;
 
 use super::StopSignals;
 use super::past::{self, Past};
 use crate::cli::ExtractArgs;
-use crate::view::{figures, times};
+use crate::view::{continuity, figures};
 
 /// How many intervals are written in one SQLite transaction, which spreads the cost of a commit.
 const INTERVALS_PER_COMMIT: usize = 256;
+
+/// The blocks that wait for a commit hold their workloads, so fewer wait if those take this much.
+const MOST_WAITING_WORKLOAD_BYTES: usize = 32 << 20;
 
 pub async fn save(args: &ExtractArgs) -> Result<ExitCode> {
     let past = Past::open(past::location(&args.source, "`save`")?).await?;
@@ -35,7 +38,7 @@ pub async fn save(args: &ExtractArgs) -> Result<ExitCode> {
     let bytes = partial.persist(output).with_context(cannot_write)?.metadata()?.len();
     past::warn_of_gaps(&read);
     past.warn_if_withheld();
-    let period = times::period(read.read.unwrap_or_default());
+    let period = continuity::when(&read);
     info!("saved {period} in {}, which takes {}", output.display(), figures::bytes(bytes));
     Ok(ExitCode::SUCCESS)
 }
@@ -43,11 +46,12 @@ pub async fn save(args: &ExtractArgs) -> Result<ExitCode> {
 async fn copy(past: &Past, period: Period, path: &Path) -> Result<Continuity> {
     let mut file = FileWriter::open(path)?;
     let mut encoder = BlockEncoder::default();
-    let mut blocks = Vec::new();
+    let mut blocks = Vec::<Block>::new();
     let mut append = |blocks: Vec<_>| file.append(&blocks).context("cannot write the file");
     let read = past.read_while(period, true, |interval| {
         blocks.push(encoder.encode(&interval));
-        if blocks.len() == INTERVALS_PER_COMMIT {
+        let workload_bytes: usize = blocks.iter().map(|block| block.workload_bytes).sum();
+        if blocks.len() == INTERVALS_PER_COMMIT || workload_bytes > MOST_WAITING_WORKLOAD_BYTES {
             append(std::mem::take(&mut blocks))?;
         }
         Ok(ControlFlow::Continue(()))

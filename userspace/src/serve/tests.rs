@@ -49,8 +49,12 @@ fn history_of(intervals: &[Interval]) -> History {
 
 pub fn recorded(intervals: &[Interval]) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    let settings =
-        RecordSettings { folder: folder.path().to_owned(), most_bytes: 1 << 30, mode: 0o600 };
+    let settings = RecordSettings {
+        folder: folder.path().to_owned(),
+        most_bytes: 1 << 30,
+        most_age: None,
+        mode: 0o600,
+    };
     let mut encoder = BlockEncoder::default();
     let blocks = Vec::from_iter(intervals.iter().map(|interval| encoder.encode(interval)));
     FolderWriter::new(settings).append(&blocks).unwrap();

@@ -8,11 +8,11 @@ use cgmeter_model::{UsualEvent, seconds};
 use cgmeter_store::Continuity;
 use serde_json::{Value, json};
 
+use super::continuity;
 use super::figures::{period_json, plural, quantile};
 use super::json::merge;
 use super::namesakes::Namesakes;
 use super::why::state_words;
-use super::{continuity, times};
 
 /// The most workloads in the table. JSON has all of them.
 const MOST_WORKLOADS: usize = 20;
@@ -101,6 +101,11 @@ impl DiffReport {
         for (_, side) in &self.sides {
             notes.extend(continuity::notes(side));
         }
+        if let [Some(before), Some(after)] = self.sides.each_ref().map(|(_, side)| &side.host)
+            && before != after
+        {
+            notes.push(format!("This compares two hosts: {before} before, and {after} after."));
+        }
         if !self.comparison.has_counters {
             notes.push(not_compared("IPC and cache misses"));
         }
@@ -116,7 +121,7 @@ impl DiffReport {
         let mut lines = vec![self.summary(), String::new()];
         let has_two_sources = self.sides[0].0 != self.sides[1].0;
         for (heading, (source, continuity)) in ["Before", "After"].into_iter().zip(&self.sides) {
-            let period = times::period(continuity.read.unwrap_or_default());
+            let period = continuity::when(continuity);
             let source = if has_two_sources { format!(", in {source}") } else { String::new() };
             lines.push(format!("  {heading:<6}  {period}{source}"));
         }

@@ -5,10 +5,12 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
-use cgmeter_model::Period;
+use cgmeter_model::{Period, TimeAxis};
 use jiff::tz::{Offset, TimeZone, TimeZoneDatabase};
 use jiff::{Timestamp, ZonedDateTime};
 use log::warn;
+
+use super::figures::listed;
 
 /// The file that gives the local zone if `TZ` is not set.
 const LOCALTIME: &str = "/etc/localtime";
@@ -88,5 +90,16 @@ pub fn period(Period { start_unix_ns, end_unix_ns }: Period) -> String {
         format!("{} to {}", start.strftime("%F %T"), clock(end_unix_ns))
     } else {
         format!("{} to {}", moment(start_unix_ns), moment(end_unix_ns))
+    }
+}
+
+/// Formats each section of an axis as a [`period`]. If there are many, only the ends are given.
+pub fn axis(axis: &TimeAxis) -> String {
+    match axis.sections() {
+        sections @ [first, _, _, _, ..] => {
+            let whole = sections.iter().copied().fold(*first, Period::union);
+            format!("{}, in {} stretches", period(whole), sections.len())
+        }
+        sections => listed(sections.iter().copied().map(period).collect()),
     }
 }

@@ -10,6 +10,9 @@ data:
   {{- if (.Values.record).enabled }}
   {{- $_ := set $own "record" "/var/lib/cgmeter" }}
   {{- $_ := set $own "record-size" .Values.record.size }}
+  {{- with .Values.record.age }}
+  {{- $_ := set $own "record-age" . }}
+  {{- end }}
   {{- end }}
   cgmeter.toml: |
     {{- mergeOverwrite $own .Values.config | toToml | trim | nindent 4 }}

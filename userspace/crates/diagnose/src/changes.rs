@@ -7,7 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use cgmeter_model::UsualEvent::{self, CacheMisses, Cycles, Instructions, LlcMisses};
-use cgmeter_model::{Buckets, Field, Interval, Period, RelationKind, Resource, Row, Workload};
+use cgmeter_model::{
+    Buckets, Field, Interval, Period, RelationKind, Resource, Row, TimeAxis, Workload,
+};
 use foldhash::HashMap;
 
 use super::query::WorkloadQuery;
@@ -23,7 +25,7 @@ const NEW_CULPRIT_FACTOR: f64 = 4.0;
 
 /// One of the two periods.
 pub struct Side {
-    period: Period,
+    axis: TimeAxis,
     batches: [Batch; BATCHES],
     /// By stable name.
     workloads: BTreeMap<Arc<str>, Group>,
@@ -95,11 +97,11 @@ impl Side {
     /// With fewer batches than this, nothing can be said of the usual variation.
     pub const LEAST_INTERVALS: usize = 3;
 
-    pub fn new(period: Period, query: Option<&str>) -> Self {
+    pub fn new(axis: impl Into<TimeAxis>, query: Option<&str>) -> Self {
         let (batches, workloads, names) = Default::default();
         let (query, buckets) =
             (query.map(WorkloadQuery::new), Buckets::new(&[]).unwrap_or_default());
-        Self { period, batches, workloads, names, query, buckets }
+        Self { axis: axis.into(), batches, workloads, names, query, buckets }
     }
 
     pub fn is_long_enough(&self) -> bool {
@@ -107,7 +109,7 @@ impl Side {
     }
 
     pub fn add_interval(&mut self, interval: &Interval) {
-        let at = self.period.part_with(interval.period().middle_unix_ns(), BATCHES);
+        let at = self.axis.part_with(interval.period().middle_unix_ns(), BATCHES);
         self.batches[at].length_ns += interval.span.ns();
         self.batches[at].with_stalls_ns +=
             interval.span.ns() * u64::from(interval.health.measures_stalls);
@@ -117,9 +119,8 @@ impl Side {
             let happened =
                 Period::before(interval.clock.unix_ns(late.span.end_mono_ns), late.span.ns());
             for at in 0..BATCHES {
-                let edge = |at: usize| {
-                    self.period.start_unix_ns + self.period.ns() / BATCHES as u64 * at as u64
-                };
+                let edge =
+                    |at: usize| self.axis.unix_ns(self.axis.ns() / BATCHES as u64 * at as u64);
                 let common = happened.intersection(Period::new(edge(at), edge(at + 1)));
                 let start_mono_ns =
                     late.span.start_mono_ns + (common.start_unix_ns - happened.start_unix_ns);
@@ -183,7 +184,9 @@ impl Side {
             .filter(|it| details.processes.iter().any(|process| process.is_called(&it.text)))
         {
             group.quality = group.quality.max(
-                query.try_on(workload, true, &details.processes, self.period).map(|it| it.quality),
+                query
+                    .try_on(workload, true, &details.processes, self.axis.period())
+                    .map(|it| it.quality),
             );
         }
         for (figure, (above, below)) in amounts {
@@ -200,7 +203,7 @@ impl Side {
         if let Some(name) = self.names.get(workload) {
             return name.clone();
         }
-        let name = Arc::<str>::from(stable_name::of(workload, self.period));
+        let name = Arc::<str>::from(stable_name::of(workload, self.axis.period()));
         let group = self.workloads.entry(name.clone()).or_insert_with(|| {
             let (instances, quality, sums, waits) = Default::default();
             Group { instances, quality, sums, waits }
@@ -208,8 +211,10 @@ impl Side {
         group.instances.insert(workload.id(), workload.clone());
         let by_name =
             self.query.as_ref().filter(|query| query.text == *name).map(|_| MatchQuality::Name);
-        let found =
-            self.query.as_ref().and_then(|query| query.try_on(workload, true, &[], self.period));
+        let found = self
+            .query
+            .as_ref()
+            .and_then(|query| query.try_on(workload, true, &[], self.axis.period()));
         group.quality =
             group.quality.max(by_name).max(found.map(|Candidate { quality, .. }| quality));
         self.names.insert(workload.clone(), name.clone());

@@ -1,9 +1,9 @@
-//! Each workload's time by state, and its waits by length, over equal parts of a period.
+//! Each workload's time by state, and its waits by length, over equal parts of an axis of time.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use cgmeter_model::{Interval, Key, Period, Row, rescale};
+use cgmeter_model::{Interval, Key, Period, Row, TimeAxis, rescale};
 use foldhash::HashMap;
 
 use super::State;
@@ -15,7 +15,7 @@ pub const WAIT_BOUNDS_NS: [u64; 6] =
     [10_000, 100_000, 1_000_000, 10_000_000, 100_000_000, 1_000_000_000];
 
 pub struct Timelines {
-    pub period: Period,
+    pub axis: TimeAxis,
     /// The length of the intervals that each part stands for.
     covered_ns: [u64; PARTS],
     /// Only the parts in which a workload did something, as most on a busy host live briefly.
@@ -31,8 +31,8 @@ pub struct TimelinePart {
 }
 
 impl Timelines {
-    pub fn new(period: Period) -> Self {
-        Self { period, covered_ns: [0; PARTS], workloads: HashMap::default() }
+    pub fn new(axis: impl Into<TimeAxis>) -> Self {
+        Self { axis: axis.into(), covered_ns: [0; PARTS], workloads: HashMap::default() }
     }
 
     pub fn add_interval(&mut self, interval: &Interval) {
@@ -80,8 +80,8 @@ impl Timelines {
 
     /// A period that is longer than a part stands for each whose middle it holds.
     fn parts_of(&self, period: Period) -> RangeInclusive<usize> {
-        let (part, half_ns) =
-            (|unix_ns| self.period.part_with(unix_ns, PARTS), self.period.ns() / PARTS as u64 / 2);
+        let part = |unix_ns| self.axis.part_with(unix_ns, PARTS);
+        let half_ns = self.axis.ns() / PARTS as u64 / 2;
         let middle = part(period.middle_unix_ns());
         part(period.start_unix_ns + half_ns).min(middle)
             ..=part(period.end_unix_ns.saturating_sub(half_ns)).max(middle)

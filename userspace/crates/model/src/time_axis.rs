@@ -28,6 +28,11 @@ impl TimeAxis {
         &self.sections
     }
 
+    /// From the start of the first section to the end of the last.
+    pub fn period(&self) -> Period {
+        self.sections.iter().copied().reduce(Period::union).unwrap_or_default()
+    }
+
     /// The length of the axis.
     pub fn ns(&self) -> u64 {
         self.offset_ns(u64::MAX)

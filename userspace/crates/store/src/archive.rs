@@ -10,11 +10,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use cgmeter_model::{Interval, Period, WallClock};
 use reqwest::Url;
-use serde::{Deserialize, Serialize};
 
-use super::recording::{Page, Unpacked};
+use super::extent::may_be_same_host;
+use super::limits::Limits;
+use super::recording::{MOST_OVERSIZED, Page, Unpacked};
 use super::{
-    Continuity, Credential, History, HistoryQuery, PageQuery, Recording, RemoteAgent, Replay,
+    Continuity, Credential, Extent, History, HistoryQuery, PageQuery, Recording, RemoteAgent,
+    Replay,
 };
 
 /// What `--from` names.
@@ -37,18 +39,6 @@ enum Backend {
     Memory(Rc<RefCell<History>>),
 }
 
-/// How far an archive goes.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Extent {
-    pub period: Period,
-    /// The last interval. It is not the latest by the clock if that has been set back.
-    pub last: Period,
-    /// For an agent, where the part in its memory starts.
-    pub memory_start_unix_ns: Option<u64>,
-    /// Why an agent's recording is not included.
-    pub unreadable: Option<String>,
-}
-
 /// One read in progress.
 struct Reader<F> {
     take: F,
@@ -59,6 +49,8 @@ struct Reader<F> {
     memory_start: Option<Position>,
     /// Whether the recording has been read up to `memory_start`.
     has_reached_memory: bool,
+    /// The number of the last file that had blocks beyond the limits, and how many it had.
+    oversized: (u64, usize),
     /// Whether `take` has asked for no more.
     is_done: bool,
 }
@@ -101,6 +93,7 @@ impl Archive {
     }
 
     /// Hands `take` each interval that overlaps `period`, in the order in which they were measured.
+    /// They are all of one host.
     pub async fn read(
         &self,
         period: Period,
@@ -112,8 +105,10 @@ impl Archive {
             last: None,
             memory_start: None,
             has_reached_memory: false,
+            oversized: (0, 0),
             is_done: false,
         };
+        reader.continuity.host = self.extent.host_for(period).map(str::to_owned);
         let start_unix_ns = period.start_unix_ns.max(self.extent.period.start_unix_ns);
         let memory_start_unix_ns = self.extent.memory_start_unix_ns.unwrap_or(u64::MAX);
         if period.start_unix_ns < memory_start_unix_ns {
@@ -139,9 +134,12 @@ impl Archive {
             while !reader.is_done && !reader.has_reached_memory {
                 let page = self.page(query).await?;
                 let next_query = page.next_query(query);
-                reader.take_page(page)?;
+                let is_crafted = reader.take_page(page)?.is_break();
                 let Some(next_query) = next_query else { break };
                 query = next_query;
+                if is_crafted {
+                    query.after = i64::MAX;
+                }
             }
         }
         while !reader.is_done
@@ -149,8 +147,12 @@ impl Archive {
         {
             reader.take_interval(interval?)?;
         }
-        reader.continuity.finish();
-        Ok(reader.continuity)
+        let mut continuity = reader.continuity;
+        continuity.finish();
+        let host = continuity.host.as_deref();
+        continuity.other_hosts = self.extent.hosts.clone();
+        continuity.other_hosts.retain(|other| !may_be_same_host(other.name.as_deref(), host));
+        Ok(continuity)
     }
 
     async fn page(&self, query: PageQuery) -> Result<Page> {
@@ -180,9 +182,10 @@ impl Archive {
 }
 
 impl<F: FnMut(Interval) -> Result<ControlFlow<()>>> Reader<F> {
-    fn take_page(&mut self, mut page: Page) -> Result<()> {
+    /// Returns `Break` if the rest of the page's file must be skipped.
+    fn take_page(&mut self, mut page: Page) -> Result<ControlFlow<()>> {
         self.continuity.unreadable.extend(std::mem::take(&mut page.unreadable));
-        page.unpack(|unpacked| {
+        let oversized = page.unpack(Limits::DEFAULT, |unpacked| {
             if self.has_reached_memory {
                 return Ok(());
             }
@@ -198,16 +201,33 @@ impl<F: FnMut(Interval) -> Result<ControlFlow<()>>> Reader<F> {
                 Unpacked::Damaged(period) => self.continuity.add_damage(period),
             }
             Ok(())
-        })
+        })?;
+        let (file, earlier) = self.oversized;
+        let in_file = oversized.len() + if file == page.file { earlier } else { 0 };
+        self.oversized = (page.file, in_file);
+        self.continuity.unreadable.extend(oversized.iter().map(ToString::to_string));
+        if in_file < MOST_OVERSIZED {
+            return Ok(ControlFlow::Continue(()));
+        }
+        let reason = "the rest of a file is skipped, as it has too many such blocks";
+        self.continuity.unreadable.insert(reason.to_owned());
+        Ok(ControlFlow::Break(()))
     }
 
     fn take_interval(&mut self, interval: Interval) -> Result<()> {
+        let host = &interval.schema.node_name;
+        if self.continuity.host.is_none() {
+            self.continuity.host.clone_from(host);
+        }
+        if !may_be_same_host(host.as_deref(), self.continuity.host.as_deref()) {
+            return Ok(());
+        }
         let position = Position::of(&interval);
         // A recording has an interval twice if a write that seemed to fail did not.
         let is_repeat = self.last.is_some_and(|last| last.is_at_or_after(position));
         if !is_repeat && !self.is_done {
             self.last = Some(position);
-            self.continuity.add_interval(interval.period());
+            self.continuity.add_interval(&interval);
             self.is_done = (self.take)(interval)?.is_break();
         }
         Ok(())
@@ -222,25 +242,6 @@ impl Position {
     /// It is false for positions on different clocks, which have no order.
     fn is_at_or_after(self, other: Self) -> bool {
         self.clock == other.clock && self.end_mono_ns >= other.end_mono_ns
-    }
-}
-
-impl Extent {
-    /// The extent of intervals with these periods, given in the order in which they were measured.
-    pub(super) fn of(periods: impl Iterator<Item = Period>) -> Option<Self> {
-        let of_one =
-            |period| Self { period, last: period, memory_start_unix_ns: None, unreadable: None };
-        periods.map(of_one).reduce(Self::followed_by)
-    }
-
-    /// Like [`of`](Self::of), for intervals that are all in an agent's memory.
-    pub(super) fn of_memory(periods: impl Iterator<Item = Period>) -> Option<Self> {
-        let extent = Self::of(periods)?;
-        Some(Self { memory_start_unix_ns: Some(extent.period.start_unix_ns), ..extent })
-    }
-
-    pub fn followed_by(self, later: Self) -> Self {
-        Self { period: self.period.union(later.period), ..later }
     }
 }
 

@@ -61,6 +61,55 @@ impl Columns {
         self.workloads.len()
     }
 
+    /// Every column of lists. Each is named, so that a new one cannot escape the limits.
+    pub fn lists(&self) -> impl Iterator<Item = &Lists> {
+        let Self {
+            workloads: _,
+            start_mono_ns: _,
+            end_mono_ns: _,
+            ended: _,
+            folded: _,
+            gauges_mono_ns: _,
+            charged_ns: _,
+            fields,
+            event_counts,
+            event_counted_ns,
+            waits,
+            culprits,
+            culprit_waits_ns,
+            details,
+        } = self;
+        let DetailColumns {
+            comms: _,
+            relations: _,
+            findings: _,
+            interference: _,
+            longest_waits_ns,
+            pids,
+            process_names,
+            process_cpu_ns,
+            process_waits_ns,
+            process_real_time_ns,
+        } = details;
+        let of_rows =
+            [event_counts, event_counted_ns, waits, culprits, culprit_waits_ns, longest_waits_ns];
+        let of_processes =
+            [pids, process_names, process_cpu_ns, process_waits_ns, process_real_time_ns];
+        fields.values().chain(of_rows).chain(of_processes)
+    }
+
+    /// The numbers of the workloads that the rows refer to, some of them more than once.
+    pub fn workload_numbers(&self) -> Vec<u64> {
+        let mut numbers = self.workloads.to_vec();
+        numbers.extend(self.culprits.items().to_vec());
+        numbers.extend(self.details.relations.iter().map(|(_, relation)| relation.workload));
+        for (_, interference) in &self.details.interference {
+            numbers.extend(interference.slowdowns.iter().map(|slowdown| slowdown.workload));
+            numbers.extend(interference.undecided.iter().map(|(_, number)| number));
+        }
+        numbers
+    }
+
     /// `number_of` gives the number by which the stream knows a workload.
     pub fn of(rows: &[Row], number_of: &mut impl FnMut(&Arc<Workload>) -> u64) -> Self {
         let column = |cell: fn(&Row) -> u64| rows.iter().map(cell).collect();

@@ -7,7 +7,7 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytes::{Buf, Bytes};
 use cgmeter_model::{Interval, Period, Schema, VERSION, Workload};
 use flate2::Compression;
@@ -17,10 +17,8 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::columns::Columns;
-use super::numbers::MOST_ROWS;
-
-/// The limit on a decompressed record. It is far above what any agent writes.
-pub const MOST_RECORD_BYTES: u64 = 64 << 20;
+use super::limits::{Limits, TooLarge, total_bytes, workload_bytes};
+use super::shrink::shrunk;
 
 /// How many workloads to encode at a time, so that other work gets its turn in between.
 const WORKLOADS_PER_RECORD: usize = 256;
@@ -54,12 +52,16 @@ pub struct Block {
     pub schema: Arc<Schema>,
     /// The workloads that the record refers to, each with its number.
     pub workloads: Vec<(u64, Arc<Workload>)>,
+    /// The memory that they take, as the limits count it.
+    pub workload_bytes: usize,
+    /// It is empty if the interval [cannot be stored](Self::is_storable).
     pub record: Bytes,
 }
 
 /// Turns intervals into blocks. It gives each workload a number, and never reuses one.
 #[derive(Default)]
 pub struct BlockEncoder {
+    pub(crate) limits: Limits,
     numbers: HashMap<Arc<Workload>, Numbered>,
     last_number: u64,
     /// How many blocks have been made, including the one in progress.
@@ -68,29 +70,47 @@ pub struct BlockEncoder {
 
 struct Numbered {
     number: u64,
+    bytes: usize,
     /// The last block that refers to the workload.
     last_block: u64,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("it has an interval that unpacks to over {} MiB or {MOST_ROWS} rows, which is the limit", MOST_RECORD_BYTES >> 20)]
-pub struct TooLarge;
-
 /// Remembers what a stream's intervals refer to.
 #[derive(Clone, Default)]
 pub struct Decoder {
+    pub limits: Limits,
     pub schema: Arc<Schema>,
     pub workloads: HashMap<u64, Arc<Workload>>,
-    /// The decompressed size of the definitions that [`checked`](Self::checked) has read. It counts
-    /// against the limit on a record.
-    pub defined_bytes: u64,
+    /// The memory that the workloads which it has read take.
+    pub defined_bytes: usize,
+}
+
+impl Block {
+    /// It is false for an interval that is beyond the limits even without its workloads.
+    pub fn is_storable(&self) -> bool {
+        !self.record.is_empty()
+    }
 }
 
 impl BlockEncoder {
+    /// The block is within the readers' limits. If the interval is not, the block has a [`shrunk`] one.
     pub fn encode(&mut self, interval: &Interval) -> Block {
+        let mut encoded = self.encode_whole(interval);
+        let mut kept = interval.rows.len().max(interval.late_rows.len());
+        while encoded.is_err() && kept != 0 {
+            kept /= 2;
+            encoded = self.encode_whole(&shrunk(interval, kept));
+        }
+        // A workload that nobody else holds has ended, and is in no history.
+        self.numbers.retain(|workload, _| Arc::strong_count(workload) > 1);
+        encoded.unwrap_or_else(|_| empty_block(interval))
+    }
+
+    fn encode_whole(&mut self, interval: &Interval) -> Result<Block, TooLarge> {
         self.blocks += 1;
-        let mut workloads = Vec::with_capacity(interval.rows.len());
-        let record = Record::of(interval, |workload| {
+        let mut block = empty_block(interval);
+        block.workloads.reserve(interval.rows.len());
+        let stored = in_columns(interval, |workload| {
             if let Some(known) = self.numbers.get(workload)
                 && known.last_block == self.blocks
             {
@@ -101,100 +121,154 @@ impl BlockEncoder {
             let shared = entry.key().clone();
             let numbered = entry.or_insert_with(|| {
                 self.last_number += 1;
-                Numbered { number: self.last_number, last_block: 0 }
+                Numbered {
+                    number: self.last_number,
+                    bytes: workload_bytes(workload),
+                    last_block: 0,
+                }
             });
             numbered.last_block = self.blocks;
-            workloads.push((numbered.number, shared));
+            block.workloads.push((numbered.number, shared));
+            block.workload_bytes += numbered.bytes;
             numbered.number
         });
-        // A workload that nobody else holds has ended, and is in no history.
-        self.numbers.retain(|workload, _| Arc::strong_count(workload) > 1);
-        Block {
-            number: interval.number,
-            end_mono_ns: interval.span.end_mono_ns,
-            period: interval.period(),
-            schema: interval.schema.clone(),
-            workloads,
-            record: record.encode(),
+        self.limits.check_workloads(block.workload_bytes)?;
+        if self.limits.check_record(block.workload_bytes).is_err() {
+            // A workload cannot be split between records.
+            for (_, workload) in &block.workloads {
+                self.limits.check_record(workload_bytes(workload))?;
+            }
         }
+        self.limits.check_columns(&stored)?;
+        let cbor = Record::Interval(stored.into()).cbor();
+        self.limits.check_record(cbor.len())?;
+        Ok(Block { record: compress(&cbor), ..block })
     }
 }
 
+fn empty_block(interval: &Interval) -> Block {
+    Block {
+        number: interval.number,
+        end_mono_ns: interval.span.end_mono_ns,
+        period: interval.period(),
+        schema: interval.schema.clone(),
+        workloads: Vec::new(),
+        workload_bytes: 0,
+        record: Bytes::new(),
+    }
+}
+
+/// `number_of` gives the number by which the stream knows a workload.
+fn in_columns(
+    interval: &Interval,
+    mut number_of: impl FnMut(&Arc<Workload>) -> u64,
+) -> Interval<Columns> {
+    Interval {
+        rows: Columns::of(&interval.rows, &mut number_of),
+        late_rows: Columns::of(&interval.late_rows, &mut number_of),
+        number: interval.number,
+        span: interval.span,
+        clock: interval.clock,
+        schema: Arc::default(),
+        health: interval.health.clone(),
+    }
+}
+
+/// The reverse of [`in_columns`].
+pub fn in_rows(
+    stored: Interval<Columns>,
+    schema: &Arc<Schema>,
+    workloads: &HashMap<u64, Arc<Workload>>,
+) -> Result<Interval> {
+    let rows = |columns: Columns| columns.rows(workloads).context("a row is incomplete");
+    Ok(Interval {
+        rows: rows(stored.rows)?,
+        late_rows: rows(stored.late_rows)?,
+        number: stored.number,
+        span: stored.span,
+        clock: stored.clock,
+        schema: schema.clone(),
+        health: stored.health,
+    })
+}
+
 impl Record {
-    pub fn of_workloads(workloads: &[(u64, Arc<Workload>)]) -> impl Iterator<Item = Self> {
-        workloads.chunks(WORKLOADS_PER_RECORD).map(|batch| Self::Workloads(batch.to_vec()))
+    pub fn of_workloads(
+        workloads: &[(u64, Arc<Workload>)],
+        limits: Limits,
+    ) -> impl Iterator<Item = Self> {
+        let mut rest = workloads;
+        std::iter::from_fn(move || {
+            let mut bytes = 0;
+            let fitting = rest.iter().take(WORKLOADS_PER_RECORD).take_while(|(_, workload)| {
+                bytes += workload_bytes(workload);
+                limits.check_record(bytes).is_ok()
+            });
+            let count = fitting.count().max(1);
+            Some(Self::Workloads(rest.split_off(..count)?.to_vec()))
+        })
     }
 
-    /// `number_of` gives the number by which the stream knows a workload.
-    fn of(interval: &Interval, mut number_of: impl FnMut(&Arc<Workload>) -> u64) -> Self {
-        Self::Interval(Box::new(Interval {
-            rows: Columns::of(&interval.rows, &mut number_of),
-            late_rows: Columns::of(&interval.late_rows, &mut number_of),
-            number: interval.number,
-            span: interval.span,
-            clock: interval.clock,
-            schema: Arc::default(),
-            health: interval.health.clone(),
-        }))
+    /// Reads one record from decompressed `input`. It must be within the limits, and of our version.
+    pub fn read(input: &mut impl Read, limits: Limits) -> Result<Self> {
+        let most_read_bytes = limits.record_bytes as u64 + 1;
+        let mut input = input.take(most_read_bytes);
+        let record = ciborium::de::from_reader_with_recursion_limit(&mut input, MOST_NESTING);
+        limits.check_record((most_read_bytes - input.limit()) as usize)?;
+        let record = record?;
+        match &record {
+            Self::Version(version) => ensure!(
+                *version == VERSION,
+                "it is of version {version}, and this cgmeter reads version {VERSION}"
+            ),
+            Self::Interval(interval) => limits.check_columns(interval)?,
+            Self::Schema(_) | Self::Workloads(_) => {}
+        }
+        Ok(record)
     }
 
-    /// Reads one record from decompressed `input`.
-    pub fn read(input: &mut impl Read) -> Result<Self> {
-        let record = input.take(MOST_RECORD_BYTES);
-        Ok(ciborium::de::from_reader_with_recursion_limit(record, MOST_NESTING)?)
+    /// Reads an interval's record. It decompresses all of `gzip` first, which verifies the checksum, so
+    /// that damage cannot pass for a figure.
+    pub fn read_interval(gzip: &[u8], limits: Limits) -> Result<Interval<Columns>> {
+        let mut cbor = Vec::with_capacity(4 * gzip.len());
+        MultiGzDecoder::new(gzip).take(limits.record_bytes as u64 + 1).read_to_end(&mut cbor)?;
+        limits.check_record(cbor.len())?;
+        match Self::read(&mut &cbor[..], limits)? {
+            Self::Interval(interval) => Ok(*interval),
+            _ => bail!("the record is no interval"),
+        }
     }
 
     pub fn encode(&self) -> Bytes {
+        compress(&self.cbor())
+    }
+
+    fn cbor(&self) -> Vec<u8> {
         let mut cbor = Vec::new();
         // Writing to memory cannot fail.
         let _ = ciborium::into_writer(self, &mut cbor);
-        compress(&cbor)
+        cbor
     }
 }
 
 impl Decoder {
-    /// Like [`next`](Self::next), but it decompresses all of `gzip` first. That verifies gzip's
-    /// checksums, so that damage cannot pass for a figure.
-    pub fn checked(&mut self, gzip: &[u8]) -> Result<Option<Interval>> {
-        let mut cbor = Vec::with_capacity(4 * gzip.len());
-        let room = MOST_RECORD_BYTES - self.defined_bytes;
-        MultiGzDecoder::new(gzip).take(room + 1).read_to_end(&mut cbor)?;
-        ensure!(cbor.len() as u64 <= room, TooLarge);
-        let interval = self.next(&mut &cbor[..]);
-        if !matches!(interval, Ok(Some(_))) {
-            self.defined_bytes += cbor.len() as u64;
-        }
-        interval
-    }
-
     /// Reads up to the next interval, or to the end of `input`.
     pub fn next(&mut self, input: &mut impl BufRead) -> Result<Option<Interval>> {
         while !input.fill_buf()?.is_empty() {
-            match Record::read(input)? {
-                Record::Version(version) => ensure!(
-                    version == VERSION,
-                    "it is of version {version}, and this cgmeter reads version {VERSION}"
-                ),
+            match Record::read(input, self.limits)? {
+                Record::Version(_) => {}
                 Record::Schema(schema) => self.schema = schema,
-                Record::Workloads(workloads) => self.workloads.extend(workloads),
-                Record::Interval(interval) => return self.interval(*interval).map(Some),
+                Record::Workloads(workloads) => {
+                    self.defined_bytes += total_bytes(&workloads);
+                    self.limits.check_workloads(self.defined_bytes)?;
+                    self.workloads.extend(workloads);
+                }
+                Record::Interval(stored) => {
+                    return in_rows(*stored, &self.schema, &self.workloads).map(Some);
+                }
             }
         }
         Ok(None)
-    }
-
-    fn interval(&self, stored: Interval<Columns>) -> Result<Interval> {
-        ensure!(stored.rows.len() + stored.late_rows.len() <= MOST_ROWS, TooLarge);
-        let rows = |columns: Columns| columns.rows(&self.workloads).context("a row is incomplete");
-        Ok(Interval {
-            rows: rows(stored.rows)?,
-            late_rows: rows(stored.late_rows)?,
-            number: stored.number,
-            span: stored.span,
-            clock: stored.clock,
-            schema: self.schema.clone(),
-            health: stored.health,
-        })
     }
 }
 

@@ -7,12 +7,15 @@
 mod archive;
 mod columns;
 mod continuity;
+mod extent;
 mod format;
+mod limits;
 mod memory;
 mod numbers;
 mod public;
 mod recording;
 mod remote;
+mod shrink;
 #[cfg(test)]
 mod tests;
 mod token;
@@ -22,8 +25,9 @@ use async_trait::async_trait;
 use cgmeter_model::Interval;
 use tokio::sync::mpsc;
 
-pub use self::archive::{Archive, Extent, Location};
-pub use self::continuity::Continuity;
+pub use self::archive::{Archive, Location};
+pub use self::continuity::{ClockStep, Continuity};
+pub use self::extent::{Extent, HostExtent};
 pub use self::format::{Block, BlockEncoder};
 pub use self::memory::{History, HistoryQuery, LONGEST as HISTORY_LENGTH};
 pub use self::public::Access;

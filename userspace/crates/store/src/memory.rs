@@ -12,11 +12,15 @@ use cgmeter_model::{Period, Schema, VERSION, Workload};
 use foldhash::HashMap;
 
 use super::format::{Block, Decoder, Record, decompress};
+use super::limits::{Limits, workload_bytes};
 use super::{Access, Extent, Replay, public};
 
 /// A history ends at this age or at this size, whichever comes first.
 pub const LONGEST: Duration = Duration::from_secs(15 * 60);
 pub const MOST_BYTES: usize = 32 << 20;
+
+// A stream defines all of a history's workloads at its start.
+const _: () = assert!(MOST_BYTES <= Limits::DEFAULT.workload_bytes);
 
 #[derive(Default)]
 pub struct History {
@@ -53,6 +57,9 @@ pub enum HistoryQuery {
 
 impl History {
     pub fn push(&mut self, block: &Block) {
+        if !block.is_storable() {
+            return;
+        }
         for (number, workload) in &block.workloads {
             let referenced = self.workloads.entry(*number).or_insert_with(|| {
                 self.bytes += workload_bytes(workload);
@@ -85,7 +92,8 @@ impl History {
     }
 
     pub fn extent(&self) -> Option<Extent> {
-        Extent::of_memory(self.intervals.iter().map(|stored| stored.period))
+        let periods = Vec::from_iter(self.intervals.iter().map(|stored| stored.period));
+        Extent::of_memory(self.schema.node_name.clone(), &periods)
     }
 
     /// A stream in the stored format, in pieces that are made as they are asked for.
@@ -99,7 +107,7 @@ impl History {
         if !records.is_empty() {
             head.push(Record::Schema(schema));
         }
-        head.extend(Record::of_workloads(&Vec::from_iter(workloads)));
+        head.extend(Record::of_workloads(&Vec::from_iter(workloads), Limits::DEFAULT));
         head.into_iter().map(|record| record.encode()).chain(as_allowed(records, access))
     }
 
@@ -122,7 +130,7 @@ impl History {
         let workloads =
             used.map(|(number, referenced)| (*number, referenced.workload.clone())).collect();
         let records = wanted.into_iter().map(|stored| stored.record.clone()).collect();
-        (Decoder { schema: self.schema.clone(), workloads, defined_bytes: 0 }, records)
+        (Decoder { schema: self.schema.clone(), workloads, ..Decoder::default() }, records)
     }
 
     fn select(&self, query: HistoryQuery) -> Vec<&Stored> {
@@ -159,19 +167,6 @@ fn as_allowed(records: Vec<Bytes>, access: Access) -> impl Iterator<Item = Bytes
         // It fails only for an interval that is too large for any reader.
         Access::Public => public::records(record).ok(),
     })
-}
-
-/// An estimate of the memory that a workload's names take.
-fn workload_bytes(workload: &Workload) -> usize {
-    /// Besides its text, a string costs its place in a list, and what the allocator adds to it.
-    const STRING_OVERHEAD_BYTES: usize = 48;
-    let path_bytes = workload.path().map_or(0, |path| path.as_bytes().len());
-    let mut bytes = size_of::<(Workload, Referenced)>();
-    bytes += path_bytes + workload.name.len() + 2 * STRING_OVERHEAD_BYTES;
-    for (key, value) in &workload.attributes {
-        bytes += key.len() + value.text().len() + 2 * STRING_OVERHEAD_BYTES;
-    }
-    bytes
 }
 
 impl FromStr for HistoryQuery {

@@ -6,11 +6,6 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-/// A byte of a column can become many in memory, so a limit on a record's size is not enough. A reader
-/// also refuses a column with more rows or items than these, which no agent writes.
-pub const MOST_ROWS: usize = 1 << 18;
-const MOST_ITEMS: usize = 1 << 23;
-
 /// A number for each row. It is stored as the lowest byte of every number, then the next byte of each,
 /// and so on up to the highest that is in use. Parquet calls this a byte stream split.
 #[derive(Default, Serialize, Deserialize)]
@@ -47,7 +42,7 @@ impl Numbers {
         self.0.iter().map(|stream| stream.len()).min().unwrap_or(0)
     }
 
-    fn to_vec(&self) -> Vec<u64> {
+    pub fn to_vec(&self) -> Vec<u64> {
         let mut numbers = vec![0; self.len()];
         for (stream, shift) in self.0.iter().zip((0..u64::BITS).step_by(8)) {
             for (number, byte) in numbers.iter_mut().zip(stream.iter()) {
@@ -93,11 +88,16 @@ impl Lists {
         Self::of(rows, |row, index| if index == 0 { value(row) } else { None })
     }
 
-    /// `None` if there are too few items, or more than any agent has.
+    pub fn rows(&self) -> usize {
+        self.lengths.len()
+    }
+
+    pub fn items(&self) -> &Numbers {
+        &self.items
+    }
+
+    /// `None` if there are too few items.
     pub fn by_row(&self) -> Option<ListsByRow> {
-        if self.lengths.len() > MOST_ROWS || self.items.len() > MOST_ITEMS {
-            return None;
-        }
         let stored = self.items.to_vec();
         let mut ranges = Vec::new();
         let mut end = 0_usize;

@@ -12,6 +12,7 @@ use serde_bytes::ByteBuf;
 
 use crate::Extent;
 use crate::format::{Record, decompress};
+use crate::limits::Limits;
 use crate::recording::{PackedInterval, Page};
 
 /// This form is sent once and never stored, so the time to make it matters more than its size.
@@ -34,7 +35,7 @@ pub fn records(gzip: Bytes) -> Result<Bytes> {
     let mut input = decompress(gzip);
     let mut output = BufWriter::new(GzEncoder::new(Vec::new(), COMPRESSION));
     while !input.fill_buf()?.is_empty() {
-        let mut record = Record::read(&mut input)?;
+        let mut record = Record::read(&mut input, Limits::DEFAULT)?;
         match &mut record {
             Record::Version(_) | Record::Schema(_) | Record::Workloads(_) => {}
             Record::Interval(interval) => {
@@ -71,7 +72,7 @@ impl Page {
 
 impl Extent {
     pub fn make_public(&mut self) {
-        let Self { unreadable, period: _, last: _, memory_start_unix_ns: _ } = self;
+        let Self { unreadable, period: _, last: _, memory_start_unix_ns: _, hosts: _ } = self;
         if let Some(reason) = unreadable {
             REASON_WITHHELD.clone_into(reason);
         }

@@ -11,7 +11,7 @@ use reqwest::{RequestBuilder, Response, StatusCode, Url, redirect};
 use tokio::sync::mpsc;
 
 use super::format::{Decoder, decompress};
-use super::memory::MOST_BYTES;
+use super::limits::Limits;
 use super::recording::Page;
 use super::{
     CHALLENGE_ROUTE, Credential, EXTENT_ROUTE, Extent, Followed, JSON_ROUTE, POLL_PERIOD,
@@ -30,8 +30,8 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(600);
 const BUSY_PATIENCE: Duration = Duration::from_secs(120);
 const LEAST_RETRY_DELAY: Duration = Duration::from_secs(1);
 
-/// A longer answer is refused. It is twice what an agent keeps in memory.
-const MOST_ANSWER_BYTES: usize = 2 * MOST_BYTES;
+/// A longer answer is refused.
+const MOST_ANSWER_BYTES: usize = Limits::DEFAULT.packed_bytes();
 
 pub struct RemoteAgent {
     client: reqwest::Client,

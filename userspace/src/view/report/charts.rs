@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 use cgmeter_diagnose::{PARTS, State, TimelinePart, WAIT_BOUNDS_NS};
-use cgmeter_model::Period;
+use cgmeter_model::{Period, TimeAxis};
 use plotters::coord::Shift;
 use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
@@ -50,6 +50,9 @@ const ROW_FILL: f64 = 0.94;
 /// More steps than this along the axis of time would crowd its labels.
 const MOST_TIME_STEPS: f64 = 8.0;
 
+/// Any other label stays this many parts away from one that has a whole date.
+const DATE_LABEL_PARTS: f64 = 18.0;
+
 const MINUTE_S: i64 = 60;
 const SIX_HOURS_S: i64 = 21_600;
 const WEEK_S: i64 = 604_800;
@@ -75,7 +78,7 @@ pub fn css(RGBColor(red, green, blue): RGBColor) -> String {
 }
 
 /// Stacks the states on top of each other. The height is a number of threads.
-pub fn timeline(parts: &Parts, period: Period) -> Result<String> {
+pub fn timeline(parts: &Parts, axis: &TimeAxis) -> Result<String> {
     let height_of_first = |states: usize| {
         parts.map(|part| {
             part.map_or(0.0, |part| f64::from(part.seconds[..states].iter().sum::<f32>()))
@@ -83,7 +86,7 @@ pub fn timeline(parts: &Parts, period: Period) -> Result<String> {
     };
     let highest = height_of_first(State::COUNT).into_iter().fold(LEAST_AXIS_THREADS, f64::max);
     let least_visible = highest / MOST_HEIGHT_RATIO;
-    draw(TIMELINE_HEIGHT_PX, HEADROOM * highest, parts, period, |_, chart| {
+    draw(TIMELINE_HEIGHT_PX, HEADROOM * highest, parts, axis, |_, chart| {
         let to_four_decimals = |threads: &f64| format!("{}", (threads * 1e4).round() / 1e4);
         chart
             .configure_mesh()
@@ -114,9 +117,9 @@ pub fn timeline(parts: &Parts, period: Period) -> Result<String> {
 }
 
 /// Draws one row for each length of wait, shaded by how many such waits there were in a second.
-pub fn heat_map(parts: &Parts, period: Period) -> Result<String> {
+pub fn heat_map(parts: &Parts, axis: &TimeAxis) -> Result<String> {
     let rows = WAIT_BOUNDS_NS.len() + 1;
-    draw(HEAT_MAP_HEIGHT_PX, rows as f64, parts, period, |area, chart| {
+    draw(HEAT_MAP_HEIGHT_PX, rows as f64, parts, axis, |area, chart| {
         for row in 0..rows {
             let bottom = row as f64;
             let shades = parts.map(|part| part.map_or(0.0, |part| shade(part.waits[row])));
@@ -151,7 +154,7 @@ fn draw(
     height_px: u32,
     top: f64,
     parts: &Parts,
-    period: Period,
+    axis: &TimeAxis,
     draw_series: impl FnOnce(&Area<'_>, &mut Chart<'_, '_>) -> Result<()>,
 ) -> Result<String> {
     let mut svg = String::new();
@@ -167,7 +170,7 @@ fn draw(
             Rectangle::new([(gap.start, 0.0), (gap.end, top)], GREY.mix(0.35).filled())
         }))?;
         chart.draw_series([PathElement::new([(0.0, 0.0), (PARTS as f64, 0.0)], GREY)])?;
-        for (position, label) in time_labels(period) {
+        for (position, label) in time_labels(axis) {
             let (x, y) = chart.backend_coord(&(position, 0.0));
             area.draw(&PathElement::new([(x, y), (x, y + 4)], GREY))?;
             area.draw_text(&label, &font().pos(Pos::new(HPos::Center, VPos::Top)), (x, y + 8))?;
@@ -177,11 +180,33 @@ fn draw(
     Ok(svg)
 }
 
-/// The times that are round in the local zone, each with its position among the parts.
-fn time_labels(period: Period) -> impl Iterator<Item = (f64, String)> {
+/// The labels of time, each with its position among the parts. If the axis is cut, each section starts
+/// with its date.
+fn time_labels(axis: &TimeAxis) -> Vec<(f64, String)> {
+    let position = |unix_ns| PARTS as f64 * axis.offset_ns(unix_ns) as f64 / axis.ns() as f64;
+    let is_clear_of = |dates: &[(f64, String)], position: f64| {
+        dates.iter().all(|(taken, _)| (taken - position).abs() >= DATE_LABEL_PARTS)
+    };
+    let mut dates = Vec::new();
+    if axis.sections().len() > 1 {
+        for Period { start_unix_ns, .. } in axis.sections() {
+            if is_clear_of(&dates, position(*start_unix_ns)) {
+                let date = times::local(*start_unix_ns).strftime("%F %H:%M").to_string();
+                dates.push((position(*start_unix_ns), date));
+            }
+        }
+    }
+    let step_s = time_step_s(axis.ns() as f64 / 1e9);
+    let round = axis.sections().iter().flat_map(|section| round_times(*section, step_s));
+    let mut labels = Vec::from_iter(round.map(|(unix_ns, label)| (position(unix_ns), label)));
+    labels.retain(|(position, _)| is_clear_of(&dates, *position));
+    [dates, labels].concat()
+}
+
+/// The times in `period` that are round in the local zone, each with its label.
+fn round_times(period: Period, step_s: i64) -> impl Iterator<Item = (u64, String)> {
     let start_s = period.start_unix_ns as f64 / 1e9;
     let length_s = period.ns() as f64 / 1e9;
-    let step_s = time_step_s(length_s);
     let format = match step_s {
         ..MINUTE_S => "%T",
         MINUTE_S..SIX_HOURS_S => "%H:%M",
@@ -193,9 +218,8 @@ fn time_labels(period: Period) -> impl Iterator<Item = (f64, String)> {
     let first_s = whole_start_s + until_round_s;
     let last_s = (start_s + length_s) as i64;
     (first_s..=last_s).step_by(step_s as usize).map(move |unix_s| {
-        let time = times::local(unix_s.cast_unsigned() * 1_000_000_000);
-        let position = PARTS as f64 * (unix_s as f64 - start_s) / length_s;
-        (position, time.strftime(format).to_string())
+        let unix_ns = unix_s.cast_unsigned() * 1_000_000_000;
+        (unix_ns, times::local(unix_ns).strftime(format).to_string())
     })
 }
 

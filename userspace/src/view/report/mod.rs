@@ -84,7 +84,7 @@ impl HtmlReport<'_> {
         Ok(environment.get_template("report.html")?.render(context! {
             style => Value::from_safe_string(include_str!("report.css").to_owned()),
             host => safe_text(total.schema.node_name.as_deref().unwrap_or("this host")),
-            period => times::period(timelines.period),
+            period => times::axis(&timelines.axis),
             covered => duration(coverage.length_ns),
             cpus => total.health.cpus,
             workloads => total.rows.iter().filter(|row| row.workload.path().is_some()).count(),
@@ -102,12 +102,12 @@ impl HtmlReport<'_> {
     fn workload(&self, rank: usize, report: &Report<'_>) -> Result<Value> {
         let diagnosis = report.diagnosis;
         let parts = self.timelines.of(&diagnosis.subject.workload.key);
-        let period = self.timelines.period;
+        let axis = &self.timelines.axis;
         let mut timeline = None;
         let mut heat_map = None;
         if rank < MOST_CHARTED {
-            timeline = Some(Value::from_safe_string(charts::timeline(&parts, period)?));
-            heat_map = Some(Value::from_safe_string(charts::heat_map(&parts, period)?));
+            timeline = Some(Value::from_safe_string(charts::timeline(&parts, axis)?));
+            heat_map = Some(Value::from_safe_string(charts::heat_map(&parts, axis)?));
         }
         let is_in_legend = |state: &usize| {
             parts.iter().flatten().any(|part| part.seconds[*state] > LEAST_IN_LEGEND)

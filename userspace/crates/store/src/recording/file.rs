@@ -6,19 +6,21 @@
 
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use cgmeter_model::{Period, Schema, VERSION};
-use foldhash::HashSet;
+use cgmeter_model::{Period, VERSION};
 use rusqlite::config::DbConfig;
 use rusqlite::limits::Limit;
 use rusqlite::{Connection, ErrorCode, OpenFlags, Row, params};
 use serde_bytes::ByteBuf;
 
+use super::definitions::host_name;
+use super::group::{Entry, GROUP_INTERVALS, Group};
 use super::page::{PackedInterval, Page};
-use crate::format::{MOST_RECORD_BYTES, Record};
+use super::parts::journal_of;
+use super::strangers::NotARecording;
+use crate::limits::Limits;
 use crate::{Block, Extent};
 
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"cgmr");
@@ -31,10 +33,6 @@ const TABLES: &str = "
     CREATE TABLE definitions (id INTEGER PRIMARY KEY, data BLOB NOT NULL);
     CREATE TABLE records (id INTEGER PRIMARY KEY, data BLOB NOT NULL);";
 
-/// After this many intervals the schema and the workloads are written anew. That bounds what a reader
-/// must load for one interval, and what damage to them can cost.
-const GROUP_INTERVALS: i64 = 60;
-
 /// A page ends with the record that takes it past this.
 const PAGE_BYTES: usize = 2 << 20;
 
@@ -43,21 +41,14 @@ const PAGE_BYTES: usize = 2 << 20;
 const READER_BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 const WRITER_BUSY_TIMEOUT: Duration = Duration::from_secs(1);
 
-const NOT_A_RECORDING: &str = "it is not a cgmeter recording";
+/// The most that a page, and so any one blob, may take.
+const MOST_PAGE_BYTES: usize = Limits::DEFAULT.packed_bytes();
 
 /// Appends intervals to one file. After an error it must not be used again.
 pub struct FileWriter {
     database: Connection,
-    last_id: i64,
-    group: Group,
-}
-
-/// A run of intervals that share their definitions: the records of the schema and of the workloads.
-#[derive(Default)]
-struct Group {
-    first_id: i64,
-    schema: Option<Arc<Schema>>,
-    workloads: HashSet<u64>,
+    has_tables: bool,
+    pub(super) group: Group,
 }
 
 pub struct FileReader(Connection);
@@ -70,59 +61,43 @@ struct IndexEntry {
 }
 
 impl FileWriter {
-    /// The file must exist, and be empty.
+    /// The file must exist, and be empty. It must not be a link.
     pub fn open(path: &Path) -> Result<Self> {
-        let database = connect(path)?;
+        // SQLite would also refuse a link among the folders above it.
+        let folder = std::path::absolute(path)?.with_file_name("").canonicalize()?;
+        let path = folder.join(path.file_name().unwrap_or_default());
+        let database = connect(&path, OpenFlags::SQLITE_OPEN_NOFOLLOW)?;
         database.busy_timeout(WRITER_BUSY_TIMEOUT)?;
-        Ok(Self { database, last_id: 0, group: Group::default() })
+        Ok(Self { database, has_tables: false, group: Group::default() })
     }
 
     /// When this returns, the blocks are on the disk. If it is cut short, none of them is.
     pub fn append(&mut self, blocks: &[Block]) -> Result<()> {
+        let entries = Vec::from_iter(blocks.iter().map(|block| self.group.add(block)));
+        self.commit(&entries)
+    }
+
+    /// Like [`append`](Self::append), for entries that have already been added to the group.
+    pub(super) fn commit(&mut self, entries: &[Entry]) -> Result<()> {
         let transaction = self.database.transaction()?;
-        if self.last_id == 0 {
+        if !std::mem::replace(&mut self.has_tables, true) {
             transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
             transaction.pragma_update(None, "user_version", VERSION)?;
             transaction.execute_batch(TABLES)?;
         }
-        for block in blocks {
-            self.last_id += 1;
-            let id = self.last_id;
-            let definitions = self.group.define(id, block);
+        for Entry { id, first_id, period, definitions, record } in entries {
             if !definitions.is_empty() {
                 transaction
                     .execute("INSERT INTO definitions VALUES (?, ?)", params![id, definitions])?;
             }
-            transaction
-                .execute("INSERT INTO records VALUES (?, ?)", params![id, &*block.record])?;
-            let [start, end] = sql_integers(block.period);
+            transaction.execute("INSERT INTO records VALUES (?, ?)", params![id, &**record])?;
+            let [start, end] = sql_integers(*period);
             transaction.execute(
                 "INSERT INTO intervals VALUES (?, ?, ?, ?)",
-                [id, self.group.first_id, start, end],
+                [*id, *first_id, start, end],
             )?;
         }
         Ok(transaction.commit()?)
-    }
-}
-
-impl Group {
-    /// The records that `block` needs and the group lacks. It may start a new group.
-    fn define(&mut self, id: i64, block: &Block) -> Vec<u8> {
-        let mut records = Vec::new();
-        let has_new_schema = self.schema.as_ref() != Some(&block.schema);
-        let is_full = id - self.first_id >= GROUP_INTERVALS;
-        if has_new_schema || is_full {
-            *self = Self { first_id: id, schema: Some(block.schema.clone()), ..Self::default() };
-            records.extend([Record::Version(VERSION), Record::Schema(block.schema.clone())]);
-        }
-        let mut new_workloads = Vec::new();
-        for (number, workload) in &block.workloads {
-            if self.workloads.insert(*number) {
-                new_workloads.push((*number, workload.clone()));
-            }
-        }
-        records.extend(Record::of_workloads(&new_workloads));
-        records.iter().flat_map(Record::encode).collect()
     }
 }
 
@@ -131,8 +106,14 @@ impl FileReader {
     pub fn open(path: &Path) -> Result<Option<Self>> {
         match path.metadata() {
             Err(err) if err.kind() == io::ErrorKind::NotFound => return Ok(None),
-            metadata => ensure!(metadata.map_err(with_remedy)?.is_file(), NOT_A_RECORDING),
+            metadata => ensure!(metadata.map_err(with_remedy)?.is_file(), NotARecording::Foreign),
         }
+        // SQLite would wait for ever to open a FIFO.
+        let is_special = |journal: std::fs::Metadata| !journal.is_file();
+        ensure!(
+            !journal_of(path).metadata().is_ok_and(is_special),
+            "its journal is not a regular file"
+        );
         // This asks for permission without opening the file. Closing a descriptor of our own would drop
         // the POSIX locks that SQLite holds on it in this process.
         rustix::fs::accessat(
@@ -143,9 +124,9 @@ impl FileReader {
         )
         .map_err(|errno| with_remedy(errno.into()))?;
         // It is opened for writing if it may be, so that a commit that was cut short can be rolled back.
-        let database = connect(path)?;
+        let database = connect(path, OpenFlags::empty())?;
         database.busy_timeout(READER_BUSY_TIMEOUT)?;
-        database.set_limit(Limit::SQLITE_LIMIT_LENGTH, MOST_RECORD_BYTES as i32)?;
+        database.set_limit(Limit::SQLITE_LIMIT_LENGTH, MOST_PAGE_BYTES as i32)?;
         // A view in a foreign file could run for ever.
         database.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_VIEW, false)?;
         // Without this, none of a file is read if its end is missing.
@@ -153,10 +134,10 @@ impl FileReader {
         let pragma = |name| {
             database
                 .pragma_query_value(None, name, |row| row.get::<_, i64>(0))
-                .map_err(in_plain_words)
+                .map_err(|err| in_plain_words(err, path))
         };
         if pragma("application_id")? != i64::from(APPLICATION_ID) {
-            ensure!(path.metadata()?.len() == 0, NOT_A_RECORDING);
+            ensure!(path.metadata()?.len() == 0, NotARecording::Foreign);
             return Ok(None);
         }
         match pragma("user_version")? {
@@ -169,11 +150,31 @@ impl FileReader {
 
     /// The extent of the file's intervals, up to the first whose times cannot be read.
     pub fn extent(&self) -> Result<Option<Extent>> {
-        let mut select =
-            self.0.prepare("SELECT start_unix_ns, end_unix_ns FROM intervals ORDER BY id")?;
-        let mut periods = select.query_map([], period_of)?;
-        let first = periods.next().transpose()?;
-        Ok(Extent::of(first.into_iter().chain(periods.map_while(Result::ok))))
+        // A saved file may be of several hosts. One's first group does not start as another's ends.
+        let may_share_a_host = |earlier: &IndexEntry, later: &IndexEntry| {
+            earlier.first_id == later.first_id
+                || earlier.period.end_unix_ns == later.period.start_unix_ns
+        };
+        let index = self.index()?;
+        let extents = index.chunk_by(may_share_a_host).filter_map(|run| {
+            let host = self.definitions(run[0].first_id).and_then(|gzip| host_name(&gzip));
+            Extent::of(host, &Vec::from_iter(run.iter().map(|entry| entry.period)))
+        });
+        Ok(extents.reduce(Extent::followed_by))
+    }
+
+    /// The periods of the same intervals.
+    pub fn periods(&self) -> Result<Vec<Period>> {
+        Ok(self.index()?.iter().map(|entry| entry.period).collect())
+    }
+
+    fn index(&self) -> Result<Vec<IndexEntry>> {
+        let mut select = self.0.prepare(
+            "SELECT start_unix_ns, end_unix_ns, id, first_id FROM intervals ORDER BY id",
+        )?;
+        let mut entries = select.query_map([], IndexEntry::of)?;
+        let first = entries.next().transpose()?;
+        Ok(first.into_iter().chain(entries.map_while(Result::ok)).collect())
     }
 
     /// The first intervals after the id `after` that overlap `wanted`, all of one group.
@@ -183,9 +184,7 @@ impl FileReader {
              WHERE end_unix_ns > ? AND start_unix_ns < ? AND id > ? ORDER BY id",
         )?;
         let [start, end] = sql_integers(wanted);
-        let mut entries = select.query_map([start, end, after], |row| {
-            Ok(IndexEntry { period: period_of(row)?, id: row.get(2)?, first_id: row.get(3)? })
-        })?;
+        let mut entries = select.query_map([start, end, after], IndexEntry::of)?;
         let Some(first) = entries.next().transpose()? else { return Ok(None) };
         let first_id = first.first_id;
         // An error after the first entry only ends this page. The next page meets it again, and reports it.
@@ -201,16 +200,51 @@ impl FileReader {
             }
         }
         let last_id = page.intervals.last().map_or(first_id, |last| last.id);
-        let definitions = |id| self.blob("SELECT data FROM definitions WHERE id = ?", id);
-        if let Some(first) = definitions(first_id) {
+        if let Some(first) = self.definitions(first_id) {
             let later = (first_id..=last_id).skip(1).take(GROUP_INTERVALS as usize);
-            page.definitions = [first].into_iter().chain(later.filter_map(definitions)).collect();
+            let all = [first].into_iter().chain(later.filter_map(|id| self.definitions(id)));
+            for definitions in all {
+                bytes += definitions.len();
+                if bytes > MOST_PAGE_BYTES {
+                    break;
+                }
+                page.definitions.push(definitions);
+            }
         }
         Ok(Some(page))
     }
 
+    fn definitions(&self, id: i64) -> Option<ByteBuf> {
+        self.blob("SELECT data FROM definitions WHERE id = ?", id)
+    }
+
     fn blob(&self, select: &str, id: i64) -> Option<ByteBuf> {
         self.0.query_row(select, [id], |row| row.get::<_, Vec<u8>>(0)).ok().map(ByteBuf::from)
+    }
+}
+
+/// Removes the intervals that ended more than `kept` before the file's last one did, by their lengths.
+/// The file stays as large as it is.
+pub fn trim(path: &Path, kept: Duration) -> Result<()> {
+    let Some(mut file) = FileReader::open(path)? else { return Ok(()) };
+    let mut later = Duration::ZERO;
+    let wanted = file.index()?.into_iter().rev().take_while(|entry| {
+        let is_wanted = later <= kept;
+        later += Duration::from_nanos(entry.period.ns());
+        is_wanted
+    });
+    let Some(first) = wanted.last() else { return Ok(()) };
+    let transaction = file.0.transaction()?;
+    transaction.execute("DELETE FROM intervals WHERE id < ?", [first.id])?;
+    transaction.execute("DELETE FROM records WHERE id < ?", [first.id])?;
+    transaction.execute("DELETE FROM definitions WHERE id < ?", [first.first_id])?;
+    Ok(transaction.commit()?)
+}
+
+impl IndexEntry {
+    fn of(row: &Row<'_>) -> rusqlite::Result<Self> {
+        let time = |column| row.get::<_, i64>(column).map(|ns| ns.max(0).cast_unsigned());
+        Ok(Self { period: Period::new(time(0)?, time(1)?), id: row.get(2)?, first_id: row.get(3)? })
     }
 }
 
@@ -225,25 +259,19 @@ pub fn with_remedy(err: io::Error) -> anyhow::Error {
 }
 
 /// Opens the file by its absolute path, as SQLite could take a relative one for a URI, or for `:memory:`.
-fn connect(path: &Path) -> Result<Connection> {
-    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+fn connect(path: &Path, more_flags: OpenFlags) -> Result<Connection> {
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX | more_flags;
     Ok(Connection::open_with_flags(std::path::absolute(path)?, flags)?)
 }
 
-fn in_plain_words(err: rusqlite::Error) -> anyhow::Error {
+fn in_plain_words(err: rusqlite::Error, path: &Path) -> anyhow::Error {
     match err.sqlite_error_code() {
-        Some(ErrorCode::NotADatabase) => anyhow!(NOT_A_RECORDING),
+        Some(ErrorCode::NotADatabase) => NotARecording::of(path).into(),
         Some(ErrorCode::ReadOnly) => anyhow!(
             "its last write was cut short, and only its owner can undo that; start the agent, or read a copy of the folder"
         ),
         _ => anyhow!("{err}"),
     }
-}
-
-/// The period in the first two columns of a row.
-fn period_of(row: &Row<'_>) -> rusqlite::Result<Period> {
-    let time = |column| row.get::<_, i64>(column).map(|ns| ns.max(0).cast_unsigned());
-    Ok(Period::new(time(0)?, time(1)?))
 }
 
 fn sql_integers(period: Period) -> [i64; 2] {

@@ -1,42 +1,82 @@
-//! The folder that an agent records into: the names of its files, its lock, and its size.
+//! The folder that an agent records into: its lock, when a new part begins, and when an old one goes.
 
-use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::fs::{self, DirBuilder, File, Metadata, Permissions, TryLockError};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
+use foldhash::HashMap;
+use log::{info, warn};
+use rusqlite::ErrorCode;
 
+use super::ages::{Ages, longest_part};
 use super::file::{FileReader, FileWriter};
+use super::group::{Entry, Group};
+use super::parts::{self, Listing, Part};
+use super::room::{Bound, Disk, LEAST_SMALL_BYTES, Room};
+use super::strangers::NotARecording;
 use crate::Block;
+use crate::limits::Limits;
 
-/// The folder's size is shared among at least this many files, so that little is lost when the oldest goes.
-const LEAST_FILES: u64 = 16;
-const MOST_FILE_BYTES: u64 = 64 << 20;
-
-/// A commit is allowed twice the size of its records, and this much more for its journal, a new file's
-/// tables and a group's definitions.
+/// What a commit needs besides its entries: room for its journal, and for a new file's tables.
 const SPARE_BYTES: u64 = 64 << 10;
 
-/// One part in this many of the file system is left free for others, up to [`MOST_KEPT_FREE_BYTES`].
-const KEPT_FREE_DIVISOR: u64 = 20;
-const MOST_KEPT_FREE_BYTES: u64 = 100 << 20;
+/// On a full disk, the only part is given up if it is at least this large. The room of a smaller one
+/// would hold hardly more than one commit.
+const LEAST_REUSED_BYTES: u64 = 2 * SPARE_BYTES;
+
+/// Whoever fills the disk may take all that the recording gives up. So the recording stops giving once
+/// it has lost half of its size in this time.
+const HALVING_PERIOD: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
 pub struct RecordSettings {
     pub folder: PathBuf,
     pub most_bytes: u64,
+    pub most_age: Option<Duration>,
     /// The files' permissions.
     pub mode: u32,
 }
 
+/// Tests make disks up.
+type MeasureDisk = dyn Fn(&Path) -> io::Result<Disk>;
+
 pub struct FolderWriter {
     settings: RecordSettings,
+    pub(super) limits: Limits,
+    pub(super) measure_disk: Box<MeasureDisk>,
     /// A descriptor of the folder, which holds the lock on it.
     lock: Option<File>,
-    /// The file that is being appended to.
-    file: Option<(PathBuf, FileWriter)>,
+    current: Option<CurrentPart>,
+    /// The highest number that has been in use, even if that part is gone.
+    last_number: u64,
+    /// Whether a file with a part's name is a recording, by its number and its inode.
+    is_own: HashMap<(u64, u64), bool>,
+    /// They are read at the first write, if there is a limit on them.
+    ages: Option<Ages>,
+    /// When the present [`HALVING_PERIOD`] began with a refused write, and the recording's size then.
+    refused: Option<(Instant, u64)>,
+    /// The bound that the log has last told of.
+    logged_bound: Bound,
+}
+
+/// The part that is being appended to.
+struct CurrentPart {
+    number: u64,
+    path: PathBuf,
+    created: Metadata,
+    first_end_mono_ns: u64,
+    file: FileWriter,
+}
+
+/// What became of the first of the blocks that were offered.
+pub enum Appended {
+    Written(usize),
+    /// The very first is larger than the recording or its disk, and must be left out.
+    TooLarge,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -44,13 +84,7 @@ pub struct FolderWriter {
 pub struct InUse;
 
 impl RecordSettings {
-    /// The size at which a file is full.
-    pub fn file_bytes(&self) -> u64 {
-        (self.most_bytes / LEAST_FILES).min(MOST_FILE_BYTES)
-    }
-
-    /// Whether the block is small enough to record. A commit needs room for twice its records, so a
-    /// larger one would push out half of the recording.
+    /// Whether the block is small enough to record. A larger one would push out much of the recording.
     pub fn has_room_for(&self, block: &Block) -> bool {
         (block.record.len() as u64) < self.most_bytes / 4
     }
@@ -58,7 +92,18 @@ impl RecordSettings {
 
 impl FolderWriter {
     pub fn new(settings: RecordSettings) -> Self {
-        Self { settings, lock: None, file: None }
+        Self {
+            settings,
+            limits: Limits::DEFAULT,
+            measure_disk: Box::new(Disk::of),
+            lock: None,
+            current: None,
+            last_number: 0,
+            is_own: HashMap::default(),
+            ages: None,
+            refused: None,
+            logged_bound: Bound::Setting,
+        }
     }
 
     /// Makes the folder if it is missing, and locks it against other agents.
@@ -83,98 +128,241 @@ impl FolderWriter {
         rustix::fs::accessat(rustix::fs::CWD, folder, may_write, rustix::fs::AtFlags::EACCESS)
             .map_err(io::Error::from)?;
         // Opening the newest file undoes a commit that was cut short, which a reader may have no right to do.
-        if let Some((_, newest)) = files(folder)?.last() {
-            let _ = FileReader::open(newest);
+        if let Some(newest) = self.own_parts()?.last() {
+            let _ = FileReader::open(&newest.path);
         }
         Ok(())
     }
 
-    /// After a failure the next try starts a new file, in case the fault lies in the old one.
-    pub fn append(&mut self, blocks: &[Block]) -> Result<()> {
-        let has_room = |path: &Path| {
-            path.metadata().is_ok_and(|metadata| metadata.len() < self.settings.file_bytes())
-        };
-        let current = self.file.take().filter(|(path, _)| has_room(path));
-        if current.is_none() {
-            self.claim()?;
-        }
-        let record_bytes: u64 = blocks.iter().map(|block| block.record.len() as u64).sum();
-        self.make_room(2 * record_bytes + SPARE_BYTES, current.as_ref().map(|(path, _)| &**path))?;
-        let (path, mut file) = match current {
-            Some(current) => current,
-            None => self.create()?,
-        };
-        let appended = file.append(blocks);
-        if appended.is_ok() {
-            self.file = Some((path, file));
-        } else if path.metadata().is_ok_and(|metadata| metadata.len() == 0) {
-            remove(&path)?;
-        }
-        appended
-    }
-
-    fn create(&self) -> Result<(PathBuf, FileWriter)> {
-        let RecordSettings { folder, mode, .. } = &self.settings;
-        let number = files(folder)?.last().map_or(0, |(number, _)| *number) + 1;
-        let path = folder.join(file_name(number));
-        File::options().write(true).create_new(true).mode(*mode).open(&path)?;
-        // The umask must not undo what the operator chose.
-        fs::set_permissions(&path, Permissions::from_mode(*mode))?;
-        Ok((path.clone(), FileWriter::open(&path)?))
-    }
-
-    /// Removes the oldest files until `bytes` more fit within the folder's size. If the disk itself is
-    /// full, this fails: what others write to the disk never costs the recording a file.
-    fn make_room(&self, bytes: u64, current: Option<&Path>) -> Result<()> {
-        let RecordSettings { folder, most_bytes, .. } = &self.settings;
-        let mut kept_bytes = bytes;
-        for (_, path) in files(folder)?.into_iter().rev() {
-            kept_bytes += path.metadata()?.len();
-            if kept_bytes > *most_bytes && Some(&*path) != current {
-                remove(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+    /// Appends all of the blocks, or fails.
+    pub fn append(&mut self, mut blocks: &[Block]) -> Result<()> {
+        while !blocks.is_empty() {
+            match self.append_some(blocks)? {
+                Appended::Written(count) => blocks = &blocks[count..],
+                Appended::TooLarge => bail!("an interval is too large to record"),
             }
         }
-        let disk = rustix::fs::statvfs(folder)?;
-        let disk_bytes = disk.f_blocks * disk.f_frsize;
-        let free_bytes = disk.f_bavail * disk.f_frsize;
-        let kept_free_bytes = (disk_bytes / KEPT_FREE_DIVISOR).min(MOST_KEPT_FREE_BYTES);
-        // Some file systems report no size.
-        ensure!(
-            disk_bytes == 0 || free_bytes >= bytes + kept_free_bytes,
-            "the disk is full, with {} left; free some, or lower --record-size",
-            ByteSize(free_bytes).display().iec()
-        );
         Ok(())
     }
-}
 
-/// The recording's files with their numbers, the oldest first. Any other file is left alone.
-pub fn files(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
-    let mut files = Vec::new();
-    for entry in fs::read_dir(folder)? {
-        let path = entry?.path();
-        if let Some(number) = file_number(&path) {
-            files.push((number, path));
+    /// Makes one commit, with at least one of the blocks. After a failure the next try starts a new
+    /// file, in case the fault lies in the old one.
+    pub fn append_some(&mut self, blocks: &[Block]) -> Result<Appended> {
+        loop {
+            if !self.current.as_ref().is_some_and(CurrentPart::is_in_place) {
+                self.current = None;
+                self.claim()?;
+            }
+            let disk = (self.measure_disk)(&self.settings.folder)?;
+            // Only a write can tell that the disk is full. One with nothing free may still take root's.
+            match self.commit(blocks, &disk) {
+                Err(err) if is_for_lack_of_room(&err, &disk) => self.give_up_oldest()?,
+                appended => return appended,
+            }
         }
     }
-    files.sort();
-    Ok(files)
+
+    fn commit(&mut self, blocks: &[Block], disk: &Disk) -> Result<Appended> {
+        let parts = self.own_parts()?;
+        let own_bytes = total_bytes(&parts);
+        let room = Room::new(self.settings.most_bytes, disk, own_bytes, parts.len() as u64);
+        self.log_bound(&room);
+        let first = &blocks[0];
+        let mut current = self.current.take().filter(|part| !self.is_full(part, &room, first));
+
+        let mut new_group = Group::new(self.limits);
+        let group = current.as_mut().map_or(&mut new_group, |part| &mut part.file.group);
+        let entries = first_entries(group, blocks, room.part_bytes / 2);
+        let needed_bytes = entries.iter().map(Entry::file_bytes).sum::<u64>() + SPARE_BYTES;
+        if needed_bytes > self.largest_commit_bytes(disk, own_bytes) {
+            let is_one = entries.len() == 1;
+            return if is_one { Ok(Appended::TooLarge) } else { self.commit(&blocks[..1], disk) };
+        }
+        let last = &blocks[entries.len() - 1];
+        if let Some(most_age) = self.settings.most_age
+            && self.ages.is_none()
+        {
+            self.ages = Some(Ages::of_earlier_runs(&parts, first, most_age));
+        }
+        let current_number = current.as_ref().map(|part| part.number);
+        self.make_room(&parts, current_number, &room, needed_bytes, last.end_mono_ns)?;
+
+        let mut part = match current {
+            Some(part) => part,
+            None => self.create(new_group, first)?,
+        };
+        if let Err(err) = part.file.commit(&entries) {
+            drop(part.file);
+            let is_new = current_number.is_none();
+            if is_new {
+                parts::remove(&part.path)?;
+            }
+            return Err(err);
+        }
+        self.last_number = self.last_number.max(part.number);
+        if let Some(ages) = &mut self.ages {
+            ages.note_write(part.number, last);
+        }
+        if room.is_ample {
+            self.refused = None;
+        }
+        self.current = Some(part);
+        Ok(Appended::Written(entries.len()))
+    }
+
+    /// The parts that are recordings, the oldest first. Nothing else is counted or removed.
+    fn own_parts(&mut self) -> Result<Vec<Part>> {
+        let mut listing = Listing::of(&self.settings.folder)?;
+        let known = std::mem::take(&mut self.is_own);
+        listing.parts.retain(|part| {
+            let key = (part.number, part.metadata.ino());
+            let is_own = known.get(&key).copied().unwrap_or_else(|| {
+                !FileReader::open(&part.path).is_err_and(|err| err.is::<NotARecording>())
+            });
+            self.is_own.insert(key, is_own);
+            is_own
+        });
+        self.last_number = self.last_number.max(listing.last_number());
+        Ok(listing.parts)
+    }
+
+    /// A part is also full by its age, so that it can be removed as a whole.
+    fn is_full(&self, part: &CurrentPart, room: &Room, next: &Block) -> bool {
+        let length = Duration::from_nanos(next.end_mono_ns.saturating_sub(part.first_end_mono_ns));
+        let is_long = self.settings.most_age.is_some_and(|age| length >= longest_part(age));
+        is_long || !part.path.symlink_metadata().is_ok_and(|now| now.len() < room.part_bytes)
+    }
+
+    /// A larger commit would not fit even in place of the whole recording, and must not hold up those
+    /// that would. If none would, the disk is simply full, and all wait for it.
+    fn largest_commit_bytes(&self, disk: &Disk, own_bytes: u64) -> u64 {
+        let at_best_bytes = own_bytes + disk.free_bytes + disk.reserved_bytes;
+        if disk.bytes == 0 || at_best_bytes < LEAST_SMALL_BYTES {
+            return self.settings.most_bytes;
+        }
+        self.settings.most_bytes.min(at_best_bytes)
+    }
+
+    fn create(&self, group: Group, first: &Block) -> Result<CurrentPart> {
+        let RecordSettings { folder, mode, .. } = &self.settings;
+        let (number, path) =
+            parts::next_free(folder, self.last_number).context("the parts' numbers are used up")?;
+        let empty = File::options().write(true).create_new(true).mode(*mode).open(&path)?;
+        // The umask must not undo what the operator chose.
+        empty.set_permissions(Permissions::from_mode(*mode))?;
+        let created = empty.metadata()?;
+        // Closing it later would drop the locks that SQLite holds on the file.
+        drop(empty);
+        let mut file = FileWriter::open(&path)?;
+        file.group = group;
+        Ok(CurrentPart { number, path, created, first_end_mono_ns: first.end_mono_ns, file })
+    }
+
+    /// Removes the parts that are too old, and then the oldest until `needed_bytes` more fit in the room.
+    fn make_room(
+        &mut self,
+        parts: &[Part],
+        current_number: Option<u64>,
+        room: &Room,
+        needed_bytes: u64,
+        now_mono_ns: u64,
+    ) -> Result<()> {
+        let mut bytes = needed_bytes + total_bytes(parts);
+        let mut count = parts.len() as u64 + u64::from(current_number.is_none());
+        for part in parts.iter().filter(|part| Some(part.number) != current_number) {
+            let is_too_old =
+                self.ages.as_mut().is_some_and(|ages| ages.is_too_old(part, now_mono_ns));
+            if is_too_old || bytes > room.bytes || count > room.parts {
+                self.remove(part)?;
+                bytes -= part.metadata.len();
+                count -= 1;
+            } else if let Some(ages) = &mut self.ages {
+                ages.trim(part, now_mono_ns);
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes room on a disk that has refused a write.
+    pub(super) fn give_up_oldest(&mut self) -> Result<()> {
+        let parts = self.own_parts()?;
+        let own_bytes = total_bytes(&parts);
+        self.refused.take_if(|(since, _)| since.elapsed() > HALVING_PERIOD);
+        let (_, earlier_bytes) = *self.refused.get_or_insert((Instant::now(), own_bytes));
+        let can_spare_one = parts.len() > 1 || own_bytes >= LEAST_REUSED_BYTES;
+        ensure!(can_spare_one && own_bytes > earlier_bytes / 2, "the disk is full");
+        self.remove(&parts[0])
+    }
+
+    fn remove(&mut self, part: &Part) -> Result<()> {
+        if let Some(ages) = &mut self.ages {
+            ages.forget(part.number);
+        }
+        parts::remove(&part.path).with_context(|| format!("cannot remove {}", part.path.display()))
+    }
+
+    /// A shortage ends only once there is ample room, so that a disk near the edge does not fill the log.
+    fn log_bound(&mut self, room: &Room) {
+        let folder = self.settings.folder.display();
+        let size = ByteSize(room.bytes).display().iec();
+        match (self.logged_bound, room.bound) {
+            (Bound::Setting | Bound::KeptFree, Bound::Shortage) => warn!(
+                "the disk of {folder} would have less than a fifth free, so the recording keeps only \
+                 its newest {size}"
+            ),
+            (Bound::Shortage, _) if room.is_ample => {
+                info!("the recording in {folder} has room again, for {size}");
+            }
+            (Bound::Setting, Bound::KeptFree) => {
+                info!(
+                    "the recording in {folder} has room for {size}, to leave a fifth of its disk free"
+                );
+            }
+            _ => return,
+        }
+        self.logged_bound = room.bound;
+    }
 }
 
-fn file_name(number: u64) -> String {
-    format!("part-{number:06}.cgmeter")
+impl CurrentPart {
+    /// Whether it has not been removed, replaced or mounted over, and its journal's name is free.
+    fn is_in_place(&self) -> bool {
+        let identity = |metadata: &Metadata| (metadata.dev(), metadata.ino());
+        self.path.symlink_metadata().is_ok_and(|now| identity(&now) == identity(&self.created))
+            && parts::journal_of(&self.path).symlink_metadata().is_err()
+    }
 }
 
-/// The reverse of [`file_name`]. `None` for any name that it does not give.
-fn file_number(path: &Path) -> Option<u64> {
-    let name = path.file_name()?.to_str()?;
-    let digits = name.trim_matches(|c: char| !c.is_ascii_digit());
-    let number = u64::from(digits.parse::<u32>().ok()?);
-    (file_name(number) == name).then_some(number)
+fn total_bytes(parts: &[Part]) -> u64 {
+    parts.iter().map(|part| part.metadata.len()).sum()
 }
 
-fn remove(path: &Path) -> io::Result<()> {
-    // There is a journal only if a commit was cut short.
-    let _ = fs::remove_file(path.with_extension("cgmeter-journal"));
-    fs::remove_file(path)
+/// The entries of the first blocks, up to the one that takes them past `most_bytes`.
+fn first_entries(group: &mut Group, blocks: &[Block], most_bytes: u64) -> Vec<Entry> {
+    let mut entries = Vec::new();
+    let mut bytes = 0;
+    for block in blocks {
+        let entry = group.add(block);
+        bytes += entry.file_bytes();
+        entries.push(entry);
+        if bytes > most_bytes {
+            break;
+        }
+    }
+    entries
+}
+
+fn is_for_lack_of_room(err: &anyhow::Error, disk: &Disk) -> bool {
+    /// A new part and its journal.
+    const NEEDED_INODES: u64 = 2;
+    if let Some(err) = err.downcast_ref::<io::Error>() {
+        return matches!(err.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+    }
+    // SQLite has a code of its own only for `ENOSPC` from a write.
+    match err.downcast_ref::<rusqlite::Error>().and_then(rusqlite::Error::sqlite_error_code) {
+        Some(ErrorCode::DiskFull) => true,
+        Some(ErrorCode::CannotOpen) => disk.inodes != 0 && disk.free_inodes < NEEDED_INODES,
+        Some(ErrorCode::SystemIoFailure) => disk.bytes != 0 && disk.free_bytes < SPARE_BYTES,
+        _ => false,
+    }
 }

@@ -5,18 +5,24 @@ use std::str::FromStr;
 use std::sync::mpsc;
 use std::thread;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use cgmeter_model::{Interval, Period};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::format::{Decoder, TooLarge};
+use super::definitions::Definitions;
+use crate::format::Record;
+use crate::limits::{Limits, TooLarge};
 
 /// How many threads decode a page. Decoding takes longer than whatever is done with the intervals.
 const DECODERS: usize = 2;
 
 /// How many decoded intervals each of those threads may have waiting.
 const QUEUED_INTERVALS: usize = 4;
+
+/// A block beyond the limits costs only itself. But each takes a while to refuse, so a file that has
+/// this many is taken to be crafted, and the rest of it is skipped.
+pub const MOST_OVERSIZED: usize = 8;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Page {
@@ -64,62 +70,86 @@ impl Page {
         is_further_on.then_some(next)
     }
 
-    /// Hands `take` each interval in order. Other threads take turns to decode them meanwhile.
-    pub fn unpack(&self, mut take: impl FnMut(Unpacked) -> Result<()>) -> Result<()> {
-        let decoder = self.decoder()?;
+    /// Hands `take` each interval in order, and returns the errors of the blocks that were beyond the
+    /// limits. It stops at [`MOST_OVERSIZED`] of those.
+    pub fn unpack(
+        &self,
+        limits: Limits,
+        mut take: impl FnMut(Unpacked) -> Result<()>,
+    ) -> Result<Vec<TooLarge>> {
+        let mut oversized = Vec::new();
+        let mut definitions = Definitions::new(limits);
+        for gzip in &self.definitions {
+            // If these are damaged, only the intervals that refer to them are lost.
+            if let Err(err) = definitions.add(gzip) {
+                oversized.extend(err.downcast::<TooLarge>());
+            }
+            if oversized.len() >= MOST_OVERSIZED {
+                return Ok(oversized);
+            }
+        }
+        let take_all = |decoded: &mut dyn Iterator<Item = Result<Interval>>| {
+            for (packed, interval) in self.intervals.iter().zip(decoded) {
+                take(match interval {
+                    Ok(interval) => Unpacked::Interval(interval.into()),
+                    Err(err) => {
+                        oversized.extend(err.downcast::<TooLarge>());
+                        Unpacked::Damaged(packed.period)
+                    }
+                })?;
+                if oversized.len() >= MOST_OVERSIZED {
+                    break;
+                }
+            }
+            Ok(())
+        };
+        if definitions.holds_all() {
+            self.decode_on_threads(&definitions, limits, take_all)?;
+        } else {
+            self.decode_one_by_one(definitions, limits, take_all)?;
+        }
+        Ok(oversized)
+    }
+
+    /// Other threads take turns to decode the intervals while `take_all` works on them.
+    fn decode_on_threads(
+        &self,
+        definitions: &Definitions<'_>,
+        limits: Limits,
+        take_all: impl FnOnce(&mut dyn Iterator<Item = Result<Interval>>) -> Result<()>,
+    ) -> Result<()> {
         thread::scope(|scope| {
             let queues: [_; DECODERS] = std::array::from_fn(|turn| {
                 let (sender, queue) = mpsc::sync_channel(QUEUED_INTERVALS);
-                let mut decoder = decoder.clone();
                 scope.spawn(move || {
                     for packed in self.intervals.iter().skip(turn).step_by(DECODERS) {
-                        if sender.send(packed.unpack(decoder.as_mut())).is_err() {
+                        let stored = Record::read_interval(&packed.record, limits);
+                        if sender
+                            .send(stored.and_then(|stored| definitions.restore(stored)))
+                            .is_err()
+                        {
                             break;
                         }
                     }
                 });
                 queue
             });
-            for queue in queues.iter().cycle().take(self.intervals.len()) {
-                take(queue.recv().context("the decoder panicked")??)?;
-            }
-            Ok(())
+            take_all(&mut queues.iter().cycle().map_while(|queue| queue.recv().ok()))
         })
     }
 
-    /// A decoder that has read the definitions. `None` if the first, which has the schema, is missing or
-    /// damaged. If a later one is damaged, only the intervals that refer to its workloads are lost.
-    fn decoder(&self) -> Result<Option<Decoder>> {
-        let mut decoder = Decoder::default();
-        let mut has_schema = false;
-        for (index, definitions) in self.definitions.iter().enumerate() {
-            let is_intact = decode(&mut decoder, definitions)?.is_some();
-            if index == 0 {
-                has_schema = is_intact;
-            }
-        }
-        Ok(has_schema.then_some(decoder))
-    }
-}
-
-impl PackedInterval {
-    /// Without a decoder, every interval counts as damaged.
-    fn unpack(&self, decoder: Option<&mut Decoder>) -> Result<Unpacked> {
-        if let Some(decoder) = decoder
-            && let Some(Some(interval)) = decode(decoder, &self.record)?
-        {
-            return Ok(Unpacked::Interval(Box::new(interval)));
-        }
-        Ok(Unpacked::Damaged(self.period))
-    }
-}
-
-/// `None` if the records are damaged, and `Some(None)` if they are intact but hold no interval. Only
-/// records that are too large are an error.
-fn decode(decoder: &mut Decoder, gzip: &[u8]) -> Result<Option<Option<Interval>>> {
-    match decoder.checked(gzip) {
-        Err(err) if err.is::<TooLarge>() => Err(err.context("the recording is refused")),
-        decoded => Ok(decoded.ok()),
+    /// In a large group each interval has workloads of its own, so none is decoded ahead.
+    fn decode_one_by_one(
+        &self,
+        mut definitions: Definitions<'_>,
+        limits: Limits,
+        take_all: impl FnOnce(&mut dyn Iterator<Item = Result<Interval>>) -> Result<()>,
+    ) -> Result<()> {
+        take_all(&mut self.intervals.iter().map(|packed| {
+            let stored = Record::read_interval(&packed.record, limits)?;
+            definitions.load(&stored)?;
+            definitions.restore(stored)
+        }))
     }
 }
 

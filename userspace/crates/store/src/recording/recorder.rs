@@ -13,7 +13,7 @@ use cgmeter_model::RecordingHealth;
 use log::{info, warn};
 
 use super::RecordSettings;
-use super::folder::{FolderWriter, InUse};
+use super::folder::{Appended, FolderWriter, InUse};
 use crate::Block;
 
 /// How much may wait for the disk. Later intervals are dropped: the start of an incident says most, and
@@ -48,7 +48,9 @@ pub struct Recorder {
 struct WriterProgress {
     /// Commits that have returned, with or without success.
     tries: AtomicU64,
-    written: AtomicU64,
+    /// Blocks that have left the backlog, and those of them that were too large to write.
+    done: AtomicU64,
+    too_large: AtomicU64,
     errors: AtomicU64,
     backlog_bytes: AtomicU64,
     /// Whether a failure has been logged, and the recovery from it has not.
@@ -93,7 +95,9 @@ impl Recorder {
         self.watch_for_a_hang();
         let bytes = block_bytes(&block);
         let backlog_bytes = self.progress.backlog_bytes.load(Relaxed);
-        let refusal = if !self.settings.has_room_for(&block) {
+        let refusal = if !block.is_storable() {
+            Some("one is too large for any reader")
+        } else if !self.settings.has_room_for(&block) {
             Some("one takes over a quarter of --record-size")
         } else if backlog_bytes != 0 && backlog_bytes + bytes > MOST_BACKLOG_BYTES {
             Some("too many wait for the disk already")
@@ -115,11 +119,11 @@ impl Recorder {
     }
 
     pub fn health(&self) -> RecordingHealth {
-        let backlog = self.queued - self.progress.written.load(Relaxed);
+        let backlog = self.queued - self.progress.done.load(Relaxed);
         RecordingHealth {
             backlog,
             errors: self.progress.errors.load(Relaxed),
-            dropped: self.dropped,
+            dropped: self.dropped + self.progress.too_large.load(Relaxed),
         }
     }
 
@@ -129,7 +133,7 @@ impl Recorder {
         progress.is_closing.store(true, Relaxed);
         drop(blocks);
         while claimed.recv_timeout(GRACE).is_ok() {}
-        let unwritten = queued - progress.written.load(Relaxed);
+        let unwritten = queued - progress.done.load(Relaxed);
         if unwritten != 0 {
             warn!("the disk did not take the last {unwritten} intervals, which are not recorded");
         }
@@ -156,7 +160,7 @@ impl Recorder {
     }
 }
 
-/// The writer's loop. Whatever has queued up goes in one commit, so that a slow disk can catch up.
+/// The writer's loop. Whatever has queued up is offered for one commit, so that a slow disk can catch up.
 fn write(
     folder: &mut FolderWriter,
     queue: &mpsc::Receiver<Block>,
@@ -165,37 +169,51 @@ fn write(
 ) {
     let path = settings.folder.display();
     let mut batch = Vec::new();
-    let batch_bytes = |batch: &[Block]| batch.iter().map(block_bytes).sum::<u64>();
+    let mut was_too_large = false;
     loop {
         if batch.is_empty() {
             let Ok(first) = queue.recv() else { return };
             batch.push(first);
         }
-        while batch_bytes(&batch) < settings.file_bytes() / 2
-            && let Ok(block) = queue.try_recv()
-        {
-            batch.push(block);
-        }
-        let appended = folder.append(&batch);
+        batch.extend(queue.try_iter());
+        let appended = folder.append_some(&batch);
         progress.tries.fetch_add(1, Relaxed);
         let was_failing = progress.is_failing.swap(appended.is_err(), Relaxed);
-        if let Err(err) = appended {
-            progress.errors.fetch_add(1, Relaxed);
-            if !was_failing {
-                warn!("cannot record in {path}: {err:#}; intervals wait in memory until it can");
+        let appended = match appended {
+            Ok(appended) => appended,
+            Err(err) => {
+                progress.errors.fetch_add(1, Relaxed);
+                if !was_failing {
+                    warn!(
+                        "cannot record in {path}: {err:#}; intervals wait in memory until it can"
+                    );
+                }
+                if progress.is_closing.load(Relaxed) {
+                    return;
+                }
+                thread::sleep(RETRY_PERIOD);
+                continue;
             }
-            if progress.is_closing.load(Relaxed) {
-                return;
-            }
-            thread::sleep(RETRY_PERIOD);
-            continue;
-        }
+        };
         if was_failing {
             info!("recording in {path} has resumed");
         }
-        progress.backlog_bytes.fetch_sub(batch_bytes(&batch), Relaxed);
-        progress.written.fetch_add(batch.len() as u64, Relaxed);
-        batch.clear();
+        let done = match appended {
+            Appended::Written(count) => count,
+            Appended::TooLarge => {
+                if !was_too_large {
+                    warn!(
+                        "intervals are left out of the recording, because one is larger than --record-size or its disk"
+                    );
+                }
+                progress.too_large.fetch_add(1, Relaxed);
+                1
+            }
+        };
+        was_too_large = matches!(appended, Appended::TooLarge);
+        let done_bytes = batch.drain(..done).map(|block| block_bytes(&block)).sum();
+        progress.backlog_bytes.fetch_sub(done_bytes, Relaxed);
+        progress.done.fetch_add(done as u64, Relaxed);
     }
 }
 

@@ -14,19 +14,19 @@ use tempfile::TempDir;
 use super::*;
 use crate::{Archive, BlockEncoder, Continuity, Location, format};
 
-fn settings(folder: &Path) -> RecordSettings {
-    RecordSettings { folder: folder.to_owned(), most_bytes: 1 << 30, mode: 0o600 }
+pub fn settings(folder: &Path) -> RecordSettings {
+    RecordSettings { folder: folder.to_owned(), most_bytes: 1 << 30, most_age: None, mode: 0o600 }
 }
 
 /// Intervals that each have a workload of their own too, so that each is stored with definitions.
-fn intervals(positions: Range<u64>) -> Vec<Interval> {
+pub fn intervals(positions: Range<u64>) -> Vec<Interval> {
     let web = sample::cgroup("/web");
     let job = |at| busy(&sample::cgroup(&format!("/job-{at}")), 0.1, None);
     positions.map(|at| history::interval(at, vec![busy(&web, 0.5, None), job(at)])).collect()
 }
 
 /// Intervals as large as a small host's, so that records make up most of the file.
-fn bulky_intervals(count: u64) -> Vec<Interval> {
+pub fn bulky_intervals(count: u64) -> Vec<Interval> {
     let mut all = intervals(0..count);
     let mut rng = fastrand::Rng::with_seed(1);
     for interval in &mut all {
@@ -67,16 +67,16 @@ async fn read_from(location: &Location, period: Period) -> Result<(Vec<Interval>
     Ok((intervals, continuity))
 }
 
-fn read(path: &Path, period: Period) -> Result<(Vec<Interval>, Continuity)> {
+pub fn read(path: &Path, period: Period) -> Result<(Vec<Interval>, Continuity)> {
     let runtime = tokio::runtime::Builder::new_current_thread().build()?;
     runtime.block_on(read_from(&Location::Path(path.to_owned()), period))
 }
 
-fn refusal(path: &Path) -> String {
+pub fn refusal(path: &Path) -> String {
     format!("{:#}", read(path, Period::ALL).unwrap_err())
 }
 
-fn part(folder: &TempDir, number: u64) -> PathBuf {
+pub fn part(folder: &TempDir, number: u64) -> PathBuf {
     folder.path().join(format!("part-{number:06}.cgmeter"))
 }
 
@@ -263,7 +263,9 @@ fn foreign_newer_and_oversized_files_are_refused() {
     let database = Connection::open(&ours).unwrap();
     let bomb = format::compress(&[0; 1 << 20]).repeat(200);
     database.execute("UPDATE records SET data = ?", [bomb]).unwrap();
-    assert!(refusal(&ours).contains("unpacks to over 64 MiB"));
+    let (intervals_read, continuity) = read(&ours, Period::ALL).unwrap();
+    let reason = continuity.unreadable.first().unwrap();
+    assert!(intervals_read.is_empty() && reason.contains("unpacks to over 64 MiB"), "{reason}");
     database.pragma_update(None, "user_version", 2).unwrap();
     assert!(
         refusal(folder.path()).contains("it is of version 2, and this cgmeter reads version 1")
