@@ -4,8 +4,8 @@
 //! machine's clock, and neither minds nor disturbs the cgroups and agents of the others.
 
 use crate::host::{
-    churn, commands, connections, containers, delivery, events, faults, listen, names, otlp,
-    profile, readers, recording, request_size, tenants, terminals, zones,
+    churn, commands, connections, containers, delivery, events, faults, listen, made_up_recordings,
+    names, otlp, profile, readers, recording, request_size, tenants, terminals, zones,
 };
 use crate::lab::deploy::{chart, dashboard, fleet, gateway, kubelet, package};
 use crate::lab::guest::Guest;
@@ -66,6 +66,8 @@ fn host() -> Vec<Test> {
         Test::function(profile::resctrl_groups_are_read_and_ours_are_made_and_removed).side_by_side(),
         Test::function(profile::options_that_would_do_nothing_are_refused).side_by_side(),
         Test::function(readers::processes_are_only_for_readers_with_the_token).side_by_side(),
+        Test::function(made_up_recordings::a_file_with_process_names_is_only_for_its_owner).side_by_side(),
+        Test::function(made_up_recordings::stored_data_is_filtered_and_a_flag_for_measuring_is_refused).side_by_side(),
         Test::function(recording::what_is_no_recording_is_refused).side_by_side(),
         Test::function(zones::they_need_no_zone_files_and_a_misspelt_one_is_not_taken_for_utc).side_by_side(),
         Test::function(recording::an_age_from_the_environment_drops_the_oldest).side_by_side(),
@@ -182,6 +184,7 @@ fn lab() -> Vec<Test> {
             tenants::thousands_of_ended_workloads_leave_the_page_small_and_its_sum_exact,
         ),
         Test::function(delivery::a_long_outage_costs_names_past_a_bound_but_no_memory_and_no_usage),
+        Test::function(made_up_recordings::half_a_million_brief_cgroups_are_read_in_200_mib).side_by_side(),
         // Outside programs and servers.
         Test::scenario("hog_beside_redis").needing("redis-benchmark"),
         Test::scenario("throttled_server").needing("redis-benchmark"),
@@ -347,6 +350,12 @@ fn full() -> Vec<Test> {
         Test::function(chart::one_manifest_has_an_image_for_amd64_and_for_arm64),
         Test::function(dashboard::the_dashboard_keeps_to_grafanas_schema),
         Test::function(lab::containers::a_renamed_container_starts_new_series),
+        // Large recordings.
+        Test::function(made_up_recordings::every_reader_takes_two_million_brief_cgroups_in_200_mib)
+            .side_by_side(),
+        Test::function(made_up_recordings::every_reader_takes_the_replicas_of_one_job_in_200_mib)
+            .side_by_side(),
+        Test::function(made_up_recordings::every_reader_takes_long_paths_in_200_mib).side_by_side(),
         // POWER and s390x.
         Test::guest(
             "power_counts_events_by_name",

@@ -8,6 +8,7 @@ pub mod delivery;
 pub mod events;
 pub mod faults;
 pub mod listen;
+pub mod made_up_recordings;
 pub mod names;
 pub mod node;
 pub mod otlp;

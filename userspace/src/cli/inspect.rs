@@ -8,7 +8,7 @@ use super::{FromArgs, MeasureArgs, PeriodArgs, ReportFormat, TimeArg, times, val
 
 #[derive(Args)]
 pub struct TopArgs {
-    /// The time between updates; with --from, the agent's own applies
+    /// The time between updates, without --from
     #[arg(long, value_name = "D", default_value = "2s", value_parser = values::interval)]
     pub interval: Duration,
 
@@ -51,7 +51,10 @@ pub struct SourceArgs {
     #[command(flatten)]
     pub past: FromArgs,
 
-    #[command(flatten, next_help_heading = "What to measure, without --from")]
+    #[command(
+        flatten,
+        next_help_heading = "What to measure (with --from, only --include and --exclude)"
+    )]
     pub measure: MeasureArgs,
 }
 

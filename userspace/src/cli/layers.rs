@@ -18,6 +18,7 @@ use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches};
 use toml::{Spanned, Value};
 
 use super::Cli;
+use super::modes::Mode;
 use super::variables::Environment;
 
 /// A known key is suggested for an unknown one if at most this many edits lie between them.
@@ -67,9 +68,11 @@ pub fn parse(args: &[OsString], env: &dyn Fn(&str) -> Option<String>) -> Result<
         remove_overridden(&mut layer, &long);
         layer.insert(long, setting);
     }
+    let mut typed = Vec::new();
     for (long, arg) in options(command) {
         if flags.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine) {
             remove_overridden(&mut layer, long);
+            typed.push(long);
         }
     }
 
@@ -78,16 +81,34 @@ pub fn parse(args: &[OsString], env: &dyn Fn(&str) -> Option<String>) -> Result<
     if names == ["stat"] {
         layer.remove("from");
         layer.remove("since");
+        // Nor must a time from there make it read the past and skip the command.
+        if flags.contains_id("command") {
+            layer.remove("until");
+            layer.remove("at");
+        }
     }
+
+    layer.retain(|long, _| options(command).any(|(own, _)| own == long));
+    let mode = Mode::new(command.get_name(), typed, |long| layer.contains_key(long));
+    mode.check_typed()?;
 
     let mut cli = Cli::command();
     for (long, arg) in options(command) {
         let Some(Setting { values, origin }) = layer.remove(long) else { continue };
+        if mode.passes_over_include(long) {
+            let warning =
+                format!("{origin} is for measuring; to filter stored data, pass --include");
+            environment.warnings.push(warning);
+        }
+        if !mode.takes_setting(long) {
+            continue;
+        }
         let values = checked(arg, values).context(origin)?;
         let subcommands: &[&str] = if arg.is_global_set() { &[] } else { &names };
         cli = mut_arg(cli, subcommands, arg.get_id(), |arg| arg.default_values(values));
     }
     let parsed = Cli::from_arg_matches(&self::matches(cli, args)?)?;
+    mode.check_format(&parsed.command)?;
     Ok(Cli { warnings: environment.warnings, ..parsed })
 }
 

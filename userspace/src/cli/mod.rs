@@ -3,6 +3,7 @@
 mod events;
 mod inspect;
 mod layers;
+mod modes;
 mod naming;
 mod otlp;
 mod past;

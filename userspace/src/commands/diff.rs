@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use cgmeter_diagnose::{Comparison, Side};
-use cgmeter_model::Period;
+use cgmeter_model::{Period, Pinned};
 use cgmeter_store::Continuity;
 
 use super::past::{self, DEFAULT_LENGTH, Past};
@@ -26,8 +26,18 @@ pub async fn diff(args: &DiffArgs) -> Result<ExitCode> {
         }
         None => [last_period(&earlier, args.duration), last_period(&later, args.duration)],
     };
-    let (before, read_before) = read_side(&earlier, period_before, change_unix_ns, args).await?;
-    let (after, read_after) = read_side(&later, period_after, change_unix_ns, args).await?;
+    let read_both = async |pinned: Pinned| {
+        let before =
+            read_side(&earlier, period_before, change_unix_ns, args, pinned.clone()).await?;
+        let after = read_side(&later, period_after, change_unix_ns, args, pinned).await?;
+        anyhow::Ok([before, after])
+    };
+    let mut sides = read_both(Pinned::default()).await?;
+    if let Some(leaders) = Side::leaders_to_sum_again(sides.each_ref().map(|(side, _)| side)) {
+        drop(sides);
+        sides = read_both(leaders).await?;
+    }
+    let [(before, read_before), (after, read_after)] = sides;
     let sources =
         [(earlier.location.to_string(), read_before), (later.location.to_string(), read_after)];
     let comparison = Comparison::of([&before, &after]);
@@ -56,8 +66,10 @@ async fn read_side(
     period: Period,
     change_unix_ns: Option<u64>,
     args: &DiffArgs,
+    pinned: Pinned,
 ) -> Result<(Side, Continuity)> {
-    let mut side = Side::new(past.archive.extent.axis(period), args.workload.as_deref());
+    let axis = past.archive.extent.axis(period);
+    let mut side = Side::keeping(pinned, axis, args.workload.as_deref());
     let mut used: Option<Period> = None;
     let mut covered_ns = 0;
     let read = past.read(period, |interval| {

@@ -8,6 +8,7 @@ pub mod manual;
 mod output;
 mod overhead;
 mod past;
+mod private_file;
 mod progress;
 pub mod report;
 pub mod run;
@@ -16,6 +17,7 @@ mod screen;
 mod seek;
 pub mod stat;
 mod stat_from;
+mod stored_filter;
 mod terminal;
 #[cfg(test)]
 mod tests_of_the_past;

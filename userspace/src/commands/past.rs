@@ -1,7 +1,7 @@
 //! What the commands that read the past share: it turns their flags into an archive and a period,
 //! and reads that period.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -14,6 +14,7 @@ use log::warn;
 
 use super::BadSettings;
 use super::progress::ProgressBar;
+use super::stored_filter::StoredFilter;
 use crate::cli::{FromArgs, PeriodArgs, TimeArg};
 use crate::token_file;
 use crate::view::{continuity, figures, times};
@@ -34,6 +35,8 @@ pub struct Past {
     now_unix_ns: u64,
     /// Whether an agent has withheld the processes of any interval that was read.
     met_withheld: Cell<bool>,
+    /// It is applied to every interval that is read.
+    pub filter: RefCell<StoredFilter>,
 }
 
 /// The location that `--from` names, or else the default folder if it exists. `needed_by` is the
@@ -98,7 +101,17 @@ impl Past {
             Location::Agent(..) => archive.extent.last.end_unix_ns,
             Location::Path(_) => now_unix_ns(),
         };
-        Ok(Self { location, archive, now_unix_ns, met_withheld: false.into() })
+        Ok(Self {
+            location,
+            archive,
+            now_unix_ns,
+            met_withheld: false.into(),
+            filter: RefCell::default(),
+        })
+    }
+
+    pub fn with_filter(self, filter: StoredFilter) -> Self {
+        Self { filter: filter.into(), ..self }
     }
 
     pub fn time(&self, time: &TimeArg) -> Result<u64> {
@@ -174,6 +187,7 @@ impl Past {
             if shows_progress {
                 bar.show(expected.offset_ns(interval.end_unix_ns()), expected.ns());
             }
+            let interval = self.filter.borrow_mut().apply(interval);
             take(interval)
         });
         let read = read.await?;

@@ -1,5 +1,6 @@
 //! `cgmeter report`: one HTML page about a period.
 
+use std::io::Write;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -9,11 +10,11 @@ use cgmeter_model::IntervalTotal;
 use log::info;
 
 use super::past::{self, Past};
-use super::why::TOO_MANY_EPISODES;
+use super::{ignore_closed_pipe, private_file};
 use crate::cli::ExtractArgs;
-use crate::view::report::HtmlReport;
+use crate::view::report::{HtmlReport, MOST_CHARTED};
 use crate::view::why::Reports;
-use crate::view::{continuity, times};
+use crate::view::{continuity, folded, times};
 
 /// The length of the windows that are judged, as in `why`.
 const LONGEST_WINDOW: Duration = Duration::from_secs(10);
@@ -41,22 +42,53 @@ pub async fn report(args: &ExtractArgs) -> Result<ExitCode> {
         timelines.add_interval(&interval);
         total.add(interval.clone());
         finder.add_interval(interval);
+        timelines.make_room(|| finder.followed());
     });
     let read = read.await?;
     finder.end_window();
     let mut coverage = finder.coverage()?;
     coverage.notes.splice(0..0, continuity::notes(&read));
-    if finder.has_forgotten {
-        coverage.notes.push(TOO_MANY_EPISODES.to_owned());
+    coverage.notes.extend(folded::search_notes(&finder));
+    let unlisted_count = finder.forgotten_count;
+    let diagnoses = finder.into_diagnoses()?;
+
+    // What was dropped to save memory is read again, if it has turned out to matter.
+    let charted = diagnoses.iter().take(MOST_CHARTED);
+    let charted = Vec::from_iter(charted.map(|diagnosis| &diagnosis.subject.workload.key));
+    let needs_timelines = timelines.start_again_for(&charted);
+    let leaders = total.leaders_to_sum_again();
+    let needs_total = leaders.is_some();
+    if let Some(leaders) = leaders {
+        total = IntervalTotal::keeping(leaders);
+    }
+    if needs_timelines || needs_total {
+        let read_again = past.read(period.intersection(read.read.unwrap_or(period)), |interval| {
+            if needs_timelines {
+                timelines.add_interval(&interval);
+                timelines.make_room(std::iter::empty);
+            }
+            if needs_total {
+                total.add(interval);
+            }
+        });
+        read_again.await?;
     }
 
-    let reports = Reports::new(finder.into_diagnoses()?, MAX_CULPRITS);
-    let total = total.finish().unwrap_or_default();
-    let html =
-        HtmlReport { reports: &reports, coverage: &coverage, timelines: &timelines, total: &total }
-            .render()?;
-    std::fs::write(output, html)
-        .with_context(|| format!("cannot write to {}", output.display()))?;
+    let folded_count = total.folded_count();
+    if folded_count != 0 {
+        coverage.notes.push(folded::delays_note(folded_count));
+    }
+    let page = HtmlReport {
+        reports: &Reports::new(diagnoses, MAX_CULPRITS),
+        unlisted_count,
+        coverage: &coverage,
+        timelines: &timelines,
+        total: &total.finish().unwrap_or_default(),
+        folded_count,
+    };
+    let html = page.render()?;
+    ignore_closed_pipe(private_file::create(output)?.write_all(html.as_bytes()))
+        .with_context(|| private_file::cannot_write(output))?;
     past::warn_of_gaps(&read);
     past.warn_if_withheld();
     info!("wrote {}, about {}", output.display(), times::axis(&shown));

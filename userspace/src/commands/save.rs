@@ -4,38 +4,36 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use cgmeter_model::Period;
-use cgmeter_store::{Block, BlockEncoder, Continuity, FileWriter};
+use cgmeter_store::{BlockEncoder, Continuity, FileWriter};
 use log::info;
 
-use super::StopSignals;
 use super::past::{self, Past};
+use super::{StopSignals, private_file};
 use crate::cli::ExtractArgs;
 use crate::view::{continuity, figures};
 
 /// How many intervals are written in one SQLite transaction, which spreads the cost of a commit.
 const INTERVALS_PER_COMMIT: usize = 256;
 
-/// The blocks that wait for a commit hold their workloads, so fewer wait if those take this much.
-const MOST_WAITING_WORKLOAD_BYTES: usize = 32 << 20;
+/// A commit comes sooner once the blocks that wait for it take this much memory.
+const MOST_WAITING_BYTES: usize = 8 << 20;
 
 pub async fn save(args: &ExtractArgs) -> Result<ExitCode> {
     let past = Past::open(past::location(&args.source, "`save`")?).await?;
     let period = past.period(&args.period, args.duration)?;
     let output = &args.output;
     past.check_output(output)?;
-    let cannot_write = || format!("cannot write to {}", output.display());
-    ensure!(!output.exists() || output.is_file(), "{}: it is not a regular file", cannot_write());
     // An earlier file of that name stays until the new one is complete.
-    let folder = std::path::absolute(output)?.with_file_name("");
-    let partial = tempfile::NamedTempFile::new_in(folder).with_context(cannot_write)?;
+    let partial = private_file::create_replacement(output)?;
     let mut signals = StopSignals::listen()?;
     let read = tokio::select! {
         read = copy(&past, period, partial.path()) => read?,
         _ = signals.next() => bail!("interrupted; nothing was saved"),
     };
-    let bytes = partial.persist(output).with_context(cannot_write)?.metadata()?.len();
+    let file = partial.persist(output).with_context(|| private_file::cannot_write(output))?;
+    let bytes = file.metadata()?.len();
     past::warn_of_gaps(&read);
     past.warn_if_withheld();
     let period = continuity::when(&read);
@@ -46,12 +44,23 @@ pub async fn save(args: &ExtractArgs) -> Result<ExitCode> {
 async fn copy(past: &Past, period: Period, path: &Path) -> Result<Continuity> {
     let mut file = FileWriter::open(path)?;
     let mut encoder = BlockEncoder::default();
-    let mut blocks = Vec::<Block>::new();
+    let mut blocks = Vec::new();
+    let mut waiting_bytes = 0;
+    let mut highest_number = 0;
     let mut append = |blocks: Vec<_>| file.append(&blocks).context("cannot write the file");
     let read = past.read_while(period, true, |interval| {
-        blocks.push(encoder.encode(&interval));
-        let workload_bytes: usize = blocks.iter().map(|block| block.workload_bytes).sum();
-        if blocks.len() == INTERVALS_PER_COMMIT || workload_bytes > MOST_WAITING_WORKLOAD_BYTES {
+        let block = encoder.encode(&interval);
+        waiting_bytes += block.record.len() + size_of_val(&block.workloads[..]);
+        // Blocks share their workloads, so only a new one takes more memory. It has the next number.
+        for (number, workload) in &block.workloads {
+            if *number > highest_number {
+                highest_number = *number;
+                waiting_bytes += workload.footprint_bytes();
+            }
+        }
+        blocks.push(block);
+        if blocks.len() == INTERVALS_PER_COMMIT || waiting_bytes > MOST_WAITING_BYTES {
+            waiting_bytes = 0;
             append(std::mem::take(&mut blocks))?;
         }
         Ok(ControlFlow::Continue(()))

@@ -1,21 +1,27 @@
 //! Finds the interval that `top` has been asked to go to.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cgmeter_diagnose::{EpisodeFinder, Onset};
-use cgmeter_model::Period;
-use cgmeter_store::Archive;
+use cgmeter_model::{Interval, Period};
+use cgmeter_store::{Archive, Continuity};
 
 use super::past;
+use super::stored_filter::StoredFilter;
 use crate::cli::{TimeArg, parse_time};
 use crate::view::times;
 use crate::view::top::{Arrival, Travel};
 
 /// How many intervals are read up to the one that is shown, to fill the sparklines.
 const SPARKLINE_INTERVALS: usize = 24;
+
+/// On a very large host fewer are kept, so that they take no more memory than this.
+const MOST_SPARKLINE_BYTES: usize = 32 << 20;
 
 /// A search starts this many intervals early, to know which incidents are already going on.
 const WARM_UP_INTERVALS: u64 = 6;
@@ -29,6 +35,22 @@ const LEAP_NS: u64 = 300_000_000_000;
 /// The least time over which to judge an incident.
 const WINDOW: Duration = Duration::from_secs(1);
 
+/// An archive, without the workloads that `--include` and `--exclude` leave out.
+pub struct FilteredArchive {
+    pub whole: Archive,
+    pub filter: Rc<RefCell<StoredFilter>>,
+}
+
+impl FilteredArchive {
+    async fn read(
+        &self,
+        period: Period,
+        mut take: impl FnMut(Interval) -> Result<ControlFlow<()>>,
+    ) -> Result<Continuity> {
+        self.whole.read(period, |interval| take(self.filter.borrow_mut().apply(interval))).await
+    }
+}
+
 /// Which onset a search returns, if it finds several.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Pick {
@@ -37,15 +59,15 @@ enum Pick {
 }
 
 /// Moves from `shown`, the period of the interval on the screen, to the one that `to` asks for.
-pub async fn seek(archive: &Archive, shown: Period, to: Travel) -> Result<Arrival> {
-    let shown = if shown.ns() == 0 { archive.extent.last } else { shown };
+pub async fn seek(archive: &FilteredArchive, shown: Period, to: Travel) -> Result<Arrival> {
+    let shown = if shown.ns() == 0 { archive.whole.extent.last } else { shown };
     match to {
         Travel::Back => read_at(archive, shown.start_unix_ns.saturating_sub(1)).await,
         Travel::Forward => read_at(archive, first_after(archive, shown.end_unix_ns).await?).await,
         Travel::LeapBack => read_at(archive, shown.middle_unix_ns().saturating_sub(LEAP_NS)).await,
         Travel::LeapForward => {
             let unix_ns =
-                (shown.middle_unix_ns() + LEAP_NS).min(archive.extent.last.middle_unix_ns());
+                (shown.middle_unix_ns() + LEAP_NS).min(archive.whole.extent.last.middle_unix_ns());
             read_at(archive, first_after(archive, unix_ns).await?).await
         }
         Travel::Typed(text) => to_time(archive, &parse_time(&text)?).await,
@@ -60,30 +82,34 @@ pub async fn seek(archive: &Archive, shown: Period, to: Travel) -> Result<Arriva
     }
 }
 
-pub async fn to_time(archive: &Archive, time: &TimeArg) -> Result<Arrival> {
-    read_at(archive, past::resolve(archive, time, past::now_unix_ns())?).await
+pub async fn to_time(archive: &FilteredArchive, time: &TimeArg) -> Result<Arrival> {
+    read_at(archive, past::resolve(&archive.whole, time, past::now_unix_ns())?).await
 }
 
 /// Goes to the start of an incident, and puts the cursor on its workload.
-async fn to_onset(archive: &Archive, onset: Onset) -> Result<Arrival> {
+async fn to_onset(archive: &FilteredArchive, onset: Onset) -> Result<Arrival> {
     let arrival = read_at(archive, onset.period.end_unix_ns - 1).await?;
     Ok(Arrival { workload: Some(onset.workload), ..arrival })
 }
 
 /// Reads the interval that contains `unix_ns`, with those before it for the sparklines. If there is
 /// no such interval, it takes the last one before that time, or else the archive's first.
-async fn read_at(archive: &Archive, unix_ns: u64) -> Result<Arrival> {
-    let first_unix_ns = archive.extent.period.start_unix_ns;
-    let end_unix_ns = unix_ns.clamp(first_unix_ns, archive.extent.period.end_unix_ns) + 1;
+async fn read_at(archive: &FilteredArchive, unix_ns: u64) -> Result<Arrival> {
+    let first_unix_ns = archive.whole.extent.period.start_unix_ns;
+    let end_unix_ns = unix_ns.clamp(first_unix_ns, archive.whole.extent.period.end_unix_ns) + 1;
     let mut intervals = VecDeque::new();
-    let mut length_ns = SPARKLINE_INTERVALS as u64 * archive.extent.last.ns().max(1);
+    let mut length_ns = SPARKLINE_INTERVALS as u64 * archive.whole.extent.last.ns().max(1);
     loop {
         let period = Period::before(end_unix_ns, length_ns);
-        let keep = |interval| {
-            intervals.push_back(interval);
-            if intervals.len() > SPARKLINE_INTERVALS {
-                intervals.pop_front();
+        let mut bytes = 0;
+        let keep = |interval: Interval| {
+            bytes += interval.footprint_bytes();
+            while (intervals.len() >= SPARKLINE_INTERVALS || bytes > MOST_SPARKLINE_BYTES)
+                && let Some(oldest) = intervals.pop_front()
+            {
+                bytes -= Interval::footprint_bytes(&oldest);
             }
+            intervals.push_back(interval);
             Ok(ControlFlow::Continue(()))
         };
         archive.read(period, keep).await?;
@@ -102,23 +128,23 @@ async fn read_at(archive: &Archive, unix_ns: u64) -> Result<Arrival> {
 }
 
 /// A time in the first interval that ends after `start_unix_ns`.
-async fn first_after(archive: &Archive, start_unix_ns: u64) -> Result<u64> {
+async fn first_after(archive: &FilteredArchive, start_unix_ns: u64) -> Result<u64> {
     let later = Period { start_unix_ns, ..Period::ALL };
     let continuity = archive.read(later, |_| Ok(ControlFlow::Break(()))).await?;
     let first = continuity.read.context("This is the last interval.")?;
     Ok(first.middle_unix_ns().max(start_unix_ns + 1))
 }
 
-async fn next_incident(archive: &Archive, shown: Period) -> Result<Option<Onset>> {
+async fn next_incident(archive: &FilteredArchive, shown: Period) -> Result<Option<Onset>> {
     let start_unix_ns = shown.start_unix_ns.saturating_sub(warm_up_ns(shown));
     let is_later = |onset: &Onset| onset.period.start_unix_ns >= shown.end_unix_ns;
     find_onset(archive, Period { start_unix_ns, ..Period::ALL }, is_later, Pick::First).await
 }
 
 /// Searches backwards from `shown`, in periods that double in length.
-async fn previous_incident(archive: &Archive, shown: Period) -> Result<Option<Onset>> {
+async fn previous_incident(archive: &FilteredArchive, shown: Period) -> Result<Option<Onset>> {
     let mut period = Period::before(shown.start_unix_ns, FIRST_SEARCH_WARM_UPS * warm_up_ns(shown));
-    while period.end_unix_ns > archive.extent.period.start_unix_ns {
+    while period.end_unix_ns > archive.whole.extent.period.start_unix_ns {
         let with_warm_up = Period::before(period.end_unix_ns, period.ns() + warm_up_ns(shown));
         let searched = with_warm_up.union(Period::after(period.end_unix_ns, 1));
         let is_within = |onset: &Onset| {
@@ -135,7 +161,7 @@ async fn previous_incident(archive: &Archive, shown: Period) -> Result<Option<On
 
 /// The first or the last onset in `period` that `is_wanted` accepts.
 async fn find_onset(
-    archive: &Archive,
+    archive: &FilteredArchive,
     period: Period,
     is_wanted: impl Fn(&Onset) -> bool,
     pick: Pick,

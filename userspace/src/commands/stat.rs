@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::{ExitCode, ExitStatus};
 use std::time::Duration;
 
@@ -15,10 +16,10 @@ use tokio::process::{Child, Command};
 use tokio::signal::unix::SignalKind;
 
 use super::output::Output;
-use super::{BadSettings, StopSignals};
+use super::{BadSettings, StopSignals, private_file};
 use crate::cli::StatArgs;
-use crate::view::Printer;
 use crate::view::profile::{Profile, Setup};
+use crate::view::{Format, Printer};
 
 /// The exit statuses that a shell gives for a command that it cannot execute, or cannot find.
 const STATUS_CANNOT_EXECUTE: u8 = 126;
@@ -42,11 +43,7 @@ pub async fn stat(args: &StatArgs) -> Result<ExitCode> {
     let collector = Collector::start(settings)?;
     // The file is created only now, so that a run that cannot start keeps the last run's file.
     let mut output = match &args.output {
-        Some(path) => {
-            let file = File::create(path)
-                .with_context(|| format!("cannot write to {}", path.display()))?;
-            Output::start(file)?
-        }
+        Some(path) => Output::start(create_output(path, args.format)?)?,
         None => Output::start(io::stdout())?,
     };
     let mut printer = Printer::new(args.format, args.measure.culprits.into());
@@ -100,6 +97,15 @@ pub async fn stat(args: &StatArgs) -> Result<ExitCode> {
     output.finish(&mut signals).await?;
     collected?;
     Ok(status.map_or(ExitCode::SUCCESS, exit_code))
+}
+
+/// Only JSON has the names of processes, so the other formats get the usual permissions.
+pub(super) fn create_output(path: &Path, format: Format) -> Result<File> {
+    if format == Format::Json {
+        private_file::create(path)
+    } else {
+        File::create(path).with_context(|| private_file::cannot_write(path))
+    }
 }
 
 /// Starts the command, if there is one. The error is the status that a shell would give.

@@ -20,6 +20,8 @@ use tokio::sync::mpsc;
 
 use super::live::Live;
 use super::screen::Screen;
+use super::seek::FilteredArchive;
+use super::stored_filter::StoredFilter;
 use super::{BadSettings, StopSignals, past, seek, terminal};
 use crate::cli::{TimeArg, TopArgs};
 use crate::view::top::{App, Arrival};
@@ -43,6 +45,8 @@ struct Feed {
     /// The intervals that this process has measured.
     history: Rc<RefCell<History>>,
     block_encoder: BlockEncoder,
+    /// It has no patterns if this process measures, since the collector then applies them.
+    filter: Rc<RefCell<StoredFilter>>,
 }
 
 /// A search in progress for the interval that the user asked to go to.
@@ -106,18 +110,30 @@ impl Feed {
                 Box::new(Live(Running::spawn(Collector::start(settings)?, schedule)?))
             }
         };
-        Ok(Self { store, location, history: Rc::default(), block_encoder: BlockEncoder::default() })
+        let filter = Rc::<RefCell<StoredFilter>>::default();
+        if location.is_some() {
+            filter.replace(StoredFilter::of(&args.source.measure)?);
+        }
+        Ok(Self {
+            store,
+            location,
+            history: Rc::default(),
+            block_encoder: BlockEncoder::default(),
+            filter,
+        })
     }
 
     /// Opens the archive anew on each call, because it keeps growing.
-    fn archive(&self) -> impl Future<Output = Result<Archive>> + use<> {
+    fn archive(&self) -> impl Future<Output = Result<FilteredArchive>> + use<> {
         let location = self.location.clone();
         let history = self.history.clone();
+        let filter = self.filter.clone();
         async move {
-            match location {
+            let whole = match location {
                 Some(location) => Archive::open(&location).await,
                 None => Archive::in_memory(history),
-            }
+            }?;
+            Ok(FilteredArchive { whole, filter })
         }
     }
 }
@@ -171,7 +187,7 @@ async fn show(mut app: App, feed: &mut Feed) -> Result<()> {
                 if feed.location.is_none() && let Ok(interval) = &interval {
                     feed.history.borrow_mut().push(&feed.block_encoder.encode(interval));
                 }
-                app.receive(interval);
+                app.receive(interval.map(|interval| feed.filter.borrow_mut().apply(interval)));
             }
         }
     }

@@ -1,23 +1,27 @@
 //! `cgmeter why`: gathers the evidence on one workload or on all, now or in the past.
 
+use std::ops::ControlFlow;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use cgmeter_collect::probe::mono_ns;
 use cgmeter_collect::{Collector, LookPolicy, Running, Schedule};
-use cgmeter_diagnose::{Coverage, Diagnoser, Diagnosis, EpisodeFinder, MatchQuality, Stretch};
-use cgmeter_model::Period;
+use cgmeter_diagnose::{
+    Coverage, Diagnoser, Diagnosis, EpisodeFinder, LongStretch, MatchQuality, Stretch,
+};
+use cgmeter_model::{Interval, Period};
 use cgmeter_store::{Continuity, Store};
 use log::info;
 
 use super::live::Live;
 use super::past::{self, Past};
 use super::progress::ProgressBar;
+use super::stored_filter::StoredFilter;
 use super::{BadSettings, StopSignals};
 use crate::cli::{ReportFormat, WhyArgs};
 use crate::view::why::{HostReport, Reports};
-use crate::view::{continuity, times};
+use crate::view::{continuity, folded, times};
 
 /// The measurement is cut into this many intervals, to tell bursts from a steady delay.
 const INTERVALS: u32 = 20;
@@ -30,9 +34,13 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(5);
 /// straddle two windows, and its late rows can follow it by some intervals.
 const MARGIN_INTERVALS: u64 = 10;
 
-/// The note for a search that found more episodes than it could keep.
-pub const TOO_MANY_EPISODES: &str =
-    "There were too many episodes to keep, so the mildest are left out.";
+/// A diagnoser that has been given a stretch of the past.
+struct Gathered {
+    diagnoser: Diagnoser,
+    read: Continuity,
+    /// What it has had to sum or leave out.
+    notes: Vec<String>,
+}
 
 struct Answer {
     diagnoses: Vec<Diagnosis>,
@@ -52,8 +60,10 @@ pub async fn why(args: &WhyArgs) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let past = Past::open(past::location(&args.source.past, past::flag_of(&args.period))?).await?;
+    let past = past.with_filter(StoredFilter::of(&args.source.measure)?);
     let is_search = args.period.is_given() && args.period.at.is_none();
     let answer = if is_search { search(args, &past).await } else { one_moment(args, &past).await };
+    past.filter.borrow().warn_of_unmatched();
     let answer = answer.map_err(|err| past.allow_for_withheld(err))?;
     super::print_all(&answer.render(args), args.format)?;
     Ok(ExitCode::SUCCESS)
@@ -99,10 +109,11 @@ impl Answer {
 /// Diagnoses the time that `--at` gives, or else the archive's latest.
 async fn one_moment(args: &WhyArgs, past: &Past) -> Result<Answer> {
     let period = past.period(&args.period, Some(args.duration))?;
-    let mut diagnoser = Diagnoser::new(args.workload.as_deref());
-    let read = past.read(period, |interval| diagnoser.add_interval(interval)).await?;
     let unix_ns =
         if args.period.at.is_some() { period.middle_unix_ns() } else { period.end_unix_ns };
+    let diagnoser = Diagnoser::new(args.workload.as_deref());
+    let Gathered { diagnoser, read, notes } =
+        gather(past, diagnoser, period, (unix_ns, period), |_| true).await?;
     let is_in_gap = read.gaps.iter().chain(&read.damaged).any(|gap| gap.contains(unix_ns));
     ensure!(
         !is_in_gap,
@@ -111,7 +122,46 @@ async fn one_moment(args: &WhyArgs, past: &Past) -> Result<Answer> {
         times::moment(unix_ns),
         continuity::notes(&read).join(" ")
     );
-    Answer::of(&diagnoser, Stretch::Around(unix_ns, period), Some(read))
+    let mut answer = Answer::of(&diagnoser, Stretch::Around(unix_ns, period), Some(read))?;
+    answer.coverage.notes.extend(notes);
+    Ok(answer)
+}
+
+/// Gives the diagnoser the wanted intervals of `period`. If they do not fit in memory, it gives it
+/// one sum instead, of the stretch around a time.
+async fn gather(
+    past: &Past,
+    mut diagnoser: Diagnoser,
+    period: Period,
+    (unix_ns, stretch): (u64, Period),
+    is_wanted: impl Fn(&Interval) -> bool,
+) -> Result<Gathered> {
+    let read = past.read_while(period, true, |interval| {
+        if is_wanted(&interval) {
+            diagnoser.add_interval(interval);
+        }
+        Ok(if diagnoser.is_full() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+    });
+    let read = read.await?;
+    if !diagnoser.is_full() {
+        return Ok(Gathered { diagnoser, read, notes: Vec::new() });
+    }
+
+    let sum = async |long: &mut LongStretch| {
+        let add = |interval| {
+            if is_wanted(&interval) {
+                long.add_interval(interval);
+            }
+        };
+        past.read(stretch, add).await
+    };
+    let mut long = LongStretch::new(diagnoser, unix_ns, stretch);
+    let mut read = sum(&mut long).await?;
+    if long.start_again() {
+        read = sum(&mut long).await?;
+    }
+    let notes = folded::long_stretch_notes(long.folded_count());
+    Ok(Gathered { diagnoser: long.into_diagnoser(), read, notes })
 }
 
 /// Searches a period for episodes. For one workload, it also diagnoses the worst stretch.
@@ -121,8 +171,9 @@ async fn search(args: &WhyArgs, past: &Past) -> Result<Answer> {
     let read = past.read(period, |interval| finder.add_interval(interval)).await?;
     finder.end_window();
     let mut coverage = finder.coverage()?;
-    coverage.notes.extend(finder.has_forgotten.then(|| TOO_MANY_EPISODES.to_owned()));
+    let search_notes = folded::search_notes(&finder);
     if args.workload.is_none() {
+        coverage.notes.extend(search_notes);
         return Ok(Answer { diagnoses: finder.into_diagnoses()?, coverage, read: Some(read) });
     }
 
@@ -134,14 +185,11 @@ async fn search(args: &WhyArgs, past: &Past) -> Result<Answer> {
     let surroundings = worst_with_margin(margin_ns)
         .union(Period::before(found.reported_unix_ns, 1))
         .intersection(period);
-    let mut diagnoser = Diagnoser::of_subject(&found.subject);
-    past.read(surroundings, |interval| {
-        // If the clock was set back, other intervals have the same times.
-        if interval.clock == found.clock {
-            diagnoser.add_interval(interval);
-        }
-    })
-    .await?;
+    // If the clock was set back, other intervals have the same times.
+    let is_wanted = |interval: &Interval| interval.clock == found.clock;
+    let diagnoser = Diagnoser::of_subject(&found.subject);
+    let Gathered { diagnoser, notes, .. } =
+        gather(past, diagnoser, surroundings, (worst.middle_unix_ns(), worst), is_wanted).await?;
 
     let worst_stretch = Stretch::Worst(args.duration, worst_with_margin(worst.ns() / 2));
     let mut answer = Answer::of(&diagnoser, worst_stretch, None)?;
@@ -155,6 +203,7 @@ async fn search(args: &WhyArgs, past: &Past) -> Result<Answer> {
         diagnosis.episodes.clone_from(&found.episodes);
         diagnosis.other_matches.clone_from(&found.other_matches);
     }
+    coverage.notes.extend(notes.into_iter().chain(search_notes));
     Ok(Answer { coverage, read: Some(read), ..answer })
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use cgmeter_diagnose::{Change, Comparison, Figure, State, WorkloadChanges};
+use cgmeter_diagnose::{Change, Comparison, Figure, Instances, State, WorkloadChanges};
 use cgmeter_model::text::escape_controls;
 use cgmeter_model::{UsualEvent, seconds};
 use cgmeter_store::Continuity;
@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::continuity;
 use super::figures::{period_json, plural, quantile};
+use super::folded;
 use super::json::merge;
 use super::namesakes::Namesakes;
 use super::why::state_words;
@@ -51,12 +52,18 @@ impl DiffReport {
         });
         let workloads = self.comparison.changed.iter().map(|workload| {
             let changes = workload.changes.iter().map(|change| self.change_json(change));
-            json!({
+            let [before, after] = &workload.instances;
+            let mut object = json!({
                 "name": self.title(&workload.name),
-                "cgroups_before": workload.instances[0],
-                "cgroups_after": workload.instances[1],
+                "cgroups_before": before.ids,
+                "cgroups_after": after.ids,
                 "changes": Value::from_iter(changes),
-            })
+            });
+            if before.unlisted != 0 || after.unlisted != 0 {
+                object["unlisted_before"] = before.unlisted.into();
+                object["unlisted_after"] = after.unlisted.into();
+            }
+            object
         });
         json!({
             "before": before,
@@ -111,6 +118,9 @@ impl DiffReport {
         }
         if !self.comparison.has_stalls {
             notes.push(not_compared("Stalls"));
+        }
+        if self.comparison.folded_counts != [0; 2] {
+            notes.push(folded::diff_note(self.comparison.folded_counts));
         }
         notes.dedup();
         notes
@@ -186,13 +196,13 @@ impl fmt::Display for DiffReport {
 }
 
 /// What follows a workload's name if its instances are not the same on both sides.
-fn instances_remark([before, after]: &[Vec<String>; 2]) -> String {
-    if before.is_empty() {
+fn instances_remark([before, after]: &[Instances; 2]) -> String {
+    if before.count() == 0 {
         " (new)".to_owned()
-    } else if after.is_empty() {
+    } else if after.count() == 0 {
         " (gone)".to_owned()
-    } else if before.len() != after.len() {
-        format!(" ({} → {} instances)", before.len(), after.len())
+    } else if before.count() != after.count() {
+        format!(" ({} → {} instances)", before.count(), after.count())
     } else if before != after {
         " (restarted)".to_owned()
     } else {

@@ -5,6 +5,7 @@ mod csv;
 pub mod diff;
 mod events;
 pub mod figures;
+pub mod folded;
 mod json;
 mod namesakes;
 pub mod profile;

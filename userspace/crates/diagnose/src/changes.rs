@@ -6,50 +6,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use cgmeter_model::UsualEvent::{self, CacheMisses, Cycles, Instructions, LlcMisses};
-use cgmeter_model::{
-    Buckets, Field, Interval, Period, RelationKind, Resource, Row, TimeAxis, Workload,
-};
-use foldhash::HashMap;
+use cgmeter_model::{Key, Resource, UsualEvent, Workload};
 
-use super::query::WorkloadQuery;
-use super::{Candidate, MatchQuality, NoDiagnosis, Searched, stable_name};
-
-const BATCHES: usize = 10;
+use super::group::{BATCHES, Group, Instances};
+use super::side::{Side, is_whole, leaders};
+use super::{NoDiagnosis, Searched};
 
 /// Less than this share of a CPU, or of one thread's time, is of no interest.
 const LEAST_RATE: f64 = 0.005;
 
 /// A culprit is new if it does this many times the harm that it did.
 const NEW_CULPRIT_FACTOR: f64 = 4.0;
-
-/// One of the two periods.
-pub struct Side {
-    axis: TimeAxis,
-    batches: [Batch; BATCHES],
-    /// By stable name.
-    workloads: BTreeMap<Arc<str>, Group>,
-    names: HashMap<Arc<Workload>, Arc<str>>,
-    query: Option<WorkloadQuery>,
-    /// Those that any agent's buckets can be summed to.
-    buckets: Buckets,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Batch {
-    length_ns: u64,
-    /// The part of it in which stalls were measured.
-    with_stalls_ns: u64,
-}
-
-/// A workload with its replicas and restarts.
-struct Group {
-    instances: BTreeMap<String, Arc<Workload>>,
-    quality: Option<MatchQuality>,
-    /// For each batch, a figure's sum and, for a ratio, what that is divided by.
-    sums: HashMap<Figure, [(u64, u64); BATCHES]>,
-    waits: [Vec<u64>; BATCHES],
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Figure {
@@ -73,14 +40,16 @@ pub struct Comparison {
     /// Whether both sides have instructions for any workload, and stalls.
     pub has_counters: bool,
     pub has_stalls: bool,
+    /// How many workloads on each side are compared only as one sum, under the name `[overflow]`.
+    pub folded_counts: [u64; 2],
     /// A workload of each stable name.
     pub workloads: BTreeMap<Arc<str>, Arc<Workload>>,
 }
 
 pub struct WorkloadChanges {
     pub name: Arc<str>,
-    /// The ids of its instances, before and after.
-    pub instances: [Vec<String>; 2],
+    /// Before and after.
+    pub instances: [Instances; 2],
     pub changes: Vec<Change>,
 }
 
@@ -93,168 +62,9 @@ pub struct Change {
     pub impact: f64,
 }
 
-impl Side {
-    /// With fewer batches than this, nothing can be said of the usual variation.
-    pub const LEAST_INTERVALS: usize = 3;
-
-    pub fn new(axis: impl Into<TimeAxis>, query: Option<&str>) -> Self {
-        let (batches, workloads, names) = Default::default();
-        let (query, buckets) =
-            (query.map(WorkloadQuery::new), Buckets::new(&[]).unwrap_or_default());
-        Self { axis: axis.into(), batches, workloads, names, query, buckets }
-    }
-
-    pub fn is_long_enough(&self) -> bool {
-        self.batches.iter().filter(|batch| batch.length_ns != 0).count() >= Self::LEAST_INTERVALS
-    }
-
-    pub fn add_interval(&mut self, interval: &Interval) {
-        let at = self.axis.part_with(interval.period().middle_unix_ns(), BATCHES);
-        self.batches[at].length_ns += interval.span.ns();
-        self.batches[at].with_stalls_ns +=
-            interval.span.ns() * u64::from(interval.health.measures_stalls);
-        interval.rows.iter().for_each(|row| self.add_row(interval, row, at));
-        // Late usage belongs to the batches in which it happened, and what came before the period to none.
-        for late in &interval.late_rows {
-            let happened =
-                Period::before(interval.clock.unix_ns(late.span.end_mono_ns), late.span.ns());
-            for at in 0..BATCHES {
-                let edge =
-                    |at: usize| self.axis.unix_ns(self.axis.ns() / BATCHES as u64 * at as u64);
-                let common = happened.intersection(Period::new(edge(at), edge(at + 1)));
-                let start_mono_ns =
-                    late.span.start_mono_ns + (common.start_unix_ns - happened.start_unix_ns);
-                let span =
-                    cgmeter_model::Span { start_mono_ns, end_mono_ns: start_mono_ns + common.ns() };
-                if common.ns() != 0
-                    && let Some(part) = late.within(span)
-                {
-                    self.add_row(interval, &part, at);
-                }
-            }
-        }
-    }
-
-    fn add_row(
-        &mut self,
-        Interval { schema, .. }: &Interval,
-        row @ Row { workload, usage, details, .. }: &Row,
-        at: usize,
-    ) {
-        if workload.path().is_none() || !super::is_present(row) {
-            return;
-        }
-        let fields = [
-            (Figure::Cpu, Field::CpuNs),
-            (Figure::Wait, Field::WaitNs),
-            (Figure::Throttled, Field::BlameThrottledNs),
-            (Figure::OomKills, Field::OomKills),
-        ];
-        let fields =
-            fields.into_iter().chain(Resource::ALL.map(|it| (Figure::Stall(it), it.total())));
-        let mut amounts = Vec::from_iter(
-            fields.filter_map(|(figure, field)| Some((figure, (usage.get(field)?, 0)))),
-        );
-        let ratios = [
-            (Figure::Ipc, Instructions, Cycles),
-            (Figure::Misses(CacheMisses), CacheMisses, Instructions),
-            (Figure::Misses(LlcMisses), LlcMisses, Instructions),
-        ];
-        for (figure, above, below) in ratios {
-            amounts.extend(
-                row.count(schema, above).zip(row.count(schema, below)).map(|sums| (figure, sums)),
-            );
-        }
-        let stalled = details.relations.iter().filter_map(|it| match it.kind {
-            RelationKind::Stall(resource) => Some((&it.workload, Some(resource), it.ns)),
-            _ => None,
-        });
-        let name = self.name_of(workload);
-        for (culprit, resource, ns) in
-            row.culprits.iter().map(|it| (&it.workload, None, it.wait_ns)).chain(stalled)
-        {
-            let culprit = Some(self.name_of(culprit)).filter(|culprit| *culprit != name);
-            amounts.extend(culprit.map(|culprit| (Figure::Culprit(culprit, resource), (ns, 0))));
-        }
-
-        let Some(group) = self.workloads.get_mut(&name) else { return };
-        if let Some(query) = self
-            .query
-            .as_ref()
-            .filter(|it| details.processes.iter().any(|process| process.is_called(&it.text)))
-        {
-            group.quality = group.quality.max(
-                query
-                    .try_on(workload, true, &details.processes, self.axis.period())
-                    .map(|it| it.quality),
-            );
-        }
-        for (figure, (above, below)) in amounts {
-            let sums = &mut group.sums.entry(figure).or_default()[at];
-            *sums = (sums.0.saturating_add(above), sums.1.saturating_add(below));
-        }
-        let waits = schema.buckets.regroup(&usage.waits, self.buckets.bounds_ns());
-        group.waits[at].resize(waits.len(), 0);
-        group.waits[at].iter_mut().zip(waits).for_each(|(sum, more)| *sum += more);
-    }
-
-    /// It also makes the workload known to its group.
-    fn name_of(&mut self, workload: &Arc<Workload>) -> Arc<str> {
-        if let Some(name) = self.names.get(workload) {
-            return name.clone();
-        }
-        let name = Arc::<str>::from(stable_name::of(workload, self.axis.period()));
-        let group = self.workloads.entry(name.clone()).or_insert_with(|| {
-            let (instances, quality, sums, waits) = Default::default();
-            Group { instances, quality, sums, waits }
-        });
-        group.instances.insert(workload.id(), workload.clone());
-        let by_name =
-            self.query.as_ref().filter(|query| query.text == *name).map(|_| MatchQuality::Name);
-        let found = self
-            .query
-            .as_ref()
-            .and_then(|query| query.try_on(workload, true, &[], self.axis.period()));
-        group.quality =
-            group.quality.max(by_name).max(found.map(|Candidate { quality, .. }| quality));
-        self.names.insert(workload.clone(), name.clone());
-        name
-    }
-
-    /// The figure in each batch that has it, and over all of them.
-    fn values(&self, name: &str, figure: &Figure) -> Option<(Vec<f64>, f64)> {
-        let group = self.workloads.get(name);
-        let sums = group.and_then(|it| it.sums.get(figure)).copied().unwrap_or_default();
-        let value = |batches: std::ops::Range<usize>| {
-            let sum = |part: &dyn Fn(usize) -> u64| {
-                batches.clone().map(|at| part(at) as f64).sum::<f64>()
-            };
-            let below = match figure {
-                Figure::WaitP99 => return self.p99_s(&group?.waits[batches.clone()]),
-                Figure::Ipc => sum(&|at| sums[at].1),
-                Figure::Misses(_) => sum(&|at| sums[at].1) / 1000.0,
-                Figure::OomKills => sum(&|at| self.batches[at].with_stalls_ns).min(1.0),
-                Figure::Stall(_) | Figure::Culprit(_, Some(_)) => {
-                    sum(&|at| self.batches[at].with_stalls_ns)
-                }
-                _ => sum(&|at| self.batches[at].length_ns),
-            };
-            (below > 0.0).then(|| sum(&|at| sums[at].0) / below)
-        };
-        let each = Vec::from_iter((0..BATCHES).filter_map(|at| value(at..at + 1)));
-        (each.len() >= Self::LEAST_INTERVALS).then_some(each).zip(value(0..BATCHES))
-    }
-
-    fn p99_s(&self, batches: &[Vec<u64>]) -> Option<f64> {
-        let in_bucket = |bucket| batches.iter().filter_map(|waits| waits.get(bucket)).sum();
-        let waits = Vec::from_iter((0..=self.buckets.bounds_ns().len()).map(in_bucket));
-        self.buckets.quantile_ns(&waits, 0.99).map(cgmeter_model::seconds)
-    }
-}
-
 impl Comparison {
     pub fn of(sides: [&Side; 2]) -> Result<Self, NoDiagnosis> {
-        let groups = || sides.iter().flat_map(|side| &side.workloads);
+        let groups = || sides.iter().flat_map(|side| side.workloads.iter());
         let best = groups().filter_map(|(_, group)| group.quality).max();
         if let (Some(query), None) = (&sides[0].query, best) {
             return Err(NoDiagnosis::NotFound {
@@ -263,53 +73,74 @@ impl Comparison {
                 busiest: Vec::new(),
             });
         }
-        let names = BTreeSet::from_iter(
+        let mut names = BTreeSet::from_iter(
             groups().filter(|(_, it)| it.quality == best).map(|(name, _)| name),
         );
-        let mut changed =
-            Vec::from_iter(names.iter().filter_map(|name| WorkloadChanges::of(name, sides)));
+        let groups_of = |name: &str| sides.map(|side| side.workloads.get(name));
+        let mut overflow = None;
+        if let Some(leaders) = leaders(sides) {
+            // Both sides must fold by one rule, or their sums would differ for that reason alone.
+            let is_on_both_sides = |name: &str| groups_of(name).iter().all(Option::is_some);
+            names.retain(|name| {
+                is_whole(name, sides) && (leaders.contains(name) || is_on_both_sides(name))
+            });
+            overflow = Some(sides.map(|side| side.overflow(best, &names)));
+        }
+        let overflow = overflow.filter(|sums| sums.iter().any(|sum| sum.instances.count() != 0));
+
+        let overflow_name = Arc::from(Workload::new(Key::Overflow).id());
+        let mut compared = Vec::from_iter(names.iter().map(|name| (*name, groups_of(name))));
+        compared.extend(overflow.as_ref().map(|sums| (&overflow_name, sums.each_ref().map(Some))));
+        let changes =
+            compared.iter().filter_map(|(name, groups)| WorkloadChanges::of(name, *groups, sides));
+        let mut changed = Vec::from_iter(changes);
         changed.sort_by(|a, b| b.changes[0].impact.total_cmp(&a.changes[0].impact));
-        let example = |(name, group): (&Arc<str>, &Group)| {
-            Some((name.clone(), group.instances.values().next()?.clone()))
-        };
+        let example =
+            |(name, group): (&Arc<str>, &Group)| Some((name.clone(), group.example.clone()?));
         Ok(Self {
-            unchanged: names.len() - changed.len(),
+            unchanged: compared.len() - changed.len(),
             changed,
-            has_counters: sides
-                .iter()
-                .all(|side| side.workloads.values().any(|it| it.sums.contains_key(&Figure::Ipc))),
-            has_stalls: sides
-                .iter()
-                .all(|side| side.batches.iter().any(|it| it.with_stalls_ns != 0)),
+            folded_counts: overflow
+                .as_ref()
+                .map_or([0; 2], |sums| sums.each_ref().map(|sum| sum.instances.count())),
+            has_counters: sides.iter().all(|side| {
+                side.workloads.iter().any(|(_, it)| it.sums.contains_key(&Figure::Ipc))
+            }),
+            has_stalls: sides.iter().all(|side| side.has_stalls()),
             workloads: groups().filter_map(example).collect(),
         })
     }
 }
 
 impl WorkloadChanges {
-    fn of(name: &Arc<str>, sides: [&Side; 2]) -> Option<Self> {
-        let groups = sides.map(|side| side.workloads.get(name));
+    fn of(name: &Arc<str>, groups: [Option<&Group>; 2], sides: [&Side; 2]) -> Option<Self> {
         let figures = groups.iter().flatten().flat_map(|group| group.sums.keys());
+        let figures = figures.filter(|figure| match figure {
+            // What was lost to a folded workload is not known in full.
+            Figure::Culprit(culprit, _) => is_whole(culprit, sides),
+            _ => true,
+        });
         let figures = BTreeSet::from_iter(figures.chain([&Figure::WaitP99]));
         let mut changes = Vec::from_iter(
-            figures.into_iter().filter_map(|figure| Change::of(name, figure, sides)),
+            figures.into_iter().filter_map(|figure| Change::of(groups, figure, sides)),
         );
         changes.sort_by(|a, b| b.impact.total_cmp(&a.impact));
         let instances =
-            groups.map(|group| group.iter().flat_map(|it| it.instances.keys().cloned()).collect());
+            groups.map(|group| group.map(|group| group.instances.clone()).unwrap_or_default());
         (!changes.is_empty()).then(|| Self { name: name.clone(), instances, changes })
     }
 }
 
 impl Change {
-    fn of(name: &str, figure: &Figure, sides: [&Side; 2]) -> Option<Self> {
+    fn of(groups: [Option<&Group>; 2], figure: &Figure, sides: [&Side; 2]) -> Option<Self> {
         let [(each_before, before), (each_after, after)] =
-            [sides[0].values(name, figure)?, sides[1].values(name, figure)?];
+            [sides[0].values(groups[0], figure)?, sides[1].values(groups[1], figure)?];
         let (step, share) = ((after - before).abs(), (after - before).abs() / before.max(after));
         let most = |figure| {
             sides
                 .iter()
-                .filter_map(|side| side.values(name, &figure))
+                .zip(groups)
+                .filter_map(|(side, group)| side.values(group, &figure))
                 .fold(0.0, |most, it| it.1.max(most))
         };
         let (is_large, impact) = match figure {

@@ -6,11 +6,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cgmeter_model::{Interval, Key, Period, Row, WallClock, Workload};
+use cgmeter_model::{Interval, Key, LEADERS, Period, Row, WallClock, Workload};
 use foldhash::HashMap;
 
 use super::evidence::harm_ns;
 use super::query::WorkloadQuery;
+use super::subject::{Subject, WorstWindow, worst_first};
+use super::window::Window;
 use super::{
     Candidate, Cause, Coverage, Diagnosis, Evidence, NoDiagnosis, Searched, Verdict, parties,
 };
@@ -18,30 +20,39 @@ use super::{
 /// An episode goes on across this many windows of calm.
 const CALM_WINDOWS: u64 = 3;
 
-/// Past twice these, only the worst are kept.
+/// Past twice this, only the worst subjects are kept.
 const MOST_SUBJECTS: usize = 2000;
-const MOST_EPISODES: usize = 50;
 
-/// The most workloads of which to remember whether the query means them.
+/// A subject counts as one more for each this many bytes of its path, which it holds several times.
+const PATH_BYTES_PER_SUBJECT: usize = 512;
+
+/// The most workloads of which to remember whether the query means them. They count as subjects do.
 const MOST_REMEMBERED: usize = 20_000;
 
-/// An incident is an episode that costs this share of the time, or a kill.
-const INCIDENT_SHARE: f64 = 0.1;
-
+#[derive(Default)]
 pub struct EpisodeFinder {
     /// `None` asks about the whole host.
     query: Option<WorkloadQuery>,
     window_ns: u64,
-    /// The rows of each are in the order of their keys.
-    window: Vec<Interval>,
+    window: Window,
+    /// The number of the last window that was judged.
+    window_number: u64,
     subjects: Vec<Subject>,
+    /// The size of `subjects` by [`size_of_subject`], now and after some were last forgotten.
+    subjects_size: usize,
+    subjects_size_kept: usize,
     /// Positions in `subjects`.
     by_id: HashMap<String, usize>,
     by_workload: HashMap<Arc<Workload>, Option<usize>>,
+    by_workload_size: usize,
     coverage: Option<Coverage>,
     busiest: Vec<Arc<Workload>>,
     /// Whether the mildest subjects or episodes have had to go.
     pub has_forgotten: bool,
+    /// How many of those subjects had been held back. One that returns can count again.
+    pub forgotten_count: u64,
+    /// Whether a window had so many workloads that the lightest were not judged.
+    pub has_folded: bool,
     /// The latest start of an incident.
     pub onset: Option<Onset>,
 }
@@ -78,42 +89,10 @@ pub struct Found {
     pub episodes: Vec<Episode>,
 }
 
-struct Subject {
-    candidate: Candidate,
-    worst: WorstWindow,
-    episodes: Vec<Episode>,
-    /// Its last window that was part of an incident, and the verdict then.
-    incident: Option<(Period, &'static str)>,
-}
-
-#[derive(Default)]
-struct WorstWindow {
-    /// Whether it had a kill, whether anything held it back, and its harm for each second.
-    rank: (bool, bool, u64),
-    period: Period,
-    clock: WallClock,
-    reported_unix_ns: u64,
-    /// Only for the whole host, where it would take too long to go back to each.
-    diagnosis: Option<Box<Diagnosis>>,
-}
-
 impl EpisodeFinder {
     pub fn new(query: Option<&str>, window: Duration) -> Self {
-        let (query, window_ns) = (query.map(WorkloadQuery::new), window.as_nanos() as u64);
-        let (window, subjects, by_id, by_workload, coverage, busiest, has_forgotten, onset) =
-            Default::default();
-        Self {
-            query,
-            window_ns,
-            window,
-            subjects,
-            by_id,
-            by_workload,
-            coverage,
-            busiest,
-            has_forgotten,
-            onset,
-        }
+        let query = query.map(WorkloadQuery::new);
+        Self { query, window_ns: window.as_nanos() as u64, ..Self::default() }
     }
 
     pub fn add_interval(&mut self, mut interval: Interval) {
@@ -124,41 +103,41 @@ impl EpisodeFinder {
             self.busiest = busiest;
         }
         for late in std::mem::take(&mut interval.late_rows) {
-            if self
-                .window
-                .first()
-                .is_some_and(|first| first.span.start_mono_ns <= late.span.start_mono_ns)
+            if let Some(earlier) =
+                self.window.take_late_row(late, interval.span, self.query.as_ref())
             {
-                super::spread(&late, &mut self.window, interval.span.start_mono_ns);
-            } else {
-                let Interval { clock, schema, .. } = &interval;
-                let mut alone = Interval {
-                    span: late.span,
-                    clock: *clock,
-                    schema: schema.clone(),
-                    ..Interval::default()
-                };
-                (alone.rows, alone.health.measures_stalls) =
-                    (vec![late], interval.health.measures_stalls);
-                self.judge(&[alone], interval.end_unix_ns());
+                self.judge_alone(earlier, &interval);
             }
         }
-        let length_ns = self.window.iter().map(|it| it.span.ns()).sum::<u64>();
-        let follows =
-            |last: &Interval| last.has_schema_of(&interval) && last.clock == interval.clock;
-        if length_ns + interval.span.ns() / 2 > self.window_ns
-            || !self.window.last().is_some_and(follows)
-        {
+        let is_full = self.window.length_ns() + interval.span.ns() / 2 > self.window_ns;
+        if is_full || !self.window.is_followed_by(&interval) {
             self.end_window();
         }
-        interval.rows.sort_by(|a, b| a.workload.key.cmp(&b.workload.key));
-        self.window.push(interval);
+        self.window.push(interval, self.query.as_ref());
     }
 
     /// Judges the intervals that have not been. It must be called after the last.
     pub fn end_window(&mut self) {
         let window = std::mem::take(&mut self.window);
-        window.last().into_iter().for_each(|last| self.judge(&window, last.end_unix_ns()));
+        self.has_folded |= window.has_folded();
+        let intervals = window.finish();
+        let Some(last) = intervals.last() else { return };
+        let judged = self.judge(&intervals, last.end_unix_ns());
+        self.window_number += 1;
+        for at in judged {
+            let subject = &mut self.subjects[at];
+            if subject.candidate.rows(last).any(|row| !row.ended) {
+                subject.running_in = Some(self.window_number);
+            }
+        }
+    }
+
+    /// The workloads that may yet be among the diagnoses.
+    pub fn followed(&self) -> impl Iterator<Item = &Key> {
+        let held_back = self.subjects.iter().filter(|subject| subject.worst.diagnosis.is_some());
+        let unjudged = self.window.rows().filter(|row| super::is_troubled(row));
+        let workloads = held_back.map(|subject| &subject.candidate.workload);
+        workloads.chain(unjudged.map(|row| &row.workload)).map(|workload| &workload.key)
     }
 
     pub fn coverage(&self) -> Result<Coverage, NoDiagnosis> {
@@ -211,15 +190,29 @@ impl EpisodeFinder {
         })
     }
 
-    fn judge(&mut self, window: &[Interval], reported_unix_ns: u64) {
+    /// Judges a late row from before the window, which came with `interval`.
+    fn judge_alone(&mut self, late: Row, interval: &Interval) {
+        let mut alone = Interval {
+            span: late.span,
+            clock: interval.clock,
+            schema: interval.schema.clone(),
+            rows: vec![late],
+            ..Interval::default()
+        };
+        alone.health.measures_stalls = interval.health.measures_stalls;
+        self.judge(&[alone], interval.end_unix_ns());
+    }
+
+    /// Returns the positions of the subjects that it judged.
+    fn judge(&mut self, window: &[Interval], reported_unix_ns: u64) -> BTreeSet<usize> {
         let Some(period) = window.iter().map(Interval::period).reduce(Period::union) else {
-            return;
+            return BTreeSet::new();
         };
         self.forget_the_mildest();
         let rows = window.iter().flat_map(|interval| &interval.rows);
         let due = BTreeSet::from_iter(rows.filter_map(|row| self.subject_of(row, period)));
         let (calm_ns, mut onset_ns) = (CALM_WINDOWS * period.ns().max(self.window_ns), None);
-        for at in due {
+        for &at in &due {
             let subject = &mut self.subjects[at];
             let evidence = Evidence::gather(&subject.candidate, window);
             let causes = parties::causes(&subject.candidate, &evidence, window);
@@ -259,6 +252,7 @@ impl EpisodeFinder {
                 };
             }
         }
+        due
     }
 
     fn subject_of(
@@ -286,19 +280,35 @@ impl EpisodeFinder {
         let at = candidate.map(|candidate| self.register(candidate, &workload.key));
         // A match can get better once it has run.
         if super::has_run(row) {
-            self.by_workload.insert(workload.clone(), at);
+            self.remember(workload, at);
         }
         at
+    }
+
+    fn remember(&mut self, workload: &Arc<Workload>, at: Option<usize>) {
+        if self.by_workload_size > MOST_REMEMBERED {
+            self.forget_the_matches();
+        }
+        if self.by_workload.insert(workload.clone(), at).is_none() {
+            self.by_workload_size += size_of_subject(workload);
+        }
+    }
+
+    fn forget_the_matches(&mut self) {
+        self.by_workload.clear();
+        self.by_workload_size = 0;
     }
 
     fn register(&mut self, candidate: Candidate, member: &Key) -> usize {
         let quality = candidate.quality;
         let at = *self.by_id.entry(candidate.id.clone()).or_insert_with(|| {
+            self.subjects_size += size_of_subject(&candidate.workload);
             self.subjects.push(Subject {
                 candidate,
                 worst: WorstWindow::default(),
                 episodes: Vec::new(),
                 incident: None,
+                running_in: None,
             });
             self.subjects.len() - 1
         });
@@ -308,89 +318,49 @@ impl EpisodeFinder {
         at
     }
 
+    /// Keeps the subjects with the worst windows, then those that have lost most in all, and any that
+    /// still runs, as its losses may yet add up.
     fn forget_the_mildest(&mut self) {
-        if self.subjects.len() > 2 * MOST_SUBJECTS {
-            self.subjects.sort_by_key(|it| Reverse((it.candidate.quality, it.worst.rank)));
-            self.has_forgotten |= self.subjects.drain(MOST_SUBJECTS..).any(|it| it.worst.rank.1);
-            self.by_id = self.subjects.iter().map(|it| it.candidate.id.clone()).zip(0..).collect();
-            self.by_workload.clear();
+        let full_size = (2 * MOST_SUBJECTS).max(self.subjects_size_kept + MOST_SUBJECTS / 2);
+        if self.subjects_size <= full_size {
+            return;
         }
-        if self.by_workload.len() > MOST_REMEMBERED {
-            self.by_workload.clear();
-        }
-    }
-}
-
-impl Subject {
-    /// Returns whether earlier episodes had to make room.
-    fn add_episode(
-        &mut self,
-        period: Period,
-        cause: &Cause,
-        evidence: &Evidence,
-        calm_ns: u64,
-    ) -> bool {
-        let (lost_ns, oom_kills) = (cause.lost_ns, evidence.oom_kills());
-        // A database's own I/O and a neighbour's are two things. Among neighbours, one may or may not stand out.
-        let kind = |it: &Cause| {
-            (
-                it.verdict.name(),
-                it.culprit.is_some() || matches!(it.verdict, Verdict::Neighbour { .. }),
-            )
-        };
-        let goes_on = |last: &&mut Episode| {
-            kind(&last.cause) == kind(cause) && is_soon_after(last.period, period, calm_ns)
-        };
-        if let Some(last) = self.episodes.last_mut().filter(goes_on) {
-            let culprits = last.cause.culprit.as_ref().zip(cause.culprit.as_ref());
-            last.has_other_culprits |= culprits.is_some_and(|(a, b)| a.key != b.key);
-            (last.period, last.lost_ns, last.oom_kills) =
-                (last.period.union(period), last.lost_ns + lost_ns, last.oom_kills + oom_kills);
-            if lost_ns > last.cause.lost_ns {
-                last.cause = cause.clone();
+        let mut rest = std::mem::take(&mut self.subjects);
+        self.subjects_size = 0;
+        rest.sort_by_cached_key(|subject| Reverse((subject.candidate.quality, subject.worst.rank)));
+        self.keep_up_to(MOST_SUBJECTS, &mut rest);
+        rest.sort_by_cached_key(|subject| Reverse((subject.candidate.quality, subject.lost_ns())));
+        self.keep_up_to(MOST_SUBJECTS + LEADERS, &mut rest);
+        for subject in rest {
+            if subject.running_in == Some(self.window_number) {
+                self.keep(subject);
+            } else if let (_, true, _) = subject.worst.rank {
+                self.has_forgotten = true;
+                self.forgotten_count += 1;
             }
-            return false;
         }
-        let is_full = self.episodes.len() >= 2 * MOST_EPISODES;
-        if is_full {
-            self.episodes = worst_first(std::mem::take(&mut self.episodes));
-            self.episodes.truncate(MOST_EPISODES);
-        }
-        let (workload, cause) = (self.candidate.workload.clone(), cause.clone());
-        self.episodes.push(Episode {
-            period,
-            workload,
-            cause,
-            lost_ns,
-            oom_kills,
-            has_other_culprits: false,
-        });
-        is_full
+        self.subjects_size_kept = self.subjects_size;
+        self.by_id = self.subjects.iter().map(|it| it.candidate.id.clone()).zip(0..).collect();
+        self.forget_the_matches();
     }
 
-    fn starts_an_incident(
-        &mut self,
-        period: Period,
-        cause: &Cause,
-        evidence: &Evidence,
-        calm_ns: u64,
-    ) -> bool {
-        if evidence.total.share(cause.lost_ns) < INCIDENT_SHARE && evidence.oom_kills() == 0 {
-            return false;
+    /// Keeps the first of `ranked`, until the subjects have this size.
+    fn keep_up_to(&mut self, size: usize, ranked: &mut Vec<Subject>) {
+        let mut ranked_subjects = std::mem::take(ranked).into_iter();
+        while self.subjects_size < size
+            && let Some(subject) = ranked_subjects.next()
+        {
+            self.keep(subject);
         }
-        let last = self.incident.replace((period, cause.verdict.name()));
-        last.is_none_or(|(last, verdict)| {
-            verdict != cause.verdict.name() || !is_soon_after(last, period, calm_ns)
-        })
+        ranked.extend(ranked_subjects);
+    }
+
+    fn keep(&mut self, subject: Subject) {
+        self.subjects_size += size_of_subject(&subject.candidate.workload);
+        self.subjects.push(subject);
     }
 }
 
-fn is_soon_after(earlier: Period, later: Period, calm_ns: u64) -> bool {
-    later.end_unix_ns > earlier.end_unix_ns
-        && later.start_unix_ns <= earlier.end_unix_ns.saturating_add(calm_ns)
-}
-
-fn worst_first(mut episodes: Vec<Episode>) -> Vec<Episode> {
-    episodes.sort_by_key(|it| Reverse((it.oom_kills, it.lost_ns)));
-    episodes
+fn size_of_subject(workload: &Workload) -> usize {
+    1 + workload.path_bytes() / PATH_BYTES_PER_SUBJECT
 }

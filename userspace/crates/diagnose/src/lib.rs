@@ -7,18 +7,25 @@ mod changes;
 mod episodes;
 mod error;
 mod evidence;
+mod group;
+mod long_stretch;
 mod parties;
 mod pod_name;
 mod query;
+mod side;
 mod stable_name;
+mod subject;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod tests_of_churn;
 #[cfg(test)]
 mod tests_of_names;
 #[cfg(test)]
 mod tests_of_the_past;
 mod timeline;
 mod verdict;
+mod window;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
@@ -27,13 +34,16 @@ use std::time::Duration;
 
 use cgmeter_model::{Field, Interval, Key, METER, Period, Process, Row, V1Controllers, Workload};
 
-pub use self::changes::{Change, Comparison, Figure, Side, WorkloadChanges};
+pub use self::changes::{Change, Comparison, Figure, WorkloadChanges};
 pub use self::episodes::{Episode, EpisodeFinder, Onset};
 pub use self::error::{NoDiagnosis, Searched};
 pub use self::evidence::{Evidence, State};
+pub use self::group::Instances;
+pub use self::long_stretch::LongStretch;
 pub use self::parties::Victim;
 use self::query::WorkloadQuery;
 pub use self::query::{Candidate, MatchQuality};
+pub use self::side::Side;
 pub use self::timeline::{PARTS, TimelinePart, Timelines, WAIT_BOUNDS_NS};
 pub use self::verdict::{Cause, Verdict};
 
@@ -42,6 +52,14 @@ const SUGGESTED: usize = 6;
 
 /// With no query, a workload is judged once it has lost one part in this many of an interval.
 const LEAST_LOSS: u64 = 200;
+
+/// Past this, a stretch of the past is judged as a [`LongStretch`].
+const MOST_KEPT_BYTES: usize = 32 << 20;
+
+/// About what a workload takes by the time that it has been diagnosed and printed, besides the
+/// several copies of its path.
+const DIAGNOSIS_BYTES: usize = 4096;
+const PATH_COPIES: usize = 6;
 
 /// Keeps, of each interval, only what bears on the workloads that the query may mean.
 pub struct Diagnoser {
@@ -57,6 +75,8 @@ pub struct Diagnoser {
     searched: Searched,
     /// The time of the workloads that are being considered.
     seen: Period,
+    /// About how much memory the intervals take, and the diagnoses will.
+    bytes: usize,
 }
 
 /// Which of the intervals to judge.
@@ -124,6 +144,7 @@ impl Diagnoser {
             intervals,
             busiest,
             searched: Searched::Active,
+            bytes: 0,
             seen: Period::default(),
         }
     }
@@ -154,7 +175,17 @@ impl Diagnoser {
         }
     }
 
-    pub fn add_interval(&mut self, mut interval: Interval) {
+    pub fn add_interval(&mut self, interval: Interval) {
+        self.add_judging(interval, &is_troubled);
+    }
+
+    /// Whether it holds too much to take more intervals.
+    pub fn is_full(&self) -> bool {
+        self.bytes > MOST_KEPT_BYTES && self.intervals.len() > 1
+    }
+
+    /// With no query, `is_subject` picks the rows whose workloads are diagnosed.
+    fn add_judging(&mut self, mut interval: Interval, is_subject: &dyn Fn(&Row) -> bool) {
         self.seen = interval.period();
         self.busiest = busiest(&interval).unwrap_or_else(|| std::mem::take(&mut self.busiest));
 
@@ -164,16 +195,19 @@ impl Diagnoser {
 
         // Late usage goes back to the intervals in which it happened, as far as we have those.
         for late in std::mem::take(&mut interval.late_rows) {
-            if late.workload.key == Key::Overflow || self.consider_row(&late) {
+            if late.workload.key == Key::Overflow || self.consider_row(&late, is_subject) {
+                self.bytes += late.footprint_bytes();
                 spread(&late, &mut self.intervals, interval.span.start_mono_ns);
             }
         }
         interval.rows.sort_by(|a, b| a.workload.key.cmp(&b.workload.key));
-        let subjects = Vec::from_iter(interval.rows.iter().filter(|row| self.consider_row(row)));
+        let subjects = interval.rows.iter().filter(|row| self.consider_row(row, is_subject));
+        let subjects = Vec::from_iter(subjects);
         parties::keep_related(&mut self.kept, subjects, &interval);
         let is_kept = |key: &Key| *key == Key::Overflow || self.kept.contains_key(key);
         interval.rows =
             Vec::from_iter(interval.rows.iter().filter(|row| is_kept(&row.workload.key)).cloned());
+        self.bytes += interval.footprint_bytes();
         self.intervals.push(interval);
     }
 
@@ -258,16 +292,22 @@ impl Diagnoser {
         }
     }
 
-    fn consider_row(&mut self, row @ Row { workload, details, .. }: &Row) -> bool {
-        if self.query.is_some() {
-            return is_present(row) && self.consider(workload, has_run(row), &details.processes);
-        }
-        let is_subject = is_troubled(row);
-        if is_subject {
+    fn consider_row(&mut self, row: &Row, is_subject: &dyn Fn(&Row) -> bool) -> bool {
+        let Row { workload, details, .. } = row;
+        let known_count = self.candidates.len();
+        let is_meant = if self.query.is_some() {
+            is_present(row) && self.consider(workload, has_run(row), &details.processes)
+        } else {
+            is_subject(row)
+        };
+        if is_meant && self.query.is_none() {
             self.kept.insert(workload.key.clone(), workload.clone());
             self.candidates.insert(workload.id(), Candidate::of(workload));
         }
-        is_subject
+        if self.candidates.len() > known_count {
+            self.bytes += DIAGNOSIS_BYTES + PATH_COPIES * workload.path_bytes();
+        }
+        is_meant
     }
 
     /// Returns whether the query may mean this workload.

@@ -136,6 +136,26 @@ impl Row {
         self.culprits.sort_by_key(|culprit| Reverse(culprit.wait_ns));
     }
 
+    /// Stops naming the workloads that `is_named` rejects. What was blamed on them is then blamed on
+    /// other workloads, so the parts of the wait and of each stall still add up.
+    pub fn name_only(&mut self, mut is_named: impl FnMut(&Workload) -> bool) {
+        for unnamed in self.culprits.extract_if(.., |culprit| !is_named(&culprit.workload)) {
+            self.usage.increase(Field::BlameOthersNs, unnamed.wait_ns);
+        }
+        let Details { relations, interference, .. } = &mut self.details;
+        for unnamed in relations.extract_if(.., |relation| !is_named(&relation.workload)) {
+            if let RelationKind::Stall(resource) = unnamed.kind {
+                self.usage.increase(resource.others(), unnamed.ns);
+            }
+        }
+        if let Some(found) = interference {
+            let count = found.slowdowns.len();
+            found.slowdowns.retain(|slowdown| is_named(&slowdown.workload));
+            found.has_unnamed_culprit |= found.slowdowns.len() < count;
+            found.undecided.retain(|(_, neighbour)| is_named(neighbour));
+        }
+    }
+
     /// The part of this row that falls within `span`, supposing that its usage was spread evenly. The
     /// gauges go to the one part in which they were read.
     pub fn within(&self, span: Span) -> Option<Self> {

@@ -17,7 +17,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::columns::Columns;
-use super::limits::{Limits, TooLarge, total_bytes, workload_bytes};
+use super::limits::{Limits, TooLarge, total_bytes};
 use super::shrink::shrunk;
 
 /// How many workloads to encode at a time, so that other work gets its turn in between.
@@ -123,7 +123,7 @@ impl BlockEncoder {
                 self.last_number += 1;
                 Numbered {
                     number: self.last_number,
-                    bytes: workload_bytes(workload),
+                    bytes: workload.footprint_bytes(),
                     last_block: 0,
                 }
             });
@@ -136,7 +136,7 @@ impl BlockEncoder {
         if self.limits.check_record(block.workload_bytes).is_err() {
             // A workload cannot be split between records.
             for (_, workload) in &block.workloads {
-                self.limits.check_record(workload_bytes(workload))?;
+                self.limits.check_record(workload.footprint_bytes())?;
             }
         }
         self.limits.check_columns(&stored)?;
@@ -201,7 +201,7 @@ impl Record {
         std::iter::from_fn(move || {
             let mut bytes = 0;
             let fitting = rest.iter().take(WORKLOADS_PER_RECORD).take_while(|(_, workload)| {
-                bytes += workload_bytes(workload);
+                bytes += workload.footprint_bytes();
                 limits.check_record(bytes).is_ok()
             });
             let count = fitting.count().max(1);

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use bytesize::ByteSize;
-use cgmeter_model::{AttributeValue, Interval, Workload};
+use cgmeter_model::{Interval, Workload};
 
 use super::columns::Columns;
 
@@ -17,7 +17,7 @@ pub struct Limits {
     /// many in memory, so a limit on the record's size is not enough.
     pub rows: usize,
     pub items: usize,
-    /// The workloads that a reader must hold at once, by [`workload_bytes`].
+    /// The workloads that a reader must hold at once, by [`Workload::footprint_bytes`].
     pub workload_bytes: usize,
 }
 
@@ -84,23 +84,5 @@ pub fn check_bytes(bytes: usize, most_bytes: usize) -> Result<(), TooLarge> {
 }
 
 pub fn total_bytes(workloads: &[(u64, Arc<Workload>)]) -> usize {
-    workloads.iter().map(|(_, workload)| workload_bytes(workload)).sum()
-}
-
-/// An estimate of the memory that a workload takes. It is more than the workload takes as CBOR.
-pub fn workload_bytes(workload: &Workload) -> usize {
-    /// Besides its text, a string costs its place in a list, and what the allocator adds to it.
-    const STRING_OVERHEAD_BYTES: usize = 48;
-    let string_bytes = |text: &str| text.len() + STRING_OVERHEAD_BYTES;
-    let path_bytes = workload.path().map_or(0, |path| path.as_bytes().len());
-    let mut bytes = size_of::<Workload>() + path_bytes + STRING_OVERHEAD_BYTES;
-    bytes += workload.kind.len() + string_bytes(&workload.name);
-    for (key, value) in &workload.attributes {
-        bytes += string_bytes(key);
-        bytes += match value {
-            AttributeValue::Text(text) => string_bytes(text),
-            AttributeValue::List(items) => items.iter().map(|item| string_bytes(item)).sum(),
-        };
-    }
-    bytes
+    workloads.iter().map(|(_, workload)| workload.footprint_bytes()).sum()
 }

@@ -12,7 +12,7 @@ use cgmeter_model::{Period, Schema, VERSION, Workload};
 use foldhash::HashMap;
 
 use super::format::{Block, Decoder, Record, decompress};
-use super::limits::{Limits, workload_bytes};
+use super::limits::Limits;
 use super::{Access, Extent, Replay, public};
 
 /// A history ends at this age or at this size, whichever comes first.
@@ -62,7 +62,7 @@ impl History {
         }
         for (number, workload) in &block.workloads {
             let referenced = self.workloads.entry(*number).or_insert_with(|| {
-                self.bytes += workload_bytes(workload);
+                self.bytes += workload.footprint_bytes();
                 Referenced { workload: workload.clone(), last_interval: 0 }
             });
             referenced.last_interval = block.number;
@@ -86,7 +86,7 @@ impl History {
             for (_, unused) in
                 self.workloads.extract_if(|_, referenced| referenced.last_interval <= oldest.number)
             {
-                self.bytes -= workload_bytes(&unused.workload);
+                self.bytes -= unused.workload.footprint_bytes();
             }
         }
     }

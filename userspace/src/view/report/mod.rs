@@ -25,7 +25,7 @@ const MOST_SUMMARISED: usize = 10;
 const MOST_OPEN: usize = 3;
 
 /// A chart takes some 10 kB, so the workloads after this many get only their words.
-const MOST_CHARTED: usize = 500;
+pub const MOST_CHARTED: usize = 500;
 
 // These limits keep each list short enough to read.
 const MOST_DELAYS: usize = 15;
@@ -52,10 +52,14 @@ struct Delay<'a> {
 pub struct HtmlReport<'a> {
     /// A report on each workload's worst stretch, the worst first.
     pub reports: &'a Reports,
+    /// About how many more workloads were held back than there are reports.
+    pub unlisted_count: u64,
     pub coverage: &'a Coverage,
     pub timelines: &'a Timelines,
     /// The whole period, summed into one interval.
     pub total: &'a Interval,
+    /// How many workloads have no row of their own in that sum.
+    pub folded_count: u64,
 }
 
 impl HtmlReport<'_> {
@@ -76,6 +80,9 @@ impl HtmlReport<'_> {
         let mut notes = coverage.notes.clone();
         notes.push(what_was_covered(coverage, coverage.looked_ns));
         notes.extend(no_progress_note(coverage));
+        let with_rows = total.rows.iter().filter(|row| row.workload.path().is_some()).count();
+        let workloads = with_rows as u64 + self.folded_count;
+        let held_back = workloads.min(affected.len() as u64 + self.unlisted_count);
 
         let mut environment = Environment::new();
         environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
@@ -87,7 +94,8 @@ impl HtmlReport<'_> {
             period => times::axis(&timelines.axis),
             covered => duration(coverage.length_ns),
             cpus => total.health.cpus,
-            workloads => total.rows.iter().filter(|row| row.workload.path().is_some()).count(),
+            workloads,
+            held_back,
             affected,
             summarised => MOST_SUMMARISED,
             chief_culprits => self.chief_culprits(&namesakes),

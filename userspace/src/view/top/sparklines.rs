@@ -7,6 +7,12 @@ use cgmeter_model::{Interval, Key};
 /// How many intervals to remember.
 const MOST_INTERVALS: usize = 120;
 
+/// Past this, only the workloads of the newest interval are remembered.
+const MOST_KEY_BYTES: usize = 16 << 20;
+
+/// About what it takes to remember a brief workload, besides its path.
+const ENTRY_BYTES: usize = 256;
+
 #[derive(Default)]
 pub struct Sparklines {
     /// How many intervals have been added, which is also the number of the newest.
@@ -43,6 +49,14 @@ impl Sparklines {
             });
             !steps.is_empty()
         });
+        let bytes = |key: &Key| match key {
+            Key::Cgroup(path) => ENTRY_BYTES + path.as_bytes().len(),
+            _ => ENTRY_BYTES,
+        };
+        if self.by_key.keys().map(bytes).sum::<usize>() > MOST_KEY_BYTES {
+            let is_newest = |step: &Step| step.interval_number == self.intervals;
+            self.by_key.retain(|_, steps| steps.back().is_some_and(is_newest));
+        }
     }
 
     /// One step for each of the last `count` intervals, oldest first.
@@ -55,5 +69,27 @@ impl Sparklines {
             }
         }
         steps
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cgmeter_testing::history::{busy, interval};
+    use cgmeter_testing::sample::cgroup;
+
+    use super::*;
+
+    #[test]
+    fn brief_workloads_make_room_and_a_lasting_one_keeps_its_past() {
+        let web = cgroup("/web");
+        let mut sparklines = Sparklines::default();
+        for at in 0..50 {
+            let job = |number| cgroup(&format!("/{at}/{number}/{}", "n".repeat(4000)));
+            let workloads = (0..100).map(job).chain([web.clone()]);
+            let rows = workloads.map(|workload| busy(&workload, 0.5, None));
+            sparklines.extend(&interval(at, rows.collect()));
+        }
+        assert!(sparklines.by_key.len() * 4000 < MOST_KEY_BYTES);
+        assert!(sparklines.last(&web.key, 50).iter().all(|step| step.cpu_percent == 50.0));
     }
 }

@@ -47,6 +47,14 @@ impl Filter {
         }
     }
 
+    /// Decides from the path alone, for a cgroup whose ancestors have not been matched already.
+    pub fn admits_path(&self, path: &CgroupPath) -> bool {
+        let own = self.matched(path, Matched::default());
+        let with_ancestors =
+            path.ancestors().skip(1).fold(own, |below, above| self.matched(&above, below));
+        self.admits(with_ancestors)
+    }
+
     pub fn admits(&self, matched: Matched) -> bool {
         (matched.include || self.include.is_empty()) && !matched.exclude
     }

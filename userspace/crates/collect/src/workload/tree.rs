@@ -295,6 +295,8 @@ mod tests {
         let mut tree = Tree::new(Filter::new(&globs(include), &globs(exclude)).unwrap());
         tree.reconcile(&listing([entry(2, 1, "a"), entry(3, 2, "b"), entry(4, 1, r"c\x2d")]), 0);
         assert_eq!([1, 2, 3, 4].map(|id| tree.get(CgroupId(id)).unwrap().included), expected);
+        let by_path = |id| tree.filter.admits_path(&tree.get(CgroupId(id)).unwrap().path);
+        assert_eq!([1, 2, 3, 4].map(by_path), expected);
     }
 
     #[test]

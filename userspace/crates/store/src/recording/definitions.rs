@@ -14,7 +14,7 @@ use foldhash::{HashMap, HashSet};
 
 use crate::columns::Columns;
 use crate::format::{Record, in_rows};
-use crate::limits::{Limits, check_bytes, total_bytes, workload_bytes};
+use crate::limits::{Limits, check_bytes, total_bytes};
 
 /// The most that the numbers of a group's workloads may take. That is 70,000 new ones in each interval.
 const MOST_INDEX_BYTES: usize = 32 << 20;
@@ -100,7 +100,8 @@ impl<'a> Definitions<'a> {
             check_bytes(wanted.len() * size_of::<u64>(), MOST_INDEX_BYTES)?;
         }
         self.workloads.retain(|number, _| wanted.remove(number));
-        let mut held_bytes: usize = self.workloads.values().map(|held| workload_bytes(held)).sum();
+        let mut held_bytes: usize =
+            self.workloads.values().map(|held| held.footprint_bytes()).sum();
         for Piece { gzip, numbers } in &self.pieces {
             if !numbers.iter().any(|number| wanted.contains(number)) {
                 continue;
@@ -110,7 +111,7 @@ impl<'a> Definitions<'a> {
             check_bytes(self.reread_bytes, MOST_PASSES * self.cbor_bytes)?;
             for (number, workload) in member.workloads {
                 if wanted.remove(&number) {
-                    held_bytes += workload_bytes(&workload);
+                    held_bytes += workload.footprint_bytes();
                     self.limits.check_workloads(held_bytes)?;
                     self.workloads.insert(number, workload);
                 }

@@ -8,7 +8,7 @@ use foldhash::HashSet;
 
 use crate::Block;
 use crate::format::Record;
-use crate::limits::{Limits, workload_bytes};
+use crate::limits::Limits;
 
 /// After this many intervals the schema and the workloads are written anew. That bounds what a reader
 /// must load for one interval, and what damage to them can cost.
@@ -54,7 +54,7 @@ impl Group {
         let mut new_workloads = Vec::new();
         for (number, workload) in &block.workloads {
             if self.workloads.insert(*number) {
-                self.workload_bytes += workload_bytes(workload);
+                self.workload_bytes += workload.footprint_bytes();
                 new_workloads.push((*number, workload.clone()));
             }
         }
@@ -70,7 +70,7 @@ impl Group {
 
     fn has_room_for(&self, block: &Block) -> bool {
         let unknown = block.workloads.iter().filter(|(number, _)| !self.workloads.contains(number));
-        let new_bytes: usize = unknown.map(|(_, workload)| workload_bytes(workload)).sum();
+        let new_bytes: usize = unknown.map(|(_, workload)| workload.footprint_bytes()).sum();
         self.schema.as_ref() == Some(&block.schema)
             && self.last_id - self.first_id < GROUP_INTERVALS
             && self.workload_bytes + new_bytes <= self.limits.group_bytes(block.workload_bytes)
