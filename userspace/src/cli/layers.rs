@@ -95,9 +95,9 @@ pub fn parse(args: &[OsString], env: &dyn Fn(&str) -> Option<String>) -> Result<
     let mut cli = Cli::command();
     for (long, arg) in options(command) {
         let Some(Setting { values, origin }) = layer.remove(long) else { continue };
-        if mode.passes_over_include(long) {
+        if mode.passes_over_filter(long) {
             let warning =
-                format!("{origin} is for measuring; to filter stored data, pass --include");
+                format!("{origin} is for measuring; to filter stored data, pass --{long}");
             environment.warnings.push(warning);
         }
         if !mode.takes_setting(long) {

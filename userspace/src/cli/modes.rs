@@ -57,13 +57,14 @@ impl<'a> Mode<'a> {
 
     /// Whether to take this flag from the file or a variable.
     pub fn takes_setting(&self, long: &str) -> bool {
-        self.why_unused(long).is_none() && !self.passes_over_include(long)
+        self.why_unused(long).is_none() && !self.passes_over_filter(long)
     }
 
     /// An agent that includes `/a.service/worker` stores it as `/a.service`. Its own pattern would
-    /// then hide all that it has stored, so a reader takes `--include` only as a flag.
-    pub fn passes_over_include(&self, long: &str) -> bool {
-        self.reads_the_past && long == "include"
+    /// then hide all that it has stored, and its `exclude` would hide rows of other hosts' files. So a
+    /// reader takes both only as flags.
+    pub fn passes_over_filter(&self, long: &str) -> bool {
+        self.reads_the_past && ["include", "exclude"].contains(&long)
     }
 
     fn why_unused(&self, long: &str) -> Option<&'static str> {

@@ -134,7 +134,9 @@ impl<'a> Totals<'a> {
     /// Returns whether any sum was put off. The same intervals must then be added again.
     fn start_again(&mut self) -> bool {
         let Reading::PuttingOff(position) = self.reading else { return false };
-        self.reading = Reading::Skipping(position);
+        // If nothing has been printed, any interval may come first. The oldest may be gone by now.
+        let has_printed = self.output.is_some();
+        self.reading = if has_printed { Reading::Skipping(position) } else { Reading::Second };
         true
     }
 

@@ -196,8 +196,7 @@ impl Diagnoser {
         // Late usage goes back to the intervals in which it happened, as far as we have those.
         for late in std::mem::take(&mut interval.late_rows) {
             if late.workload.key == Key::Overflow || self.consider_row(&late, is_subject) {
-                self.bytes += late.footprint_bytes();
-                spread(&late, &mut self.intervals, interval.span.start_mono_ns);
+                self.bytes += spread(&late, &mut self.intervals, interval.span.start_mono_ns);
             }
         }
         interval.rows.sort_by(|a, b| a.workload.key.cmp(&b.workload.key));
@@ -458,8 +457,10 @@ fn worst<'a>(
 }
 
 /// Puts late usage back into the intervals in which it happened. It came with one that began at
-/// `next_mono_ns`, and those of an earlier boot have another clock.
-fn spread(late: &Row, intervals: &mut [Interval], mut next_mono_ns: u64) {
+/// `next_mono_ns`, and those of an earlier boot have another clock. Returns about how much memory
+/// the new rows take.
+fn spread(late: &Row, intervals: &mut [Interval], mut next_mono_ns: u64) -> usize {
+    let mut bytes = late.workload.path_bytes();
     for Interval { rows, span, .. } in intervals.iter_mut().rev() {
         if span.end_mono_ns > next_mono_ns || span.end_mono_ns <= late.span.start_mono_ns {
             break;
@@ -467,7 +468,9 @@ fn spread(late: &Row, intervals: &mut [Interval], mut next_mono_ns: u64) {
         let at = rows.partition_point(|row| row.workload.key <= late.workload.key);
         rows.splice(at..at, late.within(*span));
         next_mono_ns = span.start_mono_ns;
+        bytes += late.footprint_bytes();
     }
+    bytes
 }
 
 /// `None` if no workload did anything.

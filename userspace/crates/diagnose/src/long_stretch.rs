@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use cgmeter_model::{Field, Interval, IntervalTotal, Key, LEADERS, Period, Pinned, Row};
 
 use super::query::WorkloadQuery;
-use super::{Diagnoser, MatchQuality, has_run, is_troubled};
+use super::{Searched, Diagnoser, MatchQuality, has_run, is_troubled};
 
 pub struct LongStretch {
     query: Option<WorkloadQuery>,
@@ -17,6 +17,8 @@ pub struct LongStretch {
     sum: FavouringTotal,
     /// Whether that run has ended.
     is_complete: bool,
+    /// What the intervals had rows for. The sum folds rows too, but only after they were tried.
+    searched: Searched,
 }
 
 /// A sum of intervals in which the workloads that a query means keep their own rows.
@@ -46,6 +48,7 @@ impl LongStretch {
             pinned: Pinned::default(),
             sum: FavouringTotal::default(),
             is_complete: false,
+            searched: Searched::Active,
         }
     }
 
@@ -65,6 +68,9 @@ impl LongStretch {
                 return;
             }
             self.clear();
+        }
+        if super::has_overflow(&interval) {
+            self.searched = Searched::OutsideOverflow;
         }
         self.sum.add(interval, self.query.as_ref());
     }
@@ -102,6 +108,7 @@ impl LongStretch {
             most_delayed.contains(&row.workload.key) || (!row.ended && is_troubled(row))
         };
         diagnoser.add_judging(sum, &is_subject);
+        diagnoser.searched = self.searched;
         diagnoser
     }
 

@@ -52,8 +52,7 @@ impl Window {
         match &mut self.sum {
             Some(sum) => sum.add_late_row(late, query),
             None => {
-                self.bytes += late.footprint_bytes() + late.workload.path_bytes();
-                super::spread(&late, &mut self.intervals, next.start_mono_ns);
+                self.bytes += super::spread(&late, &mut self.intervals, next.start_mono_ns);
             }
         }
         None

@@ -33,7 +33,7 @@ pub enum Access {
 /// left out, and damage is an error.
 pub fn records(gzip: Bytes) -> Result<Bytes> {
     let mut input = decompress(gzip);
-    let mut output = BufWriter::new(GzEncoder::new(Vec::new(), COMPRESSION));
+    let mut public = Vec::new();
     while !input.fill_buf()?.is_empty() {
         let mut record = Record::read(&mut input, Limits::DEFAULT)?;
         match &mut record {
@@ -45,9 +45,12 @@ pub fn records(gzip: Bytes) -> Result<Bytes> {
                 health.make_public();
             }
         }
-        ciborium::into_writer(&record, &mut output)?;
+        // Each record is a gzip member of its own, as stored, so that a reader can unpack just that one.
+        let mut member = BufWriter::new(GzEncoder::new(Vec::new(), COMPRESSION));
+        ciborium::into_writer(&record, &mut member)?;
+        public.append(&mut member.into_inner()?.finish()?);
     }
-    Ok(output.into_inner()?.finish()?.into())
+    Ok(public.into())
 }
 
 impl Page {

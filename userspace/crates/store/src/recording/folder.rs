@@ -1,7 +1,7 @@
 //! The folder that an agent records into: its lock, when a new part begins, and when an old one goes.
 
 use std::fs::{self, DirBuilder, File, Metadata, Permissions, TryLockError};
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -156,7 +156,7 @@ impl FolderWriter {
             let disk = (self.measure_disk)(&self.settings.folder)?;
             // Only a write can tell that the disk is full. One with nothing free may still take root's.
             match self.commit(blocks, &disk) {
-                Err(err) if is_for_lack_of_room(&err, &disk) => self.give_up_oldest()?,
+                Err(err) if self.is_for_lack_of_room(&err, &disk, &blocks[0]) => self.give_up_oldest()?,
                 appended => return appended,
             }
         }
@@ -216,9 +216,7 @@ impl FolderWriter {
         let known = std::mem::take(&mut self.is_own);
         listing.parts.retain(|part| {
             let key = (part.number, part.metadata.ino());
-            let is_own = known.get(&key).copied().unwrap_or_else(|| {
-                !FileReader::open(&part.path).is_err_and(|err| err.is::<NotARecording>())
-            });
+            let is_own = known.get(&key).copied().unwrap_or_else(|| is_recording(part));
             self.is_own.insert(key, is_own);
             is_own
         });
@@ -283,6 +281,28 @@ impl FolderWriter {
         Ok(())
     }
 
+    fn is_for_lack_of_room(&self, err: &anyhow::Error, disk: &Disk, block: &Block) -> bool {
+        /// A new part and its journal.
+        const NEEDED_INODES: u64 = 2;
+        if let Some(err) = err.downcast_ref::<io::Error>() {
+            return is_out_of_room(err);
+        }
+        // SQLite has a code of its own only for `ENOSPC` from a write. A quota need not show in the
+        // disk's figures either, so we try a write of our own.
+        let is_refused_to_us = || {
+            try_to_write(&self.settings.folder, SPARE_BYTES + block.record.len() as u64)
+                .is_err_and(|err| is_out_of_room(&err))
+        };
+        let lacks_inodes = disk.inodes != 0 && disk.free_inodes < NEEDED_INODES;
+        let lacks_bytes = disk.bytes != 0 && disk.free_bytes < SPARE_BYTES;
+        match err.downcast_ref::<rusqlite::Error>().and_then(rusqlite::Error::sqlite_error_code) {
+            Some(ErrorCode::DiskFull) => true,
+            Some(ErrorCode::CannotOpen) => lacks_inodes || is_refused_to_us(),
+            Some(ErrorCode::SystemIoFailure) => lacks_bytes || is_refused_to_us(),
+            _ => false,
+        }
+    }
+
     /// Makes room on a disk that has refused a write.
     pub(super) fn give_up_oldest(&mut self) -> Result<()> {
         let parts = self.own_parts()?;
@@ -333,6 +353,15 @@ impl CurrentPart {
     }
 }
 
+/// A file that cannot be read is taken for a damaged part only if it belongs to our user.
+fn is_recording(part: &Part) -> bool {
+    match FileReader::open(&part.path) {
+        Ok(_) => true,
+        Err(err) if err.is::<NotARecording>() => false,
+        Err(_) => part.metadata.uid() == rustix::process::geteuid().as_raw(),
+    }
+}
+
 fn total_bytes(parts: &[Part]) -> u64 {
     parts.iter().map(|part| part.metadata.len()).sum()
 }
@@ -352,17 +381,13 @@ fn first_entries(group: &mut Group, blocks: &[Block], most_bytes: u64) -> Vec<En
     entries
 }
 
-fn is_for_lack_of_room(err: &anyhow::Error, disk: &Disk) -> bool {
-    /// A new part and its journal.
-    const NEEDED_INODES: u64 = 2;
-    if let Some(err) = err.downcast_ref::<io::Error>() {
-        return matches!(err.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
-    }
-    // SQLite has a code of its own only for `ENOSPC` from a write.
-    match err.downcast_ref::<rusqlite::Error>().and_then(rusqlite::Error::sqlite_error_code) {
-        Some(ErrorCode::DiskFull) => true,
-        Some(ErrorCode::CannotOpen) => disk.inodes != 0 && disk.free_inodes < NEEDED_INODES,
-        Some(ErrorCode::SystemIoFailure) => disk.bytes != 0 && disk.free_bytes < SPARE_BYTES,
-        _ => false,
-    }
+fn is_out_of_room(err: &io::Error) -> bool {
+    matches!(err.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
+/// Writes this much to a file that has no name, and so leaves nothing behind.
+fn try_to_write(folder: &Path, bytes: u64) -> io::Result<()> {
+    let mut file = File::options().write(true).custom_flags(libc::O_TMPFILE).open(folder)?;
+    io::copy(&mut io::repeat(1).take(bytes), &mut file)?;
+    file.sync_data()
 }

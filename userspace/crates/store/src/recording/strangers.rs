@@ -20,7 +20,8 @@ const HEAD_BYTES: u64 = 512;
 
 #[derive(Debug, thiserror::Error)]
 pub enum NotARecording {
-    #[error("it is packed; unpack it with {0}")]
+    /// Unpacked among the other parts, it would be the oldest, and the next to be deleted.
+    #[error("it is packed; move it out of any agent's folder, and unpack it with {0}")]
     Packed(&'static str),
     #[error("it is not a cgmeter recording")]
     Foreign,

@@ -70,7 +70,7 @@ fn a_packed_part_is_named_and_keeps_its_number() {
     let packed = folder.path().join("part-000001.cgmeter.1.gz");
     fs::write(&packed, format::compress(&fs::read(part(&folder, 1)).unwrap())).unwrap();
     fs::remove_file(part(&folder, 1)).unwrap();
-    let named = "part-000001.cgmeter.1.gz: it is packed; unpack it with gunzip";
+    let named = "part-000001.cgmeter.1.gz: it is packed; move it out of any agent's folder, and unpack it with gunzip";
     assert!(refusal(folder.path()).ends_with(named));
     record(settings(folder.path()), &intervals(5..6));
     assert!(part(&folder, 2).exists());
