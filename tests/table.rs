@@ -72,6 +72,8 @@ fn host() -> Vec<Test> {
         Test::function(zones::they_need_no_zone_files_and_a_misspelt_one_is_not_taken_for_utc).side_by_side(),
         Test::function(recording::an_age_from_the_environment_drops_the_oldest).side_by_side(),
         Test::function(containers::logs_are_found_through_links_below_the_host_root_and_missed_aloud).side_by_side(),
+        Test::scenario("the_verifier_has_room").side_by_side(),
+        Test::scenario("optional_programs_may_be_missing").side_by_side(),
         // Figures, through each command and output.
         Test::function(churn::a_minimum_lifetime_folds_brief_cgroups_into_their_parent),
         Test::function(churn::a_path_that_is_made_again_never_doubles_or_falls),
@@ -278,7 +280,12 @@ fn lab() -> Vec<Test> {
         Test::guest(
             "a_cpu_that_comes_late_or_is_isolated_is_right",
             Guest { flags: "isolcpus=1", ..Guest::new("amd64-6.1", 2) },
-            &["isolated_cpu", "late_cpu"],
+            &[
+                "isolated_cpu",
+                "a_look_is_counted_and_leaves_nothing_held",
+                "a_look_goes_on_without_one_hook",
+                "late_cpu",
+            ],
         ),
         Test::guest(
             "an_unusual_host_is_explained",
@@ -507,6 +514,36 @@ fn full() -> Vec<Test> {
             "seventeen_cpus_keep_their_own_samples_of_blame",
             Guest { flags: "possible_cpus=68", memory_mib: 1024, ..Guest::new("amd64-6.1", 17) },
             &["many_cpus_have_their_own_pairs_and_count_those_evicted"],
+        ),
+        Test::guest(
+            "eight_thousand_possible_cpus_cost_little",
+            // The kernel itself takes 6 GiB for them, and its tests of compression would take 2 more.
+            // Emulated, it is busy for many seconds over each preallocated hash map.
+            Guest {
+                memory_mib: 7680,
+                flags: "possible_cpus=8192 cryptomgr.notests nosoftlockup",
+                ..Guest::new("amd64-6.1", 2)
+            },
+            &["possible_cpus_cost_little"],
+        ),
+        Test::guest(
+            "sparse_masks_among_384_possible_cpus_place_blame",
+            Guest {
+                memory_mib: 1024,
+                flags: "possible_cpus=384 maxcpus=1 isolcpus=70,100,129",
+                ..Guest::new("amd64-6.1", 130)
+            },
+            &["possible_cpus_cost_little", "blame_follows_sparse_masks"],
+        ),
+        Test::guest(
+            "isolated_cpus_are_spared_by_looks",
+            Guest { flags: "isolcpus=1", ..Guest::new("amd64-6.12", 2) },
+            &["looks_spare_an_isolated_cpu"],
+        ),
+        Test::guest(
+            "isolated_cpus_are_followed_as_partitions_change",
+            Guest::new("amd64-6.12", 2),
+            &["an_isolated_partition_is_spared"],
         ),
         Test::guest("full_memory_does_not_hang", Guest::new("amd64-6.1", 1), &["full_memory"]),
         Test::guest(

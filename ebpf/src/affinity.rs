@@ -1,25 +1,85 @@
-//! Picks one of the CPUs that a task may use.
+//! Picks one of the online CPUs that a task may use.
+//!
+//! The two loops over a mask are global functions, which the verifier checks once and not at every
+//! call. Their length is known only at run time, so its work is the same on every host.
+
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::Array;
+use cgmeter_abi::{CPU_MASK_WORDS, OnlineCpus};
 
 use crate::arithmetic::count_below;
-use crate::config::{CONFIG, load};
-use crate::kernel::Task;
+use crate::kernel::{Task, copy};
 
-/// The most 64-bit words of a CPU mask that are read, which is enough for 2,048 CPUs.
-const MAX_WORDS: u64 = 32;
+/// No CPU has this number.
+const NO_CPU: u32 = u32::MAX;
 
-/// The task's allowed CPU of this rank, counting from zero. If there is none, the result is
-/// `u32::MAX`, which is no CPU's number.
+/// The agent keeps this up to date. A task's own mask may have every possible CPU, and a VM can
+/// declare hundreds that are never online. Nearly every sample would then be wasted on those.
+#[map]
+static ONLINE: Array<OnlineCpus> = Array::with_max_entries(1, 0);
+
+/// The online CPUs on which a task may run.
+#[derive(Clone, Copy)]
+pub struct UsableCpus {
+    mask_address: u64,
+}
+
+impl UsableCpus {
+    #[inline(always)]
+    pub fn of(task: Task) -> Self {
+        Self { mask_address: task.allowed_cpus_address() }
+    }
+
+    #[inline(always)]
+    pub fn count(self) -> u64 {
+        count_usable_cpus(self.mask_address)
+    }
+
+    /// The CPU of this rank, counting from zero, or [`NO_CPU`] if the mask has just lost it.
+    #[inline(always)]
+    pub fn nth(self, rank: u64) -> u32 {
+        nth_usable_cpu(self.mask_address, rank)
+    }
+}
+
 #[cold]
 #[inline(never)]
-pub fn nth_allowed_cpu(task: Task, mut rank: u64) -> u32 {
-    for index in 0..u64::from(load(&CONFIG.cpu_mask_words)).min(MAX_WORDS) {
-        let word = task.allowed_cpus_word(index);
+#[unsafe(no_mangle)]
+extern "C" fn count_usable_cpus(mask_address: u64) -> u64 {
+    let Some(online) = ONLINE.get(0) else { return 0 };
+    let mut count = 0;
+    for index in 0..CPU_MASK_WORDS {
+        let Some(word) = usable_word(mask_address, online, index) else { break };
+        count += u64::from(word.count_ones());
+    }
+    count
+}
+
+#[cold]
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn nth_usable_cpu(mask_address: u64, mut rank: u64) -> u32 {
+    let Some(online) = ONLINE.get(0) else { return NO_CPU };
+    for index in 0..CPU_MASK_WORDS {
+        let Some(word) = usable_word(mask_address, online, index) else { break };
         match rank.checked_sub(word.count_ones().into()) {
             Some(rest) => rank = rest,
-            None => return (64 * index + nth_set_bit(word, rank)) as u32,
+            None => return (64 * index as u64 + nth_set_bit(word, rank)) as u32,
         }
     }
-    u32::MAX
+    NO_CPU
+}
+
+/// One word of the CPUs that are both allowed and online, or `None` past the last that is online.
+#[inline(always)]
+fn usable_word(mask_address: u64, online: &OnlineCpus, index: usize) -> Option<u64> {
+    // Without `volatile` the compiler may merge this bound with the loop's constant one, and only
+    // the constant shows the verifier that the loop ends.
+    // SAFETY: a reference is valid for reads.
+    if index as u64 >= unsafe { core::ptr::read_volatile(&online.used_words) } {
+        return None;
+    }
+    Some(copy::<u64>(mask_address, 8 * index as u64) & online.words[index])
 }
 
 /// The position of the set bit of this rank. It is a binary search with no branches for the

@@ -15,14 +15,15 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::HashMap;
 use cgmeter_abi::{BlamePair, CgroupId, OngoingWait, Run, WAIT_SAMPLES, WaitSampler};
 
+use crate::affinity::UsableCpus;
 use crate::arithmetic::gap;
 use crate::cpu::{self, ThisCpu};
 use crate::kernel::Task;
+use crate::losses;
 use crate::quota::{self, ThrottledTime};
 use crate::timeline::{TICK_NS, Timeline, tick};
 use crate::verifier::ReturnsNothing;
 use crate::wait::Wait;
-use crate::{affinity, losses};
 
 /// The mean time to leave between samples on one CPU: half a millisecond.
 const SPACING_TICKS: u64 = 16;
@@ -77,7 +78,7 @@ fn explain_in_full(mut cpu: ThisCpu, wait: Wait, seen: &mut ThrottledTime) {
     // earlier wait in `run_delay`.
     let local_ns = wait.ns.min(gap(cpu.state.run.queued_rq_ns, wait.end_rq_ns));
     let now = ThrottledTime::of(wait.cfs_rq);
-    let throttling = quota::within(&wait, local_ns, seen, now);
+    let throttling = quota::within(cpu.number, &wait, local_ns, seen, now);
     // The part of the wait whose time and CPU are known, so that it can be looked up in a timeline.
     let mut placed_ns = local_ns;
     if local_ns != wait.ns {
@@ -160,12 +161,14 @@ fn sample(cpu: &mut ThisCpu, wait: &Wait, ticks: &Ticks) {
     if own_ns != 0 {
         // A cgroup that waits behind itself may have been crowded off its other CPUs, so one of the
         // task's allowed CPUs is sampled too.
-        let allowed = u64::from(wait.task.allowed_cpus());
-        let holder = match allowed {
-            1 => waiter.0,
-            _ => holder_at(affinity::nth_allowed_cpu(wait.task, random_below(allowed)), own_tick),
+        let (holder, cpus) = if wait.task.allowed_cpus() == 1 {
+            (waiter.0, 1)
+        } else {
+            let usable = UsableCpus::of(wait.task);
+            let cpus = usable.count();
+            (holder_at(usable.nth(random_below(cpus)), own_tick), cpus)
         };
-        add_pair(waiter.0, holder | BlamePair::ALLOWED_CPU, own_ns * allowed);
+        add_pair(waiter.0, holder | BlamePair::ALLOWED_CPU, own_ns * cpus);
     }
 }
 

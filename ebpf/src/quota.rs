@@ -5,7 +5,7 @@
 //! arrival is taken as its end.
 
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::PerCpuArray;
+use aya_ebpf::maps::Array;
 
 use crate::kernel::CfsRq;
 use crate::wait::Wait;
@@ -38,11 +38,12 @@ const CACHE_BITS: u32 = 8;
 /// 2^64 divided by the golden ratio, which spreads nearby ids over the cache.
 const HASH_MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// A cache, indexed by a hash of the cgroup. It serves tasks that come from another CPU, and so
-/// have no earlier reading of this `cfs_rq`. It also tells the tasks that slept through a
-/// throttling from those that waited through it.
+/// Each CPU has a cache, indexed by a hash of the cgroup. It serves tasks that come from another
+/// CPU, and so have no earlier reading of this `cfs_rq`. It also tells the tasks that slept through
+/// a throttling from those that waited through it. A per-CPU map would have one for every CPU that
+/// is merely possible.
 #[map]
-static LATEST: PerCpuArray<LatestThrottling> = PerCpuArray::with_max_entries(1 << CACHE_BITS, 0);
+static LATEST: Array<[LatestThrottling; 1 << CACHE_BITS]> = Array::with_max_entries(1, 0);
 
 impl ThrottledTime {
     #[inline(always)]
@@ -79,6 +80,7 @@ pub fn since(before: &ThrottledTime) -> u64 {
 /// previous wait, and `now` at the end of this one.
 #[inline(always)]
 pub fn within(
+    this_cpu: u32,
     wait: &Wait,
     local_ns: u64,
     before: &ThrottledTime,
@@ -88,9 +90,9 @@ pub fn within(
         return Throttling::default();
     }
     let hash = wait.target.cgroup.0.wrapping_mul(HASH_MULTIPLIER) >> (u64::BITS - CACHE_BITS);
-    let Some(latest) = LATEST.get_ptr_mut(hash as u32) else { return Throttling::default() };
+    let Some(cache) = LATEST.get_ptr_mut(this_cpu) else { return Throttling::default() };
     // SAFETY: the value is this CPU's, and no two callers interleave on one CPU.
-    let latest = unsafe { &mut *latest };
+    let latest = unsafe { &mut (*cache)[hash as usize] };
     if now != latest.seen {
         let ns = now.since_or(&latest.seen, now.since_or(before, 0));
         *latest = LatestThrottling {

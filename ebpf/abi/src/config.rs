@@ -39,8 +39,7 @@ pub struct Config {
     pub in_iowait_mask: u32,
     /// The bit of `in_memstall` in its word. It is zero without `CONFIG_PSI`.
     pub in_memstall_mask: u32,
-    /// How many 64-bit words of a CPU mask can have a bit set.
-    pub cpu_mask_words: u32,
+    pub padding: u32,
 }
 
 /// Marks the loads of kernel fields. Each is compiled with an offset of `PLACEHOLDER` plus the

@@ -9,6 +9,18 @@ use crate::stalls::InterruptState;
 /// How many counters one context switch can read. Each slot is a perf event array.
 pub const SLOTS: usize = 8;
 
+/// The length of the longest CPU mask. No architecture lets `NR_CPUS` be over 8,192.
+pub const CPU_MASK_WORDS: usize = 128;
+
+/// The CPUs that are online, laid out as a `cpumask` of a 64-bit kernel.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct OnlineCpus {
+    /// The words after this many are all zero.
+    pub used_words: u64,
+    pub words: [u64; CPU_MASK_WORDS],
+}
+
 /// One CPU's state. It is all zeros until the CPU is being measured. The fields that the short path
 /// uses come first.
 #[repr(C)]

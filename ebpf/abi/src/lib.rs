@@ -21,8 +21,8 @@ mod waits;
 pub use crate::cgroup::CgroupId;
 pub use crate::config::{Config, Offsets, PLACEHOLDER, TABLE_CELL_NS, TABLE_CELLS};
 pub use crate::cpu::{
-    Budget, CpuState, FlushArguments, InstalledGroup, MovedRun, ProgramCost, Run, SLOTS, Slice,
-    WaitSampler,
+    Budget, CPU_MASK_WORDS, CpuState, FlushArguments, InstalledGroup, MovedRun, OnlineCpus,
+    ProgramCost, Run, SLOTS, Slice, WaitSampler,
 };
 pub use crate::losses::Losses;
 pub use crate::notices::{MigratedSleepers, NAME_BYTES, Notice};

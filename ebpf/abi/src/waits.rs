@@ -15,8 +15,8 @@ pub const WAIT_SAMPLES: usize = 8;
 /// nanoseconds.
 ///
 /// A cgroup that waits behind itself may have been crowded off its other CPUs. So each such sample
-/// comes with a second one, of who held one of the task's allowed CPUs, picked at random. That
-/// sample's weight is multiplied by the number of allowed CPUs, and its `holder` has
+/// comes with a second one, of who held an online CPU that the task may use, picked at random. That
+/// sample's weight is multiplied by the number of such CPUs, and its `holder` has
 /// [`ALLOWED_CPU`](Self::ALLOWED_CPU) set.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]

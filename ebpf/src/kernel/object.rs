@@ -1,6 +1,8 @@
 //! Reads the fields of kernel structures, at offsets that the agent supplies.
 
-use aya_ebpf::helpers::bpf_probe_read_kernel;
+use core::mem::MaybeUninit;
+
+use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
 use cgmeter_abi::Offsets;
 
 use crate::config::{CONFIG, load};
@@ -40,9 +42,15 @@ impl Offset for &'static u32 {
 /// Reads kernel memory through a helper, for a value that is no single field or lies where the
 /// verifier cannot follow. A bad address gives zeros.
 #[inline(always)]
-pub fn copy<T: Default>(address: u64, offset: u64) -> T {
-    // SAFETY: the helper survives any address.
-    unsafe { bpf_probe_read_kernel(address.wrapping_add(offset) as *const T) }.unwrap_or_default()
+pub fn copy<T: Copy>(address: u64, offset: u64) -> T {
+    let mut value = MaybeUninit::<T>::uninit();
+    let source = address.wrapping_add(offset) as *const _;
+    // SAFETY: the helper survives any address, and `T` is integers. It writes zeros if it fails, so
+    // its result is not tested, which would give the verifier a second path to try.
+    unsafe {
+        bpf_probe_read_kernel(value.as_mut_ptr().cast(), size_of::<T>() as u32, source);
+        value.assume_init()
+    }
 }
 
 /// A pointer whose kernel type the verifier knows.

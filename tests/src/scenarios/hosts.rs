@@ -153,7 +153,7 @@ pub fn late_cpu() -> Result<()> {
     let set_online = |state| host::reconfigure("/sys/devices/system/cpu/cpu1/online", state);
     let cgroup = Cgroup::fresh()?;
     set_online("0")?;
-    let agent = Agent::stat("--interval 1s -e cpu-clock")?;
+    let agent = Agent::stat("--interval 1s -e cpu-clock --interrupt-isolated-cpus")?;
     agent.wait_intervals(1)?;
     set_online("1")?;
     let load = Process::load(&cgroup, "spin --cpu 1")?;

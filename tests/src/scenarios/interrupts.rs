@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 
 use super::hosts::check_one_thread;
-use crate::agent::{Agent, cgmeter, output};
+use crate::agent::{Agent, Finished, Row, cgmeter, output};
 use crate::cgroup::Cgroup;
 use crate::load::{Process, pin};
 use crate::{close, close_or_above, host, quantile};
@@ -17,7 +17,7 @@ const LISTEN: &str = "127.0.0.1:9464";
 
 /// The function-call interrupts of each CPU but 0, where the agent and the scenario stay. Waking a
 /// task on an idle CPU takes one too.
-struct Received {
+pub(super) struct Received {
     counts: Vec<f64>,
     seconds: f64,
 }
@@ -218,32 +218,41 @@ pub fn work_on_every_cpu() -> Result<()> {
 
 /// The guest has `isolcpus=1`.
 pub fn isolated_cpu() -> Result<()> {
-    let words = ["isolated (1)", "`--quiet-cpus 1`"];
-    Agent::stat("-e cs")?.stop()?.said_once(&words)?;
+    let words = ["isolated (1)", "`--interrupt-isolated-cpus`"];
     let report = output(&mut cgmeter("doctor -e cs"))?.succeeded()?.stdout;
     ensure!(
         report.lines().any(|line| line.starts_with("WARN") && line.contains(words[1])),
         "{report}"
     );
 
+    check_quiet_cpu("")?.said_once(&words)?;
+    let log = check_quiet_cpu("--interrupt-isolated-cpus --quiet-cpus 1")?.stderr;
+    ensure!(!log.contains("warning"), "{log}");
+    Ok(())
+}
+
+/// With these flags CPU 1 gets no interrupts, and the figures of a task that stays there are right.
+fn check_quiet_cpu(flags: &str) -> Result<Finished> {
     let cgroup = Cgroup::fresh()?;
-    let agent = Agent::stat("-e cpu-clock --interval 200ms --quiet-cpus 1")?;
+    let agent = Agent::stat(&format!("-e cpu-clock --interval 200ms {flags}"))?;
     let load = Process::load(&cgroup, "spin --cpu 1")?;
     cgroup.wait_for_cpu(0.1)?;
     let received = Received::during(|| agent.wait_intervals(15))?;
     load.freeze()?;
     let stat = agent.stop()?;
-    ensure!(!stat.stderr.contains("warning"), "{}", stat.stderr);
     println!("the quiet CPU had {} interrupts in 15 intervals", received.total());
     ensure!(received.total() <= 3.0, "that is more than the kernel sends by itself");
     let rows = stat.rows()?.of(&cgroup.path);
     check_one_thread(&rows)?;
+    let is_zero = |row: &Row| row.event("cpu-clock").is_some_and(|event| event.count == 0.0);
+    ensure!(!rows.0.iter().any(is_zero), "a count that was not read is zero: {:?}", rows.0);
     close("cpu-clock", rows.count("cpu-clock") / 1e9, cgroup.cpu_s()?, 5.0)?;
-    close("cpu_s", rows.cpu_s(), cgroup.cpu_s()?, 5.0)
+    close("cpu_s", rows.cpu_s(), cgroup.cpu_s()?, 5.0)?;
+    Ok(stat)
 }
 
 /// `cgmeter run`, on CPU 0 with this scenario.
-fn start(flags: &str) -> Result<Agent> {
+pub(super) fn start(flags: &str) -> Result<Agent> {
     pin(None, 0)?;
     let agent = Agent::start(&mut cgmeter(&format!("run --listen {LISTEN} {flags}")));
     // khugepaged interrupts every CPU for each huge page, and ours are not the agent's doing.
@@ -252,7 +261,7 @@ fn start(flags: &str) -> Result<Agent> {
 }
 
 /// How many interrupts the agent says that it has sent for a reason, or with none, in all.
-fn sent(reason: &str) -> Result<f64> {
+pub(super) fn sent(reason: &str) -> Result<f64> {
     scraped("cgmeter_agent_interrupts_total", &format!("reason=\"{reason}"))
 }
 
@@ -265,14 +274,14 @@ fn scraped(metric: &str, label: &str) -> Result<f64> {
 }
 
 impl Received {
-    fn over(time: Duration) -> Result<Self> {
+    pub(super) fn over(time: Duration) -> Result<Self> {
         Self::during(|| {
             thread::sleep(time);
             Ok(())
         })
     }
 
-    fn during(work: impl FnOnce() -> Result<()>) -> Result<Self> {
+    pub(super) fn during(work: impl FnOnce() -> Result<()>) -> Result<Self> {
         let before = Self::so_far()?;
         let began = Instant::now();
         work()?;
@@ -288,7 +297,7 @@ impl Received {
         Ok(counts.map_while(|count| count.parse().ok()).collect())
     }
 
-    fn total(&self) -> f64 {
+    pub(super) fn total(&self) -> f64 {
         self.counts.iter().sum()
     }
 

@@ -13,6 +13,8 @@ use crate::cgroup::Cgroup;
 use crate::host;
 use crate::load::{Process, enter};
 
+pub(super) const BPF_PROG_GET_FD_BY_ID: libc::c_int = 13;
+
 /// Makes the guest's BTF look like that of a kernel before 6.1, for the scenarios after it too.
 /// There a raw tracepoint program with a hash map that is not preallocated fires a warning.
 pub fn without_bpf_mem_alloc() -> Result<()> {
@@ -38,7 +40,6 @@ pub fn without_bpf_mem_alloc() -> Result<()> {
 /// How many hash maps without preallocation the agent's raw tracepoint programs use, and all the
 /// kernel memory that it is charged for.
 fn growing_maps() -> Result<(usize, f64)> {
-    const BPF_PROG_GET_FD_BY_ID: libc::c_int = 13;
     const BPF_MAP_GET_FD_BY_ID: libc::c_int = 14;
     const RAW_TRACEPOINT: u32 = 17;
     // The map types `HASH`, `PERCPU_HASH` and `HASH_OF_MAPS`.
@@ -79,8 +80,9 @@ fn growing_maps() -> Result<(usize, f64)> {
     Ok((growing, kernel_mib))
 }
 
-/// Fills `info` for the program or map that the command `open` finds by its id.
-fn describe(open: libc::c_int, id: u32, info: &mut [u32]) -> Result<()> {
+/// Fills `info` for the program or map that the command `open` finds by its id, and returns its
+/// descriptor.
+pub(super) fn describe(open: libc::c_int, id: u32, info: &mut [u32]) -> Result<OwnedFd> {
     const GET_INFO_BY_FD: libc::c_int = 15;
     #[repr(C)]
     struct Request(libc::c_int, u32, *mut u32);
@@ -95,8 +97,8 @@ fn describe(open: libc::c_int, id: u32, info: &mut [u32]) -> Result<()> {
         let status =
             libc::syscall(libc::SYS_bpf, GET_INFO_BY_FD, &raw mut request, size_of::<Request>());
         ensure!(status == 0, io::Error::last_os_error());
+        Ok(fd)
     }
-    Ok(())
 }
 
 /// Tasks come, go and preempt the agent as it visits them, and cgroups come in bursts. Nothing is lost,

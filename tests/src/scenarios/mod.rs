@@ -7,11 +7,13 @@ mod budget;
 pub mod containers;
 mod counters;
 mod events;
+mod hooks;
 mod hosts;
 mod incidents;
 pub mod interference;
 mod interrupts;
 mod kernels;
+mod large_hosts;
 mod limits;
 mod memory;
 mod moves;
@@ -141,6 +143,14 @@ fn all() -> Vec<Scenario> {
         Scenario::of(limits::a_flood_of_exits_hides_no_kill_and_no_wait),
         Scenario::of(limits::a_pause_during_a_reading_is_not_followed_by_another),
         Scenario::of(limits::many_cpus_have_their_own_pairs_and_count_those_evicted),
+        Scenario::of(hooks::a_look_is_counted_and_leaves_nothing_held),
+        Scenario::of(hooks::a_look_goes_on_without_one_hook),
+        Scenario::of(hooks::optional_programs_may_be_missing),
+        Scenario::of(hooks::looks_spare_an_isolated_cpu),
+        Scenario::of(hooks::an_isolated_partition_is_spared),
+        Scenario::of(large_hosts::the_verifier_has_room),
+        Scenario::of(large_hosts::possible_cpus_cost_little),
+        Scenario::of(large_hosts::blame_follows_sparse_masks),
         Scenario::of(memory::starts_in_48_mib),
         Scenario::of(memory::deeply_nested_cgroups),
         Scenario::of(incidents::hog_beside_redis),

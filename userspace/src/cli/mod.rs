@@ -20,6 +20,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use cgmeter_collect::LookPolicy;
 use cgmeter_collect::accounting::Policy;
+use cgmeter_collect::probe::QuietSettings;
 use cgmeter_collect::workload::Filter;
 use cgmeter_model::{Buckets, MOST_CULPRITS};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
@@ -225,9 +226,13 @@ pub struct MeasureArgs {
     #[arg(long)]
     pub no_closer_look: bool,
 
-    /// CPUs not to interrupt after start-up, such as `2-5,8`
+    /// CPUs not to interrupt after start-up, besides the isolated ones, such as `2-5,8`
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = values::cpu_range)]
     pub quiet_cpus: Vec<std::ops::RangeInclusive<u32>>,
+
+    /// Interrupt isolated CPUs like any other, for timely counts there and complete closer looks
+    #[arg(long)]
+    pub interrupt_isolated_cpus: bool,
 
     /// Where the host's cgroups are mounted [default: found in mountinfo]
     #[arg(long, value_name = "DIR")]
@@ -262,9 +267,7 @@ impl MeasureArgs {
         let mut filter =
             Filter::new(&self.include, &self.exclude).context("--include or --exclude")?;
         filter.split = GlobSet::new(&self.naming.split).context("--split")?;
-        // Attaching a hook interrupts every CPU, including those that must stay quiet.
-        let may_attach_hooks = !self.no_closer_look && self.quiet_cpus.is_empty();
-        let looks = if may_attach_hooks { LookPolicy::WhenStalled } else { LookPolicy::Never };
+        let looks = if self.no_closer_look { LookPolicy::Never } else { LookPolicy::WhenStalled };
         Ok(cgmeter_collect::Settings {
             schema: events.schema(buckets).into(),
             selection: events.into(),
@@ -280,7 +283,10 @@ impl MeasureArgs {
             budget: self.overhead_budget.0,
             looks,
             reports_cost: false,
-            quiet_cpus: self.quiet_cpus.iter().cloned().flatten().collect(),
+            quiet: QuietSettings {
+                named: self.quiet_cpus.iter().cloned().flatten().collect(),
+                interrupts_isolated: self.interrupt_isolated_cpus,
+            },
             cgroup_root: self.cgroup_root.clone(),
             sysfs_root: self.events.tables.sysfs_root.clone(),
         })

@@ -84,7 +84,7 @@ fn cpu_sharing_cache(cpu: u32, settings: &Settings) -> anyhow::Result<Option<u32
         let own_core = domain.cores[domain.cpus.binary_search(&cpu).ok()?];
         let usable =
             domain.cpus.iter().zip(&domain.cores).filter(|(other, _)| {
-                **other != cpu && super::may_use(**other, &settings.quiet_cpus)
+                **other != cpu && super::may_use(**other, &settings.quiet.named)
             });
         usable.min_by_key(|(_, core)| **core == own_core).map(|(other, _)| *other)
     }))

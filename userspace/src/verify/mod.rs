@@ -15,7 +15,6 @@ use cgmeter_collect::probe::{execute_instructions, host};
 use cgmeter_collect::workload::{Filter, GroupBy, Hierarchy};
 use cgmeter_collect::{Collector, Running, Schedule, Settings};
 use cgmeter_events::Machine;
-use rustix::thread::sched_getaffinity;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::time::{Instant, timeout_at};
 
@@ -92,7 +91,7 @@ struct Runner<'a> {
 pub async fn run(mut both: [Settings; 2], machine: &Machine) -> Result<Vec<Check>> {
     host::check_privileges()?;
     let cgroups = OwnCgroups::make(&Hierarchy::find(both[0].cgroup_root.as_deref())?.mount)?;
-    let cpu = idlest_cpu(&both[0].quiet_cpus).await?;
+    let cpu = idlest_cpu(&both[0].quiet.named).await?;
     for settings in &mut both {
         settings.filter = Filter::new(&[Filter::parse_glob(&cgroups.path)?], &[])?;
         settings.group_by = GroupBy::Cgroup;
@@ -209,8 +208,7 @@ async fn idlest_cpu(quiet: &[u32]) -> Result<u32> {
 }
 
 fn may_use(cpu: u32, quiet: &[u32]) -> bool {
-    let is_allowed = (cpu as usize) < rustix::thread::CpuSet::MAX_CPU
-        && sched_getaffinity(None).is_ok_and(|allowed| allowed.is_set(cpu as usize));
+    let is_allowed = host::pinnable_cpus().is_ok_and(|allowed| allowed.contains(&cpu));
     is_allowed && !quiet.contains(&cpu) && !host::isolated_cpus().contains(&cpu)
 }
 

@@ -32,7 +32,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cgmeter_model::{Field, Interval, Key, METER, Period, Process, Row, V1Controllers, Workload};
+use cgmeter_model::{
+    Field, Interval, Key, LookGaps, METER, Period, Process, Row, V1Controllers, Workload,
+};
 
 pub use self::changes::{Change, Comparison, Figure, WorkloadChanges};
 pub use self::episodes::{Episode, EpisodeFinder, Onset};
@@ -124,6 +126,8 @@ pub struct Coverage {
     pub has_overflow: bool,
     /// How much of that time a closer look covered.
     pub looked_ns: u64,
+    /// What any of those looks could not see.
+    pub look_gaps: LookGaps,
     /// Why progress was not being sampled at the end, if it was not.
     pub no_progress: Option<String>,
     pub v1_controllers: V1Controllers,
@@ -366,6 +370,7 @@ impl Coverage {
         if let Some(earlier) = coverage {
             cgmeter_model::add_earlier_notes(&mut notes, &earlier.notes);
         }
+        let look_gaps = coverage.as_ref().map(|earlier| earlier.look_gaps).unwrap_or_default();
         *coverage = Some(Self {
             length_ns: length_ns + later.span.ns(),
             end_unix_ns: later.end_unix_ns(),
@@ -374,6 +379,7 @@ impl Coverage {
             has_overflow: has_overflow(later)
                 || coverage.as_ref().is_some_and(|earlier| earlier.has_overflow),
             looked_ns: looked_ns + later.health.looked_ns,
+            look_gaps: look_gaps.union(later.health.look_gaps),
             no_progress: later.health.no_progress.clone(),
             v1_controllers: later.health.v1_controllers,
             is_withheld: later.health.is_withheld,

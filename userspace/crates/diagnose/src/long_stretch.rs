@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use cgmeter_model::{Field, Interval, IntervalTotal, Key, LEADERS, Period, Pinned, Row};
 
 use super::query::WorkloadQuery;
-use super::{Searched, Diagnoser, MatchQuality, has_run, is_troubled};
+use super::{Diagnoser, MatchQuality, Searched, has_run, is_troubled};
 
 pub struct LongStretch {
     query: Option<WorkloadQuery>,

@@ -20,6 +20,9 @@ pub struct Health {
     pub measures_stalls: bool,
     /// How much of the interval a closer look covered.
     pub looked_ns: u64,
+    /// What the looks in that time could not see.
+    #[serde(skip_serializing_if = "LookGaps::is_empty")]
+    pub look_gaps: LookGaps,
     /// Why progress is not being sampled, if it is not.
     pub no_progress: Option<String>,
     pub v1_controllers: V1Controllers,
@@ -47,6 +50,34 @@ pub fn add_earlier_notes(notes: &mut Vec<String>, earlier: &[String]) {
     for note in earlier {
         if notes.len() < MOST_NOTES && !notes.contains(note) {
             notes.push(note.clone());
+        }
+    }
+}
+
+/// The parts of a closer look that were missing. What they would have seen is unknown, and not zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LookGaps {
+    pub disks: bool,
+    pub softirqs: bool,
+    pub wakeups: bool,
+    pub stacks: bool,
+}
+
+impl LookGaps {
+    /// Such a look only reads the cgroups' files.
+    pub const ALL: Self = Self { disks: true, softirqs: true, wakeups: true, stacks: true };
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn union(self, other: Self) -> Self {
+        Self {
+            disks: self.disks || other.disks,
+            softirqs: self.softirqs || other.softirqs,
+            wakeups: self.wakeups || other.wakeups,
+            stacks: self.stacks || other.stacks,
         }
     }
 }

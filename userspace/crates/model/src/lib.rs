@@ -38,8 +38,8 @@ pub use self::fields::Field;
 pub use self::folded::FoldedUsage;
 pub use self::formula::{DerivedMetric, Formula, Op};
 pub use self::health::{
-    Cost, Health, HostTotals, RecordingHealth, Refusals, Source, SourceState, SourceStatus,
-    V1Controllers, add_earlier_notes,
+    Cost, Health, HostTotals, LookGaps, RecordingHealth, Refusals, Source, SourceState,
+    SourceStatus, V1Controllers, add_earlier_notes,
 };
 pub use self::interference::{Doubt, Interference, SharedPart, Slowdown, SlowdownEstimate};
 pub use self::interval::{Interval, Span};

@@ -155,6 +155,7 @@ impl Health {
             counting: _,
             measures_stalls: _,
             looked_ns: _,
+            look_gaps: _,
             v1_controllers: _,
             drops: _,
             errors: _,

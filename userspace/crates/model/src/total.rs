@@ -301,6 +301,7 @@ fn add_health(health: &mut Health, earlier: &Health) {
     health.looked_ns += earlier.looked_ns;
     health.is_withheld |= earlier.is_withheld;
     crate::add_earlier_notes(&mut health.notes, &earlier.notes);
+    health.look_gaps = health.look_gaps.union(earlier.look_gaps);
     health.measures_stalls &= earlier.measures_stalls;
     for (has_counted, counted_earlier) in health.counting.iter_mut().zip(&earlier.counting) {
         *has_counted |= counted_earlier;

@@ -57,7 +57,7 @@ impl Report<'_> {
             "oom_kills": if_measured(evidence.oom_kills().into()),
             "processes": if_shown(processes(&details.processes)),
             "interference": interference(total, Workload::title),
-            "evidence": evidence_json(evidence),
+            "evidence": evidence_json(evidence, !coverage.look_gaps.stacks),
             "host_steal_s": evidence.steal_ns.map(seconds),
             "host_interrupt_s": evidence.interrupt_ns.map(seconds),
             "ipc": evidence.ipc,
@@ -111,7 +111,8 @@ fn limit_json(Limit { cgroup, file, amount, unit }: &Limit) -> Value {
     json!({ "cgroup": cgroup.to_string(), "file": file, "amount": amount, "unit": unit })
 }
 
-fn evidence_json(Evidence { findings, looked_ns, bursts_unix_ns, .. }: &Evidence) -> Value {
+fn evidence_json(evidence: &Evidence, has_stacks: bool) -> Value {
+    let Evidence { findings, looked_ns, bursts_unix_ns, .. } = evidence;
     let Findings { cpu_limit, memory_limit, disk_limit, disk, .. } = findings;
     let limits = [cpu_limit, memory_limit, disk_limit].into_iter().flatten().map(limit_json);
     let disk = disk.as_ref().map(|disk| {
@@ -133,6 +134,6 @@ fn evidence_json(Evidence { findings, looked_ns, bursts_unix_ns, .. }: &Evidence
         "softirq": findings.softirq,
         "interrupted_cpus": findings.interrupted_cpus,
         "stack": findings.stack,
-        "blocked_s": (*looked_ns != 0).then(|| seconds(findings.blocked_ns)),
+        "blocked_s": (*looked_ns != 0 && has_stacks).then(|| seconds(findings.blocked_ns)),
     })
 }

@@ -1,6 +1,7 @@
 //! What an answer covers, and what it does not.
 
 use cgmeter_diagnose::{Coverage, Diagnosis};
+use cgmeter_model::LookGaps;
 
 use super::Report;
 use crate::view::figures::{duration, is_partial, percent};
@@ -72,11 +73,15 @@ pub fn what_was_covered(coverage: &Coverage, looked_ns: u64) -> String {
              `cgmeter why` without --from."
         )
     } else {
-        format!(
-            "{ALWAYS}. A closer look of {} also covered file locks, and calls to other workloads \
-             on this host.",
-            duration(looked_ns)
-        )
+        const CALLS: &str = "calls to other workloads on this host";
+        let look = format!("A closer look of {}", duration(looked_ns));
+        let LookGaps { stacks: missed_locks, wakeups: missed_calls, .. } = coverage.look_gaps;
+        match (missed_locks, missed_calls) {
+            (false, false) => format!("{ALWAYS}. {look} also covered file locks, and {CALLS}."),
+            (false, true) => format!("{ALWAYS}. {look} also covered file locks, but not {CALLS}."),
+            (true, false) => format!("{ALWAYS}. {look} also covered {CALLS}, but not file locks."),
+            (true, true) => format!("{ALWAYS}. It does not cover file locks, or {CALLS}."),
+        }
     }
 }
 

@@ -25,7 +25,7 @@ use crate::observers::hybrid::HybridWatch;
 use crate::observers::look::{self, LookPolicy};
 use crate::observers::notes::{self, Limitation, uncountable_events};
 use crate::observers::{Observers, progress};
-use crate::probe::{self, BoxReadings, Packages, Probe, host, mono_ns};
+use crate::probe::{self, BoxReadings, Packages, Probe, QuietSettings, host, mono_ns};
 use crate::sources::SourceSettings;
 use crate::sources::cgroupfs::CgroupFs;
 use crate::stopwatch::Stopwatch;
@@ -47,7 +47,7 @@ pub struct Settings {
     pub sources: SourceSettings,
     pub policy: Policy,
     pub max_cgroups: Option<u32>,
-    pub quiet_cpus: Vec<u32>,
+    pub quiet: QuietSettings,
     pub cgroup_root: Option<PathBuf>,
     pub sysfs_root: PathBuf,
     pub budget: Option<f64>,
@@ -79,7 +79,9 @@ impl Collector {
             plan: &settings.selection.plan,
             wait_bounds_ns: settings.schema.buckets.for_kernel(),
             max_cgroups: settings.max_cgroups,
-            quiet_cpus: &settings.quiet_cpus,
+            quiet: &settings.quiet,
+            cgroup2: hierarchy.v1.is_none().then_some(&hierarchy.mount),
+            looks: settings.looks,
             budget: settings.budget,
             v1: hierarchy.v1,
             progress: progress::options(&settings.selection, &settings.schema, settings.looks),
@@ -88,14 +90,8 @@ impl Collector {
         probe.track(ROOT);
         let cgroupfs = CgroupFs::new(&hierarchy);
         let packages = Packages::start(&settings.selection.plan, &probe.abilities.uncountable);
-        let observers = Observers::new(
-            &probe,
-            &hierarchy,
-            &cgroupfs,
-            settings.looks,
-            &settings.sysfs_root,
-            &settings.quiet_cpus,
-        );
+        let observers =
+            Observers::new(&probe, &hierarchy, &cgroupfs, settings.looks, &settings.sysfs_root);
         let reports_cost = settings.reports_cost;
         let mut collector = Self {
             selection: settings.selection.clone(),
@@ -332,7 +328,9 @@ impl Collector {
         }
         self.errors.check(progress.end_turn(&mut self.probe));
         if look.is_continuous() {
-            progress.judge_wakeups(look.total_time_ns(mono_ns()));
+            if !look.gaps().wakeups {
+                progress.judge_wakeups(look.total_time_ns(mono_ns()));
+            }
             if !last {
                 self.begin_progress_turn_if_due();
             }
@@ -469,8 +467,9 @@ impl Collector {
             is_withheld: false,
             notes,
             cost: Cost { look_ns: look_time.total_ns, ..probe.cost() },
-            measures_stalls: probe.abilities.kernel.run_queues,
+            measures_stalls: probe.measures_stalls(),
             looked_ns: look_time.interval_ns.min(span.ns()),
+            look_gaps: look_time.gaps,
             cpus: probe.cpu_count(),
             host: observers.host.delta(host::totals()),
             sources: workloads.source_statuses(),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use cgmeter_events::Event;
 use cgmeter_model::{CgroupPath, SourceState, SourceStatus};
 
-use crate::probe::{Abilities, Contention, Probe, Uncountable, host};
+use crate::probe::{Abilities, Contention, LookPolicy, Probe, Uncountable, host};
 use crate::workload::{MAX_DEPTH, MAX_PATH_BYTES};
 
 const UNNAMED_POD: &str = "some pods go by their ids, as the kubelet's logs do not name them; let \
@@ -23,8 +23,6 @@ pub struct Notes {
     pub has_unnamed_pod: bool,
     /// Whether there is too little time to give every counter group a turn in each interval.
     pub rotation_is_slow: bool,
-    /// The warning about isolated CPUs, if one is due.
-    isolated_cpus: Option<String>,
     sysfs_root: PathBuf,
 }
 
@@ -44,13 +42,8 @@ pub struct CgroupTrouble<'a> {
 }
 
 impl Notes {
-    pub fn new(sysfs_root: &Path, isolated_cpus: &[u32], quiet_cpus: &[u32]) -> Self {
-        Self {
-            has_unnamed_pod: false,
-            rotation_is_slow: false,
-            isolated_cpus: isolated_cpus_note(isolated_cpus, quiet_cpus),
-            sysfs_root: sysfs_root.to_owned(),
-        }
+    pub fn new(sysfs_root: &Path) -> Self {
+        Self { has_unnamed_pod: false, rotation_is_slow: false, sysfs_root: sysfs_root.to_owned() }
     }
 
     /// `columns` are the events that the probe was asked to count.
@@ -71,8 +64,14 @@ impl Notes {
         if self.rotation_is_slow && probe.rotation_len() > 1 {
             add("counters", SLOW_ROTATION.to_owned());
         }
-        if let Some(text) = &self.isolated_cpus {
-            add("isolated cpus", text.clone());
+        if let Some(text) = spared_cpus_note(&probe.spared_cpus(), probe.look_policy()) {
+            add("isolated cpus", text);
+        }
+        if let Some(text) = no_blame_note(&probe.cpus_without_blame()) {
+            add("blame", text);
+        }
+        for text in probe.missing_programs() {
+            add("programs", text.clone());
         }
         if let Some(why) = &probe.abilities.no_fork_hook {
             add("waits", no_fork_hook_note(why));
@@ -150,17 +149,32 @@ fn event_names<'a>(columns: &[Event], wanted: impl IntoIterator<Item = &'a usize
     names.join(", ")
 }
 
-/// Warns of the isolated CPUs that the user has not asked us to leave alone.
-fn isolated_cpus_note(isolated: &[u32], quiet: &[u32]) -> Option<String> {
-    let disturbed: Vec<_> = isolated.iter().copied().filter(|cpu| !quiet.contains(cpu)).collect();
-    if disturbed.is_empty() {
+/// Says what it costs to leave the isolated CPUs alone, since the user has not asked for that.
+fn spared_cpus_note(spared: &[u32], looks: LookPolicy) -> Option<String> {
+    if spared.is_empty() {
+        return None;
+    }
+    let of_looks = match looks {
+        LookPolicy::WhenStalled => {
+            ", and only a live `why` finds who crowds a disk, or slows a workload as it runs"
+        }
+        LookPolicy::Never | LookPolicy::Always => "",
+    };
+    Some(format!(
+        "cgmeter does not interrupt the CPUs that are isolated ({}), so events there are counted \
+         only when a task switches{of_looks}; `--interrupt-isolated-cpus` changes that",
+        host::format_cpus(spared)
+    ))
+}
+
+fn no_blame_note(cpus: &[u32]) -> Option<String> {
+    if cpus.is_empty() {
         return None;
     }
     Some(format!(
-        "each reading interrupts CPUs that are isolated ({}); to leave them alone, pass \
-         `--quiet-cpus {}`",
-        host::format_cpus(&disturbed),
-        host::format_cpus(isolated)
+        "the cause of a wait is `unknown` on CPUs {}, as so many were plugged in after cgmeter \
+         started; restart it",
+        host::format_cpus(cpus)
     ))
 }
 
@@ -242,10 +256,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn isolated_cpus_are_mentioned_until_all_of_them_are_quiet() {
-        let note = isolated_cpus_note(&[2, 3, 4], &[2]).unwrap();
-        assert!(note.contains("(3-4)") && note.contains("--quiet-cpus 2-4"), "{note}");
-        assert_eq!(isolated_cpus_note(&[2, 3], &[2, 3]), None);
+    fn spared_cpus_are_named_with_what_is_lost() {
+        let note = |looks| spared_cpus_note(&[3, 4], looks).unwrap();
+        assert!(note(LookPolicy::WhenStalled).contains("only a live `why`"));
+        assert!(
+            note(LookPolicy::Always).contains("(3-4)") && !note(LookPolicy::Always).contains("why")
+        );
+        assert_eq!(spared_cpus_note(&[], LookPolicy::WhenStalled), None);
     }
 
     #[test]

@@ -46,7 +46,6 @@ impl Observers {
         cgroupfs: &CgroupFs,
         looks: LookPolicy,
         sysfs_root: &Path,
-        quiet_cpus: &[u32],
     ) -> Self {
         Self {
             quotas: Quotas::new(cgroupfs.cpu.clone()),
@@ -59,7 +58,7 @@ impl Observers {
             host: HostWatch::default(),
             hybrid: HybridWatch::of(hierarchy),
             drops: DropWatch::default(),
-            notes: Notes::new(sysfs_root, &host::isolated_cpus(), quiet_cpus),
+            notes: Notes::new(sysfs_root),
         }
     }
 
@@ -127,13 +126,15 @@ impl Observers {
         self.stalls.episodes.check(now_ns);
         let wants_softirqs =
             self.interrupts.take_wants_look() && !self.look.has_fresh_softirqs(now_ns);
+        let wants_wakeups =
+            self.progress.wants_look() && !self.look.has_just_missed_wakeups(now_ns);
         self.look.may_begin()
-            && self.stalls.episodes.take_look(now_ns, wants_softirqs || self.progress.wants_look())
+            && self.stalls.episodes.take_look(now_ns, wants_softirqs || wants_wakeups)
     }
 
     pub fn begin_look(&mut self, probe: &mut Probe) -> Result<()> {
-        probe.begin_look()?;
-        self.look.begin(mono_ns());
+        let gaps = probe.begin_look()?;
+        self.look.begin(mono_ns(), gaps);
         self.take_look_baselines();
         Ok(())
     }
@@ -150,7 +151,9 @@ impl Observers {
         accounts: &mut Accounts,
     ) -> Result<()> {
         let Some(pass) = self.look.plan_stack_pass(mono_ns()) else { return Ok(()) };
-        let tasks = probe.sample_stacks(pass.includes_all_tasks)?;
+        let tasks = probe
+            .sample_stacks(pass.includes_all_tasks)
+            .inspect_err(|_| self.look.miss_stacks())?;
         let function_at = |address| probe.function_at(address).map(str::to_owned);
         let async_io_stalls =
             self.look.observe_stacks(pass, &tasks, function_at, tree, accounts)?;
@@ -167,7 +170,9 @@ impl Observers {
     pub fn end_look(&mut self, probe: &mut Probe, tree: &Tree) {
         if !self.look.is_continuous() {
             probe.end_look();
-            self.progress.judge_wakeups(self.look.age_ns(mono_ns()));
+            if !self.look.gaps().wakeups {
+                self.progress.judge_wakeups(self.look.age_ns(mono_ns()));
+            }
             self.progress.forget_wakeups();
         }
         self.explain_stalls(tree);

@@ -1,12 +1,14 @@
 //! What the programs have cost: the full path by their own clock, and the rest by calibration.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
 use bytemuck::Zeroable;
 use cgmeter_abi::{CpuState, ProgramCost};
 use cgmeter_model::Cost;
 
 use super::interrupts::{InterruptTotals, Reason};
-use super::{Probe, fixed_cost};
+use super::{Probe, fixed_cost, host};
 
 /// What a call into a short program is taken to cost where that has not been measured.
 const USUAL_FIXED_NS: u64 = 100;
@@ -24,26 +26,32 @@ impl Probe {
     pub fn measure_fixed_cost(&mut self) -> Result<()> {
         let programs = &mut self.programs;
         let cpus = &self.cpus;
+        let mut candidates = host::pinnable_cpus()?;
+        candidates.retain(|cpu| !cpus.quiet.contains(cpu));
+        let online = host::online_cpus()?;
         let mut link = None;
-        let measured = fixed_cost::measure_ns(|attach| {
+        let measured = fixed_cost::measure_ns(&candidates, |attach| {
             drop(link.take());
             if attach {
-                cpus.set_states(&CpuState::never_sampling())?;
+                cpus.set_states(&online, &CpuState::never_sampling())?;
                 link = Some(programs.link("sched_switch")?);
             }
             Ok(())
         });
         drop(link);
-        self.cpus.set_states(&CpuState::zeroed())?;
+        self.cpus.set_states(&online, &CpuState::zeroed())?;
         self.meter.cost.fixed_ns = Some(measured.context("timing the short path")?);
         Ok(())
     }
 
     /// What the probe has cost, as of the last reading.
     pub fn cost(&self) -> Cost {
-        let InterruptTotals { counts, ns } = self.cpus.interrupts.sent.clone();
+        let InterruptTotals { counts, ns, has_uncounted_patch } = self.cpus.interrupts.sent.clone();
         let count = |reason: Reason| (reason.to_string(), *counts.get(&reason).unwrap_or(&0));
-        let interrupts = Reason::ALL.map(count).into();
+        let mut interrupts = BTreeMap::from(Reason::ALL.map(count));
+        if has_uncounted_patch {
+            interrupts.remove(&Reason::Patch.to_string());
+        }
         let progress_ns = self.progress.as_ref().ok().map(|sampler| sampler.cost_ns);
         Cost { interrupts, interrupt_ns: ns, progress_ns, ..self.meter.cost.clone() }
     }

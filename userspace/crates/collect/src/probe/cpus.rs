@@ -1,6 +1,6 @@
 //! Keeps every online CPU measured: fills its counter slots, rotates groups through them, and
 //! starts over when a CPU returns or another program takes its counters. Every interrupt that
-//! the agent sends once it is counting starts here.
+//! the agent sends to one CPU once it is counting starts here.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::fd::AsRawFd;
@@ -8,12 +8,13 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use bytemuck::Zeroable;
-use cgmeter_abi::{CgroupId, CpuState, FlushArguments, InstalledGroup, SLOTS};
+use cgmeter_abi::{CgroupId, CpuState, FlushArguments, InstalledGroup, OnlineCpus, SLOTS};
 use cgmeter_events::Plan;
 use log::debug;
 
 use super::counters::CpuCounters;
 use super::interrupts::{Interrupts, Reason};
+use super::isolation::Isolation;
 use super::packing::{AT_ONCE, Fit, GroupTrials};
 use super::programs::Programs;
 use super::sys::RawMap;
@@ -25,12 +26,14 @@ const INTERRUPTS_PER_CHECK: u64 = 2;
 pub struct Cpus {
     pub plan: Plan,
     pub interrupts: Interrupts,
-    /// CPUs that the user asked us not to interrupt.
+    /// The CPUs that must not be interrupted, in order.
     pub quiet: Vec<u32>,
+    isolation: Isolation,
     /// What each CPU's budget is to be charged for the hook on wakeups, at every switch.
     pub wakeup_ns: u64,
     possible: Vec<u32>,
     online: BTreeMap<u32, MeasuredCpu>,
+    online_mask: RawMap<u32>,
     states: RawMap<u32>,
     slots: Vec<RawMap<u32>>,
     /// How many turns there have been. It chooses the group whose turn it is, on every CPU.
@@ -68,15 +71,17 @@ impl Cpus {
         programs: &mut Programs,
         plan: Plan,
         interrupts: Interrupts,
-        quiet: &[u32],
+        isolation: Isolation,
     ) -> Result<Self> {
         let slots = (0..SLOTS).map(|slot| programs.take_raw_map(&format!("SLOT_{slot}")));
         Ok(Self {
             slots: slots.collect::<Result<_>>()?,
+            online_mask: programs.take_raw_map("ONLINE")?,
             states: programs.take_raw_map("CPUS")?,
             plan,
             interrupts,
-            quiet: quiet.to_vec(),
+            quiet: isolation.quiet_cpus(),
+            isolation,
             wakeup_ns: 0,
             possible: host::possible_cpus()?,
             online: BTreeMap::new(),
@@ -97,18 +102,34 @@ impl Cpus {
         self.online.keys().copied()
     }
 
-    /// What the programs know of each CPU, by its number. Reading it interrupts none.
+    /// Whether some CPU must not be interrupted. No hook can then be attached or detached.
+    pub fn has_quiet(&self) -> bool {
+        !self.quiet.is_empty()
+    }
+
+    /// The CPUs that are quiet only because they are isolated.
+    pub fn quiet_by_default(&self) -> Vec<u32> {
+        self.quiet.iter().copied().filter(|number| !self.isolation.is_named(*number)).collect()
+    }
+
+    pub fn count_patch(&mut self, measured: Option<u64>, usual: u64) {
+        self.interrupts.count_patch(self.online.keys().copied(), measured, usual);
+    }
+
+    /// What the programs know of each CPU up to the last that is online, by its number. Reading it
+    /// interrupts none.
     pub fn states(&self) -> Result<Vec<CpuState>> {
         let mut states = Vec::new();
         let keep =
             |_, words: &[u64]| states.push(*bytemuck::from_bytes(bytemuck::cast_slice(words)));
-        self.states.for_each(keep).context("reading the CPUs' states")?;
+        let count = self.online.last_key_value().map_or(1, |(last, _)| *last as usize + 1);
+        self.states.for_first(count, keep).context("reading the CPUs' states")?;
         Ok(states)
     }
 
-    /// Overwrites every CPU's state. `sched_switch` must be detached, as it writes them too.
-    pub fn set_states(&self, state: &CpuState) -> Result<()> {
-        for &number in &self.possible {
+    /// Overwrites some CPUs' states. `sched_switch` must be detached, as it writes them too.
+    pub fn set_states(&self, numbers: &[u32], state: &CpuState) -> Result<()> {
+        for &number in numbers {
             self.states.set(number, bytemuck::bytes_of(state))?;
         }
         Ok(())
@@ -127,9 +148,13 @@ impl Cpus {
         contention
     }
 
-    /// Starts on the CPUs that have come online, and drops those that have gone.
+    /// Starts on the CPUs that have come online, and drops those that have gone. It also follows
+    /// which are isolated.
     pub fn follow_hotplug(&mut self, programs: &mut Programs) -> Result<()> {
+        self.quiet = self.isolation.quiet_cpus();
         let online = host::online_cpus()?;
+        let mask = mask_of(&online);
+        self.online_mask.set(0, bytemuck::bytes_of(&mask)).context("listing the online CPUs")?;
         for number in Vec::from_iter(self.online.keys().copied()) {
             if !online.contains(&number) {
                 self.drop_offline(number)?;
@@ -370,7 +395,11 @@ impl Cpus {
     }
 
     fn interruptible(&self) -> Vec<u32> {
-        self.online.keys().copied().filter(|number| !self.quiet.contains(number)).collect()
+        self.online
+            .keys()
+            .copied()
+            .filter(|number| self.quiet.binary_search(number).is_err())
+            .collect()
     }
 }
 
@@ -385,6 +414,19 @@ impl Moves {
         let owner = (state.is_observed != 0).then_some(state.slice.owner);
         destinations.into_iter().flatten().any(|cgroup| Some(*cgroup) != owner)
     }
+}
+
+/// `online` must be in order.
+fn mask_of(online: &[u32]) -> OnlineCpus {
+    let mut mask = OnlineCpus::zeroed();
+    for number in online {
+        let index = (number / u64::BITS) as usize;
+        if let Some(word) = mask.words.get_mut(index) {
+            *word |= 1 << (number % u64::BITS);
+            mask.used_words = index as u64 + 1;
+        }
+    }
+    mask
 }
 
 /// A CPU's index in the perf event arrays. aya makes those only as long as there are possible CPUs,
@@ -403,6 +445,12 @@ mod tests {
     fn cpus_with_gaps_between_their_numbers_fill_the_slots_without_any() {
         let possible = [0, 1, 8, 9, 200];
         assert_eq!(possible.map(|number| slot_index(&possible, number)), [0, 1, 2, 3, 4]);
+    }
+
+    #[test]
+    fn the_mask_of_online_cpus_reaches_the_last_that_linux_allows() {
+        let OnlineCpus { used_words, words } = mask_of(&[0, 65, 8191]);
+        assert_eq!((used_words, words[0], words[1], words[127]), (128, 1, 2, 1 << 63));
     }
 
     #[test]

@@ -6,8 +6,8 @@ use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use anyhow::{Result, anyhow, ensure};
+use rustix::thread::{CpuSet, sched_setaffinity};
 
 /// The round trips between the two threads in one timed batch. They are few, so that most batches
 /// escape any interruption.
@@ -28,22 +28,22 @@ const ROUNDS_LIMIT: Duration = Duration::from_millis(300);
 const TIMING_LIMIT: Duration = Duration::from_millis(15);
 
 /// What the program adds to one switch. `attach(true)` must attach it and `attach(false)` detach it.
-/// It is left detached.
-pub fn measure_ns(attach: impl FnMut(bool) -> Result<()> + Send) -> Result<u64> {
+/// It is left detached. The timing is done on one of `cpus`.
+pub fn measure_ns(cpus: &[u32], attach: impl FnMut(bool) -> Result<()> + Send) -> Result<u64> {
     // On a thread of its own, since that must stay on one CPU.
     thread::scope(|scope| {
         thread::Builder::new()
-            .spawn_scoped(scope, || compare(attach))?
+            .spawn_scoped(scope, || compare(cpus, attach))?
             .join()
             .map_err(|_| anyhow!("a thread panicked"))?
     })
 }
 
-fn compare(mut attach: impl FnMut(bool) -> Result<()>) -> Result<u64> {
-    let allowed = sched_getaffinity(None)?;
+fn compare(cpus: &[u32], mut attach: impl FnMut(bool) -> Result<()>) -> Result<u64> {
+    ensure!(!cpus.is_empty(), "every CPU that we may use is quiet");
     // The shortest time so far, and its CPU.
     let mut fastest = (i64::MAX, 0);
-    for cpu in (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).take(CANDIDATE_CPUS) {
+    for cpu in cpus.iter().map(|cpu| *cpu as usize).take(CANDIDATE_CPUS) {
         fastest = fastest.min((EchoThread::start_on(cpu)?.batch_ns()?, cpu));
     }
     let mut echo = EchoThread::start_on(fastest.1)?;

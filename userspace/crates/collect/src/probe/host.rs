@@ -9,7 +9,7 @@ use aya::util::KernelVersion;
 use cgmeter_events::cpu_list;
 use cgmeter_model::HostTotals;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::CapabilitySet;
+use rustix::thread::{CapabilitySet, CpuSet};
 
 use super::btf::KernelTypes;
 use super::layout::Layout;
@@ -96,6 +96,23 @@ pub fn online_cpus() -> Result<Vec<u32>> {
 /// The numbers that a CPU can ever have. There may be gaps.
 pub fn possible_cpus() -> Result<Vec<u32>> {
     cpus("possible")
+}
+
+/// The CPUs that are plugged in, whether or not they are online.
+pub fn present_cpus() -> Result<Vec<u32>> {
+    cpus("present")
+}
+
+/// The online CPUs that this thread may be pinned to, and that fit in a [`CpuSet`]. With more possible
+/// CPUs than fit in one, `sched_getaffinity` fails.
+pub fn pinnable_cpus() -> Result<Vec<u32>> {
+    let status = fs::read_to_string("/proc/thread-self/status").context("reading our affinity")?;
+    let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+    let allowed =
+        list.and_then(|list| cpu_list(list.trim())).context("cannot read our affinity")?;
+    let mut cpus = online_cpus()?;
+    cpus.retain(|cpu| (*cpu as usize) < CpuSet::MAX_CPU && allowed.binary_search(cpu).is_ok());
+    Ok(cpus)
 }
 
 /// The CPUs that `isolcpus=` or `nohz_full=` sets apart.

@@ -21,6 +21,8 @@ pub enum Reason {
     Turn,
     /// To try, open, check or close counters.
     Setup,
+    /// The kernel has patched its code, to attach or detach a hook.
+    Patch,
 }
 
 #[derive(Default)]
@@ -36,10 +38,12 @@ pub struct Interrupts {
 pub struct InterruptTotals {
     pub counts: BTreeMap<Reason, u64>,
     pub ns: u64,
+    /// Whether the interrupts of some patch could not be measured.
+    pub has_uncounted_patch: bool,
 }
 
 impl Reason {
-    pub const ALL: [Self; 4] = [Self::Read, Self::Move, Self::Turn, Self::Setup];
+    pub const ALL: [Self; 5] = [Self::Read, Self::Move, Self::Turn, Self::Setup, Self::Patch];
 }
 
 impl Interrupts {
@@ -48,6 +52,21 @@ impl Interrupts {
     pub fn count(&mut self, cpu: u32, reason: Reason, calls: u64) {
         if sched_getcpu() != cpu as usize {
             self.add(cpu, reason, calls);
+        }
+    }
+
+    /// Counts a patch that interrupted each of `cpus`, but for this one, as often as was `measured`. If
+    /// that is not known, their budgets are still charged for the `usual` number.
+    pub fn count_patch(
+        &mut self,
+        cpus: impl Iterator<Item = u32>,
+        measured: Option<u64>,
+        usual: u64,
+    ) {
+        let this_cpu = sched_getcpu();
+        for cpu in cpus.filter(|cpu| *cpu as usize != this_cpu) {
+            self.add(cpu, Reason::Patch, measured.unwrap_or(usual));
+            self.sent.has_uncounted_patch |= measured.is_none();
         }
     }
 
@@ -84,5 +103,25 @@ impl Interrupts {
         *self.sent.counts.entry(reason).or_default() += count;
         *self.uncharged_ns.entry(cpu).or_default() += ns;
         self.sent.ns += ns;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_patch_is_charged_to_the_budget_of_every_other_cpu_even_if_it_was_not_measured() {
+        // The test runs on neither of these.
+        let cpus = [9000, 9001];
+        let mut interrupts = Interrupts { latest_ns: [2000].into(), ..Interrupts::default() };
+        interrupts.count_patch(cpus.into_iter(), Some(120), 132);
+        assert_eq!(interrupts.sent.counts[&Reason::Patch], 240);
+        assert!(!interrupts.sent.has_uncounted_patch);
+        assert_eq!(cpus.map(|cpu| interrupts.take_uncharged_ns(cpu)), [240_000; 2]);
+
+        interrupts.count_patch(cpus.into_iter(), None, 132);
+        assert!(interrupts.sent.has_uncounted_patch);
+        assert_eq!(cpus.map(|cpu| interrupts.take_uncharged_ns(cpu)), [264_000; 2]);
     }
 }

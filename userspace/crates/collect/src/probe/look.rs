@@ -1,24 +1,26 @@
 //! The extra hooks that are attached for a moment to find the cause of a stall, which is called a
 //! closer look. They are loaded at the start, since loading takes memory that may be short when
 //! they are needed.
+//!
+//! A look has parts, and goes on with those that work. A part has all of its hooks or none, because
+//! some of them alone would give wrong figures.
 
-use std::collections::HashMap;
-use std::ffi::CStr;
-
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use aya::Btf;
 use aya::programs::tp_btf::BtfTracePointLink;
-use aya::programs::{RawTracePoint, RawTracePointRunOptions, TestRun};
-use cgmeter_abi::stalls::{LookState, SYMBOL_BYTES, SampledTask};
+use cgmeter_abi::stalls::{LookState, SampledTask};
+use cgmeter_model::LookGaps;
 
-use super::programs::{Programs, explain};
+use super::patching::Patch;
+use super::programs::Programs;
+use super::stacks::StackSampler;
 use super::sys::RawMap;
 use super::usage::BLOCK_HOOKS;
 use super::{Probe, mono_ns};
 
-/// These are attached in this order and detached in the reverse, so that no wakeup is seen without
-/// the interrupt that it happened in.
-const WAKEUP_HOOKS: [&str; 8] = [
+/// These are attached in this order and detached in the reverse, so that no interrupt is seen to
+/// begin and never to end.
+const INTERRUPT_HOOKS: [&str; 7] = [
     "irq_handler_exit",
     "irq_handler_entry",
     "hrtimer_expire_exit",
@@ -26,54 +28,107 @@ const WAKEUP_HOOKS: [&str; 8] = [
     "softirq_exit",
     "softirq_entry",
     "netif_rx",
-    "sched_waking",
 ];
 
-/// The cache of function names is emptied when it holds this many.
-const MOST_FUNCTION_NAMES: usize = 4096;
+/// This needs the hooks on interrupts, or it would take an interrupted task for the waker.
+const WAKEUP_HOOKS: [&str; 1] = ["sched_waking"];
+
+const DISKS: &str = "who uses a disk";
+const INTERRUPTS: &str = "softirqs, or who wakes whom";
+const WAKEUPS: &str = "who wakes whom";
+const STACKS: &str = "where tasks are blocked";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LookPolicy {
+    Never,
+    WhenStalled,
+    Always,
+}
 
 pub struct LookHooks {
-    /// The hooks that this kernel has accepted.
-    loaded: Vec<&'static str>,
+    pub policy: LookPolicy,
+    /// The parts that this kernel has not accepted.
+    unloaded: LookGaps,
+    stacks: Option<StackSampler>,
+    /// What the look in progress lacks, if it has attached or loaded anything.
+    current: Option<LookGaps>,
     links: Vec<BtfTracePointLink>,
-    has_stacks: bool,
     state: RawMap<u32>,
     since_mono_ns: u64,
-    symbol: RawMap<u32>,
-    names: HashMap<u64, String>,
-    /// What a look cannot see on this kernel, and why.
-    pub missing: Vec<String>,
+    /// What no look can see on this kernel, and why.
+    never_seen: Missing,
+    /// What else the latest look could not see, and why.
+    lately_unseen: Missing,
+}
+
+#[derive(Default)]
+struct Missing(Vec<String>);
+
+impl Missing {
+    /// Unwraps a result, or else notes that `what` cannot be seen.
+    fn check<T>(&mut self, what: &str, result: Result<T>) -> Option<T> {
+        result.inspect_err(|err| self.0.push(format!("cannot see {what}: {err:#}"))).ok()
+    }
 }
 
 impl LookHooks {
-    pub fn load(programs: &mut Programs, btf: &Btf, has_block: Result<()>) -> Result<Self> {
-        let mut missing = Vec::new();
-        let mut is_visible = |what, result: Result<()>| {
-            if let Err(err) = &result {
-                missing.push(format!("cannot see {what}: {err:#}"));
-            }
-            result.is_ok()
-        };
-        let mut loaded = Vec::new();
-        let block = has_block.and_then(|()| programs.load_hooks(&BLOCK_HOOKS, btf));
-        if is_visible("who uses a disk", block) {
-            loaded.extend(BLOCK_HOOKS);
-        }
-        if is_visible("softirqs, or who wakes whom", programs.load_hooks(&WAKEUP_HOOKS, btf)) {
-            loaded.extend(WAKEUP_HOOKS);
-        }
-        let names = programs.get::<RawTracePoint>("name_function")?.load().map_err(explain);
-        let stacks = names.and_then(|()| programs.load_task_iterator("sample_stacks", btf));
-        Ok(Self {
-            has_stacks: is_visible("where tasks are blocked", stacks),
-            loaded,
+    pub fn load(
+        programs: &mut Programs,
+        btf: &Btf,
+        policy: LookPolicy,
+        has_block: Result<()>,
+    ) -> Result<Self> {
+        let mut look = Self {
+            policy,
+            unloaded: LookGaps::ALL,
+            stacks: None,
+            current: None,
             links: Vec::new(),
             state: programs.take_raw_map("LOOK")?,
             since_mono_ns: 0,
-            symbol: programs.take_raw_map("SYMBOL")?,
-            names: HashMap::new(),
-            missing,
-        })
+            never_seen: Missing::default(),
+            lately_unseen: Missing::default(),
+        };
+        if policy != LookPolicy::Never {
+            let missing = &mut look.never_seen;
+            let mut fails = |what, loaded| missing.check(what, loaded).is_none();
+            let disks =
+                fails(DISKS, has_block.and_then(|()| programs.load_hooks(&BLOCK_HOOKS, btf)));
+            let softirqs = fails(INTERRUPTS, programs.load_hooks(&INTERRUPT_HOOKS, btf));
+            let wakeups = softirqs || fails(WAKEUPS, programs.load_hooks(&WAKEUP_HOOKS, btf));
+            look.stacks = missing.check(STACKS, StackSampler::new(programs, btf));
+            look.unloaded = LookGaps { disks, softirqs, wakeups, stacks: look.stacks.is_none() };
+        }
+        Ok(look)
+    }
+
+    /// Attaches and loads all that it can, and returns what is missing.
+    fn attach(&mut self, programs: &mut Programs) -> LookGaps {
+        let Self { unloaded, links, lately_unseen, .. } = self;
+        *lately_unseen = Missing::default();
+        let mut fails = |what, names: &[&str]| {
+            let attached = names.iter().map(|name| programs.link(name)).collect::<Result<Vec<_>>>();
+            lately_unseen.check(what, attached.map(|more| links.extend(more))).is_none()
+        };
+        let disks = unloaded.disks || fails(DISKS, &BLOCK_HOOKS);
+        let softirqs = unloaded.softirqs || fails(INTERRUPTS, &INTERRUPT_HOOKS);
+        let wakeups = unloaded.wakeups || softirqs || fails(WAKEUPS, &WAKEUP_HOOKS);
+        let sampler = self.stacks.as_ref();
+        let loaded =
+            sampler.and_then(|sampler| lately_unseen.check(STACKS, sampler.load(programs)));
+        let gaps = LookGaps { disks, softirqs, wakeups, stacks: loaded.is_none() };
+        self.current = Some(gaps);
+        gaps
+    }
+
+    fn detach(&mut self, programs: &mut Programs) {
+        // Dropping a link detaches its program, and the last to be attached goes first.
+        while let Some(link) = self.links.pop() {
+            drop(link);
+        }
+        if let Some(sampler) = &self.stacks {
+            sampler.unload(programs);
+        }
     }
 
     fn set_state(&self, samples_all: bool) -> Result<()> {
@@ -84,46 +139,53 @@ impl LookHooks {
 }
 
 impl Probe {
-    pub fn begin_look(&mut self) -> Result<()> {
+    /// Begins a look, and returns what it cannot see.
+    pub fn begin_look(&mut self) -> Result<LookGaps> {
+        // A continuous look begins as the agent starts. Any other would interrupt the quiet CPUs.
+        let is_at_start = self.look.policy == LookPolicy::Always;
+        if !is_at_start && self.cpus.has_quiet() {
+            return Ok(LookGaps::ALL);
+        }
         self.look.since_mono_ns = mono_ns();
-        self.look.set_state(false)?;
-        let links = self.look.loaded.iter().map(|name| self.programs.link(name));
-        self.look.links = links.collect::<Result<_>>().context("taking a closer look")?;
-        Ok(())
+        self.look.set_state(false).context("taking a closer look")?;
+        if is_at_start {
+            return Ok(self.look.attach(&mut self.programs));
+        }
+        let hooks = BLOCK_HOOKS.len() + INTERRUPT_HOOKS.len() + WAKEUP_HOOKS.len();
+        Ok(self.patch(Patch::BeginLook, hooks, |probe| probe.look.attach(&mut probe.programs)))
     }
 
     pub fn end_look(&mut self) {
-        // Dropping a link detaches its program, and the last to be attached goes first.
-        while let Some(link) = self.look.links.pop() {
-            drop(link);
+        if self.look.current.take().is_some() {
+            let hooks = self.look.links.len();
+            self.patch(Patch::EndLook, hooks, |probe| probe.look.detach(&mut probe.programs));
         }
     }
 
-    /// What a look cannot see on this kernel, and why.
-    pub fn look_limits(&self) -> &[String] {
-        &self.look.missing
+    pub fn look_policy(&self) -> LookPolicy {
+        self.look.policy
+    }
+
+    /// What looks cannot see, and why.
+    pub fn look_limits(&self) -> impl Iterator<Item = &String> {
+        self.look.never_seen.0.iter().chain(&self.look.lately_unseen.0)
     }
 
     /// Samples the kernel stacks of the stalled tasks, or of `all` tasks.
     pub fn sample_stacks(&mut self, all: bool) -> Result<Vec<SampledTask>> {
-        self.look.set_state(all)?;
-        if self.look.has_stacks { self.programs.iterate("sample_stacks") } else { Ok(Vec::new()) }
+        let is_loaded = self.look.current.is_some_and(|gaps| !gaps.stacks);
+        match &self.look.stacks {
+            Some(sampler) if is_loaded => {
+                self.look.set_state(all)?;
+                sampler.sample(&mut self.programs)
+            }
+            _ => Ok(Vec::new()),
+        }
     }
 
-    /// The kernel function that holds `address`, without its module or any suffix of the compiler's.
+    /// The kernel function that holds an address in a sampled stack.
     pub fn function_at(&mut self, address: u64) -> Result<&str> {
-        if self.look.names.len() >= MOST_FUNCTION_NAMES {
-            self.look.names.clear();
-        }
-        if !self.look.names.contains_key(&address) {
-            let mut options = RawTracePointRunOptions::new();
-            options.args[0] = address;
-            self.programs.get::<RawTracePoint>("name_function")?.test_run(options)?;
-            let bytes: [u8; SYMBOL_BYTES] = self.look.symbol.get(0)?;
-            let symbol = CStr::from_bytes_until_nul(&bytes)?.to_string_lossy();
-            let name = symbol.split([' ', '.']).next().unwrap_or_default();
-            self.look.names.insert(address, name.to_owned());
-        }
-        Ok(&self.look.names[&address])
+        let sampler = self.look.stacks.as_mut().ok_or_else(|| anyhow!("cannot see {STACKS}"))?;
+        sampler.function_at(&mut self.programs, address)
     }
 }

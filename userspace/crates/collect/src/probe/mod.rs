@@ -17,13 +17,16 @@ mod guests;
 pub mod host;
 mod instructions;
 mod interrupts;
+mod isolation;
 mod layout;
 mod look;
 mod notices;
 mod object;
+mod optional;
 mod package;
 mod packing;
 mod pairs;
+mod patching;
 mod perf;
 mod programs;
 mod progress;
@@ -33,6 +36,7 @@ mod rows;
 mod settling;
 mod sizes;
 mod sleepers;
+mod stacks;
 mod startup;
 mod sums;
 mod sys;
@@ -52,12 +56,16 @@ pub use self::cpus::Contention;
 use self::cpus::{Cpus, Moves};
 pub use self::guests::GuestsExcluded;
 pub use self::instructions::{HAS_EXACT_LOOP, execute_instructions};
+pub use self::isolation::QuietSettings;
 pub use self::layout::KernelFeatures;
 use self::look::LookHooks;
+pub use self::look::LookPolicy;
 pub use self::notices::Change;
+use self::optional::OptionalPrograms;
 pub use self::package::{BoxReadings, Packages};
 pub use self::packing::try_groups;
 use self::pairs::Pairs;
+use self::patching::Patching;
 use self::perf::PmuReservation;
 pub use self::perf::{PerfGroup, Times};
 use self::programs::Programs;
@@ -84,12 +92,15 @@ pub struct Probe {
     rows: Rows,
     pairs: Pairs,
     sums: Sums,
-    reclaim_hooks: Vec<&'static str>,
+    optional: OptionalPrograms,
+    patching: Patching,
     look: LookHooks,
     /// The sampler of progress, or the reason why there is none.
     pub progress: Result<ProgressSampler, String>,
     meter: CostMeter,
     cpus: Cpus,
+    /// The CPUs from this number on have no records for blame or progress.
+    blamed_cpus: u32,
     moves: Moves,
     unflushed: UnflushedTime,
     settling: Settling,
@@ -127,7 +138,8 @@ impl Probe {
     /// something has changed.
     pub fn housekeeping(&mut self) {
         self.rows.retry_rowless();
-        self.errors.extend(self.sleep_correction.follow_evidence(&mut self.programs).err());
+        let followed = self.follow_sleep_evidence();
+        self.errors.extend(followed.err());
         // KVM's module may be loaded after the agent has started.
         if self.abilities.guests_excluded.is_none()
             && let Some(why) = guests::exclude_if_needed(&mut self.cpus.plan, &self.sysfs_root, &[])
@@ -161,6 +173,26 @@ impl Probe {
 
     pub fn cpu_count(&self) -> usize {
         self.cpus.count()
+    }
+
+    /// The CPUs that are not interrupted only because they are isolated.
+    pub fn spared_cpus(&self) -> Vec<u32> {
+        self.cpus.quiet_by_default()
+    }
+
+    /// The CPUs that were plugged in after the start, with numbers for which blame has no room.
+    pub fn cpus_without_blame(&self) -> Vec<u32> {
+        self.cpus.numbers().filter(|number| *number >= self.blamed_cpus).collect()
+    }
+
+    /// What is missing because the kernel has refused a program, and why.
+    pub fn missing_programs(&self) -> &[String] {
+        &self.optional.missing
+    }
+
+    /// Whether a stall that is not reported did not happen.
+    pub fn measures_stalls(&self) -> bool {
+        self.abilities.kernel.run_queues && self.optional.lists_tasks
     }
 
     pub fn contention(&self) -> Contention {

@@ -45,7 +45,8 @@ impl Probe {
         }
         self.settling.has_moves |= !self.moves.is_empty();
         if has_migrated_sleeper {
-            self.errors.extend(self.sleep_correction.follow_evidence(&mut self.programs).err());
+            let followed = self.follow_sleep_evidence();
+            self.errors.extend(followed.err());
         }
         changes
     }

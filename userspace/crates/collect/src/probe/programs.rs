@@ -35,7 +35,9 @@ pub struct MapSizes {
     pub preallocate_rows: bool,
     /// One more than the highest number that a CPU can ever have.
     pub cpus: u32,
-    /// Equal to `cpus` if progress is sampled, and otherwise 1.
+    /// The same for the CPUs that get the larger records, which blame needs.
+    pub blamed_cpus: u32,
+    /// Equal to `blamed_cpus` if progress is sampled, and otherwise 1.
     pub sampled_cpus: u32,
     pub pairs: PairRoom,
     pub details: u32,
@@ -59,7 +61,8 @@ impl Programs {
             .allow_unsupported_maps()
             .map_max_entries("ROWS", sizes.rows)
             .map_max_entries("CPUS", sizes.cpus)
-            .map_max_entries("TIMELINES", sizes.cpus)
+            .map_max_entries("TIMELINES", sizes.blamed_cpus)
+            .map_max_entries("LATEST", sizes.blamed_cpus)
             .map_max_entries("SAMPLING", sizes.sampled_cpus)
             .map_max_entries("PROGRESS", sizes.sampled_cpus)
             .map_max_entries("PAIRS", sizes.pairs.capacity())
@@ -91,14 +94,15 @@ impl Programs {
         }
     }
 
-    /// Loads programs that are named for their tracepoints or kernel functions.
+    /// Loads programs that are named for their tracepoints or kernel functions. If one fails, none
+    /// stays loaded.
     pub fn load_hooks(&mut self, names: &[&str], btf: &Btf) -> Result<()> {
         for name in names {
             let loaded = match self.get::<FEntry>(name) {
                 Ok(program) => program.load(name, btf),
                 Err(_) => self.get::<BtfTracePoint>(name)?.load(name, btf),
             };
-            loaded.map_err(explain).with_context(|| format!("loading `{name}`"))?;
+            self.unload_on_failure(names, loaded).with_context(|| format!("loading `{name}`"))?;
         }
         Ok(())
     }
@@ -108,13 +112,15 @@ impl Programs {
         loaded.map_err(explain).with_context(|| format!("loading `{name}`"))
     }
 
+    /// Attaches programs for good. If one fails, all are unloaded.
     pub fn attach(&mut self, names: &[&str]) -> Result<()> {
         for name in names {
             let attached = match self.get::<FEntry>(name) {
                 Ok(program) => program.attach().map(drop),
                 Err(_) => self.get::<BtfTracePoint>(name)?.attach().map(drop),
             };
-            attached.map_err(explain).with_context(|| format!("attaching to `{name}`"))?;
+            self.unload_on_failure(names, attached)
+                .with_context(|| format!("attaching to `{name}`"))?;
         }
         Ok(())
     }
@@ -122,13 +128,28 @@ impl Programs {
     /// Attaches a tracepoint's program until the link is dropped.
     pub fn link(&mut self, name: &str) -> Result<BtfTracePointLink> {
         let program = self.get::<BtfTracePoint>(name)?;
-        let link = program.attach().map_err(explain)?;
+        let link =
+            program.attach().map_err(explain).with_context(|| format!("attaching to `{name}`"))?;
         Ok(program.take_link(link)?)
     }
 
-    /// Detaches a tracepoint's program for good.
-    pub fn unload(&mut self, name: &str) -> Result<()> {
-        Ok(self.get::<BtfTracePoint>(name)?.unload()?)
+    /// Detaches and unloads a program. That fails only if it is not loaded, which does no harm.
+    pub fn unload(&mut self, name: &str) {
+        let _ = match self.ebpf.program_mut(name) {
+            Some(Program::BtfTracePoint(program)) => program.unload(),
+            Some(Program::FEntry(program)) => program.unload(),
+            Some(Program::Iter(program)) => program.unload(),
+            _ => Ok(()),
+        };
+    }
+
+    fn unload_on_failure(&mut self, names: &[&str], step: Result<(), ProgramError>) -> Result<()> {
+        if step.is_err() {
+            for name in names {
+                self.unload(name);
+            }
+        }
+        step.map_err(explain)
     }
 
     /// Runs a task iterator, and returns the records that it printed.

@@ -17,6 +17,8 @@ use cgmeter_abi::progress::{
 use cgmeter_events::Plan;
 
 use super::interrupts::Reason;
+use super::look::LookPolicy;
+use super::patching::Patch;
 use super::programs::{Programs, explain};
 use super::sys::RawMap;
 use super::{Probe, Uncountable, mono_ns};
@@ -66,6 +68,8 @@ pub struct ProgressSampler {
     allowance: f64,
     controls: RawMap<u32>,
     rings: RawMap<u32>,
+    /// The hook on switches, if it stays attached between turns.
+    standing_link: Option<BtfTracePointLink>,
     turn: Option<Turn>,
     /// How many samples were overwritten before they were read.
     pub lost: u64,
@@ -80,7 +84,9 @@ struct Turn {
     /// What the timers and the skipped switches of all CPUs take together, as a share of one CPU.
     standing_cost: f64,
     drained_mono_ns: u64,
-    _links: (BtfTracePointLink, Vec<PerfEventLink>),
+    /// The hook on switches, unless it stays attached.
+    link: Option<BtfTracePointLink>,
+    timers: Vec<PerfEventLink>,
 }
 
 impl ProgressOptions {
@@ -127,6 +133,7 @@ impl ProgressSampler {
             allowance: budget.map_or(1.0, |budget| budget * options.budget_share / options.duty),
             controls: programs.take_raw_map("SAMPLING")?,
             rings: programs.take_raw_map("PROGRESS")?,
+            standing_link: None,
             turn: None,
             lost: 0,
             cost_ns: 0,
@@ -135,9 +142,22 @@ impl ProgressSampler {
 }
 
 impl Probe {
+    /// Attaches the hook on switches for good, if sampling is continuous and some CPU is quiet.
+    pub(super) fn prepare_progress(&mut self) {
+        if self.look.policy == LookPolicy::Always
+            && self.cpus.has_quiet()
+            && let Ok(sampler) = &mut self.progress
+        {
+            match self.programs.link(AT_SWITCH) {
+                Ok(link) => sampler.standing_link = Some(link),
+                Err(err) => self.progress = Err(format!("{err:#}")),
+            }
+        }
+    }
+
     /// Starts to sample `cpus`, with a timer on those of them that are `busy`. `switch_rates` has
     /// every CPU's switches a second. All the CPUs together should make at most one sample in
-    /// `spacing_ns`. The inner error says why the budget does not allow sampling.
+    /// `spacing_ns`. The inner error says why sampling is not allowed.
     pub fn begin_progress(
         &mut self,
         cpus: &[u32],
@@ -148,6 +168,13 @@ impl Probe {
         let read_ns = self.cost().each_read_ns.unwrap_or(0);
         let interrupt_ns = self.cpus.interrupts.each_ns();
         let Ok(sampler) = &mut self.progress else { return Ok(Ok(())) };
+        let needs_link = sampler.standing_link.is_none();
+        if needs_link && self.cpus.has_quiet() {
+            return Ok(Err("attaching its hook would interrupt the isolated or quiet CPUs"));
+        }
+        if cpus.iter().any(|cpu| *cpu >= self.blamed_cpus) {
+            return Ok(Err("too many CPUs have been plugged in since cgmeter started"));
+        }
         let skipped_switch_costs =
             switch_rates.iter().map(|rate| rate * SKIPPED_SWITCH_NS as f64 / 1e9);
         let allowance = sampler.allowance - skipped_switch_costs.clone().fold(0.0, f64::max);
@@ -176,6 +203,9 @@ impl Probe {
 
         let mut timers = Vec::new();
         for &cpu in busy {
+            if self.cpus.quiet.contains(&cpu) {
+                continue;
+            }
             let program = self.programs.get::<PerfEvent>(AT_TICK)?;
             let clock = PerfEventConfig::Software(SoftwareEvent::CpuClock);
             let scope = PerfEventScope::AllProcessesOneCpu { cpu };
@@ -186,14 +216,22 @@ impl Probe {
             self.cpus.interrupts.count(cpu, Reason::Setup, INTERRUPTS_PER_TIMER);
         }
         let written = |cpu: &u32| Ok((*cpu, sampler.rings.get::<ProgressRing>(*cpu)?.written));
-        sampler.turn = Some(Turn {
+        let mut turn = Turn {
             cpus: cpus.iter().map(written).collect::<Result<_>>()?,
             sample_ns,
             standing_cost: skipped_switch_costs.sum::<f64>()
-                + (busy.len() as u64 * interrupt_ns) as f64 / period_ns as f64,
+                + (timers.len() as u64 * interrupt_ns) as f64 / period_ns as f64,
             drained_mono_ns: mono_ns(),
-            _links: (self.programs.link(AT_SWITCH)?, timers),
-        });
+            link: None,
+            timers,
+        };
+        if needs_link {
+            let attach = |probe: &mut Self| probe.programs.link(AT_SWITCH);
+            turn.link = Some(self.patch(Patch::BeginProgress, 1, attach)?);
+            turn.drained_mono_ns = mono_ns();
+        }
+        let Ok(sampler) = &mut self.progress else { return Ok(Ok(())) };
+        sampler.turn = Some(turn);
         for &cpu in cpus {
             sampler.controls.set(cpu, bytemuck::bytes_of(&control))?;
         }
@@ -227,12 +265,15 @@ impl Probe {
 
     pub fn end_progress(&mut self) -> Result<()> {
         let Ok(sampler) = &mut self.progress else { return Ok(()) };
-        let Some(Turn { cpus, _links: links, .. }) = sampler.turn.take() else { return Ok(()) };
-        // The programs are detached before their controls are cleared.
-        drop(links);
-        for (cpu, _) in cpus {
-            sampler.controls.set(cpu, bytemuck::bytes_of(&ProgressControl::zeroed()))?;
+        let Some(Turn { cpus, link, timers, .. }) = sampler.turn.take() else { return Ok(()) };
+        drop(timers);
+        let no_turn = ProgressControl::zeroed();
+        let clear =
+            |(cpu, _): &(u32, u64)| sampler.controls.set(*cpu, bytemuck::bytes_of(&no_turn));
+        let cleared = cpus.iter().try_for_each(clear);
+        if let Some(link) = link {
+            self.patch(Patch::EndProgress, 1, |_| drop(link));
         }
-        Ok(())
+        Ok(cleared?)
     }
 }

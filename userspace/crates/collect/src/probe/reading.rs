@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cgmeter_abi::stalls::ActiveTask;
+use cgmeter_abi::stalls::{ActiveTask, SumKey};
 use cgmeter_abi::{CgroupId, CpuState, Losses, OngoingWait};
 use cgmeter_model::Usage;
 
@@ -76,7 +76,11 @@ impl Probe {
         for task in self.or_keep_error(ongoing_waits) {
             waiting.entry(task.cgroup).or_default().push(task);
         }
-        let active = self.programs.iterate("list_active");
+        let active = if self.optional.lists_tasks {
+            self.programs.iterate("list_active")
+        } else {
+            Ok(Vec::new())
+        };
         let active = self.or_keep_error(active);
         self.errors.extend(self.cpus.repair(&mut self.programs, &states).err());
         Ok(Reading { mono_ns, deltas, waiting, active })
@@ -87,6 +91,10 @@ impl Probe {
         let mut sums = Vec::new();
         let taken = self.sums.take(&mut self.rows, &mut sums);
         self.errors.extend(taken.context("reading the stalls").err());
+        if !self.optional.lists_tasks {
+            // Alone, the processes that have exited would pass for a workload's busiest.
+            sums.retain(|(key, _)| key.kind != SumKey::EXITED);
+        }
         sums
     }
 
@@ -142,6 +150,9 @@ impl Probe {
 
     /// Charges what the short path has skipped.
     fn settle(&mut self) {
+        if !self.optional.settles_tasks {
+            return;
+        }
         let settled = self
             .cpus
             .states()

@@ -60,6 +60,13 @@ pub fn default_max_cgroups(events: usize, cpus: usize, preallocated: bool) -> u3
     }
 }
 
+/// How many CPUs, by number, get the records for blame and progress, at up to 44 KiB each. Firmware may
+/// declare thousands of `possible` CPUs, so this leaves room for only so many to be plugged in later.
+pub fn blamed_cpus(present: u32, possible: u32) -> u32 {
+    const LEAST: u32 = 256;
+    (2 * present).max(LEAST).min(possible)
+}
+
 /// Room for a second's findings of a closer look, at 112 bytes each.
 pub fn max_details(cpus: usize) -> u32 {
     const PER_CPU: u32 = 256;

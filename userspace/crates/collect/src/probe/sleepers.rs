@@ -2,15 +2,20 @@
 //! The module `sleepers` of the BPF programs explains how sleep gets into `run_delay`.
 
 use anyhow::Result;
+use aya::Btf;
 use cgmeter_abi::MigratedSleepers;
 use log::debug;
 
+use super::Probe;
 use super::layout::KernelFeatures;
+use super::patching::Patch;
 use super::programs::Programs;
 use super::sys::RawMap;
 
-pub const MIGRATIONS: &str = "sched_migrate_task";
-pub const WAKEUPS: &str = "sched_wakeup";
+const MIGRATIONS: &str = "sched_migrate_task";
+const WAKEUPS: &str = "sched_wakeup";
+
+const NO_CORRECTION: &str = "waits may include the sleep of tasks that are migrated as they sleep";
 
 /// The kernel is trusted once this many tasks that were migrated asleep have woken with an exact
 /// `run_delay`, and none with a wrong one.
@@ -27,8 +32,8 @@ pub enum SleepInRunDelay {
     Suspected,
     /// The kernel has counted sleep as a wait, and wakeups are corrected.
     Corrected,
-    /// The kernel may count sleep as a wait, but lacks `CONFIG_FAIR_GROUP_SCHED`, which the
-    /// correction needs to find the run queue's clock.
+    /// The kernel may count sleep as a wait, but refuses the hooks, or lacks
+    /// `CONFIG_FAIR_GROUP_SCHED`, which the correction needs to find the run queue's clock.
     Uncorrected,
 }
 
@@ -48,33 +53,80 @@ impl SleepCorrection {
     }
 
     /// Whether evidence is still needed. Both programs must then be loaded, and [`MIGRATIONS`] attached.
-    pub fn is_undecided(&self) -> bool {
+    fn is_undecided(&self) -> bool {
         matches!(self.state, SleepInRunDelay::Unprovoked | SleepInRunDelay::Suspected)
     }
 
     pub fn hooks_wakeups(&self) -> bool {
         matches!(self.state, SleepInRunDelay::Suspected | SleepInRunDelay::Corrected)
     }
+}
 
-    pub fn follow_evidence(&mut self, programs: &mut Programs) -> Result<()> {
-        if !self.is_undecided() {
-            return Ok(());
+impl Probe {
+    /// Loads the hooks if this kernel may need them.
+    pub(super) fn load_sleep_hooks(&mut self, btf: &Btf) {
+        if self.sleep_correction.is_undecided() {
+            let loaded = self.programs.load_hooks(&[MIGRATIONS, WAKEUPS], btf);
+            self.correct_sleep_unless_failed(SleepInRunDelay::Unprovoked, loaded);
         }
-        let next = self.state.after(self.evidence.get(0)?);
-        if next == self.state {
-            return Ok(());
+    }
+
+    pub(super) fn watch_migrations(&mut self) {
+        if self.sleep_correction.is_undecided() {
+            let attached = self.programs.attach(&[MIGRATIONS]);
+            self.correct_sleep_unless_failed(SleepInRunDelay::Unprovoked, attached);
         }
-        match next {
-            SleepInRunDelay::Suspected => programs.attach(&[WAKEUPS])?,
-            SleepInRunDelay::Corrected => programs.unload(MIGRATIONS)?,
-            _ => {
-                programs.unload(MIGRATIONS)?;
-                programs.unload(WAKEUPS)?;
-            }
+    }
+
+    /// Hooks wakeups as the agent starts, if they are known to need it, or if it cannot be done later.
+    pub(super) fn begin_sleep_correction(&mut self) -> Result<()> {
+        let SleepCorrection { state, evidence } = &self.sleep_correction;
+        if *state == SleepInRunDelay::Unprovoked
+            && (self.cpus.has_quiet() || state.after(evidence.get(0)?) != *state)
+        {
+            self.change_sleep_correction(SleepInRunDelay::Suspected);
         }
-        debug!("sleep in run_delay: {next:?}");
-        self.state = next;
         Ok(())
+    }
+
+    pub(super) fn follow_sleep_evidence(&mut self) -> Result<()> {
+        let state = self.sleep_correction.state;
+        // A hook that is not needed does less harm than the interrupts of detaching it.
+        let must_stay = state == SleepInRunDelay::Suspected && self.cpus.has_quiet();
+        if !self.sleep_correction.is_undecided() || must_stay {
+            return Ok(());
+        }
+        let next = state.after(self.sleep_correction.evidence.get(0)?);
+        if next != state {
+            self.patch(Patch::SleepCorrection, 1, |probe| probe.change_sleep_correction(next));
+        }
+        Ok(())
+    }
+
+    fn change_sleep_correction(&mut self, next: SleepInRunDelay) {
+        let mut outcome = Ok(());
+        match next {
+            SleepInRunDelay::Suspected => outcome = self.programs.attach(&[WAKEUPS]),
+            SleepInRunDelay::Corrected => self.programs.unload(MIGRATIONS),
+            _ => self.unload_sleep_hooks(),
+        }
+        self.correct_sleep_unless_failed(next, outcome);
+        debug!("sleep in run_delay: {:?}", self.sleep_correction.state);
+    }
+
+    /// Enters the state `next` if the hooks for it are in place, and otherwise gives up.
+    fn correct_sleep_unless_failed(&mut self, next: SleepInRunDelay, hooked: Result<()>) {
+        if self.optional.works(NO_CORRECTION, hooked) {
+            self.sleep_correction.state = next;
+        } else {
+            self.unload_sleep_hooks();
+            self.sleep_correction.state = SleepInRunDelay::Uncorrected;
+        }
+    }
+
+    fn unload_sleep_hooks(&mut self) {
+        self.programs.unload(MIGRATIONS);
+        self.programs.unload(WAKEUPS);
     }
 }
 

@@ -12,9 +12,12 @@ use super::cost::CostMeter;
 use super::cpus::{Cpus, Moves};
 use super::guests::{self, GuestsExcluded};
 use super::interrupts::Interrupts;
+use super::isolation::{Isolation, QuietSettings};
 use super::layout::KernelFeatures;
-use super::look::LookHooks;
+use super::look::{LookHooks, LookPolicy};
+use super::optional::OptionalPrograms;
 use super::pairs::{PairRoom, Pairs};
+use super::patching::Patching;
 use super::perf::{self, PmuReservation};
 use super::programs::{MapSizes, Programs};
 use super::progress::{ProgressOptions, ProgressSampler};
@@ -22,28 +25,22 @@ use super::quiet::UnflushedTime;
 use super::rows::Rows;
 use super::settling::Settling;
 use super::sizes::{self, Sharding};
-use super::sleepers::{self, SleepCorrection};
+use super::sleepers::SleepCorrection;
 use super::sums::Sums;
 use super::{Probe, host, sys};
 
 const TREE_HOOKS: [&str; 2] = ["cgroup_rmdir", "cgroup_mkdir"];
 const CHARGING_HOOKS: [&str; 2] = ["cgroup_attach_task", "sched_switch"];
 
-/// These fire only when memory is short. Each end is attached before its beginning, so that no
-/// reclaim is seen to begin and never to end.
-const RECLAIM_HOOKS: [&str; 4] = [
-    "mm_vmscan_direct_reclaim_end",
-    "mm_vmscan_direct_reclaim_begin",
-    "mm_vmscan_memcg_reclaim_end",
-    "mm_vmscan_memcg_reclaim_begin",
-];
-
 pub struct Options<'a> {
     pub plan: &'a Plan,
     pub wait_bounds_ns: [u64; WAIT_BUCKETS],
     /// `None` chooses the default for this kernel.
     pub max_cgroups: Option<u32>,
-    pub quiet_cpus: &'a [u32],
+    pub quiet: &'a QuietSettings,
+    /// Where cgroup v2 is mounted, if that is the hierarchy to follow.
+    pub cgroup2: Option<&'a Path>,
+    pub looks: LookPolicy,
     /// The share of each CPU that the probe may take beyond the short path of `sched_switch`.
     /// `None` sets no limit.
     pub budget: Option<f64>,
@@ -105,7 +102,11 @@ impl Probe {
         let budget = options.budget.map(|whole| whole * (1.0 - progress_share));
 
         let sharding = Sharding::for_cpus(&online);
-        let cpus = host::possible_cpus()?.last().map_or(1, |last| last + 1);
+        let past_the_last = |cpus: Vec<u32>| cpus.last().map_or(1, |last| last + 1);
+        let cpus = past_the_last(host::possible_cpus()?);
+        let blamed_cpus =
+            sizes::blamed_cpus(host::present_cpus().map_or(cpus, past_the_last), cpus);
+        let takes_looks = options.looks != LookPolicy::Never;
         let config = Config {
             wait_bounds_ns: options.wait_bounds_ns,
             bucket_table: std::array::from_fn(|cell| {
@@ -121,7 +122,7 @@ impl Probe {
             preempt_rt: kernel.preempt_rt.into(),
             in_iowait_mask: layout.in_iowait_mask,
             in_memstall_mask: layout.in_memstall_mask,
-            cpu_mask_words: cpus.div_ceil(u64::BITS),
+            padding: 0,
         };
         let max_cgroups = options.max_cgroups.unwrap_or_else(|| {
             sizes::default_max_cgroups(plan.columns.len(), online.len(), kernel.needs_preallocation)
@@ -130,10 +131,11 @@ impl Probe {
             rows: sharding.max_rows(max_cgroups),
             preallocate_rows: kernel.needs_preallocation,
             cpus,
-            sampled_cpus: if progress.is_ok() { cpus } else { 1 },
+            blamed_cpus,
+            sampled_cpus: if progress.is_ok() { blamed_cpus } else { 1 },
             pairs: PairRoom::for_cpus(online.len() as u32, cpus),
             details: sizes::max_details(online.len()),
-            requests: sizes::max_requests(online.len()),
+            requests: if takes_looks { sizes::max_requests(online.len()) } else { 1 },
         };
         let block = layout.block.as_ref().copied().unwrap_or_default();
         let mut programs = Programs::load(config, block, sizes)?;
@@ -143,17 +145,14 @@ impl Probe {
         programs.load_hooks(&[TREE_HOOKS, CHARGING_HOOKS].concat(), &btf)?;
         let no_fork_hook =
             allow_missing_fentry(kernel, programs.load_hooks(&[fork_hook(kernel)], &btf))?;
-        if sleep_correction.is_undecided() {
-            programs.load_hooks(&[sleepers::MIGRATIONS, sleepers::WAKEUPS], &btf)?;
-        }
-        for name in ["sweep", "settle", "list_active"] {
-            programs.load_task_iterator(name, &btf)?;
-        }
-        // Without `CONFIG_MEMCG` there is no such reclaim, and no tracepoint for it.
-        let mut reclaim_hooks = RECLAIM_HOOKS.to_vec();
-        reclaim_hooks.retain(|hook| programs.load_hooks(&[hook], &btf).is_ok());
-        let look = LookHooks::load(&mut programs, &btf, layout.block.map(drop))?;
+        programs.load_task_iterator("sweep", &btf)?;
+        let has_memcg = layout.offsets.css_set_memory != 0;
+        let optional = OptionalPrograms::load(&mut programs, &btf, has_memcg);
+        let look = LookHooks::load(&mut programs, &btf, options.looks, layout.block.map(drop))?;
         let progress = progress.and_then(|wanted| {
+            if !optional.lists_tasks {
+                return Err("the busy tasks cannot be listed".to_owned());
+            }
             ProgressSampler::load(&mut programs, &btf, wanted, options.budget)
                 .map_err(|err| format!("{err:#}"))
         });
@@ -163,15 +162,18 @@ impl Probe {
         programs.attach(&TREE_HOOKS)?;
 
         let timed_reads = programs.timed_reads;
-        Ok(Self {
+        let isolation = Isolation::new(options.quiet, options.cgroup2);
+        let mut probe = Self {
             rows,
             pairs: Pairs::new(programs.take_raw_map("PAIRS")?, sizes.pairs),
             sums: Sums::new(&mut programs)?,
-            reclaim_hooks,
+            optional,
+            patching: Patching::default(),
             look,
             progress,
             meter: CostMeter::default(),
-            cpus: Cpus::new(&mut programs, plan, interrupts, options.quiet_cpus)?,
+            cpus: Cpus::new(&mut programs, plan, interrupts, isolation)?,
+            blamed_cpus,
             moves: Moves::default(),
             unflushed: UnflushedTime::default(),
             settling: Settling::default(),
@@ -193,7 +195,9 @@ impl Probe {
             programs,
             config,
             max_cgroups,
-        })
+        };
+        probe.load_sleep_hooks(&btf);
+        Ok(probe)
     }
 
     /// Attaches the programs that charge cgroups, and starts the counters.
@@ -206,14 +210,13 @@ impl Probe {
             *no_fork_hook =
                 allow_missing_fentry(*kernel, self.programs.attach(&[fork_hook(*kernel)]))?;
         }
-        if self.sleep_correction.is_undecided() {
-            self.programs.attach(&[sleepers::MIGRATIONS])?;
-        }
+        self.watch_migrations();
         self.programs.sweep()?;
-        self.sleep_correction.follow_evidence(&mut self.programs)?;
-        self.programs.attach(&self.reclaim_hooks)?;
+        self.begin_sleep_correction()?;
+        self.optional.attach(&mut self.programs);
         self.programs.attach(&CHARGING_HOOKS)?;
         self.cpus.follow_hotplug(&mut self.programs)?;
+        self.prepare_progress();
         self.cpus.interrupts.reset_uncharged();
         Ok(())
     }

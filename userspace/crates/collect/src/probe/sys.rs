@@ -133,15 +133,25 @@ impl<K: Pod> RawMap<K> {
 
     /// Visits every element of an array or a hash map whose values are whole words.
     pub fn for_each(&self, visit: impl FnMut(K, &[u64])) -> io::Result<()> {
-        self.batches(BpfCommand::LookupBatch, visit)
+        self.batches(BpfCommand::LookupBatch, usize::MAX, visit)
+    }
+
+    /// Visits the first `count` elements of an array.
+    pub fn for_first(&self, count: usize, visit: impl FnMut(K, &[u64])) -> io::Result<()> {
+        self.batches(BpfCommand::LookupBatch, count, visit)
     }
 
     /// Like [`for_each`](Self::for_each), and removes each element as it is read.
     pub fn drain(&self, visit: impl FnMut(K, &[u64])) -> io::Result<()> {
-        self.batches(BpfCommand::LookupAndDeleteBatch, visit)
+        self.batches(BpfCommand::LookupAndDeleteBatch, usize::MAX, visit)
     }
 
-    fn batches(&self, command: BpfCommand, mut visit: impl FnMut(K, &[u64])) -> io::Result<()> {
+    fn batches(
+        &self,
+        command: BpfCommand,
+        mut left: usize,
+        mut visit: impl FnMut(K, &[u64]),
+    ) -> io::Result<()> {
         const BATCH: usize = 256;
         let words = self.value_words();
         let mut keys = vec![K::zeroed(); BATCH];
@@ -156,7 +166,7 @@ impl<K: Pod> RawMap<K> {
                 out_batch,
                 keys: address(keys.as_mut_ptr()),
                 values: address(values.as_mut_ptr()),
-                count: BATCH as u32,
+                count: BATCH.min(left) as u32,
                 map_fd: self.fd(),
             };
             // SAFETY: both buffers hold `count` elements, and the cursor is a `u32`: a hash
@@ -169,7 +179,8 @@ impl<K: Pod> RawMap<K> {
             for (key, value) in keys.iter().zip(values.chunks(words)).take(attr.count as usize) {
                 visit(*key, value);
             }
-            if finished {
+            left -= attr.count as usize;
+            if finished || left == 0 {
                 return Ok(());
             }
         }

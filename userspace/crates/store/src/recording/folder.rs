@@ -156,7 +156,9 @@ impl FolderWriter {
             let disk = (self.measure_disk)(&self.settings.folder)?;
             // Only a write can tell that the disk is full. One with nothing free may still take root's.
             match self.commit(blocks, &disk) {
-                Err(err) if self.is_for_lack_of_room(&err, &disk, &blocks[0]) => self.give_up_oldest()?,
+                Err(err) if self.is_for_lack_of_room(&err, &disk, &blocks[0]) => {
+                    self.give_up_oldest()?
+                }
                 appended => return appended,
             }
         }

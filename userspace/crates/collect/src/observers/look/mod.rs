@@ -12,12 +12,13 @@ use std::time::Duration;
 
 use cgmeter_abi::CgroupId;
 use cgmeter_abi::stalls::SumKey;
-use cgmeter_model::{Key, RelationKind, Row};
+use cgmeter_model::{Key, LookGaps, RelationKind, Row};
 
 use self::circumstances::{Baseline, Survey};
 use self::sleeps::Sleeps;
 use super::included;
 use crate::accounting::stalls::{Causes, Circumstances, Episodes, LOOK_NS, Observed, Softirqs};
+pub use crate::probe::LookPolicy;
 use crate::probe::name_of;
 use crate::sources::cgroupfs::CgroupFs;
 use crate::sources::disks;
@@ -36,30 +37,25 @@ const MOST_EXPLAINED: usize = 64;
 /// How long what a look has seen of softirqs is used for.
 const SOFTIRQS_VALID_NS: u64 = 90_000_000_000;
 
-/// How long it is until interrupts can call for another look.
-const SOFTIRQS_FRESH_NS: u64 = 60_000_000_000;
+/// How long it is until interrupts, or wakeups that could not be seen, can call for another look.
+const FRESH_NS: u64 = 60_000_000_000;
 
 /// How long a look must have lasted for its softirqs to be preferred to those of the one before.
 const SOFTIRQS_LEAST_LOOK_NS: u64 = LOOK_NS / 8;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum LookPolicy {
-    Never,
-    WhenStalled,
-    Always,
-}
 
 pub struct Look {
     policy: LookPolicy,
     cgroupfs: CgroupFs,
     /// The look in progress. Under [`LookPolicy::Always`] each is followed at once by another.
     current: Option<Window>,
-    past_softirqs: Option<PastSoftirqs>,
+    past: Option<PastLook>,
     sleeps: Sleeps,
     /// How long the hooks have been attached since the start.
     total_ns: u64,
     /// What `total_ns` was when the last interval ended.
     reported_ns: u64,
+    /// What has been missing since then, while any hooks were attached.
+    interval_gaps: LookGaps,
 }
 
 /// How long the hooks have been attached.
@@ -67,6 +63,8 @@ pub struct Look {
 pub struct LookTime {
     pub interval_ns: u64,
     pub total_ns: u64,
+    /// What was missing in the interval.
+    pub gaps: LookGaps,
 }
 
 /// One look.
@@ -75,6 +73,8 @@ struct Window {
     began_mono_ns: u64,
     /// The time up to which it is included in [`Look::total_ns`].
     counted_to_mono_ns: u64,
+    /// The parts that it lacks throughout.
+    gaps: LookGaps,
     observed: Observed,
     baselines: HashMap<Key, Baseline>,
     /// When every task's stack was last sampled.
@@ -83,8 +83,9 @@ struct Window {
     lock_holders: Option<HashMap<u32, u32>>,
 }
 
-/// What the last look that ended saw of softirqs.
-struct PastSoftirqs {
+/// What is kept of the last look that ended.
+struct PastLook {
+    gaps: LookGaps,
     softirqs: Softirqs,
     ended_mono_ns: u64,
     looked_ns: u64,
@@ -101,10 +102,11 @@ impl Look {
             policy,
             cgroupfs,
             current: None,
-            past_softirqs: None,
+            past: None,
             sleeps: Sleeps::default(),
             total_ns: 0,
             reported_ns: 0,
+            interval_gaps: LookGaps::default(),
         }
     }
 
@@ -122,13 +124,24 @@ impl Look {
         self.policy == LookPolicy::WhenStalled && !self.is_on()
     }
 
-    pub fn begin(&mut self, now_ns: u64) {
+    pub fn begin(&mut self, now_ns: u64, gaps: LookGaps) {
         self.current = Some(Window {
+            gaps,
             began_mono_ns: now_ns,
             counted_to_mono_ns: now_ns,
             sampled_all_mono_ns: now_ns,
             ..Window::default()
         });
+    }
+
+    /// What the look in progress cannot see.
+    pub fn gaps(&self) -> LookGaps {
+        self.current.as_ref().map_or(LookGaps::ALL, |window| window.gaps)
+    }
+
+    /// Notes that a pass over the tasks' stacks has failed.
+    pub fn miss_stacks(&mut self) {
+        self.interval_gaps.stacks = true;
     }
 
     /// How long the look in progress has lasted, or zero if there is none.
@@ -146,19 +159,29 @@ impl Look {
     pub fn end(&mut self, now_ns: u64) {
         self.count_time(now_ns);
         let Some(window) = self.current.take() else { return };
-        self.past_softirqs = Some(PastSoftirqs {
+        self.past = Some(PastLook {
+            gaps: window.gaps,
             softirqs: window.observed.softirqs,
             ended_mono_ns: now_ns,
             looked_ns: now_ns - window.began_mono_ns,
         });
         if self.is_continuous() {
-            self.begin(now_ns);
+            self.begin(now_ns, window.gaps);
         }
     }
 
     /// Takes in one of the kernel's sums, if a look is in progress. [`SumKey`] says what each kind holds.
     pub fn observe(&mut self, tree: &Tree, sum: SumKey, amounts @ [amount, count]: [u64; 2]) {
-        let Some(Window { observed, .. }) = &mut self.current else { return };
+        let Some(Window { observed, gaps, .. }) = &mut self.current else { return };
+        // The first hooks of a part can have run before a later one failed to attach.
+        let is_incomplete = match sum.kind {
+            SumKey::SOFTIRQS | SumKey::SOFTIRQ_ON_CPU => gaps.softirqs,
+            SumKey::REQUESTS | SumKey::REQUEST_BYTES => gaps.disks,
+            _ => false,
+        };
+        if is_incomplete {
+            return;
+        }
         let key = match tree.get(sum.cgroup) {
             Some(cgroup) if cgroup.included => {
                 observed.workloads.entry(cgroup.key()).or_insert_with(|| cgroup.pending.clone());
@@ -232,20 +255,24 @@ impl Look {
         }
     }
 
-    /// Whether a look has seen the softirqs so recently that another would add little.
+    /// Whether a look has seen the softirqs, or tried to, so recently that another would add little.
     pub fn has_fresh_softirqs(&self, now_ns: u64) -> bool {
-        self.past_softirqs
-            .as_ref()
-            .is_some_and(|past| now_ns - past.ended_mono_ns < SOFTIRQS_FRESH_NS)
+        self.past.as_ref().is_some_and(|past| now_ns - past.ended_mono_ns < FRESH_NS)
+    }
+
+    /// Whether a look could not see wakeups, so recently that another would hardly see them either.
+    pub fn has_just_missed_wakeups(&self, now_ns: u64) -> bool {
+        let past = self.past.as_ref();
+        past.is_some_and(|past| past.gaps.wakeups && now_ns - past.ended_mono_ns < FRESH_NS)
     }
 
     /// The latest that is known of softirqs, and over how many nanoseconds it was seen.
     pub fn softirqs(&self, now_ns: u64) -> Option<(&Softirqs, u64)> {
         let past = self
-            .past_softirqs
+            .past
             .as_ref()
-            .filter(|past| now_ns - past.ended_mono_ns < SOFTIRQS_VALID_NS);
-        if let Some(window) = &self.current {
+            .filter(|past| !past.gaps.softirqs && now_ns - past.ended_mono_ns < SOFTIRQS_VALID_NS);
+        if let Some(window) = self.current.as_ref().filter(|window| !window.gaps.softirqs) {
             let looked_ns = now_ns - window.began_mono_ns;
             if past.is_none() || looked_ns > SOFTIRQS_LEAST_LOOK_NS {
                 return Some((&window.observed.softirqs, looked_ns));
@@ -265,7 +292,11 @@ impl Look {
     pub fn take_time(&mut self) -> LookTime {
         let interval_ns = self.total_ns - self.reported_ns;
         self.reported_ns = self.total_ns;
-        LookTime { interval_ns, total_ns: self.total_ns }
+        LookTime {
+            interval_ns,
+            total_ns: self.total_ns,
+            gaps: std::mem::take(&mut self.interval_gaps),
+        }
     }
 
     /// How long the hooks have been attached since the start.
@@ -275,7 +306,8 @@ impl Look {
     }
 
     fn count_time(&mut self, now_ns: u64) {
-        if let Some(window) = &mut self.current {
+        if let Some(window) = self.current.as_mut().filter(|window| window.gaps != LookGaps::ALL) {
+            self.interval_gaps = self.interval_gaps.union(window.gaps);
             self.total_ns += now_ns - window.counted_to_mono_ns;
             window.counted_to_mono_ns = now_ns;
         }

@@ -35,9 +35,9 @@ pub struct StackPass {
 }
 
 impl Look {
-    /// Decides which tasks to sample now. Returns `None` if no look is in progress.
+    /// Decides which tasks to sample now. Returns `None` if no look that samples stacks is in progress.
     pub fn plan_stack_pass(&mut self, now_ns: u64) -> Option<StackPass> {
-        let window = self.current.as_mut()?;
+        let window = self.current.as_mut().filter(|window| !window.gaps.stacks)?;
         let stands_for_ns = now_ns - window.sampled_all_mono_ns;
         let is_last_pass = now_ns >= window.began_mono_ns + LOOK_NS;
         let includes_all_tasks = stands_for_ns >= ALL_TASKS_PERIOD_NS || is_last_pass;

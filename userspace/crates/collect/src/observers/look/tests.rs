@@ -23,7 +23,7 @@ impl FakeHost {
     fn new(policy: LookPolicy) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let mut look = Look::new(policy, CgroupFs::at(dir.path(), false));
-        look.begin(0);
+        look.begin(0, LookGaps::default());
         Self { dir, tree: fake_tree(&["/db", "/web"], None), look }
     }
 
@@ -59,11 +59,16 @@ fn a_waker_is_named_only_if_the_sleeper_asked_it_for_something() {
 fn time_counts_only_while_a_look_is_on() {
     for (policy, second_ms) in [(LookPolicy::WhenStalled, 1200), (LookPolicy::Always, 4000)] {
         let FakeHost { look, .. } = &mut FakeHost::new(policy);
+        let gaps = LookGaps::default();
         look.add_sleeps(&mut [], 0, 1000 * MS);
-        assert_eq!(look.take_time(), LookTime { interval_ns: 1000 * MS, total_ns: 1000 * MS });
+        assert_eq!(
+            look.take_time(),
+            LookTime { interval_ns: 1000 * MS, total_ns: 1000 * MS, gaps }
+        );
         look.end(2200 * MS);
         look.add_sleeps(&mut [], 0, 5000 * MS);
-        let expected = LookTime { interval_ns: second_ms * MS, total_ns: (1000 + second_ms) * MS };
+        let expected =
+            LookTime { interval_ns: second_ms * MS, total_ns: (1000 + second_ms) * MS, gaps };
         assert_eq!(look.take_time(), expected);
     }
 }
@@ -74,8 +79,37 @@ fn past_softirqs_serve_until_they_expire_or_a_new_look_has_seen_enough() {
     let seen_over_ms = |look: &Look, now_ms| look.softirqs(now_ms * MS).map(|(_, ns)| ns / MS);
     look.end(2000 * MS);
     assert_eq!([3000, 92_000].map(|now_ms| seen_over_ms(look, now_ms)), [Some(2000), None]);
-    look.begin(10_000 * MS);
+    look.begin(10_000 * MS, LookGaps::default());
     assert_eq!([10_100, 10_500].map(|now_ms| seen_over_ms(look, now_ms)), [Some(2000), Some(500)]);
+}
+
+#[test]
+fn a_part_that_is_missing_gives_no_evidence_and_is_reported() {
+    let FakeHost { look, tree, .. } = &mut FakeHost::new(LookPolicy::WhenStalled);
+    let gaps = LookGaps { softirqs: true, wakeups: true, disks: true, stacks: false };
+    look.begin(0, gaps);
+    look.observe(tree, SumKey::new(DB, SumKey::REQUESTS), [100 * MS, 1]);
+    assert!(look.current.as_ref().unwrap().observed.disks.is_empty());
+    assert!(look.softirqs(1000 * MS).is_none());
+    look.end(2000 * MS);
+    assert!(look.softirqs(3000 * MS).is_none());
+    assert_eq!(look.take_time(), LookTime { interval_ns: 2000 * MS, total_ns: 2000 * MS, gaps });
+    assert_eq!(
+        [3000, 63_000].map(|now_ms| look.has_just_missed_wakeups(now_ms * MS)),
+        [true, false]
+    );
+}
+
+#[test]
+fn a_look_with_no_hooks_covers_no_time() {
+    let FakeHost { look, .. } = &mut FakeHost::new(LookPolicy::WhenStalled);
+    look.begin(0, LookGaps::ALL);
+    assert!(look.plan_stack_pass(400 * MS).is_none());
+    look.end(2000 * MS);
+    assert_eq!(
+        look.take_time(),
+        LookTime { interval_ns: 0, total_ns: 0, gaps: LookGaps::default() }
+    );
 }
 
 #[test]
