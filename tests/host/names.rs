@@ -28,17 +28,17 @@ pub fn a_name_forges_nothing_in_errors_json_or_metrics() -> Result<()> {
     let (_agent, address) = listen(&format!("--interval 50ms --include {}", top.path))?;
     let unit_parent = top.child("unit")?;
     let cgroups = [unit_parent.child(UNIT)?, top.child(ESCAPE)?, top.child(LOOK_ALIKE)?];
-    for cgroup in &cgroups {
+    // An error suggests the workloads of the last interval that had any, so the unit runs last.
+    for cgroup in cgroups.iter().rev() {
         burn(cgroup, 5)?;
     }
     let labels = [r"Next: reboot", r#"name="b\\u{1b}""#, r#"name="b\\u{5c}u{1b}""#];
     let page = wait_for("three series", || {
         let page = get(&address, "/metrics")?;
-        let has_all = page.matches("cgmeter_cpu_time_seconds_total{").count() >= labels.len();
+        let has_all = labels.iter().all(|label| page.contains(label));
         Ok(has_all.then_some(page))
     })?;
     check_plain("/metrics", &page)?;
-    ensure!(labels.iter().all(|label| page.contains(label)), "{page}");
 
     let ask = |args: &str| output(&mut cgmeter(&format!("{args} --from {address}")));
     check_plain("the error", &ask("why nobody --duration 1h")?.stderr)?;
