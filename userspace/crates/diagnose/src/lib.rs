@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod changes;
+mod coverage;
 mod episodes;
 mod error;
 mod evidence;
@@ -33,10 +34,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cgmeter_model::{
-    Field, Interval, Key, LookGaps, METER, Period, Process, Row, V1Controllers, Workload,
+    Field, Interval, Key, METER, Period, Process, Row, Workload,
 };
 
 pub use self::changes::{Change, Comparison, Figure, WorkloadChanges};
+pub use self::coverage::Coverage;
 pub use self::episodes::{Episode, EpisodeFinder, Onset};
 pub use self::error::{NoDiagnosis, Searched};
 pub use self::evidence::{Evidence, State};
@@ -111,30 +113,6 @@ pub struct Diagnosis {
     /// If a period was searched, each time in it that the subject was held back, the worst first.
     pub episodes: Vec<Episode>,
     pub coverage: Coverage,
-}
-
-/// What a conclusion rests on, whichever workload it is about.
-#[derive(Clone, Debug)]
-pub struct Coverage {
-    /// The intervals that were judged, or searched for the worst stretch.
-    pub length_ns: u64,
-    pub end_unix_ns: u64,
-    pub is_searched: bool,
-    /// In all of them.
-    pub measures_stalls: bool,
-    /// Whether some workloads were summed as `overflow`, in any of them.
-    pub has_overflow: bool,
-    /// How much of that time a closer look covered.
-    pub looked_ns: u64,
-    /// What any of those looks could not see.
-    pub look_gaps: LookGaps,
-    /// Why progress was not being sampled at the end, if it was not.
-    pub no_progress: Option<String>,
-    pub v1_controllers: V1Controllers,
-    /// Whether the agent withheld the processes and the stacks.
-    pub is_withheld: bool,
-    /// What the agent said of any of the intervals.
-    pub notes: Vec<String>,
 }
 
 impl Diagnoser {
@@ -358,33 +336,6 @@ impl Diagnoser {
         let before = (0..nearest).rev().take_while(|at| joins(*at, at + 1)).count();
         let after = (nearest + 1..self.intervals.len()).take_while(|at| joins(*at, at - 1)).count();
         &self.intervals[nearest - before..=nearest + after]
-    }
-}
-
-impl Coverage {
-    fn extend(coverage: &mut Option<Self>, later: &Interval) {
-        let (length_ns, looked_ns, had_stalls) = coverage
-            .as_ref()
-            .map_or((0, 0, true), |it| (it.length_ns, it.looked_ns, it.measures_stalls));
-        let mut notes = later.health.notes.clone();
-        if let Some(earlier) = coverage {
-            cgmeter_model::add_earlier_notes(&mut notes, &earlier.notes);
-        }
-        let look_gaps = coverage.as_ref().map(|earlier| earlier.look_gaps).unwrap_or_default();
-        *coverage = Some(Self {
-            length_ns: length_ns + later.span.ns(),
-            end_unix_ns: later.end_unix_ns(),
-            is_searched: false,
-            measures_stalls: had_stalls && later.health.measures_stalls,
-            has_overflow: has_overflow(later)
-                || coverage.as_ref().is_some_and(|earlier| earlier.has_overflow),
-            looked_ns: looked_ns + later.health.looked_ns,
-            look_gaps: look_gaps.union(later.health.look_gaps),
-            no_progress: later.health.no_progress.clone(),
-            v1_controllers: later.health.v1_controllers,
-            is_withheld: later.health.is_withheld,
-            notes,
-        });
     }
 }
 

@@ -1,0 +1,62 @@
+//! What was measured in the intervals that a conclusion rests on, and what was not.
+
+use cgmeter_model::{Interval, LookGaps, V1Controllers, add_earlier_notes};
+
+use super::has_overflow;
+
+/// What a conclusion rests on, whichever workload it is about.
+#[derive(Clone, Debug)]
+pub struct Coverage {
+    /// The intervals that were judged, or searched for the worst stretch.
+    pub length_ns: u64,
+    pub end_unix_ns: u64,
+    pub is_searched: bool,
+    /// In all of them.
+    pub measures_stalls: bool,
+    /// Whether some workloads were summed as `overflow`, in any of them.
+    pub has_overflow: bool,
+    /// How much of that time a closer look covered.
+    pub looked_ns: u64,
+    /// What any of those looks could not see.
+    pub look_gaps: LookGaps,
+    /// Why progress was not being sampled at the end, if it was not.
+    pub no_progress: Option<String>,
+    pub v1_controllers: V1Controllers,
+    /// Whether the agent withheld the processes and the stacks.
+    pub is_withheld: bool,
+    /// What the agent said of any of the intervals.
+    pub notes: Vec<String>,
+}
+
+impl Coverage {
+    pub(super) fn extend(coverage: &mut Option<Self>, later: &Interval) {
+        let mut extended = Self::of(later);
+        if let Some(earlier) = coverage {
+            extended.length_ns += earlier.length_ns;
+            extended.measures_stalls &= earlier.measures_stalls;
+            extended.has_overflow |= earlier.has_overflow;
+            extended.looked_ns += earlier.looked_ns;
+            extended.look_gaps = extended.look_gaps.union(earlier.look_gaps);
+            extended.is_withheld |= earlier.is_withheld;
+            add_earlier_notes(&mut extended.notes, &earlier.notes);
+        }
+        *coverage = Some(extended);
+    }
+
+    fn of(interval: &Interval) -> Self {
+        let health = &interval.health;
+        Self {
+            length_ns: interval.span.ns(),
+            end_unix_ns: interval.end_unix_ns(),
+            is_searched: false,
+            measures_stalls: health.measures_stalls,
+            has_overflow: has_overflow(interval),
+            looked_ns: health.looked_ns,
+            look_gaps: health.look_gaps,
+            no_progress: health.no_progress.clone(),
+            v1_controllers: health.v1_controllers,
+            is_withheld: health.is_withheld,
+            notes: health.notes.clone(),
+        }
+    }
+}
