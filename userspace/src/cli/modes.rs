@@ -189,7 +189,9 @@ mod tests {
             parsed("stat --from ./night --format csv", &env).unwrap();
         let Command::Stat(args) = command else { unreachable!() };
         assert!(args.profile().unwrap().is_none() && args.measure.include.is_empty());
-        assert_eq!(args.measure.exclude.len(), 1);
-        assert!(warnings.len() == 1 && warnings[0].contains("CGMETER_INCLUDE"), "{warnings:?}");
+        assert!(args.measure.exclude.is_empty());
+        let is_warned_of = |name| warnings.iter().any(|warning| warning.contains(name));
+        assert!(is_warned_of("CGMETER_INCLUDE") && is_warned_of("CGMETER_EXCLUDE"), "{warnings:?}");
+        assert_eq!(warnings.len(), 2);
     }
 }

@@ -33,9 +33,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cgmeter_model::{
-    Field, Interval, Key, METER, Period, Process, Row, Workload,
-};
+use cgmeter_model::{Field, Interval, Key, METER, Period, Process, Row, Workload};
 
 pub use self::changes::{Change, Comparison, Figure, WorkloadChanges};
 pub use self::coverage::Coverage;
