@@ -138,7 +138,8 @@ pub fn a_flood_of_exits_hides_no_kill_and_no_wait() -> Result<()> {
     let args = format!("why {} -e cs --duration 60s --format json", victim.path);
     let why = Agent::start(&mut cgmeter(&args))?;
     why.process.freeze()?;
-    Process::load(&build, "exits 4500")?.finish()?;
+    // The map holds 4,096 names. A thread's last switch can follow the next renaming, so some share one.
+    Process::load(&build, "exits 12000")?.finish()?;
 
     // It has one long wait, behind a task that it cannot preempt.
     let waiter = Process::load(&victim, "spin-when-continued --cpu 0")?.ready()?;
