@@ -270,7 +270,12 @@ fn lab() -> Vec<Test> {
         Test::guest(
             "the_path_for_kernels_before_6_1_preallocates",
             Guest::new("amd64-6.1", 2),
-            &["without_bpf_mem_alloc", "starts_in_48_mib", "agrees_with_the_kernel"],
+            &[
+                "the_verifier_has_room",
+                "without_bpf_mem_alloc",
+                "starts_in_48_mib",
+                "agrees_with_the_kernel",
+            ],
         ),
         Test::guest(
             "a_poor_host_is_told_what_it_lacks",
