@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use cgmeter_tests::agent::{Agent, Rows, cgmeter};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::{self, Steal};
-use cgmeter_tests::load::Process;
+use cgmeter_tests::load::{Process, burn};
 use cgmeter_tests::receiver::{Mood, Protocol, Receiver};
 use cgmeter_tests::{close_or_above, close_or_off, wait_until};
 use rustix::process::Signal;
@@ -36,11 +36,6 @@ pub fn churn(parent: &Cgroup, count: usize, burn_us: u32) -> Result<()> {
     let maker = Cgroup::fresh()?;
     Process::load(&maker, &format!("churn {} {count} {burn_us}", parent.dir.display()))?
         .finish()?;
-    Ok(())
-}
-
-pub fn burn(cgroup: &Cgroup, ms: u32) -> Result<()> {
-    Process::load(cgroup, &format!("burn {ms}000"))?.finish()?;
     Ok(())
 }
 

@@ -7,11 +7,12 @@ use anyhow::{Context, Result, ensure};
 use cgmeter_tests::agent::{Agent, Rows, cgmeter, output, with_open_files};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::{self, Steal};
+use cgmeter_tests::load::burn;
 use cgmeter_tests::{binary, close, wait_until};
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::host::churn::{burn, check_cpu};
+use crate::host::churn::check_cpu;
 
 /// The commands of `bpf(2)` that open an object by its id.
 const BPF_PROG_GET_FD_BY_ID: libc::c_int = 13;

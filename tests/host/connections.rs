@@ -15,13 +15,14 @@ use anyhow::{Result, ensure};
 use cgmeter_tests::agent::{Agent, cgmeter, output};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::Steal;
+use cgmeter_tests::load::burn;
 use cgmeter_tests::receiver::{Mood, Protocol, Receiver};
 use cgmeter_tests::{wait_for, wait_until};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::server::WebPkiClientVerifier;
 
-use crate::host::churn::{burn, check_cpu};
+use crate::host::churn::check_cpu;
 
 const PROTOCOLS: [Protocol; 2] = [Protocol::Http, Protocol::Grpc];
 

@@ -8,12 +8,12 @@ use cgmeter_tests::agent::cgmeter;
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::Steal;
 use cgmeter_tests::host::free_address;
-use cgmeter_tests::load::Process;
+use cgmeter_tests::load::{Process, burn};
 use cgmeter_tests::receiver::{Mood, Protocol, Receiver};
 use cgmeter_tests::{wait_for, wait_until};
 use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
 
-use crate::host::churn::{burn, check_cpu, export};
+use crate::host::churn::{check_cpu, export};
 use crate::host::listen::{get, value};
 
 const CPU_TIME: &str = "cgmeter.cpu.time";

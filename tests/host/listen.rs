@@ -9,12 +9,12 @@ use cgmeter_tests::agent::{Agent, PublicCopy, cgmeter, output};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::free_address;
 use cgmeter_tests::host::{self, Steal};
-use cgmeter_tests::load::Process;
+use cgmeter_tests::load::{Process, burn};
 use cgmeter_tests::{wait_for, wait_until};
 use rustix::thread::CapabilitySet;
 use serde_json::Value;
 
-use crate::host::churn::{burn, check_cpu, churn};
+use crate::host::churn::{check_cpu, churn};
 use crate::host::node::Node;
 
 /// The CPUs that one spinning thread keeps busy. It gets less than one on a busy machine.

@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use cgmeter_tests::agent::{cgmeter, output};
 use cgmeter_tests::cgroup::Cgroup;
+use cgmeter_tests::load::burn;
 use cgmeter_tests::wait_for;
 use serde_json::Value;
 
-use crate::host::churn::burn;
 use crate::host::listen::{get, listen};
 
 /// The kernel refuses a newline in a cgroup's name, but a unit's name is unescaped.

@@ -6,10 +6,10 @@ use anyhow::{Context, Result, ensure};
 use cgmeter_tests::agent::{Agent, cgmeter};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::{self, Steal};
-use cgmeter_tests::load::Process;
+use cgmeter_tests::load::{Process, burn};
 use cgmeter_tests::receiver::{Mood, Protocol, Receiver, Resource};
 
-use crate::host::churn::{burn, check_cpu, export};
+use crate::host::churn::{check_cpu, export};
 use crate::host::listen::get;
 
 const WAITS: &str = "cgmeter.sched.wait.duration";

@@ -4,9 +4,10 @@ use anyhow::{Context, Result, ensure};
 use cgmeter_tests::agent::{Agent, cgmeter};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::Steal;
+use cgmeter_tests::load::burn;
 use cgmeter_tests::receiver::{Mood, Protocol, Receiver};
 
-use crate::host::churn::{burn, check_cpu, churn};
+use crate::host::churn::{check_cpu, churn};
 
 const CPU_TIME: &str = "cgmeter.cpu.time";
 

@@ -8,11 +8,12 @@ use anyhow::{Context, Result, ensure};
 use cgmeter_tests::agent::{Agent, PublicCopy};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::Steal;
+use cgmeter_tests::load::burn;
 use cgmeter_tests::{wait_for, wait_until};
 use rustix::process::Signal;
 use rustix::thread::CapabilitySet;
 
-use crate::host::churn::{burn, check_cpu, churn};
+use crate::host::churn::{check_cpu, churn};
 use crate::host::listen::{get, listen, value};
 
 pub fn a_cgroup_that_cannot_be_listed_keeps_its_known_children_and_is_named() -> Result<()> {

@@ -5,11 +5,11 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::Steal;
-use cgmeter_tests::load::Process;
+use cgmeter_tests::load::{Process, burn};
 use cgmeter_tests::receiver::Mood;
 use cgmeter_tests::wait_until;
 
-use crate::host::churn::{burn, check_cpu, export};
+use crate::host::churn::{check_cpu, export};
 
 pub fn a_fault_of_every_bpf_call_is_borne_for_a_while_and_then_ends_with_a_last_export()
 -> Result<()> {

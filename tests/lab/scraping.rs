@@ -10,11 +10,10 @@ use anyhow::{Context, Result, ensure};
 use cgmeter_tests::agent::{Agent, cgmeter};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::Steal;
-use cgmeter_tests::load::Process;
+use cgmeter_tests::load::{Process, burn};
 use cgmeter_tests::{close_or_above, close_or_below, wait_for, wait_until};
 use serde_json::{Value, json};
 
-use crate::host::churn::burn;
 use crate::host::listen::get;
 use crate::host::node::{Node, shell, stdout};
 use crate::lab;

@@ -165,3 +165,9 @@ pub fn set_policy(policy: i32, sched_priority: i32) -> std::io::Result<()> {
         _ => Err(std::io::Error::last_os_error()),
     }
 }
+
+/// Uses this much CPU time in `cgroup`, and returns once the process has exited.
+pub fn burn(cgroup: &Cgroup, ms: u32) -> Result<()> {
+    Process::load(cgroup, &format!("burn {ms}000"))?.finish()?;
+    Ok(())
+}

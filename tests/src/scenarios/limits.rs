@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::agent::{Agent, Finished, Rows, cgmeter, output};
 use crate::cgroup::Cgroup;
 use crate::host::{self, Steal};
-use crate::load::Process;
+use crate::load::{Process, burn};
 use crate::receiver::{Protocol, Receiver};
 use crate::{binary, close_or_above, wait_for, wait_until};
 
@@ -22,11 +22,6 @@ const CPU: &str = "cgmeter.cpu.time";
 /// Cgroups below `top`, each with a process that wakes for a moment every 50 ms.
 fn start_crowd(top: &Cgroup) -> Result<Process> {
     Process::load(top, &format!("crowd {} 8 50", top.dir.display()))?.ready()
-}
-
-fn burn(cgroup: &Cgroup, ms: u32) -> Result<()> {
-    Process::load(cgroup, &format!("burn {ms}000"))?.finish()?;
-    Ok(())
 }
 
 /// Ends an agent that has been frozen.
