@@ -370,7 +370,9 @@ fn faults(workloads: &mut Workloads) -> Result<Check> {
 fn swap(workloads: &mut Workloads) -> Result<Check> {
     shell("mkswap /dev/vdb >/dev/null && swapon /dev/vdb")?;
     let path = workloads.cgroup("swap")?;
-    workloads.limit(12)?;
+    // At `memory.max` the kernel kills the workload if all of its pages are still being written to
+    // swap, which depends on how fast the emulator's disk is. At `memory.high` it makes it wait.
+    workloads.cgroups[0].write("memory.high", "12M")?;
     let swapped_kib = || {
         let pages = |key| host::field("/proc/vmstat", key);
         anyhow::Ok([4.0 * pages("pswpin")?, 4.0 * pages("pswpout")?])
@@ -379,6 +381,12 @@ fn swap(workloads: &mut Workloads) -> Result<Check> {
     let before = Disk::now("vdb")?;
     let stats = workloads.finish(&path, "touch 20 2")?;
     let kib = swapped_kib()?;
+    let in_kib = kib[0] - kib_before[0];
+    let out_kib = kib[1] - kib_before[1];
+    // The workload exits without waiting for its last writes, and the disk counts each when it ends.
+    wait_until("the writes to swap to end", || {
+        Ok(before.gains("vdb")?[Disk::WRITTEN_SECTORS] * SECTOR_BYTES >= out_kib * 1024.0)
+    })?;
     let disk = before.gains("vdb")?;
     let dir = &workloads.cgroups[0].dir;
     let counts_swap = host::field(dir.join("memory.stat"), "pswpin").is_ok();
@@ -387,8 +395,8 @@ fn swap(workloads: &mut Workloads) -> Result<Check> {
     Ok(Box::new(move |profile| {
         let rows = profile.of(&path)?;
         if counts_swap {
-            rows.agrees("MemSwapIn(KB)", kib[0] - kib_before[0])?;
-            rows.agrees("MemSwapOut(KB)", kib[1] - kib_before[1])?;
+            rows.agrees("MemSwapIn(KB)", in_kib)?;
+            rows.agrees("MemSwapOut(KB)", out_kib)?;
         } else {
             ensure!(rows.sum("MemSwapIn(KB)").is_none(), "this kernel cannot tell");
         }
