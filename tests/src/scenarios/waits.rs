@@ -94,6 +94,8 @@ pub fn migrated_sleepers() -> Result<()> {
     let spin = |cpu| Process::load(&spinners, &format!("spin --threads 3 --cpu {cpu}"));
     let _spinners = [spin(0)?, spin(cpus - 1)?];
     let load = Process::load(&sleeper, "spin --burn-us 2000 --sleep-us 150000 --cpu 0")?;
+    // Part of this was before it entered its cgroup.
+    let starting_wait_s = load.wait_s()?;
     let pid = Pid::from_raw(load.pid().cast_signed());
     let stat = format!("/proc/{}/stat", load.pid());
     let migrate = move || {
@@ -113,10 +115,14 @@ pub fn migrated_sleepers() -> Result<()> {
     let traced_s: f64 = tracer.waits_s(&[load.pid()])?.iter().sum();
     let stat = agent.stop()?;
 
-    println!("schedstat is {:+.1}% from the tracer", 100.0 * (load.wait_s()? / traced_s - 1.0));
+    let schedstat_s = load.wait_s()? - starting_wait_s;
+    println!("schedstat is {:+.1}% from the tracer", 100.0 * (schedstat_s / traced_s - 1.0));
     for line in stat.stderr.lines().filter(|line| line.contains("run_delay")) {
         println!("{line}");
     }
+    // The kernel ends a wait by the run queue's clock, which it reads before the switch is traced.
+    // The difference shows where every wait is brief, as on Linux 5.15 and 6.1.
+    let expected_s = traced_s.min(schedstat_s);
     // The first such sleep, of up to 0.225 s, is missed if it ends before the agent has attached its hook.
-    close_or_above("wait_s", stat.rows()?.of(&sleeper.path).wait_s(), traced_s, 10.0, 0.225)
+    close_or_above("wait_s", stat.rows()?.of(&sleeper.path).wait_s(), expected_s, 10.0, 0.225)
 }
