@@ -1,7 +1,7 @@
 //! Builds the BPF objects that are committed in `ebpf/objects`, reproducibly.
 
 use std::fmt::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use sha2::{Digest, Sha256};
@@ -60,8 +60,22 @@ fn compile(sh: &Shell, order: &str, arch: &str) -> Result<Vec<u8>> {
     cargo(sh, "build", order, arch)?.run()?;
     let linked = target_dir()?.join(format!("{order}-unknown-none/release/cgmeter-ebpf"));
     let stripped = linked.with_extension("o");
-    cmd!(sh, "{LLVM_BIN}/llvm-objcopy --strip-debug {linked} {stripped}").quiet().run()?;
+    let renames = demangling_flags(sh, &linked)?;
+    cmd!(sh, "{LLVM_BIN}/llvm-objcopy --strip-debug {renames...} {linked} {stripped}")
+        .quiet()
+        .run()?;
     Ok(sh.read_binary_file(stripped)?)
+}
+
+/// The flags with which `llvm-objcopy` demangles an object's symbols. A mangled name has a hash
+/// that depends on where this machine keeps the standard library's source.
+fn demangling_flags(sh: &Shell, object: &Path) -> Result<Vec<String>> {
+    let list = || cmd!(sh, "{LLVM_BIN}/llvm-nm --no-sort --format=just-symbols {object}");
+    let mangled = list().read()?;
+    let demangled = list().arg("--demangle").read()?;
+    let names = mangled.lines().zip(demangled.lines());
+    let changed = names.filter(|(old, new)| old != new);
+    Ok(changed.map(|(old, new)| format!("--redefine-sym={old}={new}")).collect())
 }
 
 fn cargo<'a>(sh: &'a Shell, subcommand: &str, order: &str, arch: &str) -> Result<Cmd<'a>> {
