@@ -58,6 +58,8 @@ pub fn recording_on_a_small_disk() -> Result<()> {
     let start = || Recorder::with_flags("/tiny/recording", "--interval 20ms");
     let recorder = start()?;
     let first_part = Path::new("/tiny/recording/part-000001.cgmeter");
+    // An interval is printed before it is recorded, so the first part may not have been begun yet.
+    recorder.wait_for_new_parts()?;
     wait_until("the oldest part to go", || Ok(!first_part.exists()))?;
     let disk = rustix::fs::statvfs("/tiny")?;
     ensure!(disk.f_bavail >= disk.f_blocks / 5, "only {} blocks are free", disk.f_bavail);
