@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use std::collections::HashSet;
 
 use crate::Run;
+use crate::lengths::longest_samples_ns;
 
 /// Samples are compared only within a stretch of this length, in which little else changes.
 const STRETCH_NS: u64 = 40_000_000;
@@ -12,9 +13,6 @@ const STRETCH_NS: u64 = 40_000_000;
 /// Only this many workloads get columns: those that ran longest. The rest ran too little to be told
 /// from noise.
 const MOST_NEIGHBOURS: usize = 128;
-
-/// A longer sample says little of who ran beside which part of it.
-const LONGEST_SAMPLE_NS: u32 = 20_000_000;
 
 /// A sample's weight is its length in milliseconds, or in millions of cycles.
 const UNITS_PER_WEIGHT: f64 = 1e6;
@@ -41,6 +39,8 @@ pub struct Exposures<'a> {
     endings: Vec<u32>,
     /// For each CPU, the other CPUs of its core.
     siblings: Vec<Vec<usize>>,
+    /// For each workload, the longest run that counts as a sample of its progress.
+    longest_samples_ns: Vec<u32>,
     columns: &'a Columns,
 }
 
@@ -164,7 +164,13 @@ impl<'a> Exposures<'a> {
         let siblings = |cpu: usize| {
             (0..cores.len()).filter(|&other| other != cpu && cores[other] == cores[cpu]).collect()
         };
-        Self { runs, endings, siblings: (0..cores.len()).map(siblings).collect(), columns }
+        Self {
+            runs,
+            endings,
+            siblings: (0..cores.len()).map(siblings).collect(),
+            longest_samples_ns: longest_samples_ns(runs, columns.position.len()),
+            columns,
+        }
     }
 
     /// Calls `visit` with each block of the victims' samples. It goes through the starts and the ends of
@@ -315,7 +321,8 @@ impl<'a> Exposures<'a> {
     /// `None` if the run is no sample of progress.
     fn weight(&self, run: &Run) -> Option<f64> {
         let length = if self.columns.is_per_cycle { run.cycles? } else { run.ns };
-        let is_sample = run.progress.is_some() && length != 0 && run.ns <= LONGEST_SAMPLE_NS;
+        let longest_ns = self.longest_samples_ns[usize::from(run.workload)];
+        let is_sample = run.progress.is_some() && length != 0 && run.ns <= longest_ns;
         is_sample.then(|| f64::from(length) / UNITS_PER_WEIGHT)
     }
 }

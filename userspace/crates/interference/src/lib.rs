@@ -12,6 +12,7 @@
 
 mod exposure;
 mod fit;
+mod lengths;
 mod screening;
 #[cfg(test)]
 mod simulation;

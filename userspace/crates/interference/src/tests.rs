@@ -135,6 +135,31 @@ fn a_decoy_that_runs_with_the_antagonist_gets_no_blame() {
     }
 }
 
+/// Ten times in two seconds a hypervisor takes the victim's CPU for 15 ms, and the timer waits too.
+#[test]
+fn steal_does_not_hide_a_slowdown() {
+    for seed in 0..100 {
+        let mut rng = Rng::with_seed(seed);
+        let neighbour_runs = Vec::from_iter((0..2000).map(|_| rng.u8(..5) == 0));
+        let mut runs = Vec::new();
+        for ms in (0..2000).filter(|ms| neighbour_runs[*ms]) {
+            runs.push(occupancy(1, 1, 1000 * ms, 1000));
+        }
+        for ms in (0..2000).filter(|ms| !(101..116).contains(&(ms % 200))) {
+            let stolen_us = if ms % 200 == 100 { 15_000 } else { 0 };
+            let progress = if neighbour_runs[ms] { 900 } else { 1000 };
+            runs.push(Run {
+                progress: Some(progress - 10 + rng.u32(..=20)),
+                is_first: false,
+                ..occupancy(VICTIM, 0, 1000 * ms, 1000 + stolen_us)
+            });
+        }
+        let effects = of_victim(&mut runs, &[0, 1]).effects;
+        let [Effect { neighbour: 1, slowdown, .. }] = effects[..] else { panic!("{effects:?}") };
+        assert!((slowdown - 0.1).abs() < 0.01, "{effects:?}");
+    }
+}
+
 #[test]
 fn twins_cannot_be_told_apart_so_neither_is_named() {
     let twins = by_the_millisecond(2000, &[0, 1, 2], |rng| [rng.bool(); 2], slowed_by_the_first);
