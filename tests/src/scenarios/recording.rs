@@ -8,6 +8,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
 
 use super::incidents::shell;
 use crate::agent::{Agent, Rows, cgmeter, output};
@@ -71,7 +72,12 @@ pub fn recording_on_a_small_disk() -> Result<()> {
     ensure!(log.matches("less than a fifth").count() == 1, "{log}");
     let recorder = start()?;
     recorder.wait_for_new_parts()?;
+    // If the agent ran meanwhile, the loop could also take each inode that it gave up. It is meant
+    // to stop giving then.
+    recorder.agent.process.freeze()?;
     shell("rm /tiny/hog; for n in $(seq 40); do touch /tiny/empty-$n 2>/dev/null; done; true")?;
+    ensure!(rustix::fs::statvfs("/tiny")?.f_favail == 0, "some inodes are free");
+    recorder.agent.process.signal(Signal::CONT)?;
     recorder.wait_for_new_parts()?;
     recorder.agent.stop()?;
     output(&mut cgmeter("stat --from /tiny/recording"))?.succeeded()?;
