@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod attribution;
 mod changes;
 mod coverage;
 mod episodes;
@@ -24,6 +25,7 @@ mod tests_of_churn;
 mod tests_of_names;
 #[cfg(test)]
 mod tests_of_the_past;
+pub mod thresholds;
 mod timeline;
 mod verdict;
 mod window;
@@ -35,6 +37,7 @@ use std::time::Duration;
 
 use cgmeter_model::{Field, Interval, Key, METER, Period, Process, Row, Workload};
 
+pub use self::attribution::attribute;
 pub use self::changes::{Change, Comparison, Figure, WorkloadChanges};
 pub use self::coverage::Coverage;
 pub use self::episodes::{Episode, EpisodeFinder, Onset};

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CgroupPath, Interference, ProcessSums, Resource, Slowdown, Workload};
+use super::{
+    CgroupPath, Interference, Loss, ProcessSums, Resource, Setup, Slowdown, TaskSummary, Workload,
+};
 
 /// The most processes that a row names.
 pub const MOST_PROCESSES: usize = 5;
@@ -22,6 +24,10 @@ pub struct Details {
     pub processes: Vec<Process>,
     /// The relation that cost the most time comes first.
     pub relations: Vec<Relation>,
+    pub losses: Vec<Loss>,
+    pub setup: Option<Arc<Setup>>,
+    /// Most workloads have none.
+    pub tasks: Option<Box<TaskSummary>>,
     /// Only a workload that was held back has any.
     pub findings: Option<Box<Findings>>,
     /// Only a workload whose progress has been sampled has any.
@@ -61,6 +67,12 @@ pub enum RelationKind {
     Wakeup,
     /// The workload waited for a file lock that the other held. This too needs a closer look.
     Lock,
+    /// The workload sends the other work: on a connection that the other accepted, or down a pipe
+    /// that the other reads. It has no time or count.
+    Call,
+    /// The other workload holds most of the tasks under a limit that the two share. The count is that
+    /// of the refusals.
+    Pids,
 }
 
 /// What was found out about a workload that was held back.
@@ -71,6 +83,13 @@ pub struct Findings {
     pub cpu_limit: Option<Limit>,
     pub memory_limit: Option<Limit>,
     pub disk_limit: Option<Limit>,
+    pub pids_limit: Option<Limit>,
+    /// The memory that is known to be wanted under `memory_limit`. It may be more.
+    pub wanted_memory_bytes: Option<u64>,
+    /// The type of the file system that it waited for, if that is on no local disk, such as `nfs`.
+    pub file_system: Option<String>,
+    /// What the sleep in `stack` was for, if it was for a lock that `lslocks` lists.
+    pub is_file_lock: bool,
     pub threads: Option<Threads>,
     pub disk: Option<DiskLoad>,
     /// The share of its disk traffic that only read back pages which had been evicted.
@@ -116,6 +135,7 @@ pub enum LimitUnit {
     WritesPerSecond,
     ReadBytesPerSecond,
     WriteBytesPerSecond,
+    Tasks,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -137,6 +157,12 @@ pub struct DiskLoad {
     pub unowned_in_flight: f64,
     /// The mean time of its own requests, if it had any.
     pub request_ns: Option<u64>,
+    /// Such as `8:16`.
+    #[serde(default)]
+    pub device: Option<String>,
+    /// The rate of the requests of the other workload that had most in flight.
+    #[serde(default)]
+    pub rival_requests_per_second: Option<f64>,
 }
 
 impl Process {
@@ -166,6 +192,18 @@ impl Details {
             Some(earlier) => earlier.add(later),
             None => self.interference = Some(Box::new(later.clone())),
         }
+    }
+
+    pub fn tasks_mut(&mut self) -> &mut TaskSummary {
+        self.tasks.get_or_insert_default()
+    }
+
+    /// The time and the count of its losses on all resources of a kind.
+    pub fn lost_on(&self, kind: &str) -> (u64, u64) {
+        let of_kind = self.losses.iter().filter(|loss| loss.on.kind == kind);
+        of_kind.fold((0, 0), |(ns, count), loss| {
+            (ns.saturating_add(loss.ns), count.saturating_add(loss.count))
+        })
     }
 
     pub fn findings_mut(&mut self) -> &mut Findings {
@@ -205,6 +243,15 @@ impl Details {
         for relation in &later.relations {
             self.relate(relation.clone());
         }
+        for loss in &later.losses {
+            loss.add_to(&mut self.losses);
+        }
+        if later.setup.is_some() {
+            self.setup.clone_from(&later.setup);
+        }
+        if let Some(tasks) = &later.tasks {
+            self.tasks_mut().add(tasks);
+        }
         if let Some(findings) = &later.findings {
             self.findings_mut().add(findings);
         }
@@ -224,6 +271,14 @@ impl Details {
         for relation in &mut details.relations {
             relation.ns = change(relation.ns);
             relation.count = change(relation.count);
+        }
+        for loss in &mut details.losses {
+            loss.ns = change(loss.ns);
+            loss.count = change(loss.count);
+            loss.observed_ns = loss.observed_ns.map(&change);
+        }
+        if let Some(tasks) = &mut details.tasks {
+            tasks.map_sums(&change);
         }
         if let Some(findings) = &mut details.findings {
             findings.blocked_ns = change(findings.blocked_ns);
@@ -260,6 +315,10 @@ impl Findings {
             cpu_limit: later.cpu_limit.or(earlier.cpu_limit),
             memory_limit: later.memory_limit.or(earlier.memory_limit),
             disk_limit: later.disk_limit.or(earlier.disk_limit),
+            pids_limit: later.pids_limit.or(earlier.pids_limit),
+            wanted_memory_bytes: later.wanted_memory_bytes.max(earlier.wanted_memory_bytes),
+            file_system: later.file_system.or(earlier.file_system),
+            is_file_lock: later.is_file_lock || earlier.is_file_lock,
             threads: later.threads.or(earlier.threads),
             disk: later.disk.or(earlier.disk),
             refault_share: later.refault_share.or(earlier.refault_share),

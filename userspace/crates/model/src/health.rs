@@ -12,6 +12,8 @@ pub struct Health {
     pub cpus: usize,
     /// What `/proc/stat` summed during the interval.
     pub host: Option<HostTotals>,
+    /// For each online CPU, its number and how long it was idle. It is empty if that was not measured.
+    pub idle_ns_by_cpu: Vec<(u32, u64)>,
     pub workloads: usize,
     pub cgroups: usize,
     /// For each event, whether it counted during the interval.

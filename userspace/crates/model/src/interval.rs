@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::fields::Origin;
-use super::{Field, Health, Period, Row, Schema, Scope, WallClock};
+use super::{Field, Health, Period, ResourceUse, Row, Schema, Scope, WallClock};
 
 /// One interval on one host. It is serialised with its rows turned into columns, which compress
 /// better, and without its schema, which is stored once.
@@ -22,6 +22,13 @@ pub struct Interval<Rows = Vec<Row>> {
     /// Usage from earlier intervals, which was deferred until its workload had a name or had
     /// reached `--min-lifetime`. A workload may have a row here and one in `rows`.
     pub late_rows: Rows,
+    /// Who used the resources on which a row has a loss.
+    #[serde(skip)]
+    pub resources: Vec<ResourceUse>,
+    /// Whether the rows' losses have been shared out among those users. The collector leaves that
+    /// to the readers, and only a recording of version 1 has it stored.
+    #[serde(default)]
+    pub is_attributed: bool,
     pub health: Health,
 }
 

@@ -301,6 +301,11 @@ fn add_health(health: &mut Health, earlier: &Health) {
     health.looked_ns += earlier.looked_ns;
     health.is_withheld |= earlier.is_withheld;
     crate::add_earlier_notes(&mut health.notes, &earlier.notes);
+    for (cpu, idle_ns) in &mut health.idle_ns_by_cpu {
+        if let Ok(at) = earlier.idle_ns_by_cpu.binary_search_by_key(cpu, |(cpu, _)| *cpu) {
+            *idle_ns += earlier.idle_ns_by_cpu[at].1;
+        }
+    }
     health.look_gaps = health.look_gaps.union(earlier.look_gaps);
     health.measures_stalls &= earlier.measures_stalls;
     for (has_counted, counted_earlier) in health.counting.iter_mut().zip(&earlier.counting) {

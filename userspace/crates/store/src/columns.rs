@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use cgmeter_model::{
-    Culprit, EventCount, Field, Findings, Interference, Process, Relation, Row, Span, Usage,
-    Workload,
+    Culprit, EventCount, Field, Findings, Interference, Loss, Party, Process, Relation,
+    ResourceUse, Row, Setup, Span, TaskSummary, Usage, Workload,
 };
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
@@ -36,6 +36,8 @@ pub struct Columns {
     culprits: Lists,
     culprit_waits_ns: Lists,
     details: DetailColumns,
+    /// The interval's, which go with its `rows`.
+    pub resources: Vec<ResourceUse<u64>>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -54,6 +56,9 @@ struct DetailColumns {
     relations: Vec<(usize, Relation<u64>)>,
     findings: Vec<(usize, Box<Findings>)>,
     interference: Vec<(usize, Interference<u64>)>,
+    losses: Vec<(usize, Loss)>,
+    setups: Vec<(usize, Arc<Setup>)>,
+    tasks: Vec<(usize, Box<TaskSummary>)>,
 }
 
 impl Columns {
@@ -69,6 +74,7 @@ impl Columns {
             end_mono_ns: _,
             ended: _,
             folded: _,
+            resources: _,
             gauges_mono_ns: _,
             charged_ns: _,
             fields,
@@ -84,6 +90,9 @@ impl Columns {
             relations: _,
             findings: _,
             interference: _,
+            losses: _,
+            setups: _,
+            tasks: _,
             longest_waits_ns,
             pids,
             process_names,
@@ -106,6 +115,11 @@ impl Columns {
         for (_, interference) in &self.details.interference {
             numbers.extend(interference.slowdowns.iter().map(|slowdown| slowdown.workload));
             numbers.extend(interference.undecided.iter().map(|(_, number)| number));
+        }
+        for user in self.resources.iter().flat_map(|resource| &resource.users) {
+            if let Party::Workload(number) = user.party {
+                numbers.push(number);
+            }
         }
         numbers
     }
@@ -133,6 +147,7 @@ impl Columns {
             culprits: Lists::of(rows, |row, at| Some(number_of(&row.culprits.get(at)?.workload))),
             culprit_waits_ns: Lists::of(rows, |row, at| Some(row.culprits.get(at)?.wait_ns)),
             details: DetailColumns::of(rows, number_of),
+            resources: Vec::new(),
         }
     }
 
@@ -199,7 +214,13 @@ impl DetailColumns {
         let mut relations = Vec::new();
         let mut interference = Vec::new();
         let mut findings = Vec::new();
+        let mut losses = Vec::new();
+        let mut setups = Vec::new();
+        let mut tasks = Vec::new();
         for (at, Row { details, .. }) in rows.iter().enumerate() {
+            losses.extend(details.losses.iter().map(|loss| (at, loss.clone())));
+            setups.extend(details.setup.clone().map(|setup| (at, setup)));
+            tasks.extend(details.tasks.clone().map(|summary| (at, summary)));
             for relation in &details.relations {
                 relations.push((at, relation.with(number_of(&relation.workload))));
             }
@@ -223,6 +244,9 @@ impl DetailColumns {
             relations,
             findings,
             interference,
+            losses,
+            setups,
+            tasks,
         }
     }
 
@@ -241,6 +265,15 @@ impl DetailColumns {
         for (at, numbered) in &self.interference {
             let interference = numbered.with(|number| workloads.get(number).cloned())?;
             rows.get_mut(*at)?.details.interference = Some(Box::new(interference));
+        }
+        for (at, loss) in &self.losses {
+            rows.get_mut(*at)?.details.losses.push(loss.clone());
+        }
+        for (at, setup) in &self.setups {
+            rows.get_mut(*at)?.details.setup = Some(setup.clone());
+        }
+        for (at, summary) in &self.tasks {
+            rows.get_mut(*at)?.details.tasks = Some(summary.clone());
         }
         for (at, findings) in &self.findings {
             rows.get_mut(*at)?.details.findings = Some(findings.clone());

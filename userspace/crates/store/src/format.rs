@@ -163,8 +163,14 @@ fn in_columns(
     interval: &Interval,
     mut number_of: impl FnMut(&Arc<Workload>) -> u64,
 ) -> Interval<Columns> {
+    let mut rows = Columns::of(&interval.rows, &mut number_of);
+    for resource in &interval.resources {
+        rows.resources.extend(resource.with(|workload| Some(number_of(workload))));
+    }
     Interval {
-        rows: Columns::of(&interval.rows, &mut number_of),
+        rows,
+        resources: Vec::new(),
+        is_attributed: interval.is_attributed,
         late_rows: Columns::of(&interval.late_rows, &mut number_of),
         number: interval.number,
         span: interval.span,
@@ -181,7 +187,14 @@ pub fn in_rows(
     workloads: &HashMap<u64, Arc<Workload>>,
 ) -> Result<Interval> {
     let rows = |columns: Columns| columns.rows(workloads).context("a row is incomplete");
+    let resources = stored
+        .rows
+        .resources
+        .iter()
+        .map(|resource| resource.with(|number| workloads.get(number).cloned()));
     Ok(Interval {
+        resources: resources.collect::<Option<_>>().context("a resource's user is unknown")?,
+        is_attributed: stored.is_attributed,
         rows: rows(stored.rows)?,
         late_rows: rows(stored.late_rows)?,
         number: stored.number,

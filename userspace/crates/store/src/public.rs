@@ -39,8 +39,17 @@ pub fn records(gzip: Bytes) -> Result<Bytes> {
         match &mut record {
             Record::Version(_) | Record::Schema(_) | Record::Workloads(_) => {}
             Record::Interval(interval) => {
-                let Interval { rows, late_rows, health, number: _, span: _, clock: _, schema: _ } =
-                    &mut **interval;
+                let Interval {
+                    rows,
+                    late_rows,
+                    health,
+                    number: _,
+                    span: _,
+                    clock: _,
+                    schema: _,
+                    resources: _,
+                    is_attributed: _,
+                } = &mut **interval;
                 rows.make_public().and(late_rows.make_public()).context("a row is incomplete")?;
                 health.make_public();
             }

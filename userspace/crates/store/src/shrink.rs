@@ -16,6 +16,7 @@ pub fn shrunk(interval: &Interval, kept: usize) -> Interval {
         late_rows: with_overflow(&interval.late_rows, kept),
         schema: interval.schema.clone(),
         health,
+        resources: Vec::new(),
         ..*interval
     }
 }

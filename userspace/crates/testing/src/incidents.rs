@@ -58,6 +58,8 @@ pub fn interval() -> Interval {
         others_in_flight: 31.0,
         unowned_in_flight: 0.2,
         request_ns: Some(80 * MS),
+        device: Some("254:0".into()),
+        rival_requests_per_second: Some(400.0),
     });
     let client = related(row("/client", &[(CpuNs, 5)]), RelationKind::Wakeup, "/db", 980);
 

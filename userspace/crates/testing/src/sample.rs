@@ -80,6 +80,8 @@ pub fn interval() -> Interval {
     starved.culprits.push(Culprit { workload: busy.workload.clone(), wait_ns: SECOND });
     let idle = row(Workload::new(Key::Idle).into(), &[(CpuNs, 1_490_000_000)]);
     Interval {
+        resources: Vec::new(),
+        is_attributed: true,
         number: 1,
         span: SPAN,
         clock: WallClock::new(SPAN.start_mono_ns, 1_798_192_800_000_000_000),

@@ -206,7 +206,7 @@ fn action(kind: RelationKind) -> Option<&'static str> {
         RelationKind::Stall(Resource::Memory) => "took memory from",
         RelationKind::Stall(_) | RelationKind::Lock => "held a lock against",
         RelationKind::Quota => "used up the CPU limit of",
-        RelationKind::Wakeup => return None,
+        RelationKind::Wakeup | RelationKind::Call | RelationKind::Pids => return None,
     })
 }
 

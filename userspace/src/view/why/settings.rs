@@ -46,6 +46,9 @@ impl Settings {
                 Self { kubernetes: None, runtime: None, systemd: "MemoryHigh=" }
             }
             LimitUnit::Bytes => MEMORY_LIMIT,
+            LimitUnit::Tasks => {
+                Self { kubernetes: None, runtime: Some("--pids-limit"), systemd: "TasksMax=" }
+            }
             LimitUnit::ReadsPerSecond => io("--device-read-iops", "IOReadIOPSMax="),
             LimitUnit::WritesPerSecond => io("--device-write-iops", "IOWriteIOPSMax="),
             LimitUnit::ReadBytesPerSecond => io("--device-read-bps", "IOReadBandwidthMax="),

@@ -248,6 +248,7 @@ pub fn amount(Limit { amount, unit, .. }: &Limit) -> String {
     let whole = *amount as u64;
     match unit {
         LimitUnit::Cpus => cpus(*amount),
+        LimitUnit::Tasks => format!("{whole} tasks"),
         // People write limits on memory in MiB and GiB.
         LimitUnit::Bytes => bytesize::ByteSize(whole).display().iec().to_string(),
         LimitUnit::ReadsPerSecond => format!("{} reads a second", count(whole)),

@@ -422,7 +422,17 @@ impl Collector {
         let health = self.health(span, &busy, &frozen);
         self.needs_trim = true;
         let (number, clock) = self.timeline.end_interval(end_mono_ns);
-        Interval { number, span, clock, schema: self.schema.clone(), rows, late_rows, health }
+        Interval {
+            number,
+            span,
+            clock,
+            schema: self.schema.clone(),
+            rows,
+            late_rows,
+            resources: Vec::new(),
+            is_attributed: false,
+            health,
+        }
     }
 
     /// Brings in all that belongs to the interval and is not part of the probe's reading.
@@ -471,6 +481,7 @@ impl Collector {
             looked_ns: look_time.interval_ns.min(span.ns()),
             look_gaps: look_time.gaps,
             cpus: probe.cpu_count(),
+            idle_ns_by_cpu: Vec::new(),
             host: observers.host.delta(host::totals()),
             sources: workloads.source_statuses(),
         };

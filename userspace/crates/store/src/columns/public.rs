@@ -20,6 +20,7 @@ impl Columns {
             end_mono_ns: _,
             ended: _,
             folded: _,
+            resources: _,
             gauges_mono_ns: _,
             charged_ns: _,
             event_counts: _,
@@ -48,6 +49,9 @@ impl DetailColumns {
             longest_waits_ns: _,
             relations: _,
             interference: _,
+            losses: _,
+            setups: _,
+            tasks: _,
         } = self;
         comms.clear();
         for column in [pids, process_names, process_cpu_ns, process_waits_ns, process_real_time_ns]

@@ -244,8 +244,15 @@ fn blame_disk(
     let (is_used, unowned_in_flight) = (is_waited_for(&own, users), in_flight(&unowned(users)));
     if is_used || (limit.is_none() && (is_crowded || unowned_in_flight >= JOURNAL_QUEUE)) {
         let (name, request_ns) = (device.clone(), own.ns.checked_div(own.count));
-        findings.disk =
-            Some(DiskLoad { name, own_in_flight, others_in_flight, unowned_in_flight, request_ns });
+        findings.disk = Some(DiskLoad {
+            name,
+            own_in_flight,
+            others_in_flight,
+            unowned_in_flight,
+            request_ns,
+            device: None,
+            rival_requests_per_second: None,
+        });
     }
     let party = |other| {
         observed
