@@ -122,7 +122,7 @@ fn why_has_every_field() {
             }
             let mut diagnoser = Diagnoser::new(Some(&row.workload.id()));
             diagnoser.add_interval(interval.clone());
-            offered.extend(keys(&why::json_of(&diagnoser)));
+            offered.extend(keys(&why::json_of(diagnoser)));
         }
     }
     check("why", offered);

@@ -2,9 +2,14 @@
 
 use std::time::Duration;
 
+use cgmeter_store::Location;
 use clap::{Arg, Args};
 
 use super::{FromArgs, MeasureArgs, PeriodArgs, ReportFormat, TimeArg, times, values};
+
+/// The length of the windows that `report` and `diff` judge. It is the default of `why --duration`, so
+/// that all three give one answer.
+pub const WINDOW: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
 pub struct TopArgs {
@@ -42,6 +47,14 @@ pub struct WhyArgs {
     #[arg(long, value_enum, default_value = "table", ignore_case = true)]
     pub format: ReportFormat,
 
+    /// Print the evidence and the notes even if all is healthy
+    #[arg(long)]
+    pub details: bool,
+
+    /// When measuring, learn what is usual from this recording or agent [default: /var/lib/cgmeter]
+    #[arg(long, value_name = "SOURCE", value_parser = values::location)]
+    pub usual_from: Option<Location>,
+
     #[command(flatten)]
     pub source: SourceArgs,
 }
@@ -60,13 +73,15 @@ pub struct SourceArgs {
 
 /// Hides most options from `why --help`. During an incident they would bury the few that matter.
 fn hide_if_rare(arg: Arg) -> Arg {
-    const USUAL: [&str; 10] = [
+    const USUAL: [&str; 12] = [
         "workload",
         "duration",
         "since",
         "until",
         "at",
         "format",
+        "details",
+        "usual_from",
         "from",
         "token_file",
         "culprits",

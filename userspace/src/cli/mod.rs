@@ -28,7 +28,7 @@ use globset::{Glob, GlobSet};
 use log::LevelFilter;
 
 pub use self::events::{EventArgs, EventsCommand, ListArgs, ResolveArgs};
-pub use self::inspect::{TopArgs, WhyArgs};
+pub use self::inspect::{TopArgs, WINDOW, WhyArgs};
 pub use self::layers::parse;
 pub use self::otlp::{Exporter, OtlpArgs};
 pub use self::past::{DiffArgs, ExtractArgs, FromArgs, PeriodArgs};

@@ -18,8 +18,17 @@ const CHOOSING_THE_PAST: [&str; 4] = ["from", "since", "until", "at"];
 const ALSO_MEASURING: [&str; 3] = ["stat", "top", "why"];
 
 /// What those commands apply to stored intervals, besides the flags that choose them.
-const APPLIED_TO_THE_PAST: [&str; 8] =
-    ["duration", "interval", "format", "output", "include", "exclude", "culprits", "log-level"];
+const APPLIED_TO_THE_PAST: [&str; 9] = [
+    "duration",
+    "interval",
+    "format",
+    "output",
+    "include",
+    "exclude",
+    "culprits",
+    "details",
+    "log-level",
+];
 
 pub struct Mode<'a> {
     command: &'a str,
@@ -124,7 +133,7 @@ mod tests {
         let applied = [
             ("stat", "at culprits duration exclude format include interval output since until"),
             ("top", "at exclude include since"),
-            ("why", "at culprits duration exclude format include since until"),
+            ("why", "at culprits details duration exclude format include since until"),
             ("diff", "against at duration format"),
             ("report", "at duration output since until"),
             ("save", "at duration output since until"),

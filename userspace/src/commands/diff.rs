@@ -4,14 +4,16 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use cgmeter_diagnose::{Comparison, Side};
+use cgmeter_diagnose::{Answer, Comparison, Search, Side};
 use cgmeter_model::{Period, Pinned};
 use cgmeter_store::Continuity;
 
 use super::past::{self, DEFAULT_LENGTH, Past};
-use crate::cli::{DiffArgs, ReportFormat};
+use super::usual;
+use crate::cli::{DiffArgs, ReportFormat, WINDOW};
 use crate::view::diff::DiffReport;
 use crate::view::times;
+use crate::view::why::Reports;
 
 pub async fn diff(args: &DiffArgs) -> Result<ExitCode> {
     let location = past::location(&args.source, "`diff`")?;
@@ -41,14 +43,26 @@ pub async fn diff(args: &DiffArgs) -> Result<ExitCode> {
     let sources =
         [(earlier.location.to_string(), read_before), (later.location.to_string(), read_after)];
     let comparison = Comparison::of([&before, &after]);
-    let comparison = comparison.map_err(|err| later.allow_for_withheld(err.into()))?;
-    let report = DiffReport::new(comparison, sources);
+    let mut comparison = comparison.map_err(|err| later.allow_for_withheld(err.into()))?;
+    drop((before, after));
+    let mut verdicts = judge(&later, period_after).await?;
+    comparison.keep_to(&mut verdicts, args.workload.is_some());
+    let report = DiffReport::new(comparison, Reports::new(verdicts, Vec::new(), 0), sources);
     let text = match args.format {
         ReportFormat::Table => report.to_string(),
         ReportFormat::Json => format!("{}\n", report.to_json()),
     };
     super::print_all(&text, args.format)?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// What `why --since` says of the period.
+async fn judge(past: &Past, period: Period) -> Result<Answer> {
+    let usual = usual::before(&past.archive, period.start_unix_ns).await?;
+    let mut search = Search::new(None, WINDOW, usual);
+    past.read(period, |interval| search.add_interval(interval)).await?;
+    search.end_window();
+    Ok(search.conclude()?)
 }
 
 /// The last `length` of the archive, or all of it if no length is given.

@@ -22,6 +22,7 @@ mod terminal;
 #[cfg(test)]
 mod tests_of_the_past;
 pub mod top;
+mod usual;
 pub mod verify;
 pub mod why;
 

@@ -45,12 +45,18 @@ pub fn location(args: &FromArgs, needed_by: &str) -> Result<Location> {
     if let Some(location) = &args.from {
         return with_token(location, args);
     }
-    if Path::new(DEFAULT_FOLDER).symlink_metadata().is_ok() {
-        return Ok(Location::Path(DEFAULT_FOLDER.into()));
+    if let Some(location) = local_recording() {
+        return Ok(location);
     }
     bail!(BadSettings(anyhow!(
         "{needed_by} needs --from: an agent's address, a recording's folder or a saved file"
     )))
+}
+
+/// The default folder, if it exists.
+pub fn local_recording() -> Option<Location> {
+    let folder = Path::new(DEFAULT_FOLDER);
+    folder.symlink_metadata().is_ok().then(|| Location::Path(folder.into()))
 }
 
 /// Adds the token that `args` name, or that this host has, if `location` is an agent.

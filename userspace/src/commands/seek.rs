@@ -7,12 +7,12 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cgmeter_diagnose::{EpisodeFinder, Onset};
+use cgmeter_diagnose::{Onset, Search};
 use cgmeter_model::{Interval, Period};
 use cgmeter_store::{Archive, Continuity};
 
-use super::past;
 use super::stored_filter::StoredFilter;
+use super::{past, usual};
 use crate::cli::{TimeArg, parse_time};
 use crate::view::times;
 use crate::view::top::{Arrival, Travel};
@@ -166,11 +166,12 @@ async fn find_onset(
     is_wanted: impl Fn(&Onset) -> bool,
     pick: Pick,
 ) -> Result<Option<Onset>> {
-    let mut finder = EpisodeFinder::new(None, WINDOW);
+    let usual = usual::before(&archive.whole, period.start_unix_ns).await?;
+    let mut search = Search::new(None, WINDOW, usual);
     let mut found = None;
     let judge = |interval| {
-        finder.add_interval(interval);
-        if let Some(onset) = finder.onset.take()
+        search.add_interval(interval);
+        if let Some(onset) = search.onset.take()
             && is_wanted(&onset)
         {
             found = Some(onset);
@@ -179,8 +180,8 @@ async fn find_onset(
         Ok(if is_done { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
     };
     archive.read(period, judge).await?;
-    finder.end_window();
-    let in_last_window = finder.onset.filter(is_wanted);
+    search.end_window();
+    let in_last_window = search.onset.filter(is_wanted);
     Ok(match pick {
         Pick::First => found.or(in_last_window),
         Pick::Last => in_last_window.or(found),

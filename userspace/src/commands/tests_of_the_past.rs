@@ -96,5 +96,5 @@ async fn a_report_on_two_hosts_names_both_and_has_the_figures_of_one() {
     let page = report(&saved(&intervals.concat())).await;
     assert!(page.contains("This is about birch, and leaves out oak (2026-12-25 10:00:00 to 10:02"));
     // `web` loses 4 s in each of one host's twelve intervals.
-    assert!(page.contains("lost 48.0s in all") && !page.contains("clock was set"));
+    assert!(page.contains("web lost 48.0s") && !page.contains("clock was set"));
 }

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use cgmeter_diagnose::Diagnoser;
-use cgmeter_model::{Field, METER, Source, SourceState, SourceStatus};
+use cgmeter_model::{Field, Source, SourceState, SourceStatus};
 use cgmeter_store::{Access, Archive, Credential, Location, RemoteAgent, Token};
 use cgmeter_testing::incidents;
 use http::header::{AUTHORIZATION, LOCATION};
@@ -124,46 +124,34 @@ fn without_the_token(interval: &Interval) -> Interval {
 fn answer(query: &str, interval: &Interval) -> Value {
     let mut diagnoser = Diagnoser::new(Some(query));
     diagnoser.add_interval(interval.clone());
-    why::json_of(&diagnoser)
+    why::json_of(diagnoser)
 }
 
-/// `/web` waits a little behind `/shell`, which has one process of this name.
+/// `/web` waits behind `/shell`, which has one process of this name.
 fn behind_a_process(comm: &str, is_real_time: bool) -> Interval {
-    let mut shell = incidents::row("/shell", &[(Field::CpuNs, 50)]);
+    let mut shell = incidents::row("/shell", &[(Field::CpuNs, 700)]);
+    let real_time_ns = if is_real_time { shell.usage.cpu_ns() } else { 0 };
+    shell.details.tasks_mut().real_time_ns = real_time_ns;
     let process = &mut shell.details.processes[0];
     process.comm = comm.to_owned();
-    process.real_time_ns = if is_real_time { process.cpu_ns } else { 0 };
-    let web = incidents::behind(incidents::row("/web", &[(Field::CpuNs, 10)]), "/shell", 30);
+    process.real_time_ns = real_time_ns;
+    let web = incidents::behind(incidents::row("/web", &[(Field::CpuNs, 100)]), "/shell", 300);
     incidents::of(vec![web, shell])
-}
-
-/// cgmeter is the busiest of `/shell`'s three processes, but has under half of its CPU time.
-fn behind_the_meter_among_others() -> Interval {
-    let mut interval = behind_a_process(METER, false);
-    let shell = interval.rows.iter_mut().find(|row| row.workload.id() == "/shell").unwrap();
-    let processes = &mut shell.details.processes;
-    let tenth_ns = processes[0].cpu_ns / 10;
-    processes[0].cpu_ns = 4 * tenth_ns;
-    for comm in ["vim", "sshd"] {
-        let mut other = processes[0].clone();
-        other.comm = comm.to_owned();
-        other.cpu_ns = 3 * tenth_ns;
-        processes.push(other);
-    }
-    interval
 }
 
 #[test]
 fn verdicts_and_culprits_do_not_need_the_token() {
-    let beside_the_meter = behind_a_process(METER, false);
-    assert_eq!(answer("web", &beside_the_meter)["verdict"], "none");
-    let among_others = behind_the_meter_among_others();
-    assert_eq!(answer("web", &among_others)["verdict"], "none");
-    for whole in [incidents::interval(), incidents::slowed(), beside_the_meter, among_others] {
+    let mut beside_the_agent = behind_a_process("cgmeter", false);
+    let shell = &mut beside_the_agent.rows[1];
+    shell.details.tasks_mut().agent_cpu_ns = shell.usage.cpu_ns();
+    assert_eq!(answer("web", &beside_the_agent)["verdict"], "none");
+    for whole in [incidents::interval(), incidents::slowed(), beside_the_agent] {
         let public = without_the_token(&whole);
         for row in &whole.rows {
             let [expected, got] = [&whole, &public].map(|seen| answer(&row.workload.id(), seen));
-            for pointer in ["/verdict", "/culprit/cgroup", "/victims", "/evidence/limits"] {
+            for pointer in
+                ["/verdict", "/culprit/cgroup", "/victims", "/evidence/limits", "/advice"]
+            {
                 assert_eq!(got.pointer(pointer), expected.pointer(pointer), "{got}");
             }
             assert!(got["processes"].is_null() && got["evidence"]["stack"].is_null(), "{got}");

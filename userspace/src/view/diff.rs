@@ -13,7 +13,7 @@ use super::figures::{period_json, plural, quantile};
 use super::folded;
 use super::json::merge;
 use super::namesakes::Namesakes;
-use super::why::state_words;
+use super::why::{Reports, state_words};
 
 /// The most workloads in the table. JSON has all of them.
 const MOST_WORKLOADS: usize = 20;
@@ -32,15 +32,17 @@ const MOST_FACTOR: f64 = 100.0;
 
 pub struct DiffReport {
     comparison: Comparison,
+    /// They have the incidents of the time after.
+    after: Reports,
     /// What was read before and after, each with the name of its source.
     sides: [(String, Continuity); 2],
     namesakes: Namesakes,
 }
 
 impl DiffReport {
-    pub fn new(comparison: Comparison, sides: [(String, Continuity); 2]) -> Self {
+    pub fn new(comparison: Comparison, after: Reports, sides: [(String, Continuity); 2]) -> Self {
         let namesakes = Namesakes::among(comparison.workloads.values().map(AsRef::as_ref));
-        Self { comparison, sides, namesakes }
+        Self { comparison, after, sides, namesakes }
     }
 
     pub fn to_json(&self) -> Value {
@@ -69,6 +71,7 @@ impl DiffReport {
             "before": before,
             "after": after,
             "workloads": Value::from_iter(workloads),
+            "incidents": self.after.incidents_json(),
             "unchanged": self.comparison.unchanged,
             "notes": self.notes(),
         })
@@ -134,6 +137,14 @@ impl DiffReport {
             let period = continuity::when(continuity);
             let source = if has_two_sources { format!(", in {source}") } else { String::new() };
             lines.push(format!("  {heading:<6}  {period}{source}"));
+        }
+        let (incidents, _) = self.after.incident_lines(false);
+        for (index, incident) in incidents.iter().enumerate() {
+            if index == 0 {
+                lines.extend([String::new(), "Incidents after".to_owned()]);
+            }
+            lines.push(format!("  {}: {}", incident.when, incident.root_cause));
+            lines.extend(incident.victims.iter().map(|victim| format!("    {victim}")));
         }
         for WorkloadChanges { name, instances, changes } in changed.iter().take(MOST_WORKLOADS) {
             lines.push(String::new());

@@ -1,6 +1,6 @@
 //! Notes on what a reader has summed or left out, to stay within its memory.
 
-use cgmeter_diagnose::EpisodeFinder;
+use cgmeter_diagnose::Search;
 use cgmeter_model::LEADERS;
 
 /// For a table that has the row `[overflow]`.
@@ -16,16 +16,16 @@ pub fn delays_note(count: u64) -> String {
     format!("{count} workloads that did little are counted, but their delays are not listed.")
 }
 
-pub fn search_notes(finder: &EpisodeFinder) -> Vec<String> {
+pub fn search_notes(search: &Search) -> Vec<String> {
     let mut notes = Vec::new();
-    if finder.has_forgotten {
+    if search.has_forgotten {
         notes.push("There were too many episodes to keep, so the mildest are left out.".to_owned());
     }
-    if finder.forgotten_count != 0 {
-        let count = finder.forgotten_count;
+    if search.forgotten_count != 0 {
+        let count = search.forgotten_count;
         notes.push(format!("About {count} more workloads were held back, and are not listed."));
     }
-    if finder.has_folded {
+    if search.has_folded {
         notes.push(
             "Some stretches had too many workloads to judge each, so those that did little were not \
              judged. A shorter --duration has fewer."
@@ -35,12 +35,14 @@ pub fn search_notes(finder: &EpisodeFinder) -> Vec<String> {
     notes
 }
 
-/// For a stretch that was judged as one sum, in which `folded_count` workloads have no row.
-pub fn long_stretch_notes(folded_count: u64) -> Vec<String> {
-    let mut notes = vec![format!(
-        "This stretch holds too much to keep, so it is judged as one sum. That shows no bursts, and of \
-         the workloads that have ended only the {LEADERS} most delayed. --since finds each episode."
-    )];
+/// If the stretch was judged as one sum, `folded_count` says how many workloads have no row in it.
+pub fn stretch_notes(folded_count: Option<u64>) -> Vec<String> {
+    let Some(folded_count) = folded_count else { return Vec::new() };
+    let mut notes = vec![
+        "This stretch holds too much to keep, so it is judged as one sum, which shows no bursts. \
+         --since finds each incident."
+            .to_owned(),
+    ];
     if folded_count != 0 {
         notes.push(format!("{folded_count} workloads that did little are not judged one by one."));
     }

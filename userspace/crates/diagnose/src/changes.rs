@@ -6,11 +6,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use cgmeter_model::{Key, Resource, UsualEvent, Workload};
+use cgmeter_model::{Key, Period, Resource, UsualEvent, Workload};
 
 use super::group::{BATCHES, Group, Instances};
 use super::side::{Side, is_whole, leaders};
-use super::{NoDiagnosis, Searched};
+use super::{Answer, NoDiagnosis, Searched, stable_name};
 
 /// Less than this share of a CPU, or of one thread's time, is of no interest.
 const LEAST_RATE: f64 = 0.005;
@@ -109,6 +109,40 @@ impl Comparison {
             has_stalls: sides.iter().all(|side| side.has_stalls()),
             workloads: groups().filter_map(example).collect(),
         })
+    }
+
+    /// Makes the changes agree with the verdicts on the time after. A hog waits behind its victims too, so
+    /// a workload has culprits only if it was held back, and a newcomer that was not is only new.
+    /// If the comparison `is_of_one` workload, the incidents of others are dropped.
+    pub fn keep_to(&mut self, after: &mut Answer, is_of_one: bool) {
+        let seen = Period::before(after.coverage.end_unix_ns, after.coverage.length_ns);
+        let name_of = |workload: &Workload| stable_name::of(workload, seen);
+        let held_back =
+            after.diagnoses.iter().map(|diagnosis| name_of(&diagnosis.subject.workload));
+        let held_back = BTreeSet::from_iter(held_back);
+        for WorkloadChanges { name, instances, changes } in &mut self.changed {
+            if held_back.contains(&**name) {
+                continue;
+            }
+            let is_new = instances[0].count() == 0;
+            changes.retain(|change| match change.figure {
+                Figure::Culprit(..) => false,
+                Figure::Wait | Figure::WaitP99 => !is_new,
+                _ => true,
+            });
+        }
+        let count = self.changed.len();
+        self.changed.retain(|workload| !workload.changes.is_empty());
+        self.unchanged += count - self.changed.len();
+        self.changed.sort_by(|a, b| b.changes[0].impact.total_cmp(&a.changes[0].impact));
+
+        let is_compared =
+            |workload: &Workload| self.changed.iter().any(|one| *one.name == name_of(workload));
+        after.incidents.retain(|incident| {
+            let is_wanted =
+                !is_of_one || incident.victims.iter().any(|victim| is_compared(&victim.workload));
+            is_wanted && !incident.is_standing
+        });
     }
 }
 

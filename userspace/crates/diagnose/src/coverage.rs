@@ -11,6 +11,8 @@ pub struct Coverage {
     pub length_ns: u64,
     pub end_unix_ns: u64,
     pub is_searched: bool,
+    /// Whether there were earlier intervals to compare with. A search leaves it unset.
+    pub has_past: bool,
     /// In all of them.
     pub measures_stalls: bool,
     /// Whether some workloads were summed as `overflow`, in any of them.
@@ -49,6 +51,7 @@ impl Coverage {
             length_ns: interval.span.ns(),
             end_unix_ns: interval.end_unix_ns(),
             is_searched: false,
+            has_past: false,
             measures_stalls: health.measures_stalls,
             has_overflow: has_overflow(interval),
             looked_ns: health.looked_ns,

@@ -5,18 +5,25 @@ use std::sync::Arc;
 use cgmeter_model::UsualEvent::{self, CacheMisses, Cycles, Instructions, LlcMisses};
 use cgmeter_model::{
     CacheLevel, Doubt, Field, Findings, Interval, Key, RelationKind, Resource, Row, Schema, Span,
-    Usage, rescale,
+    TaskSummary, Usage, Workload, rescale,
 };
 
 use super::Candidate;
+use super::thresholds::LEAST_LOSS;
+use super::usual::Figures;
 
 #[derive(Debug)]
 pub struct Evidence {
     /// The sum of the subject's rows. Its span is as long as the intervals together.
     pub total: Row,
+    /// Among the containers of a pod, the one that lost most.
+    pub most_harmed: Arc<Workload>,
+    /// That of `total`, or an empty one.
+    pub tasks: TaskSummary,
+    pub cpu_count: usize,
     pub end_unix_ns: u64,
     /// That of the last interval.
-    schema: Option<Arc<Schema>>,
+    schema: Arc<Schema>,
     /// If it was held back only now and then, when each time began.
     pub bursts_unix_ns: Vec<u64>,
     /// Those of the rows in which others or a limit did most to it.
@@ -95,8 +102,11 @@ impl Evidence {
         let ratio =
             |events| sums(events).filter(|it| it.1 != 0).map(|it| it.0 as f64 / it.1 as f64);
         Self {
+            most_harmed: rows.last().map_or(&subject.workload, |(_, row)| &row.workload).clone(),
+            tasks: total.details.tasks.as_deref().cloned().unwrap_or_default(),
+            cpu_count: last.map_or(0, |last| last.health.cpus),
             end_unix_ns: last.map_or(0, Interval::end_unix_ns),
-            schema: last.map(|last| last.schema.clone()),
+            schema: last.map(|last| last.schema.clone()).unwrap_or_default(),
             bursts_unix_ns: bursts_unix_ns(subject, intervals),
             findings: total.details.findings.take().map(|it| *it).unwrap_or_default(),
             looked_ns: intervals.iter().map(|interval| interval.health.looked_ns).sum(),
@@ -116,11 +126,11 @@ impl Evidence {
     }
 
     pub fn wait_quantile_ns(&self, quantile: f64) -> Option<u64> {
-        self.schema.as_ref()?.buckets.quantile_ns(&self.total.usage.waits, quantile)
+        self.schema.buckets.quantile_ns(&self.total.usage.waits, quantile)
     }
 
     pub fn longest_wait_ns(&self) -> Option<u64> {
-        self.total.longest_wait_ns(self.schema.as_ref()?)
+        self.total.longest_wait_ns(&self.schema)
     }
 
     pub fn time_in(&self, state: State) -> u64 {
@@ -137,18 +147,27 @@ impl Evidence {
         rescale(amount, self.total.span.ns(), self.looked_ns)
     }
 
-    /// Whether most of its wait is cgmeter's own, which any busy host delays.
-    pub fn is_of_the_meter(&self) -> bool {
-        let own = self.total.details.processes.iter().filter(|it| it.comm == super::METER);
-        let lost_ns = self.total.usage.wait_ns() + self.total.usage.stall_ns();
-        let withheld_ns = self.findings.withheld_processes.meter_wait_ns;
-        own.map(|it| it.wait_ns).sum::<u64>() + withheld_ns > lost_ns / 2
+    /// How many CPUs it kept busy.
+    pub fn cpus(&self) -> f64 {
+        self.total.share(self.total.usage.cpu_ns())
     }
 
-    /// The share of the CPU time of its withheld processes that was real-time.
-    pub fn withheld_real_time_share(&self) -> f64 {
-        let real_time_ns = self.findings.withheld_processes.real_time_ns;
-        real_time_ns as f64 / self.total.usage.cpu_ns().max(1) as f64
+    pub fn figures(&self) -> Figures {
+        let blocked_ns = self.beyond_the_look(self.findings.blocked_ns);
+        Figures::of(&self.total, &self.schema, blocked_ns)
+    }
+
+    pub fn queued_ns_over(&self, shortest_ns: u64) -> u64 {
+        queued_ns_over(&self.total, &self.schema, shortest_ns)
+    }
+
+    /// Takes the agent's own share off a part of the wait. Any busy host delays the agent.
+    pub fn without_the_agent(&self, wait_ns: u64) -> u64 {
+        wait_ns.saturating_sub(rescale(
+            wait_ns,
+            self.tasks.agent_wait_ns,
+            self.total.usage.wait_ns(),
+        ))
     }
 
     pub fn oom_kills(&self) -> u64 {
@@ -182,6 +201,28 @@ impl State {
             .into_iter()
             .chain(Resource::ALL.map(Self::Stalled))
     }
+}
+
+/// The time that a row spent in waits of at least `shortest_ns`, other than for a quota.
+pub fn queued_ns_over(row: &Row, schema: &Schema, shortest_ns: u64) -> u64 {
+    let usage = &row.usage;
+    let queued_ns = State::Waiting.time_in(usage, 0);
+    if row.share(queued_ns) < LEAST_LOSS {
+        // That is too little to matter, so the histogram need not be read.
+        return queued_ns;
+    }
+    let [briefer_ns, longer_ns] = schema.buckets.time_on_each_side(&usage.waits, shortest_ns);
+    let unfinished_ns = usage.wait_ns().saturating_sub(usage.or_zero(Field::FinishedWaitNs));
+    // The histogram gives only the proportion, as a bucket's middle is up to 9% off.
+    let all_ns = briefer_ns.saturating_add(longer_ns).saturating_add(unfinished_ns);
+    let brief_ns = rescale(usage.wait_ns(), briefer_ns, all_ns);
+    queued_ns.saturating_sub(brief_ns)
+}
+
+/// A row's sleep on file locks and the like, scaled from a closer look to the whole interval.
+pub fn blocked_ns(row: &Row, interval: &Interval) -> u64 {
+    let seen_ns = row.details.findings.as_ref().map_or(0, |findings| findings.blocked_ns);
+    rescale(seen_ns, row.span.ns(), interval.health.looked_ns)
 }
 
 /// Orders a workload's rows by how badly it was held back. A stall that is its own doing may be there

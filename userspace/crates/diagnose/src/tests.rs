@@ -1,9 +1,9 @@
 //! Verdicts on made-up intervals, in which `/web` shares a CPU with `/batch`.
 
 use cgmeter_model::Field::*;
-use cgmeter_model::{AttributeValue, Culprit, Field, Health, Key, Span};
+use cgmeter_model::{AttributeValue, Culprit, Field, Health, Key, Period, Span};
 use cgmeter_model::{RelationKind, Resource};
-use cgmeter_testing::incidents::{self, behind, related, row};
+use cgmeter_testing::incidents::{self, behind, calling, related, row};
 use cgmeter_testing::sample::{self, cgroup};
 
 use super::*;
@@ -16,7 +16,11 @@ fn second(cpu: u64, waits: u64, causes: [u64; 4], batch: u64) -> Interval {
     let fields = times.into_iter().chain(Field::BLAME.into_iter().zip(causes));
     let mut web =
         sample::row(cgroup("/web"), &Vec::from_iter(fields.map(|(it, ms)| (it, ms * MS))));
-    web.usage.waits = vec![waits];
+    let each_ns = web.usage.wait_ns() / waits.max(1);
+    let bucket = sample::interval().schema.buckets.bounds_ns().partition_point(|ns| *ns < each_ns);
+    web.usage.waits = [vec![0; bucket], vec![waits]].concat();
+    web.usage.set(VoluntarySwitches, cpu);
+    web.usage.set(FinishedWaitNs, each_ns * waits);
     web.culprits = vec![Culprit { workload: cgroup("/batch"), wait_ns: batch * MS }];
     of(vec![web, sample::row(cgroup("/batch"), &[(CpuNs, MS)])])
 }
@@ -26,20 +30,14 @@ fn of(rows: Vec<Row>) -> Interval {
 }
 
 /// Lays the intervals end to end from the clock's zero, a second each.
-fn conclude(
-    query: &str,
-    intervals: &[Interval],
-    stretch: Option<Duration>,
-) -> Result<Diagnosis, NoDiagnosis> {
+fn conclude(query: &str, intervals: &[Interval]) -> Result<Diagnosis, NoDiagnosis> {
     let mut diagnoser = Diagnoser::new(Some(query));
     for (at, mut interval) in (0..).zip(intervals.iter().cloned()) {
         interval.span = seconds(at, at + 1);
         interval.rows.iter_mut().for_each(|row| row.span = interval.span);
         diagnoser.add_interval(interval);
     }
-    Ok(diagnoser
-        .conclude(stretch.map_or(Stretch::All, |it| Stretch::Worst(it, Period::ALL)))?
-        .remove(0))
+    Ok(diagnoser.conclude(&Usual::default())?.diagnoses.remove(0))
 }
 
 fn seconds(start: u64, end: u64) -> Span {
@@ -49,27 +47,18 @@ fn seconds(start: u64, end: u64) -> Span {
 #[test]
 fn the_largest_cause_decides_if_it_matters() {
     let verdict = |interval| {
-        conclude("web", &[interval], None)
-            .unwrap()
-            .causes
-            .first()
-            .map_or("none", |it| it.verdict.name())
+        conclude("web", &[interval]).unwrap().causes.first().map_or("none", |it| it.verdict.name())
     };
     assert_eq!(verdict(second(100, 10, [0, 800, 0, 0], 100)), "quota");
     assert_eq!(verdict(second(1000, 300, [7000, 0, 0, 0], 10)), "own_threads");
     assert_eq!(verdict(second(500, 100, [0, 0, 0, 0], 500)), "neighbour");
     assert_eq!(verdict(second(0, 0, [0, 0, 0, 0], 1000)), "neighbour");
-    assert_eq!(verdict(second(1, 1, [0, 0, 0, 0], 4)), "neighbour", "rare, but long");
+    assert_eq!(verdict(second(1, 1, [0, 0, 0, 0], 4)), "none", "it only keeps house");
+    assert_eq!(verdict(second(150, 1, [0, 0, 0, 0], 90)), "neighbour", "rare, but long");
+    assert_eq!(verdict(second(200, 3000, [0, 0, 0, 0], 400)), "none", "many, but brief");
     assert_eq!(verdict(second(990, 5, [0, 0, 0, 0], 10)), "none");
     assert_eq!(verdict(second(300, 9000, [0, 0, 0, 300], 3)), "none", "waking an idle CPU");
-    assert_eq!(verdict(second(500, 100, [0, 0, 0, 500], 5)), "unknown");
-}
-
-#[test]
-fn the_worst_stretch_is_found() {
-    let intervals = [0, 300, 0, 400, 500, 0].map(|batch| second(500, 100, [0; 4], batch));
-    let total = conclude("web", &intervals, Some(Duration::from_secs(2))).unwrap().evidence.total;
-    assert_eq!((total.usage.wait_ns(), total.span.ns()), (900 * MS, 2000 * MS));
+    assert_eq!(verdict(second(500, 20, [0, 0, 0, 500], 5)), "unknown");
 }
 
 #[test]
@@ -86,12 +75,8 @@ fn late_usage_counts_in_the_intervals_in_which_it_happened() {
     }
     let (span, late_rows) = (seconds(12, 13), vec![young(seconds(0, 12))]);
     diagnoser.add_interval(Interval { span, late_rows, ..of(vec![young(span)]) });
-    for (stretch, ms) in
-        [(Stretch::All, 4000), (Stretch::Worst(Duration::from_secs(1), Period::ALL), 1000)]
-    {
-        let total = diagnoser.conclude(stretch).unwrap().remove(0).evidence.total;
-        assert_eq!((total.usage.cpu_ns(), total.span.ns()), (ms * MS, ms * MS));
-    }
+    let total = &diagnoser.conclude(&Usual::default()).unwrap().diagnoses[0].evidence.total;
+    assert_eq!((total.usage.cpu_ns(), total.span.ns()), (4000 * MS, 4000 * MS));
     let parts = (0..12).filter_map(|at| young(seconds(0, 12)).within(seconds(at, at + 1)));
     assert_eq!(Vec::from_iter(parts.filter_map(|part| part.usage.get(RssBytes))), [7]);
 }
@@ -113,7 +98,7 @@ fn a_workload_goes_by_many_names() {
         container("/other/app", None),
         container("/ab", None),
     ])];
-    let find = |query| conclude(query, &intervals, None).map(|diagnosis| diagnosis.subject.id);
+    let find = |query| conclude(query, &intervals).map(|diagnosis| diagnosis.subject.id);
     for query in ["proxy", "abd", "/pod/proxy/", "/sys/fs/cgroup/pod/proxy/child"] {
         assert_eq!(find(query).unwrap(), "/pod/proxy", "{query}");
     }
@@ -128,16 +113,15 @@ fn a_workload_goes_by_many_names() {
 
 /// Expects the verdict on the first row, and the name of its culprit.
 fn check(rows: Vec<Row>, expected: (&str, Option<&str>)) {
-    let causes = conclude(&rows[0].workload.id(), &[incidents::of(rows)], None).unwrap().causes;
+    let causes = conclude(&rows[0].workload.id(), &[incidents::of(rows)]).unwrap().causes;
     let found =
         causes.first().map(|it| (it.verdict.name(), it.culprit.as_ref().map(|it| &*it.name)));
     assert_eq!(found.unwrap_or(("none", None)), expected);
 }
 
 #[test]
-fn a_waker_is_followed_only_if_it_is_held_back() {
-    let sleeps_on =
-        |path, waker, ms| related(row(path, &[(CpuNs, 10)]), RelationKind::Wakeup, waker, ms);
+fn a_callee_is_followed_only_if_it_is_held_back() {
+    let sleeps_on = |path, callee, ms| calling(row(path, &[(CpuNs, 10)]), callee, ms);
     let throttled = |path, ms| row(path, &[(CpuNs, 100), (WaitNs, ms), (BlameThrottledNs, ms)]);
     check(vec![sleeps_on("/a", "/b", 900), throttled("/b", 850)], ("dependency", Some("b")));
     check(vec![sleeps_on("/a", "/b", 900), throttled("/b", 100)], ("none", None));
@@ -152,26 +136,27 @@ fn a_waker_is_followed_only_if_it_is_held_back() {
 }
 
 #[test]
-fn a_client_that_takes_turns_with_its_server_has_no_neighbour() {
-    let client = |wakeups| {
-        let mut client = behind(row("/client", &[(CpuNs, 500)]), "/server", 300);
-        client = related(client, RelationKind::Wakeup, "/server", 200);
-        (client.usage.waits, client.details.relations[0].count) = (vec![20_000], wakeups);
-        vec![client]
-    };
-    check(client(19_000), ("none", None));
-    check(client(10), ("neighbour", Some("server")));
+fn neither_a_caller_nor_a_side_threads_callee_is_waited_for() {
+    let throttled = || row("/b", &[(CpuNs, 100), (WaitNs, 850), (BlameThrottledNs, 850)]);
+    let server = related(row("/a", &[(CpuNs, 10)]), RelationKind::Wakeup, "/b", 900);
+    check(vec![server, throttled()], ("none", None));
+    for (all_sleep_ms, expected) in [(2000, ("dependency", Some("b"))), (16_000, ("none", None))] {
+        let mut pool = calling(row("/a", &[(CpuNs, 10)]), "/b", 900);
+        pool.details.tasks_mut().woken_sleep_ns = all_sleep_ms * MS;
+        check(vec![pool, throttled()], expected);
+    }
 }
 
 #[test]
-fn cgmeter_is_a_culprit_only_if_it_is_a_hog() {
-    let beside = |cpu| {
-        let mut shell = row("/shell", &[(CpuNs, cpu)]);
-        shell.details.processes[0].comm = METER.to_owned();
-        vec![behind(row("/web", &[(CpuNs, 10)]), "/shell", 30), shell]
+fn only_the_agents_own_time_is_taken_off_whatever_a_process_is_called() {
+    let beside = |agent_ms| {
+        let mut shell = row("/shell", &[(CpuNs, 900)]);
+        shell.details.processes[0].comm = "cgmeter".to_owned();
+        shell.details.tasks_mut().agent_cpu_ns = agent_ms * MS;
+        vec![behind(row("/web", &[(CpuNs, 10)]), "/shell", 300), shell]
     };
-    check(beside(50), ("none", None));
-    check(beside(900), ("neighbour", Some("shell")));
+    check(beside(890), ("none", None));
+    check(beside(20), ("neighbour", Some("shell")));
 }
 
 #[test]
@@ -179,27 +164,26 @@ fn nobody_is_blamed_for_a_wait_that_steal_could_account_for() {
     // In milliseconds: a sleeper's wait behind the root cgroup, and how much of it may be steal.
     let sleeper = |wait, under_steal: u64| {
         let mut sleeper = behind(row("/sleeper", &[(CpuNs, 15)]), "/", wait);
-        sleeper.usage.waits = vec![50];
         sleeper.details.findings_mut().wait_under_steal_ns = under_steal * MS;
         sleeper
     };
-    check(vec![sleeper(40, 0)], ("neighbour", Some("root")));
-    check(vec![sleeper(40, 40)], ("unknown", None));
-    check(vec![sleeper(40, 35)], ("unknown", None));
+    check(vec![sleeper(80, 0)], ("neighbour", Some("root")));
+    check(vec![sleeper(80, 80)], ("unknown", None));
+    check(vec![sleeper(80, 70)], ("unknown", None));
     check(vec![sleeper(5, 5)], ("none", None));
     check(vec![sleeper(750, 200)], ("neighbour", Some("root")));
     // Some of this wait is real, but that may all be the other neighbour's.
-    check(vec![behind(sleeper(40, 40), "/batch", 30)], ("neighbour", None));
+    check(vec![behind(sleeper(80, 80), "/batch", 60)], ("neighbour", None));
 }
 
 #[test]
 fn steal_casts_doubt_on_own_threads_but_not_on_a_quota() {
     let under_steal = |cause| {
-        let mut web = row("/web", &[(CpuNs, 15), (WaitNs, 40), (cause, 40)]);
-        web.details.findings_mut().wait_under_steal_ns = 40 * MS;
+        let mut web = row("/web", &[(CpuNs, 15), (WaitNs, 90), (cause, 90)]);
+        web.details.findings_mut().wait_under_steal_ns = 90 * MS;
         vec![web]
     };
-    check(under_steal(BlameSelfNs), ("unknown", None));
+    check(under_steal(BlameSelfNs), ("none", None));
     check(under_steal(BlameThrottledNs), ("quota", None));
 }
 
@@ -245,7 +229,13 @@ fn a_stall_has_a_culprit_only_if_others_caused_most_of_what_is_known() {
 fn an_incident_outweighs_the_ordinary_stalls_around_it() {
     let ordinary = || incidents::of(vec![row("/db", &[(DiskStallNs, 990), (DiskSelfNs, 990)])]);
     let intervals = [ordinary(), ordinary(), incidents::interval(), ordinary(), ordinary()];
-    let diagnosis = conclude("db", &intervals, Some(Duration::from_secs(1))).unwrap();
+    let mut search = Search::new(Some("db"), std::time::Duration::from_secs(1), Usual::default());
+    for (at, mut interval) in (0..).zip(intervals) {
+        interval.span = seconds(at, at + 1);
+        search.add_interval(interval);
+    }
+    search.end_window();
+    let diagnosis = search.conclude().unwrap().diagnoses.remove(0);
     assert_eq!(diagnosis.causes[0].culprit.as_ref().unwrap().name, "backup");
 }
 
@@ -253,7 +243,7 @@ fn an_incident_outweighs_the_ordinary_stalls_around_it() {
 fn bursts_are_told_from_a_steady_wait() {
     let bursts = |waits: [u64; 9]| {
         let intervals = waits.map(|batch| second(500, 100, [0; 4], batch));
-        conclude("web", &intervals, None).unwrap().evidence.bursts_unix_ns.len()
+        conclude("web", &intervals).unwrap().evidence.bursts_unix_ns.len()
     };
     assert_eq!(bursts([1, 200, 0, 0, 2, 0, 120, 90, 0]), 2);
     assert_eq!(bursts([150, 200, 100, 170, 0, 200, 120, 90, 160]), 0);
@@ -265,7 +255,7 @@ fn a_workload_is_found_by_a_process_or_the_end_of_its_path() {
         row("/p.slice/search.service", &[(CpuNs, 1)]),
         row("/db", &[(CpuNs, 1)]),
     ])];
-    let find = |query| conclude(query, &intervals, None).ok().map(|diagnosis| diagnosis.subject.id);
+    let find = |query| conclude(query, &intervals).ok().map(|diagnosis| diagnosis.subject.id);
     assert_eq!([find("103"), find("dbd")], [Some("/db".to_owned()), Some("/db".to_owned())]);
     assert_eq!(find("p.slice/search").unwrap(), "/p.slice/search.service");
     assert_eq!([find("slice/search"), find("10")], [None, None]);
@@ -273,16 +263,14 @@ fn a_workload_is_found_by_a_process_or_the_end_of_its_path() {
 
 #[test]
 fn an_interval_that_is_a_little_short_stands_for_its_whole_length() {
-    let mut diagnoser = Diagnoser::new(Some("web"));
-    let mut last = Period::default();
-    for start in [0, 999] {
+    let intervals = [0, 999].map(|start| {
         let span = Span { start_mono_ns: start * MS, end_mono_ns: (start + 999) * MS };
-        let interval = Interval { span, ..second(1, 0, [0; 4], 0) };
-        last = Period::before(interval.end_unix_ns(), 1000 * MS);
+        Interval { span, ..second(1, 0, [0; 4], 0) }
+    });
+    let last = Period::before(intervals[1].end_unix_ns(), 1000 * MS);
+    let mut diagnoser = Diagnoser::around(Some("web"), last.end_unix_ns, last);
+    for interval in intervals {
         diagnoser.add_interval(interval);
     }
-    assert_eq!(
-        diagnoser.coverage(Stretch::Around(last.end_unix_ns, last)).unwrap().length_ns,
-        999 * MS
-    );
+    assert_eq!(diagnoser.conclude(&Usual::default()).unwrap().coverage.length_ns, 999 * MS);
 }

@@ -1,5 +1,7 @@
 //! Sums over more brief workloads than there is room for. Long paths fill that room with few of them.
 
+use std::time::Duration;
+
 use cgmeter_model::{Culprit, IntervalTotal, LEADERS, Pinned};
 use cgmeter_testing::history::{SECOND, busy, interval, period};
 use cgmeter_testing::sample::{cgroup, with_attributes};
@@ -23,7 +25,7 @@ fn churn(job: fn(u64) -> Arc<Workload>) -> impl Iterator<Item = Interval> {
         let numbers = at * JOBS_PER_INTERVAL..(at + 1) * JOBS_PER_INTERVAL;
         let jobs = numbers.map(|number| ended(busy(&job(number), 0.5, Some((&hog, 0.125)))));
         let mut rows = Vec::from_iter(jobs);
-        rows.push(busy(&web, 0.5, Some((&rows[0].workload, 0.0625))));
+        rows.push(busy(&web, 0.0625, Some((&rows[0].workload, 0.0625))));
         rows.push(busy(&hog, 1.0, None));
         rows.push(ended(busy(&cron, if at < 50 { 0.001 } else { 0.25 }, None)));
         if at == 0 || at == INTERVALS - 1 {
@@ -91,20 +93,20 @@ fn released_rows_name_every_workload_and_say_when_it_ran() {
 #[test]
 fn a_named_workload_is_exact_in_a_long_stretch_however_little_it_did() {
     let whole = period(0, 600);
-    let mut long = LongStretch::new(Diagnoser::new(Some("cron")), whole.end_unix_ns, whole);
+    let mut long = Diagnoser::around(Some("cron"), whole.end_unix_ns, whole);
     distinct_jobs().for_each(|interval| long.add_interval(interval));
-    assert!(long.folded_count() != 0 && !long.start_again());
-    let diagnoses = long.into_diagnoser().conclude(Stretch::All).unwrap();
+    assert!(long.folded_count() > Some(0) && !long.start_again());
+    let diagnoses = long.conclude(&Usual::default()).unwrap().diagnoses;
     assert_eq!(diagnoses[0].evidence.total.usage.cpu_ns(), 25_500_000_000);
 }
 
 #[test]
 fn a_search_keeps_a_mild_victim_that_lost_most_in_all_and_counts_the_rest() {
-    let mut finder = EpisodeFinder::new(None, Duration::from_secs(10));
-    distinct_jobs().take(20).for_each(|interval| finder.add_interval(interval));
-    finder.end_window();
-    let forgotten_count = finder.forgotten_count;
-    let diagnoses = finder.into_diagnoses().unwrap();
+    let mut search = Search::new(None, Duration::from_secs(10), Usual::default());
+    distinct_jobs().take(20).for_each(|interval| search.add_interval(interval));
+    search.end_window();
+    let forgotten_count = search.forgotten_count;
+    let diagnoses = search.conclude().unwrap().diagnoses;
     let web = diagnoses.iter().find(|diagnosis| diagnosis.subject.id == "/web").unwrap();
     assert_eq!(web.episodes[0].period, period(0, 200));
     assert_eq!(diagnoses.len() as u64 + forgotten_count, 20 * JOBS_PER_INTERVAL + 1);

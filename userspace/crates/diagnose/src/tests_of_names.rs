@@ -1,6 +1,8 @@
 //! Which workloads `diff` matches, and which a name means to `why`. The data is from the minute
 //! 29969880 after the epoch.
 
+use std::time::Duration;
+
 use cgmeter_testing::history::{busy, interval, period};
 use cgmeter_testing::sample::{cgroup, with_attributes};
 
@@ -170,13 +172,12 @@ fn with_the_last_slow(workloads: &[&str]) -> Interval {
 fn explained(query: &str, workloads: &[&str]) -> Result<usize, &'static str> {
     let mut diagnoser = Diagnoser::new(Some(query));
     diagnoser.add_interval(with_the_last_slow(workloads));
-    let mut finder = EpisodeFinder::new(Some(query), Duration::from_secs(10));
-    finder.add_interval(with_the_last_slow(workloads));
-    finder.end_window();
-    let subjects = [
-        diagnoser.conclude(Stretch::All).map(|mut diagnoses| diagnoses.remove(0).subject),
-        finder.into_found().map(|found| found.subject),
-    ];
+    let mut search = Search::new(Some(query), Duration::from_secs(10), Usual::default());
+    search.add_interval(with_the_last_slow(workloads));
+    search.end_window();
+    let answers = [diagnoser.conclude(&Usual::default()), search.conclude()];
+    let subjects =
+        answers.map(|answer| answer.map(|mut answer| answer.diagnoses.remove(0).subject));
     let [live, searched] = subjects.map(|subject| match subject {
         Ok(subject) => {
             Ok(workloads.iter().position(|text| workload(text) == subject.workload).unwrap())

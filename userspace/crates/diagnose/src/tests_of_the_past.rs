@@ -1,5 +1,8 @@
 //! Episodes, changes and timelines, in made-up histories.
 
+use std::collections::BTreeMap;
+use std::time::Duration;
+
 use cgmeter_model::Field::*;
 use cgmeter_model::{Buckets, EventCount, IntervalTotal, Resource, Span};
 use cgmeter_testing::history::{SECOND, busy, interval, period};
@@ -24,8 +27,8 @@ fn night() -> impl Iterator<Item = Interval> {
     })
 }
 
-fn search(query: Option<&str>, intervals: impl Iterator<Item = Interval>) -> EpisodeFinder {
-    let mut finder = EpisodeFinder::new(query, WINDOW);
+fn search(query: Option<&str>, intervals: impl Iterator<Item = Interval>) -> Search {
+    let mut finder = Search::new(query, WINDOW, Usual::default());
     intervals.for_each(|interval| finder.add_interval(interval));
     finder.end_window();
     finder
@@ -34,8 +37,8 @@ fn search(query: Option<&str>, intervals: impl Iterator<Item = Interval>) -> Epi
 #[test]
 fn a_search_finds_the_worst_moment_and_each_episode_across_a_restart() {
     for query in ["web", "shop/web", "app"] {
-        let found = search(Some(query), night()).into_found().unwrap();
-        assert_eq!(found.worst, period(2030, 2040));
+        let found = search(Some(query), night()).conclude().unwrap().diagnoses.remove(0);
+        assert_eq!(found.evidence.end_unix_ns, period(2030, 2040).end_unix_ns);
         assert!(found.subject.id.contains("zzz99"));
         let episodes = found
             .episodes
@@ -46,9 +49,11 @@ fn a_search_finds_the_worst_moment_and_each_episode_across_a_restart() {
             [(period(2000, 2060), "etl", 39), (period(300, 400), "backup", 27)]
         );
     }
-    assert!(search(Some("etl"), night()).into_found().unwrap().episodes.is_empty());
-    assert!(matches!(search(Some("we"), night()).into_found(), Err(NoDiagnosis::NotFound { .. })));
-    assert!(matches!(search(Some("/"), night()).into_found(), Err(NoDiagnosis::Ambiguous { .. })));
+    assert!(
+        search(Some("etl"), night()).conclude().unwrap().diagnoses.remove(0).episodes.is_empty()
+    );
+    assert!(matches!(search(Some("we"), night()).conclude(), Err(NoDiagnosis::NotFound { .. })));
+    assert!(matches!(search(Some("/"), night()).conclude(), Err(NoDiagnosis::Ambiguous { .. })));
 }
 
 #[test]
@@ -65,7 +70,7 @@ fn a_note_is_shown_once_for_any_window_that_holds_it_and_for_no_other() {
         for interval in &window {
             total.add(interval.clone());
         }
-        let notes = search(None, window.into_iter()).coverage().unwrap().notes;
+        let notes = search(None, window.into_iter()).conclude().unwrap().coverage.notes;
         assert_eq!(total.finish().unwrap().health.notes, notes);
         notes.len()
     };
@@ -74,7 +79,7 @@ fn a_note_is_shown_once_for_any_window_that_holds_it_and_for_no_other() {
 
 #[test]
 fn a_search_of_the_host_has_only_those_that_were_held_back() {
-    let diagnoses = search(None, night()).into_diagnoses().unwrap();
+    let diagnoses = search(None, night()).conclude().unwrap().diagnoses;
     let ends = diagnoses.iter().map(|it| it.evidence.end_unix_ns);
     assert_eq!(Vec::from_iter(ends), [period(0, 2040).end_unix_ns, period(0, 310).end_unix_ns]);
     assert_eq!(diagnoses[0].coverage.length_ns, 3600 * SECOND);
@@ -82,7 +87,7 @@ fn a_search_of_the_host_has_only_those_that_were_held_back() {
 
 #[test]
 fn an_incident_has_one_onset() {
-    let (mut finder, mut onsets) = (EpisodeFinder::new(None, WINDOW), Vec::new());
+    let (mut finder, mut onsets) = (Search::new(None, WINDOW, Usual::default()), Vec::new());
     for interval in night() {
         finder.add_interval(interval);
         onsets.extend(finder.onset.take().map(|onset| onset.period));
@@ -98,8 +103,8 @@ fn a_search_finds_what_came_in_a_late_row() {
         late_rows: Vec::from_iter((at == 3).then(|| late.clone())),
         ..interval(at, vec![])
     });
-    let found = search(Some("young"), intervals).into_found().unwrap();
-    assert_eq!((found.worst, found.reported_unix_ns), (period(0, 10), period(0, 40).end_unix_ns));
+    let found = search(Some("young"), intervals).conclude().unwrap().diagnoses.remove(0);
+    assert_eq!(found.episodes[0].period, period(0, 10));
 }
 
 #[test]
@@ -111,25 +116,22 @@ fn a_search_of_endless_jobs_keeps_the_worst_and_says_so() {
     let finder =
         search(None, (0..60).map(|at| interval(at, (100 * at..100 * (at + 1)).map(job).collect())));
     assert!(finder.has_forgotten);
-    let diagnoses = finder.into_diagnoses().unwrap();
+    let diagnoses = finder.conclude().unwrap().diagnoses;
     assert!(diagnoses.len() < 4200 && diagnoses[0].subject.id == "/job-77");
 }
 
 #[test]
 fn a_moment_is_judged_within_one_schema() {
-    let mut diagnoser = Diagnoser::new(Some("etl"));
-    for mut interval in night().take(6) {
-        if interval.number > 4 {
-            Arc::make_mut(&mut interval.schema).buckets = Buckets::new(&[12_345]).unwrap();
-        }
-        diagnoser.add_interval(interval);
-    }
     let length_s = |at_s| {
-        diagnoser
-            .coverage(Stretch::Around(period(0, at_s).end_unix_ns, period(10, 60)))
-            .unwrap()
-            .length_ns
-            / SECOND
+        let mut diagnoser =
+            Diagnoser::around(Some("etl"), period(0, at_s).end_unix_ns, period(10, 60));
+        for mut interval in night().take(6) {
+            if interval.number > 4 {
+                Arc::make_mut(&mut interval.schema).buckets = Buckets::new(&[12_345]).unwrap();
+            }
+            diagnoser.add_interval(interval);
+        }
+        diagnoser.conclude(&Usual::default()).unwrap().coverage.length_ns / SECOND
     };
     assert_eq!([length_s(25), length_s(45)], [30, 20]);
 }
@@ -213,8 +215,10 @@ fn a_kill_is_worse_than_any_wait() {
         interval
     };
     assert_eq!(
-        search(Some("web"), night().map(killed)).into_found().unwrap().worst,
-        period(2990, 3000)
+        search(Some("web"), night().map(killed)).conclude().unwrap().diagnoses[0]
+            .evidence
+            .end_unix_ns,
+        period(2990, 3000).end_unix_ns
     );
 }
 
@@ -222,13 +226,12 @@ fn a_kill_is_worse_than_any_wait() {
 fn a_moment_is_that_of_the_worst_replica() {
     let ([calm, slow], etl) =
         (["web-7d9f8b6c5d-bbbbb", "web-7d9f8b6c5d-ccccc"].map(container), cgroup("/etl"));
-    let mut diagnoser = Diagnoser::new(Some("web"));
+    let mut diagnoser = Diagnoser::around(Some("web"), period(0, 5).end_unix_ns, period(0, 10));
     diagnoser.add_interval(interval(
         0,
         vec![busy(&calm, 0.5, None), busy(&slow, 0.5, Some((&etl, 0.5)))],
     ));
-    let diagnoses =
-        diagnoser.conclude(Stretch::Around(period(0, 5).end_unix_ns, period(0, 10))).unwrap();
+    let diagnoses = diagnoser.conclude(&Usual::default()).unwrap().diagnoses;
     assert_eq!(
         Vec::from_iter(diagnoses.iter().map(|it| &*it.subject.id)),
         ["shop/web-7d9f8b6c5d-ccccc"]

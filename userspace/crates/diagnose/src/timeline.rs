@@ -2,10 +2,12 @@
 
 use std::ops::RangeInclusive;
 
-use cgmeter_model::{Interval, Key, Period, Pinned, Row, Shortlist, TimeAxis, rescale};
+use cgmeter_model::{Interval, Key, Period, Pinned, Row, Shortlist, TimeAxis};
 use foldhash::HashSet;
 
 use super::State;
+use super::evidence::blocked_ns;
+use super::judge::may_be_held_back;
 
 pub const PARTS: usize = 120;
 
@@ -46,14 +48,13 @@ impl Timelines {
         self.workloads.start_interval();
         let parts = self.parts_of(interval.period());
         self.covered_ns[parts].iter_mut().for_each(|ns| *ns += interval.span.ns());
-        for row @ Row { usage, details, span, .. } in
+        for row @ Row { usage, span, .. } in
             interval.all_rows().filter(|it| it.workload.path().is_some())
         {
-            if !super::is_troubled(row) && self.workloads.drop_at_once(&row.workload.key, row) {
+            if !may_be_held_back(row) && self.workloads.drop_at_once(&row.workload.key, row) {
                 continue;
             }
-            let blocked_ns = details.findings.as_ref().map_or(0, |it| it.blocked_ns);
-            let blocked_ns = rescale(blocked_ns, span.ns(), interval.health.looked_ns);
+            let blocked_ns = blocked_ns(row, interval);
             let waits = interval.schema.buckets.regroup(&usage.waits, &WAIT_BOUNDS_NS);
             let parts =
                 self.parts_of(Period::before(interval.clock.unix_ns(span.end_mono_ns), span.ns()));

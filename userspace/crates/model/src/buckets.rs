@@ -101,6 +101,10 @@ impl Buckets {
             seen += *count as f64;
             seen >= rank
         })?;
+        self.middle_ns(bucket)
+    }
+
+    fn middle_ns(&self, bucket: usize) -> Option<u64> {
         let lower_ns = match bucket.checked_sub(1) {
             Some(below) => *self.bounds_ns.get(below).or(self.bounds_ns.last())?,
             None => 0,
@@ -112,6 +116,17 @@ impl Buckets {
             _ => lower_ns,
         };
         Some(estimate_ns.max(Self::SHORTEST_NS))
+    }
+
+    /// About how much time the waits that were shorter than `length_ns` took, and how much the others did.
+    pub fn time_on_each_side(&self, waits: &[u64], length_ns: u64) -> [u64; 2] {
+        let mut sums_ns = [0_u64; 2];
+        for (bucket, count) in waits.iter().enumerate().filter(|(_, count)| **count != 0) {
+            let each_ns = self.middle_ns(bucket).unwrap_or(0);
+            let sum_ns = &mut sums_ns[usize::from(each_ns >= length_ns)];
+            *sum_ns = sum_ns.saturating_add(count.saturating_mul(each_ns));
+        }
+        sums_ns
     }
 
     /// The same waits in coarser buckets: one count for each bound in `coarse_ns`,

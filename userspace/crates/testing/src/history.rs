@@ -31,6 +31,7 @@ pub fn interval(at: u64, mut rows: Vec<Row>) -> Interval {
 /// workload's threads wait behind it on average. Each wait takes 4 ms.
 pub fn busy(workload: &Arc<Workload>, cpus: f64, behind: Option<(&Arc<Workload>, f64)>) -> Row {
     const EACH_WAIT_NS: u64 = 4_000_000;
+    const EACH_RUN_NS: u64 = 1_000_000;
     const WAIT_BUCKET: usize = 48;
     let ns = |share: f64| (share * 10e9) as u64;
     let wait_ns = behind.map_or(0, |(_, threads)| ns(threads));
@@ -38,6 +39,7 @@ pub fn busy(workload: &Arc<Workload>, cpus: f64, behind: Option<(&Arc<Workload>,
     if let Some((culprit, _)) = behind {
         row.culprits.push(Culprit { workload: culprit.clone(), wait_ns });
     }
+    row.usage.set(VoluntarySwitches, ns(cpus) / EACH_RUN_NS);
     row.usage.waits = [vec![0; WAIT_BUCKET], vec![wait_ns / EACH_WAIT_NS]].concat();
     row
 }

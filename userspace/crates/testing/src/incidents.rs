@@ -32,6 +32,11 @@ pub fn related(mut row: Row, kind: RelationKind, path: &str, ms: u64) -> Row {
     row
 }
 
+/// Adds `ms` of sleep that the workload at `path` ended, with its replies to this one's calls.
+pub fn calling(row: Row, path: &str, ms: u64) -> Row {
+    related(related(row, RelationKind::Call, path, 0), RelationKind::Wakeup, path, ms)
+}
+
 /// Adds `ms` of waiting for a CPU behind the workload at `path`.
 pub fn behind(mut row: Row, path: &str, ms: u64) -> Row {
     row.usage.increase(WaitNs, ms * MS);
@@ -61,7 +66,7 @@ pub fn interval() -> Interval {
         device: Some("254:0".into()),
         rival_requests_per_second: Some(400.0),
     });
-    let client = related(row("/client", &[(CpuNs, 5)]), RelationKind::Wakeup, "/db", 980);
+    let client = calling(row("/client", &[(CpuNs, 5)]), "/db", 980);
 
     let app = row("/pod/app", &[(CpuNs, 50), (WaitNs, 700), (BlameThrottledNs, 700)]);
     let mut app = related(app, RelationKind::Quota, "/pod/sidecar", 630);

@@ -6,9 +6,10 @@
 mod charts;
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 
 use anyhow::Result;
-use cgmeter_diagnose::{Coverage, State, Timelines};
+use cgmeter_diagnose::{State, Timelines};
 use cgmeter_model::text::escape_controls;
 use cgmeter_model::{Interval, RelationKind, Resource, Workload};
 use minijinja::{Environment, UndefinedBehavior, Value, context};
@@ -16,10 +17,7 @@ use minijinja::{Environment, UndefinedBehavior, Value, context};
 use super::figures::{duration, percent};
 use super::namesakes::Namesakes;
 use super::times;
-use super::why::{Report, Reports, no_progress_note, state_words, what_was_covered};
-
-/// How many workloads the summary lists.
-const MOST_SUMMARISED: usize = 10;
+use super::why::{IncidentLines, Report, Reports, no_progress_note, state_words, what_was_covered};
 
 /// How many workloads have their details unfolded when the page loads.
 const MOST_OPEN: usize = 3;
@@ -29,7 +27,6 @@ pub const MOST_CHARTED: usize = 500;
 
 // These limits keep each list short enough to read.
 const MOST_DELAYS: usize = 15;
-const MOST_CHIEF_CULPRITS: usize = 3;
 const MOST_EPISODES: usize = 10;
 
 /// A delay shorter than the longest by this factor would have an empty bar.
@@ -54,7 +51,6 @@ pub struct HtmlReport<'a> {
     pub reports: &'a Reports,
     /// About how many more workloads were held back than there are reports.
     pub unlisted_count: u64,
-    pub coverage: &'a Coverage,
     pub timelines: &'a Timelines,
     /// The whole period, summed into one interval.
     pub total: &'a Interval,
@@ -64,7 +60,8 @@ pub struct HtmlReport<'a> {
 
 impl HtmlReport<'_> {
     pub fn render(&self) -> Result<String> {
-        let Self { coverage, timelines, total, .. } = self;
+        let Self { timelines, total, .. } = self;
+        let coverage = &self.reports.coverage;
         let namesakes = Namesakes::among(total.all_rows().map(|row| &*row.workload));
         let mut affected = Vec::new();
         for (rank, report) in self.reports.iter().enumerate() {
@@ -89,21 +86,21 @@ impl HtmlReport<'_> {
         // The `.html` in the template's name turns escaping on.
         environment.add_template("report.html", include_str!("report.html"))?;
         Ok(environment.get_template("report.html")?.render(context! {
-            style => Value::from_safe_string(include_str!("report.css").to_owned()),
-            host => safe_text(total.schema.node_name.as_deref().unwrap_or("this host")),
-            period => times::axis(&timelines.axis),
-            covered => duration(coverage.length_ns),
-            cpus => total.health.cpus,
-            workloads,
-            held_back,
-            affected,
-            summarised => MOST_SUMMARISED,
-            chief_culprits => self.chief_culprits(&namesakes),
-            delays => self.delay_table(&namesakes),
-            states => Vec::from_iter(states),
-            notes => safe_lines(&notes),
-            version => env!("CARGO_PKG_VERSION"),
-        })?)
+                   style => Value::from_safe_string(include_str!("report.css").to_owned()),
+                   host => safe_text(total.schema.node_name.as_deref().unwrap_or("this host")),
+                   period => times::axis(&timelines.axis),
+                   covered => duration(coverage.length_ns),
+                   cpus => total.health.cpus,
+                   workloads,
+                   held_back,
+                   affected,
+                   incidents => self.incidents(false),
+        standing => self.incidents(true),
+                   delays => self.delay_table(&namesakes),
+                   states => Vec::from_iter(states),
+                   notes => safe_lines(&notes),
+                   version => env!("CARGO_PKG_VERSION"),
+               })?)
     }
 
     /// What the template shows of one workload. The worst has `rank` 0.
@@ -130,8 +127,6 @@ impl HtmlReport<'_> {
             name => safe_text(&report.name()),
             summary => safe_text(&report.summary()),
             next_step => safe_text(&report.next_step()),
-            worst => times::moment(diagnosis.evidence.end_unix_ns),
-            lost => duration(diagnosis.episodes.iter().map(|episode| episode.lost_ns).sum()),
             episodes => safe_lines(&report.episodes(MOST_EPISODES)),
             facts,
             states => Vec::from_iter((0..State::COUNT).filter(is_in_legend)),
@@ -142,19 +137,19 @@ impl HtmlReport<'_> {
         })
     }
 
-    /// The culprits that have several victims. The one with the most comes first.
-    fn chief_culprits(&self, namesakes: &Namesakes) -> Value {
-        let mut culprits = Vec::new();
-        for group in self.reports.by_culprit() {
-            if let Some(culprit) = group.culprit
-                && group.victims.len() > 1
-            {
-                culprits.push((safe_text(&namesakes.title(culprit)), group.victims.len()));
-            }
-        }
-        culprits.sort_by_key(|(_, victims)| Reverse(*victims));
-        culprits.truncate(MOST_CHIEF_CULPRITS);
-        culprits.into_iter().map(|(name, victims)| context! { name, victims }).collect()
+    /// The incidents, or the standing problems, in order of time.
+    fn incidents(&self, are_standing: bool) -> Value {
+        let (incidents, more) = self.reports.incident_lines(are_standing);
+        let listed =
+            incidents.iter().map(|IncidentLines { when, root_cause, victims, next_step }| {
+                context! {
+                    when,
+                    root_cause => safe_text(root_cause),
+                    victims => safe_lines(victims),
+                    next_step => safe_text(next_step),
+                }
+            });
+        context! { listed => Vec::from_iter(listed), more }
     }
 
     /// Who delayed whom, the longest delay first.
@@ -180,7 +175,11 @@ impl HtmlReport<'_> {
 
     fn all_delays(&self) -> Vec<Delay<'_>> {
         let mut delays = Vec::new();
-        for row in self.total.rows.iter().filter(|row| row.workload.path().is_some()) {
+        // A hog waits behind its victims too, but that is no delay of their making.
+        let held_back = HashSet::<_>::from_iter(
+            self.reports.iter().map(|report| &report.diagnosis.subject.workload.key),
+        );
+        for row in self.total.rows.iter().filter(|row| held_back.contains(&row.workload.key)) {
             let victim = &*row.workload;
             let mut add = |culprit, action, ns| delays.push(Delay { culprit, action, victim, ns });
             for culprit in &row.culprits {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use cgmeter_diagnose::{Diagnosis, Evidence, Verdict};
+use cgmeter_diagnose::{Cause, Diagnosis, Evidence, Verdict};
 use cgmeter_model::text::escape_controls;
 use cgmeter_model::{Blamed, CacheLevel, Process, Resource};
 
@@ -50,6 +50,7 @@ impl Report<'_> {
         let mut sections = vec![
             ("Workload", self.subject_lines()),
             ("Measured", vec![self.measured_line()]),
+            ("Waits for", self.chain_lines()),
             ("Culprit", self.culprit_lines()),
             ("Also", self.lesser_cause_lines()),
             ("Victims", self.victim_lines()),
@@ -57,7 +58,7 @@ impl Report<'_> {
         sections.extend(self.blame_sections());
         sections.extend(self.finding_sections());
         sections.extend([
-            ("Ran", vec![ran_line(evidence)]),
+            ("Ran", vec![ran_line(self.diagnosis)]),
             ("Waited", Vec::from_iter(waited_line(evidence))),
             ("Resources", resource_lines(evidence)),
             ("Host", Vec::from_iter(host_line(evidence))),
@@ -96,10 +97,17 @@ impl Report<'_> {
         if coverage.is_searched {
             line += &format!(", the worst of {}", duration(coverage.length_ns));
         }
+        if self.cause().is_some_and(|cause| cause.is_standing) {
+            line += "; it is usually like this";
+        }
         line
     }
 
+    /// In a chain, the culprit is that of its end. Those that only pass the delay on are listed apart.
     fn culprit_lines(&self) -> Vec<String> {
+        if let Some(root) = self.root() {
+            return root.culprit_lines();
+        }
         let mut lines = Vec::new();
         if let Some(cause) = self.cause()
             && let Some(culprit) = &cause.culprit
@@ -110,14 +118,29 @@ impl Report<'_> {
         lines
     }
 
-    /// Each cause after the first gets a sentence, and a step of its own.
-    fn lesser_cause_lines(&self) -> Vec<String> {
+    fn chain_lines(&self) -> Vec<String> {
         let mut lines = Vec::new();
-        for cause in self.diagnosis.causes.iter().skip(1) {
-            lines.push(format!("It {} ({}).", self.describe(cause), duration(cause.lost_ns)));
-            lines.push(self.step_against(cause));
+        let mut cause = self.cause();
+        while let Some(
+            step @ Cause { verdict: Verdict::Dependency(inner), culprit: Some(callee), .. },
+        ) = cause
+        {
+            lines.push(format!("{} ({})", callee.id(), step.basis()));
+            cause = Some(inner);
         }
+        lines.extend(self.root().map(|root| root.summary()));
         lines
+    }
+
+    /// The causes after the first. Only the first has a step in the text, as two steps may conflict.
+    fn lesser_cause_lines(&self) -> Vec<String> {
+        let line = |cause: &Cause| match cause.lost_ns {
+            0 => format!("It {}.", self.describe(cause)),
+            ns => {
+                format!("It {}. Its threads lost {} to that.", self.describe(cause), duration(ns))
+            }
+        };
+        self.diagnosis.causes.iter().skip(1).map(line).collect()
     }
 
     fn victim_lines(&self) -> Vec<String> {
@@ -126,7 +149,7 @@ impl Report<'_> {
         for victim in victims.iter().take(MOST_VICTIMS) {
             let name = self.title(&victim.workload);
             let lost = duration(victim.lost_ns);
-            lines.push(format!("{name} lost {lost} ({})", victim.verdict.name()));
+            lines.push(format!("the threads of {name} lost {lost} ({})", victim.verdict.name()));
         }
         if victims.len() > MOST_VICTIMS {
             lines.push(format!("and {} more", victims.len() - MOST_VICTIMS));
@@ -140,16 +163,17 @@ impl Report<'_> {
         let Diagnosis { causes, evidence, .. } = self.diagnosis;
         let mut sections = Vec::new();
         let waits_for_a_cpu = causes.iter().any(|cause| {
-            !matches!(
+            matches!(
                 cause.verdict,
-                Verdict::Stall(_) | Verdict::Dependency(_) | Verdict::Interference
+                Verdict::Quota | Verdict::OwnThreads | Verdict::Neighbour { .. } | Verdict::Unknown
             )
         });
         if waits_for_a_cpu {
             sections.push(("Behind", self.share_lines(evidence.total.blame(self.most_culprits))));
         }
         for (heading, resource) in [("Disk", Resource::Disk), ("Memory", Resource::Memory)] {
-            if self.is_stalled_on(resource) {
+            // A kill takes no time that could be shared out.
+            if self.is_stalled_on(resource) && evidence.total.usage.or_zero(resource.total()) != 0 {
                 let parts = evidence.total.stall_blame(resource, self.most_culprits);
                 sections.push((heading, self.share_lines(parts)));
             }
@@ -201,9 +225,11 @@ impl Report<'_> {
     }
 }
 
-fn ran_line(Evidence { total, .. }: &Evidence) -> String {
-    let cpu_ns = total.usage.cpu_ns();
-    format!("{}, on {:.2} CPUs on average", duration(cpu_ns), total.share(cpu_ns))
+fn ran_line(Diagnosis { evidence, usual_cpus, .. }: &Diagnosis) -> String {
+    let ran = duration(evidence.total.usage.cpu_ns());
+    let usual =
+        usual_cpus.map(|cpus| format!(", where it usually uses {cpus:.2}")).unwrap_or_default();
+    format!("{ran}, on {:.2} CPUs on average{usual}", evidence.cpus())
 }
 
 fn waited_line(evidence: &Evidence) -> Option<String> {

@@ -1,11 +1,13 @@
 //! The lines of a report that back up its causes: limits, disk queues, stacks and the like.
 
-use cgmeter_diagnose::{State, Verdict};
+use cgmeter_diagnose::thresholds::LEAST_LOSS;
+use cgmeter_diagnose::{Diagnosis, State, Verdict};
 use cgmeter_model::{RelationKind, Resource};
 
-use super::Report;
 use super::evidence::Section;
+use super::settings::setting_of;
 use super::words::{amount, cpus, on_interrupted_cpus};
+use super::{Report, state_words};
 use crate::view::figures::{bytes, count, duration, listed, percent};
 use crate::view::times::clock;
 
@@ -21,6 +23,9 @@ impl Report<'_> {
         }
         let findings = &self.diagnosis.evidence.findings;
         sections.push(("Limit", self.limit_lines()));
+        sections.push(("CPUs", self.cpu_lines()));
+        sections.push(("Deaths", self.death_lines()));
+        sections.push(("Ruled out", self.ruled_out_lines()));
         sections.push(("Slowed", self.slowdown_lines()));
         if self.has_cause(|verdict| matches!(verdict, Verdict::OwnThreads)) {
             sections.push(("Threads", Vec::from_iter(self.threads_line())));
@@ -46,6 +51,31 @@ impl Report<'_> {
         sections
     }
 
+    /// For a workload that is slow for no cause that was seen, what does not account for that.
+    fn ruled_out_lines(&self) -> Vec<String> {
+        let Diagnosis { evidence, crowding, causes, .. } = self.diagnosis;
+        if !causes.first().is_some_and(|cause| matches!(cause.verdict, Verdict::Unknown)) {
+            return Vec::new();
+        }
+        let mut lines = Vec::new();
+        if let Some(share) = crowding.busy_share.filter(|_| !crowding.is_full()) {
+            lines.push(format!("full CPUs: those that it may use were {} busy", percent(share)));
+        }
+        let mut states = vec![State::Throttled];
+        if self.diagnosis.coverage.measures_stalls {
+            states.extend(
+                [Resource::Disk, Resource::Memory, Resource::Interrupts].map(State::Stalled),
+            );
+        }
+        for state in states {
+            let ns = evidence.time_in(state);
+            if evidence.total.share(ns) < LEAST_LOSS {
+                lines.push(format!("being {}: {}", state_words(state), duration(ns)));
+            }
+        }
+        lines
+    }
+
     fn limit_lines(&self) -> Vec<String> {
         let findings = &self.diagnosis.evidence.findings;
         let mut lines = Vec::new();
@@ -53,9 +83,14 @@ impl Report<'_> {
             (self.has_cause(|verdict| matches!(verdict, Verdict::Quota)), &findings.cpu_limit),
             (self.is_stalled_on(Resource::Memory), &findings.memory_limit),
             (self.is_stalled_on(Resource::Disk), &findings.disk_limit),
+            (self.has_cause(|verdict| matches!(verdict, Verdict::Pids)), &findings.pids_limit),
         ] {
             if is_a_cause && let Some(limit) = limit {
-                lines.push(format!("{}: {}", amount(limit), self.setting_of(limit)));
+                lines.push(format!(
+                    "{}: {}",
+                    amount(limit),
+                    setting_of(limit, &self.diagnosis.subject.workload)
+                ));
             }
         }
         lines
@@ -79,6 +114,11 @@ impl Report<'_> {
         let name = &disk.name;
         if let Some(request_ns) = disk.request_ns {
             lines.push(format!("Its requests to {name} took {} on average.", duration(request_ns)));
+        }
+        let stall_ns = self.diagnosis.evidence.figures().disk_stall_ns;
+        if let Some((now_ns, usual_ns)) = stall_ns.zip(self.diagnosis.usual_disk_stall_ns) {
+            let [now, usual] = [now_ns as u64, usual_ns as u64].map(duration);
+            lines.push(format!("Each stall took {now}, where it usually takes {usual}."));
         }
         lines.push(format!(
             "The average queue on {name} held {:.1} requests from this workload, {:.1} from others \

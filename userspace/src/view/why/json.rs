@@ -22,12 +22,16 @@ impl Report<'_> {
             let busiest = if_shown(processes(self.diagnosis.processes_of(culprit)));
             named(culprit, json!({ "processes": busiest }))
         });
-        let victims = victims.iter().map(|Victim { workload, verdict, lost_ns }| {
+        let victims = victims.iter().map(|Victim { workload, verdict, lost_ns, .. }| {
             named(workload, json!({ "verdict": verdict.name(), "seconds": seconds(*lost_ns) }))
         });
-        let causes = causes.iter().map(|cause| {
+        let causes = causes.iter().zip(&self.diagnosis.advice).map(|(cause, advice)| {
             let mut object = cause_json(cause);
-            merge(&mut object, json!({ "next_step": self.step_against(cause) }));
+            let next_step = self.step_against(cause, advice);
+            merge(
+                &mut object,
+                json!({ "next_step": next_step, "advice": self.advice_json(advice) }),
+            );
             object
         });
         let episodes = self.diagnosis.episodes.iter().map(episode_json);
@@ -41,6 +45,10 @@ impl Report<'_> {
             "culprit": culprit,
             "summary": self.summary(),
             "next_step": self.next_step(),
+            "advice": self.advice_json(self.advice()),
+            "root": self.root_json(),
+            "standing": self.diagnosis.usual_cpus.map(|_| self.cause().is_some_and(|cause| cause.is_standing)),
+            "usual_cpus": self.diagnosis.usual_cpus,
             "causes": Value::from_iter(causes),
             "victims": Value::from_iter(victims),
             "episodes": coverage.is_searched.then(|| Value::from_iter(episodes)),
@@ -67,6 +75,8 @@ impl Report<'_> {
             "llc_misses": evidence.llc_misses,
             "notes": self.notes(),
         });
+        merge(&mut report["evidence"], self.crowding_json());
+        merge(&mut report["evidence"], self.states_json());
         if coverage.is_withheld {
             report["evidence"]["stack"] = Value::Null;
         }
@@ -75,17 +85,29 @@ impl Report<'_> {
         }
         report
     }
+
+    /// Where the chain of causes ends: the verdict there, and the workload that is behind it.
+    pub(super) fn root_json(&self) -> Option<Value> {
+        let (root, held_back) = self.cause()?.root();
+        let workload =
+            root.culprit.as_ref().or(held_back).unwrap_or(&self.diagnosis.evidence.most_harmed);
+        Some(named(
+            workload,
+            json!({ "verdict": root.verdict.name(), "peer": null, "basis": root.basis() }),
+        ))
+    }
 }
 
 /// A workload's cgroup and name, followed by the members of `more`.
-fn named(workload: &Workload, more: Value) -> Value {
+pub fn named(workload: &Workload, more: Value) -> Value {
     let mut object =
         json!({ "cgroup": workload.path().map(ToString::to_string), "name": workload.title() });
     merge(&mut object, more);
     object
 }
 
-fn cause_json(Cause { verdict, lost_ns, culprit, is_guess, .. }: &Cause) -> Value {
+fn cause_json(cause: &Cause) -> Value {
+    let Cause { verdict, lost_ns, culprit, is_guess, .. } = cause;
     let because = match verdict {
         Verdict::Dependency(inner) => cause_json(inner),
         _ => Value::Null,
@@ -95,6 +117,7 @@ fn cause_json(Cause { verdict, lost_ns, culprit, is_guess, .. }: &Cause) -> Valu
         "seconds": seconds(*lost_ns),
         "culprit": culprit.as_ref().map(|culprit| named(culprit, Value::Null)),
         "guess": is_guess,
+        "basis": cause.basis(),
         "because": because,
     })
 }
@@ -103,7 +126,10 @@ fn episode_json(episode: &Episode) -> Value {
     let Episode { period, workload, cause, lost_ns, oom_kills, has_other_culprits, .. } = episode;
     let mut object = named(workload, period_json(*period));
     merge(&mut object, cause_json(&Cause { lost_ns: *lost_ns, ..cause.clone() }));
-    merge(&mut object, json!({ "other_culprits": has_other_culprits, "oom_kills": oom_kills }));
+    merge(
+        &mut object,
+        json!({ "other_culprits": has_other_culprits, "oom_kills": oom_kills, "standing": cause.is_standing }),
+    );
     object
 }
 
@@ -113,8 +139,9 @@ fn limit_json(Limit { cgroup, file, amount, unit }: &Limit) -> Value {
 
 fn evidence_json(evidence: &Evidence, has_stacks: bool) -> Value {
     let Evidence { findings, looked_ns, bursts_unix_ns, .. } = evidence;
-    let Findings { cpu_limit, memory_limit, disk_limit, disk, .. } = findings;
-    let limits = [cpu_limit, memory_limit, disk_limit].into_iter().flatten().map(limit_json);
+    let Findings { cpu_limit, memory_limit, disk_limit, pids_limit, disk, .. } = findings;
+    let limits =
+        [cpu_limit, memory_limit, disk_limit, pids_limit].into_iter().flatten().map(limit_json);
     let disk = disk.as_ref().map(|disk| {
         json!({
             "name": disk.name,
@@ -130,6 +157,7 @@ fn evidence_json(evidence: &Evidence, has_stacks: bool) -> Value {
         "limits": Value::from_iter(limits),
         "threads": findings.threads,
         "disk": disk,
+        "file_system": findings.file_system,
         "refault_share": findings.refault_share,
         "softirq": findings.softirq,
         "interrupted_cpus": findings.interrupted_cpus,

@@ -2,20 +2,26 @@
 
 mod advice;
 mod bar;
+mod cpus;
 mod evidence;
 mod findings;
 mod host;
+mod inspect;
 mod interference;
 mod json;
 mod notes;
 mod settings;
+mod states;
+#[cfg(test)]
+mod tests;
 mod words;
 
-use cgmeter_diagnose::{Cause, Diagnosis};
+use cgmeter_diagnose::{Answer, Cause, Coverage, Diagnosis, Incident};
+use cgmeter_model::text::escape_controls;
 use cgmeter_model::{Period, Workload};
 
 pub use self::bar::state_words;
-pub use self::host::HostReport;
+pub use self::host::IncidentLines;
 pub use self::notes::{no_progress_note, what_was_covered};
 use super::namesakes::Namesakes;
 
@@ -30,27 +36,50 @@ pub struct Report<'a> {
 /// The reports of one run, in which no two workloads go by one name.
 pub struct Reports {
     diagnoses: Vec<Diagnosis>,
+    incidents: Vec<Incident>,
+    pub coverage: Coverage,
     /// The most culprits to list.
     most_culprits: usize,
     /// If the reports are about the past, the stretches of which nothing could be read.
     pub gaps: Option<Vec<Period>>,
+    /// What could not be read or judged. Even the one line about a healthy host is followed by these.
+    caveats: Vec<String>,
     namesakes: Namesakes,
 }
 
 impl Reports {
-    pub fn new(diagnoses: Vec<Diagnosis>, most_culprits: usize) -> Self {
+    pub fn new(answer: Answer, caveats: Vec<String>, most_culprits: usize) -> Self {
+        let Answer { mut diagnoses, incidents, mut coverage } = answer;
+        coverage.notes.splice(0..0, caveats.iter().cloned());
+        for diagnosis in &mut diagnoses {
+            diagnosis.coverage.notes.clone_from(&coverage.notes);
+        }
         let namesakes = Namesakes::among(diagnoses.iter().flat_map(mentioned_workloads));
-        Self { diagnoses, most_culprits, gaps: None, namesakes }
+        Self { diagnoses, incidents, coverage, most_culprits, gaps: None, caveats, namesakes }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Report<'_>> {
-        let Self { diagnoses, most_culprits, gaps, namesakes } = self;
-        diagnoses.iter().map(|diagnosis| Report {
-            diagnosis,
-            most_culprits: *most_culprits,
-            gaps: gaps.as_deref(),
-            namesakes,
-        })
+        self.diagnoses.iter().map(|diagnosis| self.report(diagnosis))
+    }
+
+    /// The text about the workload that was named. A healthy one gets a line, unless `in_detail`.
+    pub fn of_the_workload(&self, in_detail: bool) -> String {
+        let text = |report: Report<'_>| {
+            if in_detail || report.cause().is_some() || report.is_mainly_a_culprit() {
+                return report.to_string();
+            }
+            let mut lines = vec![report.all_clear_line()];
+            lines.extend(
+                self.caveats.iter().chain(&report.caveats()).map(|note| format!("Note: {note}")),
+            );
+            lines.iter().map(|line| format!("{}\n", escape_controls(line))).collect()
+        };
+        self.iter().map(text).collect()
+    }
+
+    fn report<'a>(&'a self, diagnosis: &'a Diagnosis) -> Report<'a> {
+        let Self { most_culprits, gaps, namesakes, .. } = self;
+        Report { diagnosis, most_culprits: *most_culprits, gaps: gaps.as_deref(), namesakes }
     }
 }
 
@@ -66,6 +95,18 @@ impl Report<'_> {
 
     fn title(&self, workload: &Workload) -> String {
         self.namesakes.title(workload)
+    }
+
+    /// The report on the workload at the end of the chain, if this one waits for another.
+    fn root(&self) -> Option<Report<'_>> {
+        Some(Report { diagnosis: self.diagnosis.root.as_ref()?, ..*self })
+    }
+
+    /// The report on its worst victim. There is none if something else holds the subject back, since
+    /// the victim may suffer from the same.
+    fn first_victim(&self) -> Option<Report<'_>> {
+        let diagnosis = self.diagnosis.first_victim.as_ref()?;
+        self.cause().is_none_or(Cause::is_own_doing).then_some(Report { diagnosis, ..*self })
     }
 
     /// The worst cause, which gives the verdict.
@@ -89,113 +130,7 @@ fn mentioned_workloads(diagnosis: &Diagnosis) -> impl Iterator<Item = &Workload>
 
 /// What `why --format json` would print for one workload.
 #[cfg(test)]
-pub fn json_of(diagnoser: &cgmeter_diagnose::Diagnoser) -> serde_json::Value {
-    let diagnoses = diagnoser.conclude(cgmeter_diagnose::Stretch::All).unwrap();
-    Reports::new(diagnoses, 5).iter().next().unwrap().to_json()
-}
-
-#[cfg(test)]
-mod tests {
-    use cgmeter_diagnose::{Diagnoser, Stretch};
-    use cgmeter_model::{Field, Interval, RelationKind, Resource, V1Controllers};
-    use cgmeter_testing::{assert_golden, incidents, sample};
-
-    use super::*;
-
-    fn diagnose(query: Option<&str>, interval: Interval) -> (Diagnoser, Reports) {
-        let mut diagnoser = Diagnoser::new(query);
-        diagnoser.add_interval(interval);
-        let diagnoses = diagnoser.conclude(Stretch::All).unwrap();
-        (diagnoser, Reports::new(diagnoses, 5))
-    }
-
-    fn text(query: &str, interval: Interval) -> String {
-        let (_, reports) = diagnose(Some(query), interval);
-        reports.iter().map(|report| format!("{report}\n")).collect()
-    }
-
-    #[test]
-    fn the_report_matches_its_golden_file() {
-        let limited = sample::interval().rows[0].workload.id();
-        let texts = ["starved", &limited].map(|query| text(query, sample::interval())).concat();
-        let json = json_of(&diagnose(Some("starved"), sample::interval()).0);
-        assert_golden("why.txt", &format!("{texts}{json}\n"));
-    }
-
-    #[test]
-    fn a_slowdown_matches_its_golden_file() {
-        let texts = ["web", "etl"].map(|query| text(query, incidents::slowed())).concat();
-        let json = json_of(&diagnose(Some("web"), incidents::slowed()).0);
-        assert_golden("why-interference.txt", &format!("{texts}{}\n", json["interference"]));
-    }
-
-    #[test]
-    fn a_quantile_beyond_the_buckets_is_worded_as_a_bound() {
-        let interval = crate::testing::with_extreme_waits();
-        let text = text(&interval.rows[0].workload.id(), interval);
-        assert!(text.contains("median under 1µs, p99 over 32.0s, longest 40.0s\n"), "{text}");
-    }
-
-    fn next_step(query: &str, interval: Interval) -> String {
-        let (_, reports) = diagnose(Some(query), interval);
-        reports.iter().map(|report| report.next_step()).collect()
-    }
-
-    /// `/web` waits behind `/audio`, which spends `percent` of its CPU time under a real-time policy.
-    fn behind_real_time(percent: u64) -> Interval {
-        let mut audio = incidents::row("/audio", &[(Field::CpuNs, 700)]);
-        audio.details.processes[0].real_time_ns = audio.usage.cpu_ns() * percent / 100;
-        let web = incidents::behind(incidents::row("/web", &[(Field::CpuNs, 300)]), "/audio", 700);
-        incidents::of(vec![web, audio])
-    }
-
-    #[test]
-    fn a_quota_is_advised_only_for_what_it_restrains() {
-        for (percent, expected) in [(0, [true, false]), (50, [true, true]), (100, [false, true])] {
-            for query in ["web", "audio"] {
-                let step = next_step(query, behind_real_time(percent));
-                let advised = ["cpu.max", "audiod in audio, as it is real-time"];
-                assert_eq!(advised.map(|words| step.contains(words)), expected, "{step}");
-            }
-        }
-    }
-
-    #[test]
-    fn a_second_cause_has_a_step_of_its_own() {
-        let mut interval = behind_real_time(100);
-        let mut web = interval.rows.remove(0);
-        web.usage.set(Field::DiskStallNs, 900_000_000);
-        let web = incidents::related(web, RelationKind::Stall(Resource::Disk), "/backup", 900);
-        interval.rows.extend([web, incidents::row("/backup", &[(Field::CpuNs, 100)])]);
-        let json = json_of(&diagnose(Some("web"), interval.clone()).0);
-        let [first, second] =
-            [0, 1].map(|index| json["causes"][index]["next_step"].as_str().unwrap());
-        assert_eq!(first, "Limit the I/O of backup (io.max).");
-        assert!(second.contains("audiod in audio, as it is real-time"), "{second}");
-        let text = text("web", interval);
-        assert!(text.contains(second) && text.contains(&format!("Next: {first}")), "{text}");
-    }
-
-    #[test]
-    fn the_advice_has_the_files_of_cgroup_v1() {
-        let cases = [
-            ("web", behind_real_time(0), ["cpu.cfs_quota_us", "cpu.shares"]),
-            ("db", incidents::interval(), ["blkio.throttle.write_bps", "blkio.throttle.read_bps"]),
-        ];
-        for (query, mut interval, files) in cases {
-            interval.health.v1_controllers = V1Controllers { cpu: true, memory: true, io: true };
-            let step = next_step(query, interval);
-            assert!(files.iter().all(|file| step.contains(file)), "{step}");
-        }
-    }
-
-    #[test]
-    fn each_kind_of_incident_matches_its_golden_file() {
-        let interval = incidents::interval();
-        let texts = interval.rows.iter().map(|row| text(&row.workload.id(), interval.clone()));
-        let (diagnoser, reports) = diagnose(None, interval.clone());
-        let host =
-            HostReport { reports: &reports, coverage: &diagnoser.coverage(Stretch::All).unwrap() };
-        assert_golden("why-incidents.txt", &format!("{host}\n{}", String::from_iter(texts)));
-    }
+pub fn json_of(diagnoser: cgmeter_diagnose::Diagnoser) -> serde_json::Value {
+    let answer = diagnoser.conclude(&cgmeter_diagnose::Usual::default()).unwrap();
+    Reports::new(answer, Vec::new(), 5).iter().next().unwrap().to_json()
 }

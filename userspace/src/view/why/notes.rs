@@ -10,11 +10,35 @@ use crate::view::figures::{duration, is_partial, percent};
 const MOST_NAMED: usize = 3;
 
 impl Report<'_> {
-    pub(super) fn notes(&self) -> Vec<String> {
+    /// The notes without which even an all-clear would mislead.
+    pub(super) fn caveats(&self) -> Vec<String> {
         let Diagnosis { evidence, coverage, other_matches, .. } = self.diagnosis;
         let mut notes = Vec::from_iter(other_matches_note(other_matches));
-        if self.cause().is_none() {
+        if self.cause().is_none() && !coverage.measures_stalls {
             notes.push(what_was_covered(coverage, evidence.looked_ns));
+        }
+        if self.may_be_all_in_overflow() {
+            notes.push(self.next_step());
+        } else if evidence.maybe_in_overflow_ns != 0 {
+            notes.push(format!(
+                "For {} of this time it has no figures of its own: it was asleep, or is summed in \
+                 `overflow`.",
+                duration(evidence.maybe_in_overflow_ns)
+            ));
+        }
+        notes
+    }
+
+    pub(super) fn notes(&self) -> Vec<String> {
+        let Diagnosis { evidence, coverage, usual_cpus, .. } = self.diagnosis;
+        let mut notes = self.caveats();
+        if self.cause().is_none() && coverage.measures_stalls {
+            notes.push(what_was_covered(coverage, evidence.looked_ns));
+        }
+        if usual_cpus.is_none() {
+            notes.push(
+                no_past_note(coverage).unwrap_or("It has no past to compare with.").to_owned(),
+            );
         }
         if let Some(share) = evidence.total.usage.wait_coverage()
             && is_partial(share)
@@ -25,13 +49,6 @@ impl Report<'_> {
                 percent(share)
             ));
         }
-        if evidence.maybe_in_overflow_ns != 0 && !self.may_be_all_in_overflow() {
-            notes.push(format!(
-                "For {} of this time it has no figures of its own: it was asleep, or is summed in \
-                 `overflow`.",
-                duration(evidence.maybe_in_overflow_ns)
-            ));
-        }
         if let Some(age_ns) = evidence.findings.look_age_ns {
             notes.push(format!(
                 "The causes of its stalls come from a closer look {} earlier. The stalls have been \
@@ -39,14 +56,15 @@ impl Report<'_> {
                 duration(age_ns)
             ));
         }
-        if let Some(wait_ns) = self.diagnosis.behind_the_meter_ns {
-            let waited = duration(wait_ns);
-            notes.push(format!("It waited {waited} behind others, mostly behind cgmeter itself."));
-        }
         notes.extend(self.interference_notes());
         notes.extend_from_slice(&coverage.notes);
         notes
     }
+}
+
+pub fn no_past_note(coverage: &Coverage) -> Option<&'static str> {
+    (!coverage.has_past && !coverage.is_searched)
+        .then_some("There is no past to compare with. `cgmeter run --record` keeps one.")
 }
 
 /// Says that the answer is about one of several workloads that the name stands for.
@@ -61,8 +79,8 @@ fn other_matches_note(titles: &[String]) -> Option<String> {
 
 /// Says which causes were looked for, so that an all-clear is not taken for more than it is.
 pub fn what_was_covered(coverage: &Coverage, looked_ns: u64) -> String {
-    const ALWAYS: &str =
-        "This covers CPUs, quotas, disks, memory, interrupts, steal and uninterruptible sleep";
+    const ALWAYS: &str = "This covers CPUs, limits, disks, memory, interrupts, steal, freezes, crashes and \
+         uninterruptible sleep";
     if !coverage.measures_stalls {
         "This covers only waits for a CPU. For some or all of the time, the agent or its kernel \
          could not show stalls."
@@ -105,7 +123,7 @@ mod tests {
         let rows = pods.map(|(pod, cpus)| busy(&container(pod), cpus, None));
         let mut diagnoser = Diagnoser::new(Some("vault"));
         diagnoser.add_interval(interval(0, rows.into()));
-        let answer = json_of(&diagnoser);
+        let answer = json_of(diagnoser);
         assert_eq!(answer["name"], "shop/vault-1");
         let note =
             "The name also stands for shop/vault-0, shop/vault-2. None fared worse than this one.";

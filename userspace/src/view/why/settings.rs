@@ -2,7 +2,6 @@
 
 use cgmeter_model::{Limit, LimitUnit, Workload};
 
-use super::Report;
 use super::words::is_own;
 
 /// The settings that write one cgroup file. A manager that has no such setting is `None`.
@@ -13,17 +12,26 @@ pub struct Settings {
     pub systemd: &'static str,
 }
 
-pub const CPU_LIMIT: Settings = Settings {
+const CPU_LIMIT: Settings = Settings {
     kubernetes: Some("resources.limits.cpu"),
     runtime: Some("--cpus"),
     systemd: "CPUQuota=",
 };
 
-pub const MEMORY_LIMIT: Settings = Settings {
+const MEMORY_LIMIT: Settings = Settings {
     kubernetes: Some("resources.limits.memory"),
     runtime: Some("--memory"),
     systemd: "MemoryMax=",
 };
+
+pub const CPU_WEIGHT: Settings = Settings {
+    kubernetes: Some("resources.requests.cpu"),
+    runtime: Some("--cpu-shares"),
+    systemd: "CPUWeight=",
+};
+
+pub const CPU_SET: Settings =
+    Settings { kubernetes: None, runtime: Some("--cpuset-cpus"), systemd: "AllowedCPUs=" };
 
 impl Settings {
     /// The setting of whatever manages the workload. A bare cgroup has none.
@@ -57,28 +65,30 @@ impl Settings {
     }
 }
 
-impl Report<'_> {
-    /// Names the file that holds a limit. The setting that writes it comes first, if that is known.
-    pub(super) fn setting_of(&self, limit: &Limit) -> String {
-        let workload = &self.diagnosis.subject.workload;
-        let file = format!("{} of {}", limit.file, limit.cgroup);
-        let settings = Settings::for_limit(limit);
-        if is_own(limit, workload) {
-            return match settings.of(workload) {
-                Some(setting) => format!("{setting} ({file})"),
-                None => file,
-            };
-        }
-        let parent = workload.path().and_then(|path| path.ancestors().nth(1));
-        let is_on_its_pod = is_in_a_pod(workload) && parent.as_ref() == Some(&limit.cgroup);
-        let ancestor = limit.cgroup.name();
-        if is_on_its_pod && let Some(setting) = settings.kubernetes {
-            format!("the pod's {setting} ({file})")
-        } else if ancestor.ends_with(".slice") && !ancestor.starts_with("kubepods") {
-            format!("{} of {ancestor} ({file})", settings.systemd)
-        } else {
-            file
-        }
+/// Names the file that holds a limit. The setting that writes it comes first, if that is known.
+pub fn setting_of(limit: &Limit, workload: &Workload) -> String {
+    let file = format!("{} of {}", limit.file, limit.cgroup);
+    match managed_setting_of(limit, workload) {
+        Some(setting) => format!("{setting} ({file})"),
+        None => file,
+    }
+}
+
+/// What the manager of `workload` calls a limit that applies to it.
+pub fn managed_setting_of(limit: &Limit, workload: &Workload) -> Option<String> {
+    let settings = Settings::for_limit(limit);
+    if is_own(limit, workload) {
+        return settings.of(workload).map(str::to_owned);
+    }
+    let parent = workload.path().and_then(|path| path.ancestors().nth(1));
+    let is_on_its_pod = is_in_a_pod(workload) && parent.as_ref() == Some(&limit.cgroup);
+    let ancestor = limit.cgroup.name();
+    if is_on_its_pod && let Some(setting) = settings.kubernetes {
+        Some(format!("the pod's {setting}"))
+    } else if ancestor.ends_with(".slice") && !ancestor.starts_with("kubepods") {
+        Some(format!("{} of {ancestor}", settings.systemd))
+    } else {
+        None
     }
 }
 

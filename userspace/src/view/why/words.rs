@@ -1,7 +1,7 @@
 //! The sentence for a verdict, and for the lack of one.
 
 use cgmeter_collect::probe::host::format_cpus;
-use cgmeter_diagnose::{Cause, Diagnosis, Episode, Verdict, Victim};
+use cgmeter_diagnose::{Cause, Diagnosis, Episode, Verdict};
 use cgmeter_model::{Field, Findings, Limit, LimitUnit, Resource, Workload};
 
 use super::Report;
@@ -10,11 +10,8 @@ use crate::view::figures::{bytes, count, duration, listed, plural};
 /// The most victims to name in a sentence.
 const MOST_NAMED_VICTIMS: usize = 3;
 
-/// A victim that has lost this share of the time belongs in the sentence.
-const NOTABLE_LOSS: f64 = 0.02;
-
-/// A neighbour that causes this share of the wait outweighs all the others, so it is named alone.
-const SOLE_CULPRIT_SHARE: f64 = 0.5;
+/// It follows the time that an all-clear covers.
+pub const NO_PAST: &str = ", with no past to compare with";
 
 impl Report<'_> {
     pub fn summary(&self) -> String {
@@ -26,8 +23,11 @@ impl Report<'_> {
                 "has no figures of its own: it was asleep, or is summed in `overflow`".to_owned()
             }
             None if evidence.active_ns() == 0 => "was asleep throughout".to_owned(),
+            None if self.diagnosis.crowding.yields => {
+                "is healthy: it gives way to other workloads, as it was set up to".to_owned()
+            }
             None if coverage.measures_stalls => {
-                "is not held back by anything that was measured".to_owned()
+                "is healthy: nothing that was measured held it back".to_owned()
             }
             None => "has no run-queue contention to speak of".to_owned(),
         };
@@ -40,28 +40,27 @@ impl Report<'_> {
         }
     }
 
+    /// The whole answer about a healthy workload.
+    pub(super) fn all_clear_line(&self) -> String {
+        let Diagnosis { evidence, coverage, usual_cpus, .. } = self.diagnosis;
+        let summary = self.summary();
+        let length = duration(if coverage.is_searched {
+            coverage.length_ns
+        } else {
+            evidence.total.span.ns()
+        });
+        let past = if usual_cpus.is_some() || coverage.is_searched { "" } else { NO_PAST };
+        format!("{} ({length}{past}).", summary.strip_suffix('.').unwrap_or(&summary))
+    }
+
     pub(super) fn may_be_all_in_overflow(&self) -> bool {
         let evidence = &self.diagnosis.evidence;
         evidence.active_ns() == 0 && evidence.maybe_in_overflow_ns != 0
     }
 
-    /// Whether the report should lead with what the subject does to others. It should not if they
-    /// lost little, or if something else holds the subject back, since they may suffer from the same.
+    /// Whether the report should lead with what the subject does to others.
     pub(super) fn is_mainly_a_culprit(&self) -> bool {
-        let Diagnosis { victims, evidence, .. } = self.diagnosis;
-        let is_harmed = |victim: &Victim| {
-            let is_direct = !matches!(victim.verdict, Verdict::Dependency(_));
-            // The root cgroup's kernel threads wait behind any busy workload.
-            let is_root = victim.workload.kind == "root";
-            is_direct && !is_root && evidence.total.share(victim.lost_ns) >= NOTABLE_LOSS
-        };
-        let is_own_doing = |cause: &Cause| match cause.verdict {
-            Verdict::OwnThreads
-            | Verdict::Quota
-            | Verdict::Stall(Resource::Disk | Resource::Memory) => cause.culprit.is_none(),
-            _ => false,
-        };
-        victims.iter().any(is_harmed) && self.cause().is_none_or(is_own_doing)
+        self.first_victim().is_some()
     }
 
     pub(super) fn victim_names(&self) -> String {
@@ -80,6 +79,9 @@ impl Report<'_> {
         let findings = &evidence.findings;
         let held = if evidence.is_starved() { "is starved" } else { "is held back" };
         match &cause.verdict {
+            Verdict::Frozen => self.describe_pause(),
+            Verdict::Crash => self.describe_crashes(),
+            Verdict::Pids => self.describe_refusals(cause),
             Verdict::Quota => {
                 let quota = match &findings.cpu_limit {
                     Some(limit) => self.describe_limit(limit, "CPU quota"),
@@ -98,20 +100,14 @@ impl Report<'_> {
                 ),
                 None => "is held back by its own threads, which wait for each other".to_owned(),
             },
-            Verdict::Neighbour { named, first_share, .. } => match self.culprit_title(cause) {
-                Some(culprit) if *first_share >= SOLE_CULPRIT_SHARE => {
-                    format!("{held} by a neighbour, {culprit}")
-                }
-                Some(culprit) => format!("{held} by several neighbours, {culprit} most of all"),
-                None if *named == 0 => format!("{held} by neighbours that cgmeter does not name"),
-                None => format!("{held} by many neighbours, none of which stands out"),
-            },
-            Verdict::Unknown => {
-                "waits for a CPU, but the cause of most of that wait is not known".to_owned()
-            }
+            Verdict::Neighbour { .. } => format!("{held} {}", self.describe_neighbours(cause)),
+            Verdict::Unknown => "waits long for a CPU, for no cause that was seen".to_owned(),
             Verdict::Stall(Resource::Disk) => self.describe_disk_stall(cause),
             Verdict::Stall(Resource::Memory) => self.describe_memory_stall(cause),
             Verdict::Stall(Resource::Kernel) => {
+                if let Some(file_system) = &findings.file_system {
+                    return format!("waits for a {file_system} file system");
+                }
                 let mut words = "is blocked in the kernel".to_owned();
                 if let Some(function) = findings.stack.first() {
                     words += &format!(", in {function}");
@@ -143,6 +139,9 @@ impl Report<'_> {
                 Some(culprit) => format!("is stalled by {limit}, used up by {culprit}"),
                 None => format!("is stalled by {limit}"),
             };
+        }
+        if let Some(file_system) = findings.file_system.as_ref().filter(|_| culprit.is_none()) {
+            return format!("waits for a {file_system} file system");
         }
         let disk = match &findings.disk {
             Some(disk) => format!("the disk {}", disk.name),
@@ -180,7 +179,7 @@ impl Report<'_> {
         words
     }
 
-    /// Gives a sentence such as "It is short of memory, because of etl, and loses 3m."
+    /// Gives a sentence such as "It is short of memory, because of etl, and its threads lose 3m."
     pub fn describe_episode(&self, episode: &Episode) -> String {
         let Episode { workload, cause, lost_ns, oom_kills, has_other_culprits, .. } = episode;
         let is_subject = self.diagnosis.subject.members.contains(&workload.key);
@@ -188,7 +187,10 @@ impl Report<'_> {
         let others =
             if *has_other_culprits && cause.culprit.is_some() { " and others" } else { "" };
         let harm = match oom_kills {
-            0 => format!("loses {}", duration(*lost_ns)),
+            0 if *lost_ns == 0 => {
+                return format!("{who} {}{others}.", self.describe_briefly(cause));
+            }
+            0 => format!("its threads lose {}", duration(*lost_ns)),
             1 => "has a process killed".to_owned(),
             kills => format!("has {kills} processes killed"),
         };
@@ -203,6 +205,9 @@ impl Report<'_> {
                 let culprit = culprit.unwrap_or_default();
                 return format!("is waiting for {culprit}, which {}", self.describe_briefly(inner));
             }
+            Verdict::Frozen => "is frozen or stopped",
+            Verdict::Crash => "keeps crashing",
+            Verdict::Pids => "is refused new tasks",
             Verdict::Interference => "is slowed while it runs",
             Verdict::Quota => "is held back by its CPU quota",
             Verdict::OwnThreads => "is held back by its own threads",
@@ -221,7 +226,7 @@ impl Report<'_> {
     }
 
     /// Gives words such as "its own CPU quota of 0.5 CPUs".
-    fn describe_limit(&self, limit: &Limit, noun: &str) -> String {
+    pub(super) fn describe_limit(&self, limit: &Limit, noun: &str) -> String {
         if is_own(limit, &self.diagnosis.subject.workload) {
             format!("its own {noun} of {}", amount(limit))
         } else {
@@ -229,13 +234,13 @@ impl Report<'_> {
         }
     }
 
-    fn culprit_title(&self, cause: &Cause) -> Option<String> {
+    pub(super) fn culprit_title(&self, cause: &Cause) -> Option<String> {
         cause.culprit.as_ref().map(|culprit| self.title(culprit))
     }
 }
 
 /// The word that marks a culprit as a guess, or nothing.
-fn probably(cause: &Cause) -> &'static str {
+pub fn probably(cause: &Cause) -> &'static str {
     if cause.is_guess { "probably " } else { "" }
 }
 

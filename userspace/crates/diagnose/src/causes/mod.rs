@@ -1,0 +1,89 @@
+//! Finds all that held one workload back, and puts the causes in order. Each kind has a file.
+
+mod cpu;
+mod dependency;
+mod rivalry;
+mod stalls;
+mod states;
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use cgmeter_model::{Key, Resource};
+
+pub use self::cpu::Crowding;
+pub use self::dependency::{busy_callee, calls};
+pub use self::rivalry::is_batch;
+pub use self::states::crashes;
+use super::judge::Judge;
+use super::thresholds::{COSTLY, LEAST_LOSS, RISE};
+use super::usual::{Figures, WorkloadPast};
+use super::{Cause, Evidence, Verdict};
+
+/// The worst comes first. `chain` has the workload, and those that wait for it.
+pub fn all(judge: &Judge<'_>, evidence: &Evidence, chain: &BTreeSet<Key>) -> Vec<Cause> {
+    let mut causes = states::causes(evidence);
+    causes.extend(cpu::causes(judge, evidence));
+    causes.extend(stalls::causes(judge, evidence));
+    if !causes.is_empty()
+        && let Some(past) = judge.usual.of(&evidence.most_harmed)
+    {
+        let now = evidence.figures();
+        for cause in &mut causes {
+            cause.is_standing = is_standing(&cause.verdict, &now, &past);
+        }
+    }
+    // What stops a workload outright comes first, and then what has changed.
+    causes.sort_by_key(|cause| {
+        (cause.is_standing, Reverse((is_fatal(cause, evidence), cause.lost_ns)))
+    });
+
+    if let Some(dependency) = dependency::cause(judge, evidence, chain) {
+        // A workload with a trouble of its own is late to call, and so sleeps no more than usual.
+        let is_lesser = |cause: &Cause| {
+            !is_fatal(cause, evidence)
+                && (cause.lost_ns as f64) < COSTLY * dependency.lost_ns as f64
+        };
+        let at = causes.iter().position(is_lesser).unwrap_or(causes.len());
+        causes.insert(at, dependency);
+    }
+    causes
+}
+
+/// Whether the workload lost enough of the time, and this share of its time awake.
+fn is_harm(evidence: &Evidence, lost_ns: u64, least_share_awake: f64) -> bool {
+    evidence.total.share(lost_ns) >= LEAST_LOSS
+        && lost_ns as f64 >= least_share_awake * evidence.active_ns() as f64
+}
+
+pub fn is_fatal(cause: &Cause, evidence: &Evidence) -> bool {
+    match cause.verdict {
+        Verdict::Frozen | Verdict::Crash | Verdict::Pids => true,
+        Verdict::Stall(Resource::Memory) => evidence.oom_kills() != 0,
+        _ => false,
+    }
+}
+
+fn is_standing(verdict: &Verdict, now: &Figures, past: &WorkloadPast<'_>) -> bool {
+    let is_usual = |figure: &dyn Fn(&Figures) -> f32, least: f64| {
+        let usual = past.level(figure);
+        usual > least && f64::from(figure(now)) < RISE * usual
+    };
+    match verdict {
+        Verdict::Frozen => is_usual(&|figures| figures.paused, LEAST_LOSS),
+        Verdict::Crash => is_usual(&|figures| figures.deaths, 0.0),
+        Verdict::Pids => is_usual(&|figures| figures.refusals, 0.0),
+        Verdict::Quota => is_usual(&|figures| figures.throttled, LEAST_LOSS),
+        Verdict::OwnThreads | Verdict::Neighbour { .. } | Verdict::Unknown => {
+            is_usual(&|figures| figures.queued, LEAST_LOSS)
+        }
+        Verdict::Stall(Resource::Memory) if now.kills > 0.0 => {
+            is_usual(&|figures| figures.kills, 0.0)
+        }
+        // A workload that always waits for its disk loses no more time when that slows down.
+        Verdict::Stall(Resource::Disk) if stalls::has_disk_slowed(now, past) => false,
+        Verdict::Stall(resource) => is_usual(&|figures| figures.stalled(*resource), LEAST_LOSS),
+        Verdict::Interference => is_usual(&|figures| figures.slowed, 0.0),
+        Verdict::Dependency(inner) => inner.is_standing,
+    }
+}

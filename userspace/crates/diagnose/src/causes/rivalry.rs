@@ -1,0 +1,108 @@
+//! Which of two workloads that wait behind each other is the victim.
+//!
+//! On full CPUs everyone waits, and the hog waits most, as it always wants more. So waiting alone
+//! makes no victim.
+
+use super::cpu::{self, Crowding};
+use crate::intent::{self, Weights};
+use crate::judge::Judge;
+use crate::thresholds::{BATCH_RUN_NS, CLEARLY_MORE, LEAST_LOSS, LEAST_USE, RISE};
+use crate::{Cause, Evidence, State};
+
+/// Whether a workload that waits behind neighbours brought that about, or was set up to.
+pub fn is_no_victim(judge: &Judge<'_>, own: &Evidence, cause: &Cause, crowding: &Crowding) -> bool {
+    let is_own_batch = is_batch(judge, own);
+    if crowding.is_confined_needlessly() && !is_own_batch {
+        return false;
+    }
+    let others_cpus = others_cpus(judge, own, crowding);
+    // With CPU to spare, a large workload can still be held up by the bursts of a small one.
+    let has_most_of_its_cpus = crowding.is_full() && own.cpus() >= CLEARLY_MORE * others_cpus;
+    let first = own.total.culprits.first().map(|rival| &rival.workload);
+    let Some(rival) = cause.culprit.as_ref().or(first) else {
+        return has_most_of_its_cpus;
+    };
+    let rival = judge.evidence_of(rival);
+    let is_rival_batch = is_batch(judge, &rival);
+    // A job is meant to take what a service leaves.
+    if is_own_batch && !is_rival_batch && own.cpus() >= others_cpus {
+        return true;
+    }
+    match (has_grown(judge, own, &rival), has_grown(judge, &rival, own)) {
+        (false, true) => false,
+        (true, false) if is_own_batch || !is_rival_batch => {
+            own.cpus() >= rival.cpus()
+                || is_outranked_by_design(judge, own, &rival)
+                || holds_back(judge, own, &rival)
+        }
+        _ => {
+            has_most_of_its_cpus
+                || (is_outranked_by_design(judge, own, &rival) && waits_as_usual(judge, own))
+        }
+    }
+}
+
+/// Whether it works through a job, and so keeps no caller waiting. A service that has fallen behind
+/// never sleeps either, so its past decides if it has one.
+pub fn is_batch(judge: &Judge<'_>, evidence: &Evidence) -> bool {
+    let past = judge.usual.of(&evidence.most_harmed);
+    let busy_past = past.filter(|past| past.level(|figures| figures.cpus) >= LEAST_USE);
+    let usual_ns = busy_past.and_then(|past| past.level_if_seen(|figures| figures.run_ns));
+    let run_ns = usual_ns.or_else(|| evidence.figures().run_ns.map(f64::from));
+    run_ns.is_some_and(|ns| ns >= BATCH_RUN_NS as f64)
+}
+
+/// Whether `one` uses clearly more CPU than it usually has beside `other`, as a newcomer does.
+pub fn has_grown(judge: &Judge<'_>, one: &Evidence, other: &Evidence) -> bool {
+    let usual_cpus = judge.usual.cpus_beside(&one.most_harmed, &other.most_harmed);
+    usual_cpus.is_some_and(|usual_cpus| one.cpus() > CLEARLY_MORE * usual_cpus)
+}
+
+/// Whether it was busy without `cpu.idle` or `SCHED_IDLE` for most of its past.
+pub fn has_begun_to_yield(judge: &Judge<'_>, evidence: &Evidence) -> bool {
+    let past = judge.usual.of(&evidence.most_harmed);
+    let was_service = !is_batch(judge, evidence);
+    was_service
+        && past
+            .is_some_and(|past| past.level(|then| if then.yields { 0.0 } else { then.cpus }) > 0.0)
+}
+
+/// The weight that its group had, if that was clearly higher.
+pub fn former_weight(judge: &Judge<'_>, evidence: &Evidence, now: &Weights) -> Option<u64> {
+    let past = judge.usual.of(&evidence.most_harmed)?;
+    let weights =
+        past.each().filter_map(|then| intent::weight_of(then.setup.as_ref()?, &now.cgroup));
+    weights.max().filter(|weight| *weight as f64 >= CLEARLY_MORE * now.own as f64)
+}
+
+/// How many of the CPUs that it may use the others kept busy.
+fn others_cpus(judge: &Judge<'_>, own: &Evidence, crowding: &Crowding) -> f64 {
+    if let Some(busy_cpus) = judge.load().busy_cpus(crowding.confinement.as_ref()) {
+        return busy_cpus - own.cpus();
+    }
+    let rivals = own.total.culprits.iter().map(|rival| judge.evidence_of(&rival.workload).cpus());
+    // Those that have no row kept a CPU busy for as long as one thread waited behind them.
+    let waited = own.total.share(own.time_in(State::Waiting));
+    rivals.sum::<f64>().max(waited.min(1.0))
+}
+
+fn is_outranked_by_design(judge: &Judge<'_>, own: &Evidence, rival: &Evidence) -> bool {
+    let weights = Weights::between(&own.total, Some(&rival.total));
+    weights.is_some_and(|weights| {
+        weights.favour_the_rival()
+            && former_weight(judge, own, &weights).is_none()
+            && is_batch(judge, own)
+    })
+}
+
+fn waits_as_usual(judge: &Judge<'_>, own: &Evidence) -> bool {
+    judge.usual.of(&own.most_harmed).is_some_and(|past| {
+        let usual = past.level(|figures| figures.queued);
+        usual > LEAST_LOSS && f64::from(own.figures().queued) < RISE * usual
+    })
+}
+
+fn holds_back(judge: &Judge<'_>, own: &Evidence, rival: &Evidence) -> bool {
+    let cause = cpu::neighbour(judge, rival, &Crowding::of(judge, rival, &[]));
+    cause.is_some_and(|cause| cause.blames(&own.most_harmed))
+}

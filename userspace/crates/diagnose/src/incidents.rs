@@ -1,0 +1,299 @@
+//! Gathers the verdicts of one window after another into incidents: one root cause, for one stretch of
+//! time, with all of its victims.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use cgmeter_model::{Key, Period, Resource, Workload};
+
+use super::cpu_load::confinement_of;
+use super::judge::{Judge, Judged};
+use super::thresholds::{CALM_WINDOWS, MANY};
+use super::{Coverage, Diagnosis, Severity, Verdict};
+
+/// These bound the memory. Past twice the first, the mildest incidents are forgotten.
+const MOST_INCIDENTS: usize = 500;
+const MOST_VICTIMS: usize = 50;
+
+#[derive(Debug)]
+pub struct Incident {
+    pub period: Period,
+    /// Whether it is the usual state, or keeps coming back.
+    pub is_standing: bool,
+    /// How many separate times it happened.
+    pub occurrences: usize,
+    /// The workload that the root cause hit hardest, in its worst window.
+    pub worst: Diagnosis,
+    /// Those that lost most come first.
+    pub victims: Vec<IncidentVictim>,
+    pub has_more_victims: bool,
+    root: Root,
+    /// Whether it was there in the first window, with no past to tell when it began.
+    began_unseen: bool,
+    /// Whether it is known to have been the usual state from its first window on.
+    is_baseline: bool,
+}
+
+#[derive(Debug)]
+pub struct IncidentVictim {
+    pub workload: Arc<Workload>,
+    /// The next in the chain, if it suffers only by waiting for that.
+    pub waits_for: Option<Arc<Workload>>,
+    /// It is summed over threads.
+    pub lost_ns: u64,
+    pub ran_ns: u64,
+}
+
+/// The start of an incident, and the workload that it hit hardest then.
+#[derive(Clone)]
+pub struct Onset {
+    pub period: Period,
+    pub workload: Key,
+}
+
+#[derive(Default)]
+pub struct Incidents {
+    /// In the order in which they began.
+    all: Vec<Incident>,
+    first_window: Option<Period>,
+    last_window: Period,
+    pub has_forgotten: bool,
+}
+
+/// What the victims of one incident share.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Root {
+    verdict: &'static str,
+    source: Source,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    /// A culprit, the cgroup that has a limit, or else the victim itself.
+    Cgroup(Key),
+    /// Too many workloads are confined to these.
+    Cpus(Vec<u32>),
+    Host,
+}
+
+impl Incidents {
+    /// Returns the worst incident that began in this window.
+    pub fn add_window(
+        &mut self,
+        judge: &Judge<'_>,
+        held_back: &[Judged],
+        coverage: &Coverage,
+    ) -> Option<Onset> {
+        let period = judge.period();
+        self.first_window.get_or_insert(period);
+        self.last_window = period;
+        let mut by_root = BTreeMap::<Root, Vec<&Judged>>::new();
+        for judged in held_back {
+            by_root.entry(Root::of(judge, judged)).or_default().push(judged);
+        }
+        let mut onset: Option<(Severity, Onset)> = None;
+        for (root, victims) in by_root {
+            // One that only waits for another victim cannot show the root cause's evidence.
+            let rank = |judged: &&&Judged| (judged.causes[0].root().1.is_none(), severity(judged));
+            let Some(&worst) = victims.iter().max_by_key(rank) else { continue };
+            let is_usual = worst.causes[0].is_standing;
+            let at = self.ongoing(&root, period, is_usual).unwrap_or_else(|| {
+                if !is_usual && onset.as_ref().is_none_or(|(known, _)| severity(worst) > *known) {
+                    let workload = worst.subject.workload.key.clone();
+                    onset = Some((severity(worst), Onset { period, workload }));
+                }
+                self.all.push(Incident::begin(root, judge, worst, coverage));
+                self.all.len() - 1
+            });
+            let incident = &mut self.all[at];
+            incident.is_baseline |= incident.began_unseen && is_usual;
+            incident.extend(judge, worst, &victims, coverage);
+        }
+        self.forget_the_mildest();
+        onset.map(|(_, onset)| onset)
+    }
+
+    /// In the order in which they began.
+    pub fn finish(self) -> Vec<Incident> {
+        let Self { mut all, first_window, last_window, .. } = self;
+        let is_one_window = first_window == Some(last_window);
+        let mut counts = BTreeMap::<Root, usize>::new();
+        for incident in &mut all {
+            let never_ended = incident.period.end_unix_ns >= last_window.start_unix_ns;
+            incident.is_standing |= incident.began_unseen && never_ended && !is_one_window;
+            *counts.entry(incident.root.clone()).or_default() += 1;
+        }
+        let mut merged = Vec::<Incident>::new();
+        for incident in all {
+            let is_one_problem = |earlier: &&mut Incident| {
+                earlier.root == incident.root
+                    && (counts[&incident.root] >= MANY
+                        || (earlier.is_standing && incident.is_standing))
+            };
+            match merged.iter_mut().find(is_one_problem) {
+                Some(earlier) => earlier.absorb(incident),
+                None => merged.push(incident),
+            }
+        }
+        for incident in &mut merged {
+            incident
+                .victims
+                .sort_by_key(|victim| (victim.waits_for.is_some(), Reverse(victim.lost_ns)));
+        }
+        merged
+    }
+
+    /// The position of the incident that a window continues. A rise above the usual state is an incident
+    /// of its own, through which that state goes on.
+    fn ongoing(&mut self, root: &Root, window: Period, is_usual: bool) -> Option<usize> {
+        let position = |is_baseline: bool| {
+            self.all.iter().rposition(|incident| {
+                incident.is_baseline == is_baseline
+                    && incident.root == *root
+                    && goes_on(incident.period, window)
+            })
+        };
+        let (baseline, other) = (position(true), position(false));
+        if let Some(at) = baseline {
+            self.all[at].period = self.all[at].period.union(window);
+        }
+        baseline.filter(|_| is_usual).or(other)
+    }
+
+    fn forget_the_mildest(&mut self) {
+        if self.all.len() > 2 * MOST_INCIDENTS {
+            self.all.sort_by_cached_key(|incident| Reverse(incident.rank()));
+            self.all.truncate(MOST_INCIDENTS);
+            self.all.sort_by_key(|incident| incident.period.start_unix_ns);
+            self.has_forgotten = true;
+        }
+    }
+}
+
+/// Whether `window` comes soon enough after `earlier` to be a part of the same trouble.
+pub fn goes_on(earlier: Period, window: Period) -> bool {
+    let calm_ns = CALM_WINDOWS.saturating_mul(window.ns());
+    window.end_unix_ns > earlier.start_unix_ns
+        && window.start_unix_ns <= earlier.end_unix_ns.saturating_add(calm_ns)
+}
+
+impl Incident {
+    /// For choosing which to show. The worst has the highest.
+    pub fn rank(&self) -> (bool, u64) {
+        let lost_ns = self.victims.iter().map(|victim| victim.lost_ns).fold(0, u64::saturating_add);
+        (super::causes::is_fatal(&self.worst.causes[0], &self.worst.evidence), lost_ns)
+    }
+
+    fn begin(root: Root, judge: &Judge<'_>, worst: &Judged, coverage: &Coverage) -> Self {
+        Self {
+            period: judge.period(),
+            is_standing: worst.causes[0].is_standing,
+            occurrences: 1,
+            worst: judge.diagnose(worst, coverage),
+            victims: Vec::new(),
+            has_more_victims: false,
+            root,
+            is_baseline: worst.causes[0].is_standing,
+            began_unseen: judge.usual.since_unix_ns().is_none(),
+        }
+    }
+
+    fn extend(
+        &mut self,
+        judge: &Judge<'_>,
+        worst: &Judged,
+        victims: &[&Judged],
+        coverage: &Coverage,
+    ) {
+        self.period = self.period.union(judge.period());
+        let is_worse = severity(worst).regardless_of_the_past()
+            > self.worst.severity().regardless_of_the_past();
+        if is_worse && worst.causes[0].root().1.is_none() {
+            self.worst = judge.diagnose(worst, coverage);
+        }
+        for Judged { subject, evidence, causes } in victims {
+            let is_dependency = matches!(causes[0].verdict, Verdict::Dependency(_));
+            self.add_victim(IncidentVictim {
+                workload: subject.workload.clone(),
+                waits_for: causes[0].culprit.clone().filter(|_| is_dependency),
+                lost_ns: causes[0].lost_ns,
+                ran_ns: evidence.total.usage.cpu_ns(),
+            });
+        }
+    }
+
+    fn absorb(&mut self, later: Self) {
+        self.period = self.period.union(later.period);
+        self.is_standing = true;
+        self.occurrences += later.occurrences;
+        self.has_more_victims |= later.has_more_victims;
+        if later.worst.severity().regardless_of_the_past()
+            > self.worst.severity().regardless_of_the_past()
+        {
+            self.worst = later.worst;
+        }
+        for victim in later.victims {
+            self.add_victim(victim);
+        }
+    }
+
+    fn add_victim(&mut self, more: IncidentVictim) {
+        if let Some(known) =
+            self.victims.iter_mut().find(|known| known.workload.key == more.workload.key)
+        {
+            known.lost_ns = known.lost_ns.saturating_add(more.lost_ns);
+            known.ran_ns = known.ran_ns.saturating_add(more.ran_ns);
+        } else if self.victims.len() < MOST_VICTIMS {
+            self.victims.push(more);
+        } else {
+            self.has_more_victims = true;
+            let mildest = self.victims.iter_mut().min_by_key(|victim| victim.lost_ns);
+            if let Some(mildest) = mildest.filter(|mildest| mildest.lost_ns < more.lost_ns) {
+                *mildest = more;
+            }
+        }
+    }
+}
+
+impl Root {
+    fn of(judge: &Judge<'_>, judged: &Judged) -> Self {
+        let (cause, held_back) = judged.causes[0].root();
+        let evidence =
+            held_back.map_or(judged.evidence.clone(), |workload| judge.evidence_of(workload));
+        let findings = &evidence.findings;
+        let limit = match cause.verdict {
+            Verdict::Quota => findings.cpu_limit.as_ref(),
+            Verdict::Pids => findings.pids_limit.as_ref(),
+            Verdict::Stall(Resource::Memory) => findings.memory_limit.as_ref(),
+            Verdict::Stall(Resource::Disk) => findings.disk_limit.as_ref(),
+            _ => None,
+        };
+        let is_neighbour = matches!(cause.verdict, Verdict::Neighbour { .. });
+        let confinement = confinement_of(&evidence.total).filter(|confinement| {
+            is_neighbour
+                && !judge.load().spare_elsewhere(Some(confinement), evidence.cpus()).is_empty()
+        });
+        let is_of_the_host = is_neighbour
+            || matches!(
+                cause.verdict,
+                Verdict::Unknown | Verdict::Stall(Resource::Interrupts | Resource::Steal)
+            );
+        let source = if let Some(limit) = limit {
+            Source::Cgroup(Key::Cgroup(limit.cgroup.clone()))
+        } else if let Some(confinement) = confinement {
+            Source::Cpus(confinement.cpus.clone())
+        } else if let Some(culprit) = &cause.culprit {
+            Source::Cgroup(culprit.key.clone())
+        } else if is_of_the_host {
+            Source::Host
+        } else {
+            Source::Cgroup(evidence.most_harmed.key.clone())
+        };
+        Self { verdict: cause.verdict.name(), source }
+    }
+}
+
+fn severity(judged: &Judged) -> Severity {
+    Severity::of(&judged.causes, &judged.evidence)
+}

@@ -1,0 +1,185 @@
+//! The one place where a window of intervals becomes verdicts, for every command.
+
+use std::cell::{OnceCell, RefCell};
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use cgmeter_model::{Field, Interval, Key, Period, ResourceId, Row, Workload};
+use foldhash::{HashMap, HashSet};
+
+use super::causes::{self, Crowding};
+use super::cpu_load::CpuLoad;
+use super::thresholds::{COSTLY, LEAST_LOSS};
+use super::{
+    Candidate, Cause, Coverage, Diagnosis, Evidence, Usual, Verdict, Victim, advice, intent,
+};
+
+pub struct Judge<'a> {
+    /// The rows of each are in the order of their keys.
+    pub window: &'a [Interval],
+    pub usual: &'a Usual,
+    load: OnceCell<CpuLoad>,
+    evidence_by_key: RefCell<HashMap<Key, Rc<Evidence>>>,
+}
+
+/// A workload, or a pod, with what held it back.
+pub struct Judged {
+    pub subject: Candidate,
+    pub evidence: Rc<Evidence>,
+    /// The worst comes first. With none it is healthy.
+    pub causes: Vec<Cause>,
+}
+
+impl<'a> Judge<'a> {
+    pub fn new(window: &'a [Interval], usual: &'a Usual) -> Self {
+        Self { window, usual, load: OnceCell::new(), evidence_by_key: RefCell::default() }
+    }
+
+    pub fn period(&self) -> Period {
+        self.window.iter().map(Interval::period).reduce(Period::union).unwrap_or_default()
+    }
+
+    pub fn load(&self) -> &CpuLoad {
+        self.load.get_or_init(|| CpuLoad::of(self.window))
+    }
+
+    pub fn evidence_of(&self, workload: &Arc<Workload>) -> Rc<Evidence> {
+        let mut known = self.evidence_by_key.borrow_mut();
+        let gather = || Evidence::gather(&Candidate::of(workload), self.window).into();
+        known.entry(workload.key.clone()).or_insert_with(gather).clone()
+    }
+
+    pub fn subject(&self, subject: Candidate) -> Judged {
+        let evidence = match subject.members.len() {
+            1 => self.evidence_of(&subject.workload),
+            _ => Evidence::gather(&subject, self.window).into(),
+        };
+        let causes = causes::all(self, &evidence, &subject.members);
+        Judged { subject, evidence, causes }
+    }
+
+    /// Every workload that was held back. One that only gets in its own way while it holds others
+    /// back is left out, as it is their culprit.
+    pub fn host(&self) -> Vec<Judged> {
+        let mut held_back = self.held_back_among(may_be_held_back);
+        let first_causes = held_back.iter().map(|judged| &judged.causes[0]);
+        let culprits = first_causes.filter_map(|cause| Some(cause.culprit.as_ref()?.key.clone()));
+        let depended_on = held_back.iter().filter_map(|judged| judged.causes[0].root().1);
+        let depended_on = HashSet::from_iter(depended_on.map(|workload| workload.key.clone()));
+        let culprits = HashSet::from_iter(culprits.filter(|key| !depended_on.contains(key)));
+        held_back.retain(|Judged { subject, causes, .. }| {
+            !(causes[0].is_own_doing() && culprits.contains(&subject.workload.key))
+        });
+        held_back
+    }
+
+    /// Adds the advice, and all else that an answer shows but its victims.
+    pub fn diagnose(&self, judged: &Judged, coverage: &Coverage) -> Diagnosis {
+        let Judged { subject, evidence, causes } = judged;
+        let culprits = causes.iter().filter_map(|cause| cause.culprit.as_ref());
+        let with_processes = |culprit: &Arc<Workload>| {
+            (culprit.key.clone(), self.evidence_of(culprit).total.details.processes.clone())
+        };
+        let root = causes.first().and_then(|cause| {
+            let (root, held_back) = cause.root();
+            let subject = Candidate::of(held_back?);
+            let evidence = self.evidence_of(&subject.workload);
+            Some(self.diagnose(&Judged { subject, evidence, causes: vec![root.clone()] }, coverage))
+        });
+        let past = self.usual.of(&evidence.most_harmed);
+        Diagnosis {
+            subject: subject.clone(),
+            other_matches: Vec::new(),
+            advice: causes.iter().map(|cause| advice::against(self, evidence, cause)).collect(),
+            causes: causes.clone(),
+            evidence: evidence.clone(),
+            crowding: Crowding::of(self, evidence, causes),
+            usual_cpus: past.as_ref().map(|past| past.level(|figures| figures.cpus)),
+            usual_disk_stall_ns: past
+                .and_then(|past| past.level_if_seen(|figures| figures.disk_stall_ns)),
+            root: root.map(Box::new),
+            culprit_processes: culprits.clone().map(with_processes).collect(),
+            has_real_time_culprit: culprits
+                .clone()
+                .any(|culprit| intent::is_real_time(&self.evidence_of(culprit).total)),
+            victims: Vec::new(),
+            first_victim: None,
+            busy_callee: causes::busy_callee(self, evidence),
+            episodes: Vec::new(),
+            coverage: coverage.clone(),
+        }
+    }
+
+    /// Finds those that the diagnosis's subject held back.
+    pub fn add_victims(&self, diagnosis: &mut Diagnosis) {
+        let members = &diagnosis.subject.members;
+        let is_subject = |workload: &Workload| members.contains(&workload.key);
+        let may_be_victim =
+            |row: &Row| !is_subject(&row.workload) && parties(row).any(|party| is_subject(party));
+        let lost_to_subject = |evidence: &Evidence, cause: &Cause| {
+            let is_culprit = cause.culprit.as_deref().is_some_and(is_subject);
+            if !matches!(cause.verdict, Verdict::Neighbour { .. }) {
+                return is_culprit.then_some(cause.lost_ns);
+            }
+            let behind = evidence.total.culprits.iter().filter(|rival| is_subject(&rival.workload));
+            let behind_ns = behind.map(|rival| rival.wait_ns).sum::<u64>().min(cause.lost_ns);
+            (is_culprit || behind_ns as f64 >= COSTLY * cause.lost_ns as f64).then_some(behind_ns)
+        };
+        let mut victims = Vec::new();
+        for Judged { subject, evidence, causes } in self.held_back_among(may_be_victim) {
+            let found = causes
+                .into_iter()
+                .find_map(|cause| Some((lost_to_subject(&evidence, &cause)?, cause)));
+            if let Some((lost_ns, cause)) = found {
+                victims.push((lost_ns, Judged { subject, evidence, causes: vec![cause] }));
+            }
+        }
+        victims.sort_by_key(|(lost_ns, _)| Reverse(*lost_ns));
+        // The root cgroup's kernel threads wait behind any busy workload.
+        let first = victims.iter().map(|(_, victim)| victim).find(|victim| {
+            victim.causes[0].root().1.is_none() && victim.subject.workload.kind != "root"
+        });
+        diagnosis.first_victim =
+            first.map(|victim| self.diagnose(victim, &diagnosis.coverage).into());
+        for (lost_ns, Judged { subject, causes, .. }) in victims {
+            let verdict = causes[0].verdict.clone();
+            diagnosis.victims.push(Victim { workload: subject.workload, verdict, lost_ns });
+        }
+    }
+
+    /// Judges the workloads that have a row which `is_wanted`, in the order of their keys.
+    fn held_back_among(&self, is_wanted: impl Fn(&Row) -> bool) -> Vec<Judged> {
+        let rows = self.window.iter().flat_map(|interval| &interval.rows);
+        let mut seen = BTreeSet::new();
+        let mut held_back = Vec::new();
+        for row in rows.filter(|row| row.workload.path().is_some() && is_wanted(row)) {
+            if seen.insert(&row.workload.key) {
+                let judged = self.subject(Candidate::of(&row.workload));
+                held_back.extend((!judged.causes.is_empty()).then_some(judged));
+            }
+        }
+        held_back.sort_by(|a, b| a.subject.workload.key.cmp(&b.subject.workload.key));
+        held_back
+    }
+}
+
+/// Spares judging most rows. A workload that is held back in a window has such a row in it.
+pub fn may_be_held_back(row @ Row { usage, details, workload, .. }: &Row) -> bool {
+    let tasks = details.tasks.as_ref();
+    row.share(usage.wait_ns().saturating_add(usage.stall_ns())) >= LEAST_LOSS
+        || workload.kind == super::JOBS
+        || usage.get(Field::OomKills).is_some()
+        || tasks.is_some_and(|tasks| tasks.pause.is_some() || !tasks.deaths.is_empty())
+        || details.findings.as_ref().is_some_and(|findings| findings.blocked_ns != 0)
+        || details.lost_on(ResourceId::PIDS).1 != 0
+        || details.slowdowns().next().is_some()
+        || !details.relations.is_empty()
+}
+
+fn parties(row: &Row) -> impl Iterator<Item = &Arc<Workload>> {
+    let culprits = row.culprits.iter().map(|culprit| &culprit.workload);
+    let related = row.details.relations.iter().map(|relation| &relation.workload);
+    culprits.chain(related).chain(row.details.slowdowns().map(|slowdown| &slowdown.workload))
+}

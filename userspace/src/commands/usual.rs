@@ -1,0 +1,58 @@
+//! Reads what is usual on a host from an archive, for the commands that judge.
+
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use cgmeter_diagnose::Usual;
+use cgmeter_model::Period;
+use cgmeter_store::{Archive, Location};
+use tokio::sync::oneshot;
+
+/// How long a live answer waits for the past, once it has been measured.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// The usual state before a live measurement. It is read on a thread of its own, since the disk that has
+/// the recording may be the one that hangs.
+pub struct PendingUsual(oneshot::Receiver<Result<Usual>>);
+
+/// What was usual before `unix_ns`.
+pub async fn before(archive: &Archive, unix_ns: u64) -> Result<Usual> {
+    let mut usual = Usual::default();
+    if unix_ns <= archive.extent.period.start_unix_ns {
+        return Ok(usual);
+    }
+    let mut learnt_to_unix_ns = 0;
+    for time in Usual::times_to_sample(unix_ns) {
+        if time < learnt_to_unix_ns {
+            continue;
+        }
+        let learn = |interval: cgmeter_model::Interval| {
+            learnt_to_unix_ns = interval.end_unix_ns();
+            if interval.end_unix_ns() <= unix_ns {
+                usual.learn(&interval);
+            }
+            Ok(ControlFlow::Break(()))
+        };
+        archive.read(Period::new(time, unix_ns), learn).await?;
+    }
+    Ok(usual)
+}
+
+impl PendingUsual {
+    pub fn read(location: Location, unix_ns: u64) -> Result<Self> {
+        let (sender, receiver) = oneshot::channel();
+        let read = move || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            runtime.block_on(async { before(&Archive::open(&location).await?, unix_ns).await })
+        };
+        std::thread::Builder::new()
+            .name("usual".to_owned())
+            .spawn(move || sender.send(read()).is_ok())?;
+        Ok(Self(receiver))
+    }
+
+    pub async fn finish(self) -> Result<Usual> {
+        tokio::time::timeout(PATIENCE, self.0).await.context("reading it takes too long")??
+    }
+}

@@ -1,0 +1,79 @@
+//! What is said of a workload that is frozen, crashes, or is refused new tasks.
+
+use cgmeter_diagnose::Cause;
+use cgmeter_model::{Deaths, Ending, PausedBy, ResourceId, seconds};
+use serde_json::{Value, json};
+
+use super::Report;
+use crate::view::figures::{count, duration, plural};
+
+impl Report<'_> {
+    pub(super) fn describe_pause(&self) -> String {
+        let words = match self.diagnosis.evidence.tasks.pause.map(|pause| pause.by) {
+            Some(PausedBy::FreezerV1) => "is frozen (freezer.state)",
+            Some(PausedBy::FreezerV2) => "is frozen (cgroup.freeze)",
+            Some(PausedBy::Tracer) => "is stopped by a debugger or tracer",
+            Some(PausedBy::Sigstop | PausedBy::JobControl) | None => "is stopped by a signal",
+        };
+        words.to_owned()
+    }
+
+    pub(super) fn describe_crashes(&self) -> String {
+        let Some(deaths) = self.diagnosis.crashes().max_by_key(|deaths| deaths.count) else {
+            return "keeps crashing".to_owned();
+        };
+        let how = ending_in_words(deaths.ending);
+        if deaths.count == 1 {
+            return format!("had a process crash, {how}");
+        }
+        let length = duration(self.diagnosis.evidence.total.span.ns());
+        format!("keeps crashing {how}: {} times in {length}", count(deaths.count))
+    }
+
+    pub(super) fn describe_refusals(&self, cause: &Cause) -> String {
+        let evidence = &self.diagnosis.evidence;
+        let (_, refusals) = evidence.total.details.lost_on(ResourceId::PIDS);
+        let mut words = format!("was refused {} new task{}", count(refusals), plural(refusals));
+        if let Some(limit) = &evidence.findings.pids_limit {
+            words += &format!(" at {}", self.describe_limit(limit, "limit"));
+        }
+        if let Some(culprit) = self.culprit_title(cause) {
+            words += &format!(", most of which {culprit} holds");
+        }
+        words
+    }
+
+    pub(super) fn death_lines(&self) -> Vec<String> {
+        let line = |Deaths { ending, count, lived_ns, .. }: &Deaths| {
+            let life = duration(lived_ns / count.max(&1));
+            format!("{count} {}, after living for {life} on average", ending_in_words(*ending))
+        };
+        self.diagnosis.crashes().map(line).collect()
+    }
+
+    pub(super) fn states_json(&self) -> Value {
+        let evidence = &self.diagnosis.evidence;
+        let deaths = self.diagnosis.crashes().map(|Deaths { ending, count, .. }| match ending {
+            Ending::Signal(signal) => {
+                json!({ "signal": signal_name(*signal), "status": null, "count": count })
+            }
+            Ending::Status(status) => json!({ "signal": null, "status": status, "count": count }),
+        });
+        let pause = evidence.tasks.pause.map(|pause| {
+            json!({ "by": pause.by, "seconds": seconds(pause.ns), "threads": pause.threads })
+        });
+        json!({ "deaths": Value::from_iter(deaths), "pause": pause })
+    }
+}
+
+fn ending_in_words(ending: Ending) -> String {
+    match ending {
+        Ending::Signal(signal) => format!("with {}", signal_name(signal)),
+        Ending::Status(status) => format!("with exit status {status}"),
+    }
+}
+
+fn signal_name(signal: u8) -> String {
+    let name = signal_hook::low_level::signal_name(signal.into());
+    name.map_or_else(|| format!("signal {signal}"), str::to_owned)
+}
