@@ -1,7 +1,7 @@
 //! What to do about a cause, with a value that is computed from what was seen.
 //!
-//! Advice gives the victim more wherever that can work. It restrains another workload only if the
-//! victim does not call that one, and it is neither throttled nor set up to come first.
+//! Advice gives the victim more wherever that can work. It restrains another workload only if that
+//! other has no callers, is not throttled, and is not set up to come first.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use cgmeter_model::{
 use super::causes::{self, Crowding};
 use super::intent::{self, Weights};
 use super::judge::Judge;
-use super::thresholds::{CLEARLY_MORE, COSTLY, HEADROOM, LEAST_LOSS};
+use super::thresholds::{CLEARLY_MORE, COSTLY, FULL, HEADROOM, LEAST_LOSS};
 use super::{Cause, Evidence, JOBS, State, Verdict};
 
 /// The default and the largest `cpu.weight`, and the same for `cpu.shares`.
@@ -91,7 +91,7 @@ pub fn against(judge: &Judge<'_>, evidence: &Evidence, cause: &Cause) -> Vec<Adv
         // More tasks would only feed a sibling's leak.
         Verdict::Pids if cause.culprit.is_none() => own(raise_pids(evidence)),
         Verdict::Quota => {
-            own(findings.cpu_limit.as_ref().map(|limit| raise_quota(judge, evidence, limit)))
+            own(findings.cpu_limit.as_ref().and_then(|limit| raise_quota(judge, evidence, limit)))
         }
         Verdict::OwnThreads => own(use_spare_cpus(&Crowding::of(judge, evidence, &[]))),
         Verdict::Neighbour { .. } => against_neighbours(judge, evidence, cause),
@@ -111,16 +111,26 @@ pub fn against(judge: &Judge<'_>, evidence: &Evidence, cause: &Cause) -> Vec<Adv
 }
 
 /// The quota under which the threads of all who share it could have run whenever they were throttled.
-fn raise_quota(judge: &Judge<'_>, evidence: &Evidence, limit: &Limit) -> Step {
+/// It stops short of filling the CPUs, since the quota may be what protects the others.
+fn raise_quota(judge: &Judge<'_>, evidence: &Evidence, limit: &Limit) -> Option<Step> {
     let rows = judge.window.iter().flat_map(|interval| &interval.rows);
     let sharing =
         rows.filter(|row| row.workload.path().is_some_and(|path| limit.cgroup.contains(path)));
-    let wanted_ns = sharing.map(|row| row.usage.cpu_ns() + State::Throttled.time_in(&row.usage, 0));
-    let wanted_cpus = evidence.total.share(wanted_ns.sum());
+    let [used_ns, throttled_ns] = sharing.fold([0, 0], |[used_ns, throttled_ns], row| {
+        [used_ns + row.usage.cpu_ns(), throttled_ns + State::Throttled.time_in(&row.usage, 0)]
+    });
+    let share = |ns| evidence.total.share(ns);
+    let (busy_cpus, allowed) =
+        judge.load().busy_and_allowed(&evidence.total).unwrap_or((0.0, evidence.cpu_count));
+    let room_cpus = FULL * allowed as f64 - (busy_cpus - share(used_ns)).max(0.0);
     // A mean hides the bursts that ran into the quota.
-    let cpus = (HEADROOM * wanted_cpus).max(CLEARLY_MORE * limit.amount);
-    let cpus = cpus.min(evidence.cpu_count as f64).max(limit.amount);
-    Step::RaiseLimit { limit: limit.clone(), to: (10.0 * cpus).ceil() / 10.0, device: None }
+    let wanted_cpus = (HEADROOM * share(used_ns + throttled_ns)).max(CLEARLY_MORE * limit.amount);
+    let to = (10.0 * wanted_cpus.min(room_cpus)).ceil() / 10.0;
+    (to >= HEADROOM * limit.amount).then(|| Step::RaiseLimit {
+        limit: limit.clone(),
+        to,
+        device: None,
+    })
 }
 
 /// What it was denied cannot be seen, so the limit is at least doubled.
@@ -162,7 +172,7 @@ fn limit_requests(judge: &Judge<'_>, evidence: &Evidence, cause: &Cause) -> Opti
     let culprit = cause.culprit.as_ref().filter(|_| !cause.is_guess)?;
     let disk = evidence.findings.disk.as_ref()?;
     let of_culprit = judge.evidence_of(culprit);
-    if !may_restrain(evidence, &of_culprit) || of_culprit.findings.disk_limit.is_some() {
+    if !may_restrain(judge, evidence, &of_culprit) || of_culprit.findings.disk_limit.is_some() {
         return None;
     }
     let per_second = (COSTLY * disk.rival_requests_per_second?).ceil() as u64;
@@ -204,7 +214,7 @@ fn against_neighbours(judge: &Judge<'_>, evidence: &Evidence, cause: &Cause) -> 
     let mut advice = Vec::from_iter(raise_weight(judge, evidence, &crowding).map(own));
     // A weight gives a larger share of the CPUs, but a task that wakes still waits for a slice to end.
     if let Some(culprit) = culprit
-        && may_restrain(evidence, &culprit)
+        && may_restrain(judge, evidence, &culprit)
         && causes::is_batch(judge, &culprit)
         && !causes::is_batch(judge, evidence)
         && let Some(cgroup) = group_to_restrain(evidence, &culprit)
@@ -223,7 +233,11 @@ fn raise_weight(judge: &Judge<'_>, evidence: &Evidence, crowding: &Crowding) -> 
         Some(weights) => (weights.cgroup.clone(), Some(weights.own)),
         None => (evidence.most_harmed.path().filter(|path| !path.is_root())?.clone(), None),
     };
-    if evidence.most_harmed.kind == JOBS {
+    // The kubelet takes back a change to the group of a QoS class, which is not the pod's to make.
+    let own_path = evidence.most_harmed.path()?;
+    let is_above_its_pod = evidence.most_harmed.attribute("cgmeter.pod.qos").is_some()
+        && !own_path.ancestors().take(2).any(|ancestor| ancestor == cgroup);
+    if evidence.most_harmed.kind == JOBS || is_above_its_pod {
         return None;
     }
     let to = match &crowding.weights {
@@ -264,12 +278,12 @@ fn group_to_restrain(victim: &Evidence, culprit: &Evidence) -> Option<CgroupPath
     (culprit.most_harmed.path() == Some(&group)).then_some(group)
 }
 
-fn may_restrain(victim: &Evidence, culprit: &Evidence) -> bool {
+fn may_restrain(judge: &Judge<'_>, victim: &Evidence, culprit: &Evidence) -> bool {
     let is_throttled = culprit.total.share(culprit.time_in(State::Throttled)) >= LEAST_LOSS;
     let takes_limits = culprit.most_harmed.kind != JOBS && culprit.most_harmed.kind != "root";
     // One that wakes the victim may be serving it, even if no call was seen.
     let mut wakers = victim.total.details.related(RelationKind::Wakeup);
-    let is_awaited = causes::calls(victim, &culprit.most_harmed)
+    let is_awaited = causes::serves(judge, culprit)
         || wakers.any(|waker| waker.workload.key == culprit.most_harmed.key);
     takes_limits && !is_throttled && !is_awaited && !intent::outranks(&culprit.total, &victim.total)
 }

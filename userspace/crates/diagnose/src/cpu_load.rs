@@ -1,59 +1,86 @@
-//! How much each CPU had to spare in a window.
+//! How much each CPU had to spare in a window, as one workload finds it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use cgmeter_model::{Confinement, Interval, Row};
 
 use super::intent;
 use super::thresholds::{FULL, MOST};
 
-/// The share of each CPU that was idle, or held by a workload that yields it on demand.
-/// It is empty if idle time was not measured by CPU.
-pub struct CpuLoad(BTreeMap<u32, f64>);
+pub struct CpuLoad<'a> {
+    /// The share of the time for which each CPU was idle. It is empty if that was not measured.
+    idle: BTreeMap<u32, f64>,
+    length_ns: u64,
+    /// The rows of the workloads that are set up to give way.
+    yielding: Vec<&'a Row>,
+    /// The sets of CPUs that cpusets give to some workloads.
+    cpusets: BTreeSet<&'a [u32]>,
+}
 
-impl CpuLoad {
-    pub fn of(intervals: &[Interval]) -> Self {
-        let length_ns: u64 = intervals.iter().map(|interval| interval.span.ns()).sum();
-        let share = |ns: u64| ns as f64 / length_ns.max(1) as f64;
-        let mut spare = BTreeMap::<u32, f64>::new();
-        for (cpu, idle_ns) in intervals.iter().flat_map(|one| &one.health.idle_ns_by_cpu) {
-            *spare.entry(*cpu).or_default() += share(*idle_ns);
+impl<'a> CpuLoad<'a> {
+    pub fn of(window: &'a [Interval]) -> Self {
+        let length_ns = window.iter().map(|interval| interval.span.ns()).sum::<u64>().max(1);
+        let mut idle = BTreeMap::<u32, f64>::new();
+        for (cpu, idle_ns) in window.iter().flat_map(|interval| &interval.health.idle_ns_by_cpu) {
+            *idle.entry(*cpu).or_default() += *idle_ns as f64 / length_ns as f64;
         }
-        let rows = intervals.iter().flat_map(|interval| &interval.rows);
-        for row in rows.filter(|row| intent::yields(row)) {
+        let rows = || window.iter().flat_map(|interval| &interval.rows);
+        let in_cpusets =
+            rows().filter_map(confinement_of).filter(|confined| confined.cpuset.is_some());
+        Self {
+            idle,
+            length_ns,
+            yielding: rows().filter(|row| intent::yields(row)).collect(),
+            cpusets: in_cpusets.map(|confined| confined.cpus.as_slice()).collect(),
+        }
+    }
+
+    /// How many of the CPUs that a workload may use were busy with work that does not give way to it,
+    /// and how many it may use.
+    pub fn busy_and_allowed(&self, own: &Row) -> Option<(f64, usize)> {
+        let spare = self.spare_for(own);
+        let allowed = spare.iter().filter(|(cpu, _)| allows(confinement_of(own), **cpu));
+        let each = allowed.map(|(_, spare)| ((1.0 - spare).max(0.0), 1));
+        each.reduce(|(busy, count), (more, one)| (busy + more, count + one))
+    }
+
+    /// As many of the CPUs that a confined workload may not use as would hold its work, the idlest first
+    /// taken. Those that are set aside for others are left alone.
+    pub fn spare_elsewhere(&self, own: &Row) -> Vec<u32> {
+        let Some(confinement) = confinement_of(own) else { return Vec::new() };
+        // The kubelet gives out a pod's CPUs, and takes back any change.
+        if confinement.cpuset.is_some() && own.workload.attribute("cgmeter.pod.qos").is_some() {
+            return Vec::new();
+        }
+        let is_apart = |cpus: &&&[u32]| !cpus.iter().any(|cpu| allows(Some(confinement), *cpu));
+        let reserved = BTreeSet::from_iter(self.cpusets.iter().filter(is_apart).copied().flatten());
+        let mut wanted_cpus = own.share(own.usage.cpu_ns());
+        let least_spare = wanted_cpus.clamp(1.0 - FULL, MOST);
+        let mut spare = Vec::from_iter(self.spare_for(own).into_iter().filter(|(cpu, spare)| {
+            !allows(Some(confinement), *cpu) && !reserved.contains(cpu) && *spare >= least_spare
+        }));
+        spare.sort_by(|(_, a), (_, b)| b.total_cmp(a));
+        let mut taken = BTreeSet::new();
+        for (cpu, spare) in spare {
+            taken.insert(cpu);
+            wanted_cpus -= spare;
+            if wanted_cpus <= 0.0 {
+                break;
+            }
+        }
+        taken.into_iter().collect()
+    }
+
+    fn spare_for(&self, own: &Row) -> BTreeMap<u32, f64> {
+        let mut spare = self.idle.clone();
+        for row in self.yielding.iter().filter(|row| intent::gives_way_to(row, own)) {
             let confinement = confinement_of(row);
             let count = confinement.map_or(spare.len(), |confined| confined.cpus.len());
             for (_, spare) in spare.iter_mut().filter(|(cpu, _)| allows(confinement, **cpu)) {
-                *spare += share(row.usage.cpu_ns()) / count as f64;
+                *spare += row.usage.cpu_ns() as f64 / self.length_ns as f64 / count as f64;
             }
         }
-        Self(spare)
-    }
-
-    /// How busy the CPUs were that a workload may use, from 0 to 1.
-    pub fn busy_share(&self, confinement: Option<&Confinement>) -> Option<f64> {
-        let (busy, count) = self.busy_cpus_and_count(confinement)?;
-        Some(busy / count as f64)
-    }
-
-    /// How many CPUs' worth of work ran on them.
-    pub fn busy_cpus(&self, confinement: Option<&Confinement>) -> Option<f64> {
-        self.busy_cpus_and_count(confinement).map(|(busy, _)| busy)
-    }
-
-    /// The CPUs that a confined workload may not use, and that had room for `wanted_cpus` of work or
-    /// were mostly idle.
-    pub fn spare_elsewhere(&self, confinement: Option<&Confinement>, wanted_cpus: f64) -> Vec<u32> {
-        let least_spare = wanted_cpus.clamp(1.0 - FULL, MOST);
-        let is_spare =
-            |(cpu, spare): &(&u32, &f64)| !allows(confinement, **cpu) && **spare >= least_spare;
-        self.0.iter().filter(is_spare).map(|(cpu, _)| *cpu).collect()
-    }
-
-    fn busy_cpus_and_count(&self, confinement: Option<&Confinement>) -> Option<(f64, usize)> {
-        let allowed = self.0.iter().filter(|(cpu, _)| allows(confinement, **cpu));
-        let each = allowed.map(|(_, spare)| ((1.0 - spare).max(0.0), 1));
-        each.reduce(|(busy, count), (more, one)| (busy + more, count + one))
+        spare
     }
 }
 

@@ -22,6 +22,8 @@ pub struct Diagnosis {
     pub advice: Vec<Vec<Advice>>,
     pub evidence: Rc<Evidence>,
     pub crowding: Crowding,
+    /// The deaths of its processes that are not a part of its work.
+    pub crashes: Vec<Deaths>,
     /// Both are `None` if the workload has no past.
     pub usual_cpus: Option<f64>,
     pub usual_disk_stall_ns: Option<f64>,
@@ -65,11 +67,6 @@ impl Diagnosis {
     /// The busiest first. There are none unless the workload is the culprit of one of the causes.
     pub fn processes_of(&self, culprit: &Workload) -> &[Process] {
         self.culprit_processes.get(&culprit.key).map_or(&[], Vec::as_slice)
-    }
-
-    /// The deaths of its processes that are not a part of its work.
-    pub fn crashes(&self) -> impl Iterator<Item = &Deaths> {
-        causes::crashes(&self.evidence)
     }
 
     pub fn severity(&self) -> Severity {

@@ -20,6 +20,8 @@ pub struct Evidence {
     pub most_harmed: Arc<Workload>,
     /// That of `total`, or an empty one.
     pub tasks: TaskSummary,
+    /// Whether its cgroup was removed at any time.
+    pub has_ended: bool,
     pub cpu_count: usize,
     pub end_unix_ns: u64,
     /// That of the last interval.
@@ -104,6 +106,7 @@ impl Evidence {
         Self {
             most_harmed: rows.last().map_or(&subject.workload, |(_, row)| &row.workload).clone(),
             tasks: total.details.tasks.as_deref().cloned().unwrap_or_default(),
+            has_ended: rows.iter().any(|(_, row)| row.ended),
             cpu_count: last.map_or(0, |last| last.health.cpus),
             end_unix_ns: last.map_or(0, Interval::end_unix_ns),
             schema: last.map(|last| last.schema.clone()).unwrap_or_default(),

@@ -5,12 +5,12 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use cgmeter_model::{Key, Period, Resource, Workload};
+use cgmeter_model::{CgroupPath, Key, Period, Resource, Workload};
 
 use super::cpu_load::confinement_of;
 use super::judge::{Judge, Judged};
-use super::thresholds::{CALM_WINDOWS, MANY};
-use super::{Coverage, Diagnosis, Severity, Verdict};
+use super::thresholds::{CALM_WINDOWS, MANY, RISE};
+use super::{Coverage, Diagnosis, Severity, Verdict, stable_name};
 
 /// These bound the memory. Past twice the first, the mildest incidents are forgotten.
 const MOST_INCIDENTS: usize = 500;
@@ -31,7 +31,8 @@ pub struct Incident {
     root: Root,
     /// Whether it was there in the first window, with no past to tell when it began.
     began_unseen: bool,
-    /// Whether it is known to have been the usual state from its first window on.
+    /// Whether it was usual while it went on, so that a rise above it is another incident. It is
+    /// standing only if it also was before the search, or never ended.
     is_baseline: bool,
 }
 
@@ -70,8 +71,10 @@ struct Root {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Source {
-    /// A culprit, the cgroup that has a limit, or else the victim itself.
-    Cgroup(Key),
+    /// The stable name of the culprit, or else of the victim.
+    Workload(String),
+    /// The cgroup of a limit that the victims share.
+    Limit(CgroupPath),
     /// Too many workloads are confined to these.
     Cpus(Vec<u32>),
     Host,
@@ -89,8 +92,18 @@ impl Incidents {
         self.first_window.get_or_insert(period);
         self.last_window = period;
         let mut by_root = BTreeMap::<Root, Vec<&Judged>>::new();
+        let rivals = BTreeMap::from_iter(held_back.iter().filter_map(|judged| {
+            let cause = judged
+                .causes
+                .first()
+                .filter(|cause| matches!(cause.verdict, Verdict::Neighbour { .. }))?;
+            Some((&judged.subject.workload.key, &cause.culprit.as_ref()?.key))
+        }));
         for judged in held_back {
-            by_root.entry(Root::of(judge, judged)).or_default().push(judged);
+            // Two that are each other's victims share one trouble, and neither is its cause.
+            let own = &judged.subject.workload.key;
+            let is_mutual = rivals.get(own).and_then(|rival| rivals.get(rival)) == Some(&own);
+            by_root.entry(Root::of(judge, judged, is_mutual)).or_default().push(judged);
         }
         let mut onset: Option<(Severity, Onset)> = None;
         for (root, victims) in by_root {
@@ -118,18 +131,24 @@ impl Incidents {
     pub fn finish(self) -> Vec<Incident> {
         let Self { mut all, first_window, last_window, .. } = self;
         let is_one_window = first_window == Some(last_window);
-        let mut counts = BTreeMap::<Root, usize>::new();
+        let mut lengths_ns = BTreeMap::<Root, Vec<u64>>::new();
         for incident in &mut all {
             let never_ended = incident.period.end_unix_ns >= last_window.start_unix_ns;
             incident.is_standing |= incident.began_unseen && never_ended && !is_one_window;
-            *counts.entry(incident.root.clone()).or_default() += 1;
+            lengths_ns.entry(incident.root.clone()).or_default().push(incident.period.ns());
         }
+        lengths_ns.values_mut().for_each(|lengths_ns| lengths_ns.sort_unstable());
+        // One that lasts far longer than the others of its root is news all the same.
+        let recurs = |incident: &Incident| {
+            let lengths_ns = &lengths_ns[&incident.root];
+            let median_ns = lengths_ns[lengths_ns.len() / 2];
+            lengths_ns.len() >= MANY && incident.period.ns() as f64 <= RISE * median_ns as f64
+        };
         let mut merged = Vec::<Incident>::new();
-        for incident in all {
+        for mut incident in all {
+            incident.is_standing |= recurs(&incident);
             let is_one_problem = |earlier: &&mut Incident| {
-                earlier.root == incident.root
-                    && (counts[&incident.root] >= MANY
-                        || (earlier.is_standing && incident.is_standing))
+                earlier.root == incident.root && earlier.is_standing && incident.is_standing
             };
             match merged.iter_mut().find(is_one_problem) {
                 Some(earlier) => earlier.absorb(incident),
@@ -179,6 +198,15 @@ pub fn goes_on(earlier: Period, window: Period) -> bool {
 }
 
 impl Incident {
+    /// Whether the CPUs are wanted by too many, of which no one is the cause.
+    pub fn is_crowding(&self) -> bool {
+        self.root.source == Source::Host
+            && matches!(
+                self.worst.causes[0].verdict,
+                Verdict::Neighbour { is_mostly_unnamed: false, .. }
+            )
+    }
+
     /// For choosing which to show. The worst has the highest.
     pub fn rank(&self) -> (bool, u64) {
         let lost_ns = self.victims.iter().map(|victim| victim.lost_ns).fold(0, u64::saturating_add);
@@ -225,7 +253,6 @@ impl Incident {
 
     fn absorb(&mut self, later: Self) {
         self.period = self.period.union(later.period);
-        self.is_standing = true;
         self.occurrences += later.occurrences;
         self.has_more_victims |= later.has_more_victims;
         if later.worst.severity().regardless_of_the_past()
@@ -257,7 +284,7 @@ impl Incident {
 }
 
 impl Root {
-    fn of(judge: &Judge<'_>, judged: &Judged) -> Self {
+    fn of(judge: &Judge<'_>, judged: &Judged, is_mutual: bool) -> Self {
         let (cause, held_back) = judged.causes[0].root();
         let evidence =
             held_back.map_or(judged.evidence.clone(), |workload| judge.evidence_of(workload));
@@ -270,25 +297,26 @@ impl Root {
             _ => None,
         };
         let is_neighbour = matches!(cause.verdict, Verdict::Neighbour { .. });
-        let confinement = confinement_of(&evidence.total).filter(|confinement| {
-            is_neighbour
-                && !judge.load().spare_elsewhere(Some(confinement), evidence.cpus()).is_empty()
-        });
+        let confinement = confinement_of(&evidence.total)
+            .filter(|_| is_neighbour && !judge.load().spare_elsewhere(&evidence.total).is_empty());
         let is_of_the_host = is_neighbour
             || matches!(
                 cause.verdict,
                 Verdict::Unknown | Verdict::Stall(Resource::Interrupts | Resource::Steal)
             );
-        let source = if let Some(limit) = limit {
-            Source::Cgroup(Key::Cgroup(limit.cgroup.clone()))
+        let named =
+            |workload: &Workload| Source::Workload(stable_name::of(workload, judge.period()));
+        let own = &evidence.most_harmed;
+        let source = if let Some(limit) = limit.filter(|limit| own.path() != Some(&limit.cgroup)) {
+            Source::Limit(limit.cgroup.clone())
         } else if let Some(confinement) = confinement {
             Source::Cpus(confinement.cpus.clone())
-        } else if let Some(culprit) = &cause.culprit {
-            Source::Cgroup(culprit.key.clone())
+        } else if let Some(culprit) = cause.culprit.as_ref().filter(|_| !is_mutual) {
+            named(culprit)
         } else if is_of_the_host {
             Source::Host
         } else {
-            Source::Cgroup(evidence.most_harmed.key.clone())
+            named(own)
         };
         Self { verdict: cause.verdict.name(), source }
     }

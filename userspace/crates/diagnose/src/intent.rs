@@ -22,7 +22,7 @@ impl Weights {
             let group = own.last()?;
             return Some(Self { cgroup: group.cgroup.clone(), own: group.weight, rival: None });
         };
-        let shared = own.iter().zip(rival).take_while(|(a, b)| a.cgroup == b.cgroup).count();
+        let shared = shared_count(own, rival);
         let group = own.get(shared)?;
         let rival = rival.get(shared).map(|group| group.weight);
         Some(Self { cgroup: group.cgroup.clone(), own: group.weight, rival })
@@ -35,10 +35,18 @@ impl Weights {
 
 /// Whether it is meant to run only when nothing else wants to: `cpu.idle` or `SCHED_IDLE`.
 pub fn yields(row: &Row) -> bool {
-    let runnable_ns = row.usage.cpu_ns().saturating_add(row.usage.wait_ns());
-    let idle_policy_ns = row.details.tasks.as_ref().map_or(0, |tasks| tasks.idle_policy_ns);
     groups(row).is_some_and(|groups| groups.iter().any(|group| group.is_idle))
-        || idle_policy_ns as f64 > MOST * runnable_ns as f64
+        || has_idle_policy(row)
+}
+
+/// Whether the scheduler does make it give way to `other`. Either setting counts only among siblings, so
+/// an idle task in an ordinary group competes with that group's whole weight.
+pub fn gives_way_to(row: &Row, other: &Row) -> bool {
+    let Some((own, others)) = groups(row).zip(groups(other)) else { return yields(row) };
+    match own.get(shared_count(own, others)) {
+        Some(group) => group.is_idle,
+        None => row.workload.key != other.workload.key && has_idle_policy(row),
+    }
 }
 
 pub fn is_real_time(row: &Row) -> bool {
@@ -58,6 +66,17 @@ pub fn outranks(rival: &Row, own: &Row) -> bool {
 pub fn weight_of(setup: &Setup, cgroup: &CgroupPath) -> Option<u64> {
     let mut groups = setup.cpu_groups.iter().flatten();
     groups.find(|group| group.cgroup == *cgroup).map(|group| group.weight)
+}
+
+fn has_idle_policy(row: &Row) -> bool {
+    let runnable_ns = row.usage.cpu_ns().saturating_add(row.usage.wait_ns());
+    let idle_policy_ns = row.details.tasks.as_ref().map_or(0, |tasks| tasks.idle_policy_ns);
+    idle_policy_ns as f64 > MOST * runnable_ns as f64
+}
+
+/// How many of the outermost groups both are in.
+fn shared_count(one: &[CpuGroup], other: &[CpuGroup]) -> usize {
+    one.iter().zip(other).take_while(|(a, b)| a.cgroup == b.cgroup).count()
 }
 
 fn groups(row: &Row) -> Option<&[CpuGroup]> {

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use cgmeter_model::{Field, Interval, Key, Period, ResourceId, Row, Workload};
+use cgmeter_model::{Field, Interval, Key, Period, RelationKind, ResourceId, Row, Workload};
 use foldhash::{HashMap, HashSet};
 
 use super::causes::{self, Crowding};
@@ -20,7 +20,8 @@ pub struct Judge<'a> {
     /// The rows of each are in the order of their keys.
     pub window: &'a [Interval],
     pub usual: &'a Usual,
-    load: OnceCell<CpuLoad>,
+    load: OnceCell<CpuLoad<'a>>,
+    called: OnceCell<HashSet<&'a Key>>,
     evidence_by_key: RefCell<HashMap<Key, Rc<Evidence>>>,
 }
 
@@ -34,15 +35,31 @@ pub struct Judged {
 
 impl<'a> Judge<'a> {
     pub fn new(window: &'a [Interval], usual: &'a Usual) -> Self {
-        Self { window, usual, load: OnceCell::new(), evidence_by_key: RefCell::default() }
+        Self {
+            window,
+            usual,
+            load: OnceCell::new(),
+            called: OnceCell::new(),
+            evidence_by_key: RefCell::default(),
+        }
     }
 
     pub fn period(&self) -> Period {
         self.window.iter().map(Interval::period).reduce(Period::union).unwrap_or_default()
     }
 
-    pub fn load(&self) -> &CpuLoad {
+    pub fn load(&self) -> &CpuLoad<'a> {
         self.load.get_or_init(|| CpuLoad::of(self.window))
+    }
+
+    /// Whether any workload was seen to send it work.
+    pub fn is_called(&self, workload: &Workload) -> bool {
+        let called = self.called.get_or_init(|| {
+            let rows = self.window.iter().flat_map(|interval| &interval.rows);
+            let calls = rows.flat_map(|row| row.details.related(RelationKind::Call));
+            calls.map(|call| &call.workload.key).collect()
+        });
+        called.contains(&workload.key)
     }
 
     pub fn evidence_of(&self, workload: &Arc<Workload>) -> Rc<Evidence> {
@@ -96,6 +113,7 @@ impl<'a> Judge<'a> {
             causes: causes.clone(),
             evidence: evidence.clone(),
             crowding: Crowding::of(self, evidence, causes),
+            crashes: causes::crashes(self, evidence),
             usual_cpus: past.as_ref().map(|past| past.level(|figures| figures.cpus)),
             usual_disk_stall_ns: past
                 .and_then(|past| past.level_if_seen(|figures| figures.disk_stall_ns)),

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use cgmeter_model::Field::{self, *};
 use cgmeter_model::{
-    Confinement, CpuGroup, Culprit, Deaths, DiskLoad, Ending, Loss, Pause, PausedBy, RelationKind,
-    Resource, ResourceId, Setup, Span,
+    Confinement, CpuGroup, Culprit, Deaths, DiskLoad, Ending, Limit, LimitUnit, Loss, Pause,
+    PausedBy, RelationKind, Resource, ResourceId, Setup, Span,
 };
 use cgmeter_testing::history::{SECOND, interval, period};
 use cgmeter_testing::incidents::{calling, related};
@@ -144,7 +144,8 @@ fn a_job_that_yields_is_no_victim_and_fills_no_cpu() {
 fn threads_that_fill_the_cpus_are_trouble_only_if_far_too_many_or_confined() {
     check(&[], &[batch("make", 2.0).behind("make", 6.0, 9)], &[]);
     check(&[], &[batch("app", 2.0).behind("app", 30.0, 45)], &["app own_threads -"]);
-    check(&[], &[batch("app", 1.0).on_cpu_0().behind("app", 1.0, 3)], &["app own_threads -"]);
+    check(&[], &[service("app", 1.0).on_cpu_0().behind("app", 1.0, 3)], &["app own_threads -"]);
+    check(&[], &[batch("pigz", 1.0).on_cpu_0().behind("pigz", 1.0, 3)], &[]);
 }
 
 #[test]
@@ -162,6 +163,60 @@ fn the_hog_is_the_culprit_though_it_waits_most() {
 fn a_service_whose_load_has_grown_is_not_the_culprit_of_a_steady_job() {
     let now = [service("api", 0.8).behind("etl", 0.8, 3), batch("etl", 1.2).behind("api", 0.8, 9)];
     check(&[service("api", 0.2), batch("etl", 1.8)], &now, &["api neighbour etl"]);
+}
+
+#[test]
+fn growth_is_since_the_last_calm_and_not_since_the_night() {
+    let mut usual = Usual::default();
+    for at in 0..600 {
+        usual.learn(&window(
+            at,
+            &[service("api", 0.1), service("web", if at < 500 { 0.1 } else { 1.0 })],
+        ));
+    }
+    let api = service("api", 0.2).behind("web", 0.5, 3).behind("etl", 0.4, 3);
+    let mut diagnoser = Diagnoser::new(Some("api"));
+    diagnoser.add_interval(window(600, &[api, service("web", 1.0), batch("etl", 0.8)]));
+    let cause = diagnoser.conclude(&usual).unwrap().diagnoses.remove(0).causes.remove(0);
+    assert_eq!(cause.culprit.unwrap().name, "etl");
+}
+
+#[test]
+fn a_problem_of_a_workload_that_was_just_deployed_is_not_standing() {
+    let is_standing = |deployed_at, now| {
+        let mut usual = Usual::default();
+        let loads = [service("db", 0.1), service("api", 0.1).throttled(0.5)];
+        for at in 0..now {
+            usual.learn(&window(at, &loads[..if at < deployed_at { 1 } else { 2 }]));
+        }
+        let mut diagnoser = Diagnoser::new(None);
+        diagnoser.add_interval(window(now, &loads));
+        diagnoser.conclude(&usual).unwrap().incidents[0].is_standing
+    };
+    assert_eq!(
+        [is_standing(100, 106), is_standing(0, 6), is_standing(100, 300)],
+        [false, true, true]
+    );
+}
+
+#[test]
+fn an_idle_policy_frees_no_cpu_from_inside_an_ordinary_group() {
+    let mut hog = batch("etl", 1.7);
+    hog.0.details.tasks_mut().idle_policy_ns = ns(1.7);
+    let api = service("api", 0.2).behind("etl", 0.3, 3);
+    check(&[], &[api.clone(), hog.clone()], &["api neighbour etl"]);
+    check(&[], &[api, hog.set_up(|setup| setup.cpu_groups = Some(Vec::new()))], &[]);
+}
+
+#[test]
+fn a_quota_is_raised_only_into_cpus_that_are_free() {
+    let mut capped = batch("etl", 0.2).throttled(3.8);
+    let limit =
+        Limit { cgroup: "/etl".into(), file: "cpu.max".into(), amount: 0.2, unit: LimitUnit::Cpus };
+    capped.0.details.findings_mut().cpu_limit = Some(limit.clone());
+    let beside = |cpus| steps(&[], &[capped.clone(), service("api", cpus)]);
+    assert_eq!(beside(0.75), [Step::RaiseLimit { limit, to: 1.0, device: None }]);
+    assert_eq!(beside(1.6), [Step::Inspect]);
 }
 
 #[test]
@@ -194,7 +249,10 @@ fn nobody_is_restrained_who_is_called_is_throttled_or_comes_first() {
         api.advice.iter().flatten().any(|advice| advice.step.action() == "restrain")
     };
     assert!(is_restrained(&api, batch("etl", 1.7)));
-    assert!(!is_restrained(&Load(calling(api.0.clone(), "/etl", 1)), batch("etl", 1.7)));
+    assert!(!is_restrained(
+        &Load(related(api.0.clone(), RelationKind::Wakeup, "/etl", 1)),
+        batch("etl", 1.7)
+    ));
     assert!(!is_restrained(&api, batch("etl", 1.7).throttled(0.3)));
     assert!(!is_restrained(&api, batch("etl", 1.7).group(|group| group.weight = 400)));
     assert!(!is_restrained(&api, service("etl", 1.7)));
@@ -240,8 +298,8 @@ fn a_crash_is_told_from_a_scripts_failures_and_from_a_shutdown() {
         !judge(&[], &[api]).is_empty()
     };
     assert!(dies(Ending::Signal(6), true, 1, 5));
-    assert!(dies(Ending::Status(1), false, 5, 5) && dies(Ending::Status(1), true, 5, 2000));
-    assert!(!dies(Ending::Status(1), true, 5, 5));
+    assert!(dies(Ending::Status(1), true, 5, 2000));
+    assert!(!dies(Ending::Status(1), true, 5, 5) && !dies(Ending::Status(1), false, 5, 5));
     assert!(
         !dies(Ending::Signal(9), false, 1, 60_000) && !dies(Ending::Signal(15), false, 5, 2000)
     );

@@ -49,6 +49,10 @@ pub const SERVER_LIFE_NS: u64 = 1_000_000_000;
 /// make an incident usual as soon as it had lasted as long as the calm before it.
 pub const USUAL_QUANTILE: f64 = 0.25;
 
+/// A workload's own past is long enough to call a problem standing after this. Until then, one that
+/// it has had since it was deployed is news.
+pub const SETTLED_NS: u64 = 600_000_000_000;
+
 /// A loss has risen if it is this many times the usual one. Load alone moves it by less.
 pub const RISE: f64 = 3.0;
 

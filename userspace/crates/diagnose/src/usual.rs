@@ -15,7 +15,7 @@ use cgmeter_model::{
 use foldhash::HashMap;
 
 use super::evidence::{State, blocked_ns, queued_ns_over};
-use super::thresholds::{BRIEF_WAIT_NS, USUAL_QUANTILE};
+use super::thresholds::{BRIEF_WAIT_NS, SETTLED_NS, USUAL_QUANTILE};
 use super::{JOBS, intent, stable_name};
 
 const SECOND_NS: u64 = 1_000_000_000;
@@ -130,16 +130,27 @@ impl Usual {
         Some(WorkloadPast { samples, first })
     }
 
-    /// The CPUs that `workload` usually used while `other` existed. It is zero for a newcomer.
-    pub fn cpus_beside(&self, workload: &Workload, other: &Workload) -> Option<f64> {
-        let beside = self.of(other)?;
-        let own = self.of(workload);
-        let cpus_at = |at: usize| {
-            let own = own.as_ref()?;
-            Some(own.samples.get(at.checked_sub(own.first)?)?.0?.cpus)
+    /// The CPUs that the first of two workloads used at the last times when the second existed, and each
+    /// was [queued](Figures::queued) for less than its `calm_below`. It is zero for a newcomer.
+    ///
+    /// The usual level would not do, since by day every service uses more than it does at night.
+    pub fn cpus_when_calm(&self, workloads: [&Workload; 2], calm_below: [f64; 2]) -> Option<f64> {
+        let pasts = workloads.map(|workload| self.of(workload));
+        let figures_at = |which: usize, at: usize| {
+            let past = pasts[which].as_ref()?;
+            past.samples.get(at.checked_sub(past.first)?)?.0
         };
-        let weights_ns = beside.samples.iter().map(|(_, weight_ns)| *weight_ns);
-        quantile((beside.first..).map(|at| cpus_at(at).unwrap_or(0.0)).zip(weights_ns))
+        let is_calm = |at: &usize| {
+            (0..2).all(|which| {
+                figures_at(which, *at).is_none_or(|then| f64::from(then.queued) < calm_below[which])
+            })
+        };
+        let (_, last_minute) = SPACINGS[0];
+        let calm = (pasts[1].as_ref()?.first..self.samples.len()).rev().filter(is_calm);
+        quantile(
+            calm.take(last_minute as usize)
+                .map(|at| (figures_at(0, at).map_or(0.0, |then| then.cpus), 1)),
+        )
     }
 
     /// A sample stands for the time up to the next, or for less if the agent was not running.
@@ -158,6 +169,16 @@ impl WorkloadPast<'_> {
     pub fn level(&self, figure: impl Fn(&Figures) -> f32) -> f64 {
         let values = self.samples.iter().map(|(figures, ns)| (figures.map_or(0.0, &figure), *ns));
         quantile(values).unwrap_or(0.0)
+    }
+
+    /// The level at which a figure has stood for long enough to be no news. In a short past, that is
+    /// the lowest since the host's past began.
+    pub fn standing_level(&self, figure: impl Fn(&Figures) -> f32) -> f64 {
+        if self.samples.iter().map(|(_, ns)| ns).sum::<u64>() >= SETTLED_NS {
+            return self.level(figure);
+        }
+        let values = self.samples.iter().map(|(figures, _)| figures.map_or(0.0, &figure));
+        if self.first == 0 { values.fold(f32::MAX, f32::min).into() } else { 0.0 }
     }
 
     /// The usual level of a figure that some samples lack.
@@ -205,8 +226,14 @@ impl Figures {
 
 impl Sample {
     fn of(interval: &Interval, stands_from_unix_ns: u64) -> Self {
-        let is_lasting =
-            |row: &&Row| !row.ended && row.workload.path().is_some() && row.workload.kind != JOBS;
+        // A workload that has ended has no future, unless it is restarted after a failure.
+        let has_deaths =
+            |row: &Row| row.details.tasks.as_ref().is_some_and(|tasks| !tasks.deaths.is_empty());
+        let is_lasting = |row: &&Row| {
+            (!row.ended || has_deaths(row))
+                && row.workload.path().is_some()
+                && row.workload.kind != JOBS
+        };
         let mut rows = Vec::from_iter(interval.rows.iter().filter(is_lasting));
         if rows.len() > MOST_WORKLOADS {
             rows.select_nth_unstable_by_key(MOST_WORKLOADS, |row| Reverse(row.activity_ns()));

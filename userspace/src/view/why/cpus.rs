@@ -70,8 +70,9 @@ impl Report<'_> {
     }
 
     pub(super) fn crowding_json(&self) -> Value {
-        let Crowding { busy_share, confinement, spare_cpus, weights, former_weight, yields } =
-            &self.diagnosis.crowding;
+        let Crowding {
+            busy_share, confinement, spare_cpus, weights, former_weight, yields, ..
+        } = &self.diagnosis.crowding;
         let weights = weights.as_ref().map(|Weights { cgroup, own, rival }| {
             json!({ "cgroup": cgroup.to_string(), "own": own, "rival": rival, "former": former_weight })
         });

@@ -3,6 +3,7 @@
 
 use std::cmp::Reverse;
 
+use cgmeter_diagnose::thresholds::MOST;
 use cgmeter_diagnose::{Incident, IncidentVictim, JOBS, Verdict};
 use cgmeter_model::text::escape_controls;
 use cgmeter_model::{Period, Resource, seconds};
@@ -84,13 +85,16 @@ impl Reports {
         let coverage = &self.coverage;
         let standing = self.incidents.iter().filter(|incident| incident.is_standing).count();
         let counted = |count: usize, noun| format!("{count} {noun}{}", plural(count as u64));
-        let mut summary = match self.incidents.len() - standing {
-            0 => "No incident".to_owned(),
-            count => counted(count, "incident"),
+        let summary = match (self.incidents.len() - standing, standing) {
+            (0, 0) => "No incident".to_owned(),
+            (new, 0) => counted(new, "incident"),
+            (0, _) => counted(standing, "standing problem"),
+            (new, _) => format!(
+                "{} and {}",
+                counted(new, "incident"),
+                counted(standing, "standing problem")
+            ),
         };
-        if standing != 0 {
-            summary += &format!(" and {}", counted(standing, "standing problem"));
-        }
         let lacks_past = self.incidents.is_empty() && notes::no_past_note(coverage).is_some();
         let past = if lacks_past { NO_PAST } else { "" };
         format!(
@@ -122,7 +126,7 @@ impl Reports {
             let rest = json!({
                 "standing": incident.is_standing,
                 "root": report.root_json(),
-                "summary": report.root_cause(),
+                "summary": report.root_cause_of(incident),
                 "victims": Value::from_iter(victims),
             });
             merge(&mut object, rest);
@@ -147,7 +151,7 @@ impl Reports {
         }
         IncidentLines {
             when: when(incident.period, incident.occurrences),
-            root_cause: report.root_cause(),
+            root_cause: report.root_cause_of(incident),
             victims,
             next_step: report.next_step_with_paths(false),
         }
@@ -163,6 +167,15 @@ impl IncidentLines {
 }
 
 impl Report<'_> {
+    fn root_cause_of(&self, incident: &Incident) -> String {
+        if incident.is_crowding() && incident.victims.len() > 1 {
+            "The CPUs are wanted by more work than they can do, and no one workload is the cause."
+                .to_owned()
+        } else {
+            self.root_cause()
+        }
+    }
+
     /// A sentence that begins with the culprit, if the trouble is its doing.
     fn root_cause(&self) -> String {
         if let Some(root) = self.root() {
@@ -175,6 +188,9 @@ impl Report<'_> {
         };
         let action = match (&cause.verdict, &self.diagnosis.evidence.findings.disk) {
             (Verdict::Neighbour { .. }, _) if self.setup_to_blame().is_some() => {
+                return self.summary();
+            }
+            (Verdict::Neighbour { first_share, .. }, _) if *first_share < MOST => {
                 return self.summary();
             }
             (Verdict::Neighbour { .. }, _) if culprit.kind == JOBS => "take the CPUs".to_owned(),

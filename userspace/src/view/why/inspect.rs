@@ -25,6 +25,9 @@ impl Report<'_> {
                 format!("find out why {} has so many tasks", self.title(culprit))
             }
             (Verdict::Pids, None) => "raise pids.max on it, or on a cgroup above it".to_owned(),
+            (Verdict::Quota, _) if findings.cpu_limit.is_some() => {
+                "its CPUs have no room for a higher limit. Move it, or what runs beside it, to another host".to_owned()
+            }
             (Verdict::Quota, _) => {
                 let file = if coverage.v1_controllers.cpu { "cpu.cfs_quota_us" } else { "cpu.max" };
                 format!(
@@ -136,6 +139,11 @@ impl Report<'_> {
             return format!(
                 "{name} now gives way to all others. If it should not, undo cpu.idle or SCHED_IDLE"
             );
+        }
+        let is_in_a_pod =
+            self.diagnosis.evidence.most_harmed.attribute("cgmeter.pod.qos").is_some();
+        if is_in_a_pod && !self.diagnosis.has_real_time_culprit {
+            return format!("raise resources.requests.cpu of {name}, or move it to another node");
         }
         let Some(culprit) = culprit else {
             return "its CPUs are wanted by many. Move some of them to another host".to_owned();

@@ -19,7 +19,7 @@ impl Report<'_> {
     }
 
     pub(super) fn describe_crashes(&self) -> String {
-        let Some(deaths) = self.diagnosis.crashes().max_by_key(|deaths| deaths.count) else {
+        let Some(deaths) = self.diagnosis.crashes.iter().max_by_key(|deaths| deaths.count) else {
             return "keeps crashing".to_owned();
         };
         let how = ending_in_words(deaths.ending);
@@ -48,17 +48,20 @@ impl Report<'_> {
             let life = duration(lived_ns / count.max(&1));
             format!("{count} {}, after living for {life} on average", ending_in_words(*ending))
         };
-        self.diagnosis.crashes().map(line).collect()
+        self.diagnosis.crashes.iter().map(line).collect()
     }
 
     pub(super) fn states_json(&self) -> Value {
         let evidence = &self.diagnosis.evidence;
-        let deaths = self.diagnosis.crashes().map(|Deaths { ending, count, .. }| match ending {
-            Ending::Signal(signal) => {
-                json!({ "signal": signal_name(*signal), "status": null, "count": count })
-            }
-            Ending::Status(status) => json!({ "signal": null, "status": status, "count": count }),
-        });
+        let deaths =
+            self.diagnosis.crashes.iter().map(|Deaths { ending, count, .. }| match ending {
+                Ending::Signal(signal) => {
+                    json!({ "signal": signal_name(*signal), "status": null, "count": count })
+                }
+                Ending::Status(status) => {
+                    json!({ "signal": null, "status": status, "count": count })
+                }
+            });
         let pause = evidence.tasks.pause.map(|pause| {
             json!({ "by": pause.by, "seconds": seconds(pause.ns), "threads": pause.threads })
         });

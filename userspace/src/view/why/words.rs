@@ -1,6 +1,7 @@
 //! The sentence for a verdict, and for the lack of one.
 
 use cgmeter_collect::probe::host::format_cpus;
+use cgmeter_diagnose::thresholds::LEAST_LOSS;
 use cgmeter_diagnose::{Cause, Diagnosis, Episode, Verdict};
 use cgmeter_model::{Field, Findings, Limit, LimitUnit, Resource, Workload};
 
@@ -25,6 +26,13 @@ impl Report<'_> {
             None if evidence.active_ns() == 0 => "was asleep throughout".to_owned(),
             None if self.diagnosis.crowding.yields => {
                 "is healthy: it gives way to other workloads, as it was set up to".to_owned()
+            }
+            None if evidence
+                .total
+                .share(evidence.total.usage.wait_ns() + evidence.total.usage.stall_ns())
+                >= LEAST_LOSS =>
+            {
+                "is healthy: its waits are those of normal work".to_owned()
             }
             None if coverage.measures_stalls => {
                 "is healthy: nothing that was measured held it back".to_owned()

@@ -21,6 +21,8 @@ use crate::{Cause, Evidence, State, Verdict};
 pub struct Crowding {
     /// How busy they were with work that does not yield.
     pub busy_share: Option<f64>,
+    /// The same in CPUs.
+    pub busy_cpus: Option<f64>,
     pub confinement: Option<Confinement>,
     /// Those that it may not use, and that had room for it.
     pub spare_cpus: Vec<u32>,
@@ -51,10 +53,12 @@ impl Crowding {
             let rival = cause.culprit.as_ref().or(first).map(|rival| judge.evidence_of(rival));
             Weights::between(total, rival.as_ref().map(|rival| &rival.total))
         });
+        let load = judge.load().busy_and_allowed(total);
         Self {
-            busy_share: judge.load().busy_share(confinement),
+            busy_share: load.map(|(busy, allowed)| busy / allowed as f64),
+            busy_cpus: load.map(|(busy, _)| busy),
             confinement: confinement.cloned(),
-            spare_cpus: judge.load().spare_elsewhere(confinement, evidence.cpus()),
+            spare_cpus: judge.load().spare_elsewhere(total),
             former_weight: weights
                 .as_ref()
                 .and_then(|now| rivalry::former_weight(judge, evidence, now)),
@@ -81,7 +85,7 @@ pub fn causes(judge: &Judge<'_>, evidence: &Evidence) -> Vec<Cause> {
     let crowding = Crowding::of(judge, evidence, &[]);
     let neighbour = neighbour(judge, evidence, &crowding);
     causes.extend(neighbour.filter(|cause| match cause.verdict {
-        Verdict::Neighbour { .. } => !rivalry::is_no_victim(judge, evidence, cause, &crowding),
+        Verdict::Neighbour { .. } => rivalry::is_victim(judge, evidence, cause, &crowding),
         _ => true,
     }));
     causes.extend(own_threads(judge, evidence, &crowding));
@@ -105,24 +109,27 @@ pub fn neighbour(judge: &Judge<'_>, evidence: &Evidence, crowding: &Crowding) ->
     if is_unexplained {
         return Some(Cause::new(Verdict::Unknown, long.unknown_ns, None));
     }
-    let mut graded = Vec::new();
-    if crowding.is_full() && evidence.cpus() >= LEAST_USE {
-        let mut queued = Queued::of(judge, evidence, BRIEF_WAIT_NS);
-        // A workload that it calls holds the CPU to do its work.
-        queued.rivals.retain(|rival| !calls(evidence, &rival.workload));
-        graded.push((queued, COSTLY));
+    // Each way of counting comes with the share of its time awake that the workload must have lost.
+    let mut countings = Vec::new();
+    if crowding.is_full() {
+        let queued = Queued::of(judge, evidence, BRIEF_WAIT_NS);
+        let keeps_house =
+            evidence.cpus() < LEAST_USE && evidence.total.share(queued.behind_others_ns()) < COSTLY;
+        if !keeps_house {
+            countings.push((queued, COSTLY));
+        }
     }
-    graded.push((long, NOTICEABLE));
-    graded.retain(|(queued, least)| is_harm(evidence, queued.behind_others_ns(), *least));
+    countings.push((long, NOTICEABLE));
+    countings.retain(|(queued, least)| is_harm(evidence, queued.behind_others_ns(), *least));
+    let harm_ns = countings.first()?.0.behind_others_ns();
 
     // Whoever held a CPU while the hypervisor had it kept nobody waiting.
     let under_steal_ns = evidence.findings.wait_under_steal_ns;
-    let beyond_steal = graded.iter().find(|(queued, least)| {
+    countings.retain(|(queued, least)| {
         is_harm(evidence, queued.behind_others_ns().saturating_sub(under_steal_ns), *least)
     });
-    let Some((queued, _)) = beyond_steal else {
-        let (queued, _) = graded.first()?;
-        return Some(Cause::new(Verdict::Unknown, queued.behind_others_ns(), None));
+    let Some((queued, _)) = countings.first() else {
+        return Some(Cause::new(Verdict::Unknown, harm_ns, None));
     };
 
     let lost_ns = queued.behind_others_ns();
@@ -152,7 +159,10 @@ fn own_threads(judge: &Judge<'_>, evidence: &Evidence, crowding: &Crowding) -> O
     let cpu_ns = evidence.total.usage.cpu_ns();
     let is_oversubscribed = (own_ns + cpu_ns) as f64 > OVERSUBSCRIBED * cpu_ns as f64;
     let beyond_steal_ns = own_ns.saturating_sub(evidence.findings.wait_under_steal_ns);
-    let is_trouble = is_oversubscribed || crowding.is_confined_needlessly();
+    // A job is pinned to keep it out of the way.
+    let is_pinned_service =
+        crowding.is_confined_needlessly() && !rivalry::is_batch(judge, evidence);
+    let is_trouble = is_oversubscribed || is_pinned_service;
     (is_trouble && is_harm(evidence, beyond_steal_ns, COSTLY))
         .then(|| Cause::new(Verdict::OwnThreads, own_ns, None))
 }
@@ -165,13 +175,18 @@ impl Queued {
         let usage = &total.usage;
         let counted_ns = evidence.without_the_agent(evidence.queued_ns_over(shortest_ns));
         let unknown_ns = usage.or_zero(Field::BlameUnknownNs);
-        let known_ns = evidence.time_in(State::Waiting).saturating_sub(unknown_ns);
+        // A workload that it calls holds the CPU to do its work.
+        let (callees, others): (Vec<_>, Vec<_>) =
+            total.culprits.iter().partition(|rival| calls(evidence, &rival.workload));
+        let behind_callees_ns: u64 = callees.iter().map(|callee| callee.wait_ns).sum();
+        let known_ns =
+            evidence.time_in(State::Waiting).saturating_sub(unknown_ns + behind_callees_ns);
         let counted = |ns: u64| rescale(ns, counted_ns.min(known_ns), known_ns);
 
         let yields_by_design =
             intent::yields(total) && !rivalry::has_begun_to_yield(judge, evidence);
         let mut rivals = Vec::new();
-        for Culprit { workload, wait_ns } in &total.culprits {
+        for Culprit { workload, wait_ns } in others {
             let of_rival = judge.evidence_of(workload);
             if yields_by_design && !intent::yields(&of_rival.total) {
                 continue;
@@ -195,7 +210,11 @@ impl Queued {
                 counted(usage.or_zero(Field::BlameOthersNs))
             },
             own_ns: counted(usage.or_zero(Field::BlameSelfNs)),
-            unknown_ns: if yields_by_design { 0 } else { counted_ns.saturating_sub(known_ns) },
+            unknown_ns: if yields_by_design {
+                0
+            } else {
+                counted_ns.saturating_sub(known_ns + behind_callees_ns)
+            },
         }
     }
 

@@ -12,8 +12,9 @@ use std::collections::BTreeSet;
 use cgmeter_model::{Key, Resource};
 
 pub use self::cpu::Crowding;
-pub use self::dependency::{busy_callee, calls};
-pub use self::rivalry::is_batch;
+pub use self::dependency::busy_callee;
+use self::dependency::calls;
+pub use self::rivalry::{is_batch, serves};
 pub use self::states::crashes;
 use super::judge::Judge;
 use super::thresholds::{COSTLY, LEAST_LOSS, RISE};
@@ -22,7 +23,7 @@ use super::{Cause, Evidence, Verdict};
 
 /// The worst comes first. `chain` has the workload, and those that wait for it.
 pub fn all(judge: &Judge<'_>, evidence: &Evidence, chain: &BTreeSet<Key>) -> Vec<Cause> {
-    let mut causes = states::causes(evidence);
+    let mut causes = states::causes(judge, evidence);
     causes.extend(cpu::causes(judge, evidence));
     causes.extend(stalls::causes(judge, evidence));
     if !causes.is_empty()
@@ -66,7 +67,7 @@ pub fn is_fatal(cause: &Cause, evidence: &Evidence) -> bool {
 
 fn is_standing(verdict: &Verdict, now: &Figures, past: &WorkloadPast<'_>) -> bool {
     let is_usual = |figure: &dyn Fn(&Figures) -> f32, least: f64| {
-        let usual = past.level(figure);
+        let usual = past.standing_level(figure);
         usual > least && f64::from(figure(now)) < RISE * usual
     };
     match verdict {

@@ -7,55 +7,64 @@ use super::cpu::{self, Crowding};
 use crate::intent::{self, Weights};
 use crate::judge::Judge;
 use crate::thresholds::{BATCH_RUN_NS, CLEARLY_MORE, LEAST_LOSS, LEAST_USE, RISE};
+use crate::usual::Figures;
 use crate::{Cause, Evidence, State};
 
-/// Whether a workload that waits behind neighbours brought that about, or was set up to.
-pub fn is_no_victim(judge: &Judge<'_>, own: &Evidence, cause: &Cause, crowding: &Crowding) -> bool {
+/// Whether a workload that waits behind neighbours neither brought that about, nor was set up to.
+pub fn is_victim(judge: &Judge<'_>, own: &Evidence, cause: &Cause, crowding: &Crowding) -> bool {
     let is_own_batch = is_batch(judge, own);
     if crowding.is_confined_needlessly() && !is_own_batch {
-        return false;
+        return true;
     }
     let others_cpus = others_cpus(judge, own, crowding);
     // With CPU to spare, a large workload can still be held up by the bursts of a small one.
-    let has_most_of_its_cpus = crowding.is_full() && own.cpus() >= CLEARLY_MORE * others_cpus;
+    let is_the_hog =
+        crowding.is_full() && own.cpus() >= CLEARLY_MORE * others_cpus && !serves(judge, own);
     let first = own.total.culprits.first().map(|rival| &rival.workload);
-    let Some(rival) = cause.culprit.as_ref().or(first) else {
-        return has_most_of_its_cpus;
-    };
+    let Some(rival) = cause.culprit.as_ref().or(first) else { return !is_the_hog };
     let rival = judge.evidence_of(rival);
     let is_rival_batch = is_batch(judge, &rival);
+
     // A job is meant to take what a service leaves.
     if is_own_batch && !is_rival_batch && own.cpus() >= others_cpus {
+        return false;
+    }
+    let has_own_grown = has_grown(judge, own, &rival);
+    let has_rival_grown = has_grown(judge, &rival, own);
+    if has_rival_grown && !has_own_grown {
         return true;
     }
-    match (has_grown(judge, own, &rival), has_grown(judge, &rival, own)) {
-        (false, true) => false,
-        (true, false) if is_own_batch || !is_rival_batch => {
-            own.cpus() >= rival.cpus()
-                || is_outranked_by_design(judge, own, &rival)
-                || holds_back(judge, own, &rival)
-        }
-        _ => {
-            has_most_of_its_cpus
-                || (is_outranked_by_design(judge, own, &rival) && waits_as_usual(judge, own))
-        }
+    // A service whose load has grown beside a steady job is no newcomer in this sense.
+    let is_newcomer = has_own_grown && !has_rival_grown && (is_own_batch || !is_rival_batch);
+    let is_meant_to_lose = is_own_batch && is_outweighed_as_before(judge, own, &rival);
+    if is_newcomer {
+        return own.cpus() < rival.cpus() && !is_meant_to_lose && !holds_back(judge, own, &rival);
     }
+    !(is_the_hog || (is_meant_to_lose && waits_as_usual(judge, own)))
+}
+
+/// Whether it is known to have callers.
+pub fn serves(judge: &Judge<'_>, evidence: &Evidence) -> bool {
+    judge.is_called(&evidence.most_harmed)
 }
 
 /// Whether it works through a job, and so keeps no caller waiting. A service that has fallen behind
 /// never sleeps either, so its past decides if it has one.
 pub fn is_batch(judge: &Judge<'_>, evidence: &Evidence) -> bool {
-    let past = judge.usual.of(&evidence.most_harmed);
-    let busy_past = past.filter(|past| past.level(|figures| figures.cpus) >= LEAST_USE);
-    let usual_ns = busy_past.and_then(|past| past.level_if_seen(|figures| figures.run_ns));
+    let while_busy = |then: &Figures| then.run_ns.filter(|_| f64::from(then.cpus) >= LEAST_USE);
+    let usual_ns =
+        judge.usual.of(&evidence.most_harmed).and_then(|past| past.level_if_seen(while_busy));
     let run_ns = usual_ns.or_else(|| evidence.figures().run_ns.map(f64::from));
-    run_ns.is_some_and(|ns| ns >= BATCH_RUN_NS as f64)
+    run_ns.is_some_and(|ns| ns >= BATCH_RUN_NS as f64) && !serves(judge, evidence)
 }
 
-/// Whether `one` uses clearly more CPU than it usually has beside `other`, as a newcomer does.
+/// Whether `one` uses clearly more CPU than it did when `other` was last calm, as a newcomer does.
 pub fn has_grown(judge: &Judge<'_>, one: &Evidence, other: &Evidence) -> bool {
-    let usual_cpus = judge.usual.cpus_beside(&one.most_harmed, &other.most_harmed);
-    usual_cpus.is_some_and(|usual_cpus| one.cpus() > CLEARLY_MORE * usual_cpus)
+    let calm_below =
+        [one, other].map(|evidence| (f64::from(evidence.figures().queued) / RISE).max(LEAST_LOSS));
+    let former_cpus =
+        judge.usual.cpus_when_calm([&one.most_harmed, &other.most_harmed], calm_below);
+    former_cpus.is_some_and(|former_cpus| one.cpus() > CLEARLY_MORE * former_cpus)
 }
 
 /// Whether it was busy without `cpu.idle` or `SCHED_IDLE` for most of its past.
@@ -77,7 +86,7 @@ pub fn former_weight(judge: &Judge<'_>, evidence: &Evidence, now: &Weights) -> O
 
 /// How many of the CPUs that it may use the others kept busy.
 fn others_cpus(judge: &Judge<'_>, own: &Evidence, crowding: &Crowding) -> f64 {
-    if let Some(busy_cpus) = judge.load().busy_cpus(crowding.confinement.as_ref()) {
+    if let Some(busy_cpus) = crowding.busy_cpus {
         return busy_cpus - own.cpus();
     }
     let rivals = own.total.culprits.iter().map(|rival| judge.evidence_of(&rival.workload).cpus());
@@ -86,12 +95,10 @@ fn others_cpus(judge: &Judge<'_>, own: &Evidence, crowding: &Crowding) -> f64 {
     rivals.sum::<f64>().max(waited.min(1.0))
 }
 
-fn is_outranked_by_design(judge: &Judge<'_>, own: &Evidence, rival: &Evidence) -> bool {
+fn is_outweighed_as_before(judge: &Judge<'_>, own: &Evidence, rival: &Evidence) -> bool {
     let weights = Weights::between(&own.total, Some(&rival.total));
     weights.is_some_and(|weights| {
-        weights.favour_the_rival()
-            && former_weight(judge, own, &weights).is_none()
-            && is_batch(judge, own)
+        weights.favour_the_rival() && former_weight(judge, own, &weights).is_none()
     })
 }
 

@@ -44,13 +44,10 @@ fn stall(judge: &Judge<'_>, evidence: &Evidence, resource: Resource) -> Option<C
         Resource::Memory => findings.memory_limit.is_some(),
         _ => false,
     };
-    let is_harm = if is_at_limit || culprit.is_some() {
-        // Many busy threads can depend on one that is stalled.
-        is_harm(evidence, lost_ns, NOTICEABLE) || total.share(lost_ns) >= COSTLY
-    } else {
-        is_harm(evidence, lost_ns, COSTLY)
-    };
-    if !is_harm && !was_killed {
+    let least_share_awake = if is_at_limit || culprit.is_some() { NOTICEABLE } else { COSTLY };
+    // Many busy threads can depend on one that a neighbour stalls.
+    let is_one_thread_held = culprit.is_some() && total.share(lost_ns) >= COSTLY;
+    if !(is_harm(evidence, lost_ns, least_share_awake) || is_one_thread_held || was_killed) {
         return None;
     }
     let is_disk = resource == Resource::Disk;
@@ -82,7 +79,8 @@ fn is_disk_slow(judge: &Judge<'_>, evidence: &Evidence, lost_ns: u64, is_crowded
     });
     let Some(request_ns) = request_ns.or(stall_ns) else { return is_crowded || is_disk_bound };
     let is_usual = past.is_some_and(|past| past.each().any(|then| then.disk_stall_ns.is_some()));
-    request_ns >= SLOW_REQUEST_NS as f64 && (is_crowded || is_disk_bound || !is_usual)
+    let may_be_new = !is_usual && evidence.total.share(lost_ns) >= COSTLY;
+    request_ns >= SLOW_REQUEST_NS as f64 && (is_crowded || is_disk_bound || may_be_new)
 }
 
 /// The workload that stands out among others, if those caused most of the part whose cause is known.
