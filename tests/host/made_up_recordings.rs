@@ -305,6 +305,12 @@ pub fn stored_data_is_filtered_and_a_flag_for_measuring_is_refused() -> Result<(
     let why = |flags| anyhow::Ok(from(&churn.file, &format!("why {flags}"))?.succeeded()?.stdout);
     ensure!(why("")?.contains("/web") && why("--exclude /web")?.starts_with("No workload"));
 
+    let part = churn.dir.path().join("part.cgmeter");
+    from(&churn.file, &format!("save --include /web -o {}", part.display()))?.succeeded()?;
+    let rows = from(&part, "stat --format json")?.succeeded()?.rows()?;
+    ensure!(paths(&rows) == ["/web"], "{} rows", rows.0.len());
+    close("unnamed", rows.blame_s("other_workloads"), rows.wait_s(), ROUNDING_PERCENT)?;
+
     from(&churn.file, "stat --group-by pod")?.refused(2, &["--group-by", "stored intervals"])?;
     let mut shared = cgmeter("stat --format csv --from");
     output(shared.arg(&churn.file).env("CGMETER_PRESET", "vm-profile"))?.succeeded().map(drop)

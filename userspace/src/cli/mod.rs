@@ -31,7 +31,7 @@ pub use self::events::{EventArgs, EventsCommand, ListArgs, ResolveArgs};
 pub use self::inspect::{TopArgs, WINDOW, WhyArgs};
 pub use self::layers::parse;
 pub use self::otlp::{Exporter, OtlpArgs};
-pub use self::past::{DiffArgs, ExtractArgs, FromArgs, PeriodArgs};
+pub use self::past::{DiffArgs, ExtractArgs, FromArgs, PeriodArgs, SaveArgs};
 pub use self::times::{TimeArg, time as parse_time};
 use crate::view::Format;
 
@@ -79,7 +79,7 @@ pub enum Command {
     /// Write one HTML page that explains a stretch of history
     Report(ExtractArgs),
     /// Cut a stretch of history into one file, to attach to a ticket
-    Save(ExtractArgs),
+    Save(SaveArgs),
     /// Browse events, metrics and presets, and show their encodings
     #[command(subcommand)]
     Events(EventsCommand),

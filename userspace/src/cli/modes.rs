@@ -41,7 +41,7 @@ impl<'a> Mode<'a> {
     /// `is_set` says whether the file or a variable sets a flag that the command has.
     pub fn new(command: &'a str, typed: Vec<&'a str>, is_set: impl Fn(&str) -> bool) -> Self {
         let chooses_the_past = |long: &&str| typed.contains(long) || is_set(long);
-        let reads_the_past = CHOOSING_THE_PAST.iter().any(chooses_the_past);
+        let reads_the_past = command == "save" || CHOOSING_THE_PAST.iter().any(chooses_the_past);
         Self { command, typed, reads_the_past }
     }
 
@@ -136,7 +136,7 @@ mod tests {
             ("why", "at culprits details duration exclude format include since until"),
             ("diff", "against at duration format"),
             ("report", "at duration output since until"),
-            ("save", "at duration output since until"),
+            ("save", "at duration exclude include output since until"),
         ];
         let mut found = Vec::new();
         for command in Cli::command().get_subcommands() {
@@ -202,5 +202,9 @@ mod tests {
         let is_warned_of = |name| warnings.iter().any(|warning| warning.contains(name));
         assert!(is_warned_of("CGMETER_INCLUDE") && is_warned_of("CGMETER_EXCLUDE"), "{warnings:?}");
         assert_eq!(warnings.len(), 2);
+        let Command::Save(args) = parsed("save -o x", &env).unwrap().command else {
+            unreachable!()
+        };
+        assert!(args.include.is_empty() && args.exclude.is_empty());
     }
 }

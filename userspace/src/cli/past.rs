@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use cgmeter_store::{Location, RecordSettings};
 use clap::Args;
+use globset::Glob;
 
 use super::times::{self, TimeArg};
 use super::{ReportFormat, values};
@@ -70,6 +71,20 @@ pub struct ExtractArgs {
     /// The file to write
     #[arg(short, long, value_name = "FILE")]
     pub output: PathBuf,
+}
+
+#[derive(Args)]
+pub struct SaveArgs {
+    #[command(flatten)]
+    pub extract: ExtractArgs,
+
+    /// Save only the workloads whose paths match, and those below them
+    #[arg(long, value_name = "GLOB", value_parser = values::cgroup_glob)]
+    pub include: Vec<Glob>,
+
+    /// Leave out the workloads whose paths match, and those below them
+    #[arg(long, value_name = "GLOB", value_parser = values::cgroup_glob)]
+    pub exclude: Vec<Glob>,
 }
 
 #[derive(Args)]

@@ -10,8 +10,9 @@ use cgmeter_store::{BlockEncoder, Continuity, FileWriter};
 use log::info;
 
 use super::past::{self, Past};
-use super::{StopSignals, private_file};
-use crate::cli::ExtractArgs;
+use super::stored_filter::StoredFilter;
+use super::{BadSettings, StopSignals, private_file};
+use crate::cli::SaveArgs;
 use crate::view::{continuity, figures};
 
 /// How many intervals are written in one SQLite transaction, which spreads the cost of a commit.
@@ -20,8 +21,10 @@ const INTERVALS_PER_COMMIT: usize = 256;
 /// A commit comes sooner once the blocks that wait for it take this much memory.
 const MOST_WAITING_BYTES: usize = 8 << 20;
 
-pub async fn save(args: &ExtractArgs) -> Result<ExitCode> {
-    let past = Past::open(past::location(&args.source, "`save`")?).await?;
+pub async fn save(args: &SaveArgs) -> Result<ExitCode> {
+    let SaveArgs { extract: args, include, exclude } = args;
+    let filter = StoredFilter::new(include, exclude).map_err(BadSettings)?;
+    let past = Past::open(past::location(&args.source, "`save`")?).await?.with_filter(filter);
     let period = past.period(&args.period, args.duration)?;
     let output = &args.output;
     past.check_output(output)?;
@@ -36,6 +39,7 @@ pub async fn save(args: &ExtractArgs) -> Result<ExitCode> {
     let bytes = file.metadata()?.len();
     past::warn_of_gaps(&read);
     past.warn_if_withheld();
+    past.filter.borrow().warn_of_unmatched();
     let period = continuity::when(&read);
     info!("saved {period} in {}, which takes {}", output.display(), figures::bytes(bytes));
     Ok(ExitCode::SUCCESS)

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use cgmeter_collect::workload::Filter;
-use cgmeter_model::{CgroupPath, Field, Interval, Key, Row, Workload};
+use cgmeter_model::{CgroupPath, Field, Interval, Key, Party, Row, Workload};
 use globset::Glob;
 use log::warn;
 
@@ -31,7 +31,7 @@ impl StoredFilter {
         Ok(Self::new(&args.include, &args.exclude).map_err(BadSettings)?)
     }
 
-    fn new(include: &[Glob], exclude: &[Glob]) -> Result<Self> {
+    pub fn new(include: &[Glob], exclude: &[Glob]) -> Result<Self> {
         let mut unmatched = Vec::new();
         for (flag, globs) in [("--include", include), ("--exclude", exclude)] {
             for glob in globs {
@@ -43,8 +43,8 @@ impl StoredFilter {
         Ok(Self { filter: (!unmatched.is_empty()).then_some(filter), unmatched, ..Self::default() })
     }
 
-    /// Removes the rows that are left out. Such a workload is not named as a culprit either, and
-    /// its waits do not count as caused by anyone.
+    /// Removes the rows that are left out. Such a workload is not named as a culprit or as the
+    /// user of a resource either, and its waits do not count as caused by anyone.
     pub fn apply(&mut self, mut interval: Interval) -> Interval {
         if self.filter.is_none() {
             return interval;
@@ -64,6 +64,11 @@ impl StoredFilter {
             row.name_only(|workload| self.admits(workload));
             if let Some(uncaused_ns) = uncaused_ns.get_mut(&row.workload.key) {
                 take_from_caused(row, uncaused_ns);
+            }
+        }
+        for user in interval.resources.iter_mut().flat_map(|resource| &mut resource.users) {
+            if matches!(&user.party, Party::Workload(workload) if !self.admits(workload)) {
+                user.party = Party::Others;
             }
         }
         interval
@@ -98,6 +103,7 @@ fn take_from_caused(row: &mut Row, ns: &mut u64) {
 
 #[cfg(test)]
 mod tests {
+    use cgmeter_model::ResourceId;
     use cgmeter_testing::sample;
 
     use super::*;
@@ -118,6 +124,21 @@ mod tests {
         let starved = &interval.rows[0];
         assert!(starved.culprits.is_empty());
         assert_eq!(starved.usage.get(Field::BlameOthersNs), Some(starved.usage.wait_ns()));
+    }
+
+    #[test]
+    fn a_user_of_a_resource_that_is_left_out_becomes_others() {
+        let user = |path| Party::Workload(sample::cgroup(path));
+        let users =
+            ["/backup", "/db"].map(|path| serde_json::json!({ "party": user(path), "amount": 7 }));
+        let resource =
+            serde_json::json!({ "id": ResourceId::new(ResourceId::DISK, "vda"), "users": users });
+        let resources = vec![serde_json::from_value(resource).unwrap()];
+        let mut filter = StoredFilter::new(&[], &[Filter::parse_glob("/backup").unwrap()]).unwrap();
+        let interval = filter.apply(Interval { resources, ..sample::interval() });
+        let users =
+            interval.resources[0].users.iter().map(|user| (user.party.clone(), user.amount));
+        assert_eq!(Vec::from_iter(users), [(Party::Others, 7), (user("/db"), 7)]);
     }
 
     #[test]
