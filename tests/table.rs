@@ -357,7 +357,9 @@ fn full() -> Vec<Test> {
     vec![
         // Outside programs and servers.
         Test::function(scraping::rates_and_increases_are_right_at_any_period),
-        Test::function(released::each_version_s_why_and_top_read_the_other_s_agent),
+        Test::function(
+            released::a_released_agent_is_read_and_a_released_reader_says_that_it_is_too_old,
+        ),
         Test::function(kubelet::a_culprit_that_restarts_is_named_by_namespace_and_pod),
         Test::function(chart::one_manifest_has_an_image_for_amd64_and_for_arm64),
         Test::function(dashboard::the_dashboard_keeps_to_grafanas_schema),

@@ -14,18 +14,20 @@ use crate::host::recording::contention;
 use crate::lab;
 use crate::lab::terminal::{Terminal, names_the_culprit};
 
+const RUN: &str = "run -e cpu-clock --listen 127.0.0.1:0 --interval 500ms";
+
+fn command(program: &Path, args: &str) -> Command {
+    let mut command = Command::new(program);
+    command.args(args.split(' ')).env_clear();
+    command
+}
+
 /// Checks that `why` and `top` of the binary `client` can read from a running `agent`.
 fn check_reads_from(client: &Path, agent: &Path) -> Result<()> {
-    let command = |program, args: &str| {
-        let mut command = Command::new(program);
-        command.args(args.split(' ')).env_clear();
-        command
-    };
     let top = Cgroup::fresh()?;
     let _loads = contention(&top)?;
     let steal = Steal::start()?;
-    let run = "run -e cpu-clock --listen 127.0.0.1:0 --interval 500ms";
-    let agent = Agent::start(&mut command(agent, run))?;
+    let agent = Agent::start(&mut command(agent, RUN))?;
     let from = format!("--from {}", agent.address()?);
 
     let why = format!("why sufferer --format json --duration 2s {from}");
@@ -44,9 +46,21 @@ fn check_reads_from(client: &Path, agent: &Path) -> Result<()> {
     Ok(())
 }
 
-pub fn each_version_s_why_and_top_read_the_other_s_agent() -> Result<()> {
+/// Checks that the binary `client` says that a running `agent` is too new for it.
+fn check_refuses(client: &Path, agent: &Path) -> Result<()> {
+    let agent = Agent::start(&mut command(agent, RUN))?;
+    let why = format!("why --duration 1s --from {}", agent.address()?);
+    wait_for("a refusal that names the versions", || {
+        let stderr = output(&mut command(client, &why))?.stderr;
+        Ok(stderr.contains("it is of version 2, and this cgmeter reads version 1").then_some(()))
+    })?;
+    agent.stop()?;
+    Ok(())
+}
+
+pub fn a_released_agent_is_read_and_a_released_reader_says_that_it_is_too_old() -> Result<()> {
     let released = lab::part("released")?;
     let ours = binary("cgmeter");
     check_reads_from(&ours, &released)?;
-    check_reads_from(&released, &ours)
+    check_refuses(&released, &ours)
 }

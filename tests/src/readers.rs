@@ -15,6 +15,8 @@ use crate::{PATIENCE, wait_for};
 pub const HISTORY_ROUTES: [&str; 4] =
     ["/history", "/history/v1", "/history/v1/extent", "/history/v1/recording"];
 
+const ZSTD_MAGIC: &[u8] = b"\x28\xb5\x2f\xfd";
+
 /// How soon a looping reader notices that it is to stop.
 const STOP_DELAY: Duration = Duration::from_millis(200);
 
@@ -73,13 +75,18 @@ pub fn routes_that_show(word: &str, address: &str, headers: &[&str]) -> Result<V
 }
 
 impl Answer {
-    /// The body, and all that unpacks from any place in it that looks like the start of gzip.
+    /// The body, and all that unpacks from any place in it that looks like the start of gzip or of zstd.
     pub fn unpacked(&self) -> String {
         let body = &self.body;
         let mut all = body.clone();
         for at in (0..body.len()).filter(|at| body[*at..].starts_with(b"\x1f\x8b\x08")) {
             // Those three bytes also occur by chance.
             let _ = GzDecoder::new(&body[at..]).read_to_end(&mut all);
+        }
+        let gunzipped = all.clone();
+        for at in (0..gunzipped.len()).filter(|at| gunzipped[*at..].starts_with(ZSTD_MAGIC)) {
+            let frame = zstd::Decoder::new(&gunzipped[at..]);
+            let _ = frame.and_then(|frame| frame.single_frame().read_to_end(&mut all));
         }
         String::from_utf8_lossy(&all).into_owned()
     }

@@ -21,6 +21,8 @@ const INTERVALS_PER_COMMIT: usize = 256;
 /// A commit comes sooner once the blocks that wait for it take this much memory.
 const MOST_WAITING_BYTES: usize = 8 << 20;
 
+const CANNOT_WRITE: &str = "cannot write the file";
+
 pub async fn save(args: &SaveArgs) -> Result<ExitCode> {
     let SaveArgs { extract: args, include, exclude } = args;
     let filter = StoredFilter::new(include, exclude).map_err(BadSettings)?;
@@ -51,15 +53,15 @@ async fn copy(past: &Past, period: Period, path: &Path) -> Result<Continuity> {
     let mut blocks = Vec::new();
     let mut waiting_bytes = 0;
     let mut highest_number = 0;
-    let mut append = |blocks: Vec<_>| file.append(&blocks).context("cannot write the file");
+    let mut append = |blocks: Vec<_>| file.append(&blocks).context(CANNOT_WRITE);
     let read = past.read_while(period, true, |interval| {
         let block = encoder.encode(&interval);
-        waiting_bytes += block.record.len() + size_of_val(&block.workloads[..]);
-        // Blocks share their workloads, so only a new one takes more memory. It has the next number.
-        for (number, workload) in &block.workloads {
+        waiting_bytes += block.record.len() + size_of_val(&block.definitions[..]);
+        // Blocks share their definitions, so only a new one takes more memory. It has the next number.
+        for (number, definition) in &block.definitions {
             if *number > highest_number {
                 highest_number = *number;
-                waiting_bytes += workload.footprint_bytes();
+                waiting_bytes += definition.footprint_bytes();
             }
         }
         blocks.push(block);
@@ -71,5 +73,6 @@ async fn copy(past: &Past, period: Period, path: &Path) -> Result<Continuity> {
     });
     let read = read.await?;
     append(blocks)?;
+    file.finish().context(CANNOT_WRITE)?;
     Ok(read)
 }

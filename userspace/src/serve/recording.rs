@@ -54,8 +54,9 @@ impl ServedRecording {
         let encoded = move |recording: Recording| {
             let mut page = recording.page(query)?;
             if access == Access::Public {
-                page.make_public();
+                page = page.into_public();
             }
+            page.explain_to(query);
             let mut cbor = Vec::new();
             ciborium::into_writer(&page, &mut cbor)?;
             Ok(cbor.into())

@@ -297,3 +297,53 @@ fn an_agent_of_the_first_release_is_refused_with_the_remedy() {
         assert!(error.contains("is not a cgmeter agent"), "{error}");
     }
 }
+
+/// The numbers of the first intervals after these times.
+async fn sampled(location: Location, times_unix_ns: &[u64]) -> Vec<u64> {
+    let mut numbers = Vec::new();
+    let archive = Archive::open(&location).await.unwrap();
+    let note = |interval: Interval| numbers.push(interval.number);
+    archive.first_intervals_after(times_unix_ns, note).await.unwrap();
+    numbers
+}
+
+#[test]
+fn sealed_intervals_are_served_whole_and_one_by_one() {
+    let all = Vec::from_iter((1..=140).map(|number| nth(number, SECOND, jobs(3, number))));
+    // The disk has dropped 71 to 99, and has yet to take the last ten.
+    let folder = recorded(&[&all[..70], &all[99..130]].concat());
+    let within = |number: usize| all[number - 1].end_unix_ns() - 1;
+    let times = [135, 30, 31, 31, 80, 90, 119, 125].map(within);
+    let times = [&times[..], &[0, within(140) + 1]].concat();
+    block_on(async {
+        let on_disk = sampled(Location::Path(folder.path().to_owned()), &times).await;
+        assert_eq!(on_disk, [1, 30, 31, 100, 119, 125]);
+        let url = serve(&all[120..], Some(Recording::at(folder.path()))).await;
+        for credential in [given(), Credential::None] {
+            let agent = Location::Agent(url.clone(), credential);
+            assert_eq!(sampled(agent.clone(), &times).await, [1, 30, 31, 100, 119, 125, 135]);
+            let rows = read_all(agent).await.into_iter().map(|interval| interval.rows);
+            assert!(rows.eq(all[..70].iter().chain(&all[99..]).map(|one| one.rows.clone())));
+        }
+    });
+}
+
+#[test]
+fn an_agent_serves_a_recording_of_version_1_with_its_culprits() {
+    let [direct, served] = through_an_archive(Path::new("released/version-1.cgmeter"), &[]);
+    assert!(direct == served && served.len() == 2);
+    assert!(served.iter().all(|interval| interval.is_attributed));
+}
+
+#[test]
+fn a_reader_of_version_1_is_told_why_it_cannot_read_a_page() {
+    let folder = recorded(&[sample::interval()]);
+    block_on(async {
+        let url = serve(&[], Some(Recording::at(folder.path()))).await;
+        for (query, is_told) in [("after=0", true), ("after=0&version=2", false)] {
+            let page = get(&url, &format!("/history/v1/recording?{query}")).await.bytes().await;
+            let text = String::from_utf8_lossy(&page.unwrap()).into_owned();
+            assert_eq!(text.contains("use a newer cgmeter"), is_told);
+        }
+    });
+}

@@ -40,11 +40,15 @@ fn with_secrets() -> Interval {
     interval
 }
 
-/// The body, and all that unpacks from any place in it that looks like the start of gzip.
+/// The body, and all that unpacks from any place in it that looks like the start of gzip or of zstd.
 fn unpacked(body: &[u8]) -> String {
     let mut all = body.to_vec();
     for at in (0..body.len()).filter(|at| body[*at..].starts_with(b"\x1f\x8b\x08")) {
         let _ = flate2::read::GzDecoder::new(&body[at..]).read_to_end(&mut all);
+    }
+    let gunzipped = all.clone();
+    for at in (0..gunzipped.len()).filter(|at| gunzipped[*at..].starts_with(b"\x28\xb5\x2f\xfd")) {
+        let _ = zstd::Decoder::new(&gunzipped[at..]).unwrap().single_frame().read_to_end(&mut all);
     }
     String::from_utf8_lossy(&all).into_owned()
 }

@@ -1,34 +1,31 @@
 //! Measures the space and CPU time that a recording takes, and how fast it is read.
 
 use std::fs;
-use std::io::{Read, Write};
+use std::io::Read;
+use std::ops::ControlFlow;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
+use cgmeter_model::{Interval, Period, WallClock};
+use cgmeter_store::{Archive, BlockEncoder, FileWriter, Location};
 use cgmeter_tests::agent::{Agent, cgmeter};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::load::Process;
 use cgmeter_tests::receiver::{Protocol, Receiver};
 use cgmeter_tests::{host, wait_until};
-use ciborium::Value;
-use flate2::Compression;
-use flate2::read::MultiGzDecoder;
-use flate2::write::GzEncoder;
-use rusqlite::{Connection, params};
 
 use crate::EVENTS;
 use crate::footprint::{count_exports, crowd};
 use crate::rounds::Rounds;
 
-const INTERVALS: i64 = 12;
-const INTERVAL_NS: i64 = 10_000_000_000;
-const INTERVALS_PER_DAY: i64 = 8640;
+/// A whole group is measured, since repeats within one would compress to nothing.
+const INTERVALS: u64 = 60;
+const INTERVAL_NS: u64 = 10_000_000_000;
+const INTERVALS_PER_DAY: u64 = 8640;
 /// The ten days are split into this many files, each of half a day.
-const PARTS: i64 = 20;
-/// How many intervals share one row of definitions.
-const INTERVALS_PER_DEFINITIONS: i64 = 60;
+const PARTS: u64 = 20;
 const MIB: f64 = 1_048_576.0;
 
 /// The most times to run each question.
@@ -38,8 +35,13 @@ pub fn size_and_speed(rounds: usize, atop: &Path) -> Result<()> {
     let dir = tempfile::tempdir()?;
     let real = dir.path().join("real");
     let long = dir.path().join("long");
-    size_beside_atop(&real, atop, &dir.path().join("atop"))?;
-    repeat_for_ten_days(&real.join("part-000001.cgmeter"), &long)?;
+    let atop_bytes = record_beside_atop(&real, atop, &dir.path().join("atop"))?;
+    repeat_for_ten_days(&real, &long)?;
+    let own_bytes = bytes_in(&long)? / (10 * INTERVALS_PER_DAY) as f64;
+    for (name, each) in [("cgmeter", own_bytes), ("atop", atop_bytes)] {
+        let week_mib = each * (7 * INTERVALS_PER_DAY) as f64 / MIB;
+        println!("  {name}: {each:.0} bytes an interval, {week_mib:.0} MiB a week");
+    }
     println!(
         "`why` in those intervals, repeated for ten days ({:.0} MiB), from the page cache",
         bytes_in(&long)? / MIB
@@ -69,8 +71,8 @@ pub fn cost() -> Result<()> {
 }
 
 /// Records 100 workloads with cgmeter and with atop. Each wakes some 90 times a second, and
-/// together they want about all the CPUs of a small host.
-fn size_beside_atop(folder: &Path, atop: &Path, log: &Path) -> Result<()> {
+/// together they want about all the CPUs of a small host. Returns atop's bytes for an interval.
+fn record_beside_atop(folder: &Path, atop: &Path, log: &Path) -> Result<f64> {
     let top = Cgroup::fresh()?;
     let mut loads = Vec::new();
     for number in 0..100 {
@@ -89,25 +91,18 @@ fn size_beside_atop(folder: &Path, atop: &Path, log: &Path) -> Result<()> {
     let events = format!("{EVENTS},task-clock,cs");
     let agent =
         Agent::start(&mut cgmeter(&format!("run -e {events} --record {}", folder.display())))?;
-    let sizes = |seconds| {
+    let atop_bytes_after = |seconds| {
         std::thread::sleep(Duration::from_secs(seconds));
-        anyhow::Ok([bytes_in(folder)?, log.metadata()?.len() as f64])
+        anyhow::Ok(log.metadata()?.len() as f64)
     };
-    let first = sizes(15)?;
-    let last = sizes(10 * (INTERVALS as u64 - 1))?;
+    let first = atop_bytes_after(15)?;
+    let last = atop_bytes_after(10 * INTERVALS)?;
     agent.stop()?;
     println!(
         "100 busy workloads at 10 s, with four events, on a host of {} threads",
         host::count_threads()?
     );
-    for (index, name) in ["cgmeter", "atop"].into_iter().enumerate() {
-        let each = (last[index] - first[index]) / (INTERVALS - 1) as f64;
-        println!(
-            "  {name}: {each:.0} bytes an interval, {:.0} MiB a week",
-            each * (7 * INTERVALS_PER_DAY) as f64 / MIB
-        );
-    }
-    Ok(())
+    Ok((last - first) / INTERVALS as f64)
 }
 
 /// Runs two agents, one of which records. They see the same load at the same time, so changes in
@@ -143,72 +138,43 @@ fn cost_to_the_agent(flags: &str, dir: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Writes a recording of ten days that ends now, by repeating a real one's intervals with other
-/// times. It relies only on the format that `docs/recording.md` describes.
+/// Writes a recording of ten days that ends now, by repeating a real one's intervals with other times.
 fn repeat_for_ten_days(real: &Path, folder: &Path) -> Result<()> {
-    let source = Connection::open(real)?;
-    let blobs = |select| {
-        source
-            .prepare(select)?
-            .query_map([], |row| row.get(0))?
-            .collect::<Result<Vec<Vec<u8>>, _>>()
-    };
-    let definitions = blobs("SELECT data FROM definitions ORDER BY id")?.concat();
-    let mut records = Vec::new();
-    for gzip in &blobs("SELECT data FROM records ORDER BY id")?[1..INTERVALS as usize] {
-        records.push(ciborium::from_reader::<Value, _>(MultiGzDecoder::new(&gzip[..]))?);
-    }
-    let mut end_unix_ns = SystemTime::now().duration_since(UNIX_EPOCH)?.as_nanos() as i64
+    let mut intervals = intervals_in(real)?;
+    ensure!(intervals.len() as u64 > INTERVALS, "only {} were recorded", intervals.len());
+    // The first has the start of the load.
+    let group = &mut intervals[1..=INTERVALS as usize];
+    let mut end_unix_ns = SystemTime::now().duration_since(UNIX_EPOCH)?.as_nanos() as u64
         - 10 * INTERVALS_PER_DAY * INTERVAL_NS;
+    let mut encoder = BlockEncoder::default();
     fs::create_dir(folder)?;
     for part in 1..=PARTS {
         let path = folder.join(format!("part-{part:06}.cgmeter"));
-        fs::copy(real, &path)?;
-        let file = Connection::open(path)?;
-        file.execute_batch(
-            "BEGIN; DELETE FROM intervals; DELETE FROM definitions; DELETE FROM records",
-        )?;
-        for (id, index) in (1..=INTERVALS_PER_DAY / 2).zip((0..records.len()).cycle()) {
-            end_unix_ns += INTERVAL_NS;
-            let first_id = id - (id - 1) % INTERVALS_PER_DEFINITIONS;
-            if id == first_id {
-                file.execute("INSERT INTO definitions VALUES (?, ?)", params![id, definitions])?;
+        fs::write(&path, "")?;
+        let mut file = FileWriter::open(&path)?;
+        for _ in 0..10 * INTERVALS_PER_DAY / PARTS / INTERVALS {
+            let mut blocks = Vec::new();
+            for interval in &mut *group {
+                end_unix_ns += INTERVAL_NS;
+                interval.clock = WallClock::new(interval.span.end_mono_ns, end_unix_ns);
+                blocks.push(encoder.encode(interval));
             }
-            file.execute(
-                "INSERT INTO records VALUES (?, ?)",
-                params![id, ending_at(&mut records[index], end_unix_ns)?],
-            )?;
-            file.execute(
-                "INSERT INTO intervals VALUES (?, ?, ?, ?)",
-                [id, first_id, end_unix_ns - INTERVAL_NS, end_unix_ns],
-            )?;
+            file.append(&blocks)?;
         }
-        file.execute_batch("COMMIT")?;
     }
     Ok(())
 }
 
-/// Moves a record to this time by the wall clock, and compresses it.
-fn ending_at(record: &mut Value, end_unix_ns: i64) -> Result<Vec<u8>> {
-    let end_mono_ns = member(record, ["interval", "span", "end_mono_ns"])?.deserialized::<i64>()?;
-    *member(record, ["interval", "clock", "offset_ns"])? = (end_unix_ns - end_mono_ns).into();
-    let mut cbor = Vec::new();
-    ciborium::into_writer(record, &mut cbor)?;
-    let mut gzip = GzEncoder::new(Vec::new(), Compression::new(4));
-    for block in cbor.chunks(4096) {
-        gzip.write_all(block)?;
-        gzip.flush()?;
-    }
-    Ok(gzip.finish()?)
-}
-
-fn member<'a>(record: &'a mut Value, path: [&str; 3]) -> Result<&'a mut Value> {
-    let step = |map: &'a mut Value, name| {
-        let (_, value) =
-            map.as_map_mut()?.iter_mut().find(|(key, _)| key.as_text() == Some(name))?;
-        Some(value)
+fn intervals_in(folder: &Path) -> Result<Vec<Interval>> {
+    let mut intervals = Vec::new();
+    let keep = |interval| {
+        intervals.push(interval);
+        Ok(ControlFlow::Continue(()))
     };
-    path.into_iter().try_fold(record, step).context("a record is not as documented")
+    tokio::runtime::Builder::new_current_thread().build()?.block_on(async {
+        Archive::open(&Location::Path(folder.to_owned())).await?.read(Period::ALL, keep).await
+    })?;
+    Ok(intervals)
 }
 
 /// Runs a command, and returns its seconds and its peak resident MiB, as last seen before it ended.

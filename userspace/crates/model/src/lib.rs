@@ -65,7 +65,7 @@ pub use self::workload::{Attribute, AttributeValue, Key, Workload};
 /// The version of the serialised model. A new [`Field`], or a new member with a default, needs no
 /// new version: readers skip what they do not know, and what they miss is absent. A new variant of
 /// an enum does need one.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 pub fn seconds(ns: u64) -> f64 {
     ns as f64 / 1e9

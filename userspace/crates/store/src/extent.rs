@@ -1,6 +1,6 @@
 //! How far an archive goes, and which hosts' data it has for which times.
 
-use cgmeter_model::{Period, TimeAxis};
+use cgmeter_model::{Period, TimeAxis, VERSION};
 use serde::{Deserialize, Serialize};
 
 use super::continuity::LEAST_GAP_NS;
@@ -11,6 +11,9 @@ const MOST_HOSTS: usize = 64;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Extent {
+    /// The newest version of the format that an agent knows, which decides what it can be asked.
+    #[serde(default = "first_version")]
+    pub version: u32,
     pub period: Period,
     /// The last interval. It is not the latest by the clock if that has been set back.
     pub last: Period,
@@ -35,6 +38,7 @@ impl Extent {
     /// The extent of one host's intervals with these periods, in the order in which they were measured.
     pub(super) fn of(host: Option<String>, periods: &[Period]) -> Option<Self> {
         Some(Self {
+            version: VERSION,
             period: periods.iter().copied().reduce(Period::union)?,
             last: *periods.last()?,
             memory_start_unix_ns: None,
@@ -96,6 +100,11 @@ impl HostExtent {
 /// Data that has no host's name may be from any host.
 pub fn may_be_same_host(name: Option<&str>, other: Option<&str>) -> bool {
     name.zip(other).is_none_or(|(name, other)| name == other)
+}
+
+/// An agent of version 1 does not say which it is.
+pub fn first_version() -> u32 {
+    1
 }
 
 fn stretches(periods: Vec<Period>) -> Vec<Period> {

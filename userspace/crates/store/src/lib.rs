@@ -5,13 +5,14 @@
 #![forbid(unsafe_code)]
 
 mod archive;
-mod columns;
+mod batch;
+mod block;
 mod continuity;
+mod definition;
 mod extent;
 mod format;
 mod limits;
 mod memory;
-mod numbers;
 mod public;
 mod recording;
 mod remote;
@@ -19,6 +20,7 @@ mod shrink;
 #[cfg(test)]
 mod tests;
 mod token;
+mod version_1;
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -26,9 +28,10 @@ use cgmeter_model::Interval;
 use tokio::sync::mpsc;
 
 pub use self::archive::{Archive, Location};
+pub use self::block::{Block, BlockEncoder};
 pub use self::continuity::{ClockStep, Continuity};
+pub use self::definition::Definition;
 pub use self::extent::{Extent, HostExtent};
-pub use self::format::{Block, BlockEncoder};
 pub use self::memory::{History, HistoryQuery, LONGEST as HISTORY_LENGTH};
 pub use self::public::Access;
 pub use self::recording::{

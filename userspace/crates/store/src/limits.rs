@@ -1,23 +1,23 @@
 //! How large stored data may be. The writers keep within these limits, and the readers refuse what is
 //! beyond them, so that a crafted file cannot take all of their memory.
 
-use std::sync::Arc;
-
 use bytesize::ByteSize;
-use cgmeter_model::{Interval, Workload};
 
-use super::columns::Columns;
+use crate::Definition;
+
+/// The kernel keeps 15 bytes of a name. Each may have become a replacement character, which takes three.
+pub const MOST_COMM_BYTES: usize = 15 * 3;
 
 /// Only tests use any but the [default](Self::DEFAULT).
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     /// One record, unpacked.
     pub record_bytes: usize,
-    /// The rows of an interval, and the items in one of its columns. A byte of a column can become
+    /// The rows of a record, and the items in one kind of list of an interval's rows. A byte of a column can become
     /// many in memory, so a limit on the record's size is not enough.
     pub rows: usize,
     pub items: usize,
-    /// The workloads that a reader must hold at once, by [`Workload::footprint_bytes`].
+    /// The definitions that a reader must hold at once, by [`Definition::footprint_bytes`].
     pub workload_bytes: usize,
 }
 
@@ -52,21 +52,30 @@ impl Limits {
         check_bytes(bytes, self.record_bytes)
     }
 
-    pub fn check_workloads(self, bytes: usize) -> Result<(), TooLarge> {
+    pub fn check_definitions(self, bytes: usize) -> Result<(), TooLarge> {
         check_bytes(bytes, self.workload_bytes)
     }
 
-    pub fn check_columns(self, interval: &Interval<Columns>) -> Result<(), TooLarge> {
-        let Interval { rows, late_rows, .. } = interval;
-        let lists = || rows.lists().chain(late_rows.lists());
-        if rows.len() + late_rows.len() > self.rows || lists().any(|lists| lists.rows() > self.rows)
-        {
+    pub fn check_rows(self, rows: usize) -> Result<(), TooLarge> {
+        if rows > self.rows {
             return Err(TooLarge(format!("{} rows", self.rows)));
         }
-        if lists().any(|lists| lists.items().len() > self.items) {
+        Ok(())
+    }
+
+    pub fn check_items(self, items: usize) -> Result<(), TooLarge> {
+        if items > self.items {
             return Err(TooLarge(format!("{} items in a column", self.items)));
         }
         Ok(())
+    }
+
+    /// Checks the lengths of a list that each of an interval's rows has, and returns the longest.
+    pub fn check_lists(self, lengths: &[u64]) -> Result<u16, TooLarge> {
+        let longest = u16::try_from(lengths.iter().copied().max().unwrap_or(0))
+            .map_err(|_| TooLarge(format!("{} items in a list", u16::MAX)))?;
+        self.check_items(lengths.iter().sum::<u64>() as usize)?;
+        Ok(longest)
     }
 }
 
@@ -83,6 +92,6 @@ pub fn check_bytes(bytes: usize, most_bytes: usize) -> Result<(), TooLarge> {
     Ok(())
 }
 
-pub fn total_bytes(workloads: &[(u64, Arc<Workload>)]) -> usize {
-    workloads.iter().map(|(_, workload)| workload.footprint_bytes()).sum()
+pub fn total_bytes(definitions: &[(u64, Definition)]) -> usize {
+    definitions.iter().map(|(_, definition)| definition.footprint_bytes()).sum()
 }

@@ -8,27 +8,28 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use bytes::Bytes;
-use cgmeter_model::{Period, Schema, VERSION, Workload};
+use cgmeter_model::{Period, Schema, VERSION};
 use foldhash::HashMap;
 
-use super::format::{Block, Decoder, Record, decompress};
+use super::format::{Decoder, Record, decompress};
 use super::limits::Limits;
-use super::{Access, Extent, Replay, public};
+use super::public::{AnswerEncoder, make_public};
+use super::{Access, Block, Definition, Extent, Replay};
 
 /// A history ends at this age or at this size, whichever comes first.
 pub const LONGEST: Duration = Duration::from_secs(15 * 60);
 pub const MOST_BYTES: usize = 32 << 20;
 
-// A stream defines all of a history's workloads at its start.
+// A stream defines all of a history's definitions at its start.
 const _: () = assert!(MOST_BYTES <= Limits::DEFAULT.workload_bytes);
 
 #[derive(Default)]
 pub struct History {
     schema: Arc<Schema>,
     intervals: VecDeque<Stored>,
-    /// The workloads that the stored rows refer to, by their numbers.
-    workloads: HashMap<u64, Referenced>,
-    /// The memory that the intervals and the workloads take.
+    /// What the stored rows refer to, by number.
+    definitions: HashMap<u64, Referenced>,
+    /// The memory that the intervals and the definitions take.
     bytes: usize,
 }
 
@@ -39,20 +40,22 @@ struct Stored {
     record: Bytes,
 }
 
-/// A workload, and the last interval that refers to it.
+/// A definition, and the last interval that refers to it.
 struct Referenced {
-    workload: Arc<Workload>,
+    definition: Definition,
     last_interval: u64,
 }
 
 /// Which part of the history is wanted.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum HistoryQuery {
     /// The intervals that ended within this time of the newest.
     Since(Duration),
     /// The intervals after this number. A number that this agent has not reached comes from before a
     /// restart, and asks for all of them.
     After(u64),
+    /// For each of these Unix times, the first interval that ends after it.
+    FirstAfter(Vec<u64>),
 }
 
 impl History {
@@ -60,10 +63,10 @@ impl History {
         if !block.is_storable() {
             return;
         }
-        for (number, workload) in &block.workloads {
-            let referenced = self.workloads.entry(*number).or_insert_with(|| {
-                self.bytes += workload.footprint_bytes();
-                Referenced { workload: workload.clone(), last_interval: 0 }
+        for (number, definition) in &block.definitions {
+            let referenced = self.definitions.entry(*number).or_insert_with(|| {
+                self.bytes += definition.footprint_bytes();
+                Referenced { definition: definition.clone(), last_interval: 0 }
             });
             referenced.last_interval = block.number;
         }
@@ -83,10 +86,11 @@ impl History {
             must_go && oldest.number != newest.number
         }) {
             self.bytes -= oldest.bytes();
-            for (_, unused) in
-                self.workloads.extract_if(|_, referenced| referenced.last_interval <= oldest.number)
+            for (_, unused) in self
+                .definitions
+                .extract_if(|_, referenced| referenced.last_interval <= oldest.number)
             {
-                self.bytes -= unused.workload.footprint_bytes();
+                self.bytes -= unused.definition.footprint_bytes();
             }
         }
     }
@@ -101,14 +105,24 @@ impl History {
         &self,
         query: HistoryQuery,
         access: Access,
-    ) -> impl Iterator<Item = Bytes> + Send + use<> {
-        let (Decoder { schema, workloads, .. }, records) = self.records(query);
+    ) -> Box<dyn Iterator<Item = Bytes> + Send> {
         let mut head = vec![Record::Version(VERSION)];
+        let encode = |record: Record| record.encode();
+        if access == Access::Public {
+            let mut encoder = AnswerEncoder::default();
+            // An interval fails only if it is too large for any reader.
+            let rest = self.replay_with(query, access).flatten().flat_map(move |interval| {
+                let (lacking, record) = encoder.encode(&interval);
+                lacking.into_iter().map(encode).chain([record])
+            });
+            return Box::new(head.into_iter().map(encode).chain(rest));
+        }
+        let (Decoder { schema, definitions, .. }, records) = self.records(&query);
         if !records.is_empty() {
             head.push(Record::Schema(schema));
         }
-        head.extend(Record::of_workloads(&Vec::from_iter(workloads), Limits::DEFAULT));
-        head.into_iter().map(|record| record.encode()).chain(as_allowed(records, access))
+        head.extend(Record::of_definitions(&Vec::from_iter(definitions), Limits::DEFAULT));
+        Box::new(head.into_iter().map(encode).chain(records))
     }
 
     pub fn replay(&self, query: HistoryQuery) -> Replay {
@@ -116,30 +130,46 @@ impl History {
     }
 
     pub fn replay_with(&self, query: HistoryQuery, access: Access) -> Replay {
-        let (mut decoder, records) = self.records(query);
-        let decode = move |record| decoder.next(&mut decompress(record)).transpose();
-        Box::new(as_allowed(records, access).filter_map(decode))
+        let (mut decoder, records) = self.records(&query);
+        let decode = move |record| {
+            let mut interval = decoder.next(&mut decompress(record)).transpose()?;
+            if let Ok(interval) = &mut interval
+                && access == Access::Public
+            {
+                make_public(interval);
+            }
+            Some(interval)
+        };
+        Box::new(records.into_iter().filter_map(decode))
     }
 
     /// The records that are wanted, and a decoder that knows all that they refer to.
-    fn records(&self, query: HistoryQuery) -> (Decoder, Vec<Bytes>) {
+    fn records(&self, query: &HistoryQuery) -> (Decoder, Vec<Bytes>) {
         let wanted = self.select(query);
         let first = wanted.first().map_or(u64::MAX, |first| first.number);
         let used =
-            self.workloads.iter().filter(|(_, referenced)| referenced.last_interval >= first);
-        let workloads =
-            used.map(|(number, referenced)| (*number, referenced.workload.clone())).collect();
+            self.definitions.iter().filter(|(_, referenced)| referenced.last_interval >= first);
+        let definitions =
+            used.map(|(number, referenced)| (*number, referenced.definition.clone())).collect();
         let records = wanted.into_iter().map(|stored| stored.record.clone()).collect();
-        (Decoder { schema: self.schema.clone(), workloads, ..Decoder::default() }, records)
+        (Decoder { schema: self.schema.clone(), definitions, ..Decoder::default() }, records)
     }
 
-    fn select(&self, query: HistoryQuery) -> Vec<&Stored> {
+    fn select(&self, query: &HistoryQuery) -> Vec<&Stored> {
         let now_mono_ns = self.intervals.back().map_or(0, |newest| newest.end_mono_ns);
+        let mut reached_unix_ns = 0;
         let is_wanted = |stored: &&Stored| match query {
             HistoryQuery::Since(since) => {
-                Duration::from_nanos(now_mono_ns - stored.end_mono_ns) < since
+                Duration::from_nanos(now_mono_ns - stored.end_mono_ns) < *since
             }
-            HistoryQuery::After(number) => stored.number > number || number > self.newest_number(),
+            HistoryQuery::After(number) => {
+                stored.number > *number || *number > self.newest_number()
+            }
+            HistoryQuery::FirstAfter(times) => {
+                let answered = reached_unix_ns..stored.period.end_unix_ns;
+                reached_unix_ns = reached_unix_ns.max(answered.end);
+                times.iter().any(|time| answered.contains(time))
+            }
         };
         self.intervals.iter().filter(is_wanted).collect()
     }
@@ -160,15 +190,6 @@ impl Stored {
     }
 }
 
-/// The records in the form that `access` allows. Each is converted only when it is asked for.
-fn as_allowed(records: Vec<Bytes>, access: Access) -> impl Iterator<Item = Bytes> {
-    records.into_iter().filter_map(move |record| match access {
-        Access::Full => Some(record),
-        // It fails only for an interval that is too large for any reader.
-        Access::Public => public::records(record).ok(),
-    })
-}
-
 impl FromStr for HistoryQuery {
     type Err = anyhow::Error;
 
@@ -178,6 +199,9 @@ impl FromStr for HistoryQuery {
             None if query.is_empty() => Self::After(0),
             Some(("after", number)) => Self::After(number.parse()?),
             Some(("since", seconds)) => Self::Since(Duration::try_from_secs_f64(seconds.parse()?)?),
+            Some(("first_after", times)) => {
+                Self::FirstAfter(times.split(',').map(str::parse).collect::<Result<_, _>>()?)
+            }
             _ => bail!("unknown query"),
         })
     }

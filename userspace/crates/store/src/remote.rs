@@ -10,7 +10,7 @@ use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue, RETRY_AFTER};
 use reqwest::{RequestBuilder, Response, StatusCode, Url, redirect};
 use tokio::sync::mpsc;
 
-use super::format::{Decoder, decompress};
+use super::format::{Decoder, check_version, decompress};
 use super::limits::Limits;
 use super::recording::Page;
 use super::{
@@ -70,7 +70,12 @@ impl RemoteAgent {
     /// `None` if the agent has yet to finish an interval.
     pub async fn extent(&self) -> Result<Option<Extent>> {
         let json = self.get_required(EXTENT_ROUTE, &|_| String::new()).await?;
-        serde_json::from_slice(&json).context(NOT_A_HISTORY)
+        let extent: Option<Extent> = serde_json::from_slice(&json).context(NOT_A_HISTORY)?;
+        if let Some(extent) = &extent {
+            let unreadable = || format!("cannot read the agent at {}", self.address());
+            check_version(extent.version.into()).with_context(unreadable)?;
+        }
+        Ok(extent)
     }
 
     pub(super) async fn page(&self, query: PageQuery) -> Result<Page> {
@@ -83,6 +88,12 @@ impl RemoteAgent {
     pub async fn since(&self, since: Duration) -> Result<Replay> {
         // The agent counts back from its newest interval, which moves on while a request is put off.
         self.fetch(&|waited| format!("since={}", (since + waited).as_secs_f64())).await
+    }
+
+    /// For each of the times, the first interval in the agent's memory that ends after it.
+    pub(super) async fn first_after(&self, times_unix_ns: &[u64]) -> Result<Replay> {
+        let times = Vec::from_iter(times_unix_ns.iter().map(u64::to_string)).join(",");
+        self.fetch(&|_| format!("first_after={times}")).await
     }
 
     /// The intervals of the last `since`, and then each new one.

@@ -38,7 +38,10 @@ fn fifteen_minutes_are_kept_and_can_be_asked_for_in_part() {
     assert_eq!(numbers("after=19"), [20]);
     assert!(numbers("after=20").is_empty());
     assert_eq!(numbers("after=21"), numbers(""));
-    for query in ["since=-1", "after=x", "all"] {
+    let end_of = |number| nth(number, 60 * SECOND, vec![]).end_unix_ns();
+    let times = [0, end_of(9) - 2, end_of(9) - 1, end_of(12), end_of(20)].map(|ns| ns.to_string());
+    assert_eq!(numbers(&format!("first_after={}", times.join(","))), [5, 9, 13]);
+    for query in ["since=-1", "after=x", "first_after=", "all"] {
         assert!(query.parse::<HistoryQuery>().is_err(), "{query}");
     }
 }
@@ -184,7 +187,10 @@ fn a_full_history_gets_shorter_and_loses_no_workload() {
 fn a_later_version_is_refused_by_its_number() {
     let mut input = decompress(Record::Version(VERSION + 1).encode());
     let error = Decoder::default().next(&mut input).unwrap_err();
-    assert_eq!(error.to_string(), "it is of version 2, and this cgmeter reads version 1");
+    assert_eq!(
+        error.to_string(),
+        "it is of version 3, and this cgmeter reads up to version 2; use a newer one"
+    );
 }
 
 #[test]
@@ -194,7 +200,7 @@ fn a_wait_under_steal_is_stored() {
     assert_eq!(replayed(&history_of([interval.clone()]), ALL), [interval]);
 }
 
-/// This is what lets a release add a finding and still write version 1.
+/// This is what lets a release add a finding and keep the version.
 #[test]
 fn an_unknown_finding_is_skipped_and_a_missing_one_is_zero() {
     let stored = serde_json::json!({ "added_later_ns": 7, "blocked_ns": 5 });

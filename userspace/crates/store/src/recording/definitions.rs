@@ -1,4 +1,5 @@
-//! Reads the schema and the workloads of a group, in bounded memory.
+//! Reads the schema, the workloads and the setups of a group, in bounded memory. What is said here
+//! of workloads holds for setups too.
 //!
 //! The recorder keeps a group's workloads within the limit, so they are unpacked once and held. A
 //! recording may also have groups that are far larger. For those, each interval gets only the
@@ -8,12 +9,12 @@ use std::io::{BufRead, BufReader, Read};
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use cgmeter_model::{Interval, Schema, Workload};
+use cgmeter_model::{Interval, Key, Schema, Setup, Workload};
 use flate2::bufread::GzDecoder;
 use foldhash::{HashMap, HashSet};
 
-use crate::columns::Columns;
-use crate::format::{Record, in_rows};
+use crate::definition::{Definition, Lookup};
+use crate::format::{Content, Intervals};
 use crate::limits::{Limits, check_bytes, total_bytes};
 
 /// The most that the numbers of a group's workloads may take. That is 70,000 new ones in each interval.
@@ -28,10 +29,10 @@ pub struct Definitions<'a> {
     limits: Limits,
     schema: Option<Arc<Schema>>,
     /// All of the workloads, or in a large group those of the last interval.
-    workloads: HashMap<u64, Arc<Workload>>,
+    held: HashMap<u64, Definition>,
     pieces: Vec<Piece<'a>>,
     /// What all of the workloads would take in memory, and what their numbers in `pieces` do.
-    workload_bytes: usize,
+    definition_bytes: usize,
     index_bytes: usize,
     /// What all of the pieces unpack to, and how much of that has been unpacked again.
     cbor_bytes: usize,
@@ -48,8 +49,15 @@ struct Piece<'a> {
 #[derive(Default)]
 struct Member {
     schema: Option<Arc<Schema>>,
-    workloads: Vec<(u64, Arc<Workload>)>,
+    definitions: Vec<(u64, Definition)>,
     cbor_bytes: usize,
+}
+
+/// Notes which numbers an interval refers to, and answers each with a placeholder.
+struct NotedNumbers {
+    numbers: HashSet<u64>,
+    workload: Arc<Workload>,
+    setup: Arc<Setup>,
 }
 
 impl<'a> Definitions<'a> {
@@ -66,42 +74,37 @@ impl<'a> Definitions<'a> {
             self.cbor_bytes += member.cbor_bytes;
             check_bytes(self.cbor_bytes - earlier_bytes, most_cbor_bytes(self.limits))?;
             self.schema = member.schema.or(self.schema.take());
-            self.add_piece(start, member.workloads)?;
+            self.add_piece(start, member.definitions)?;
         }
         Ok(())
     }
 
-    fn add_piece(&mut self, gzip: &'a [u8], workloads: Vec<(u64, Arc<Workload>)>) -> Result<()> {
-        self.index_bytes += size_of::<Piece>() + workloads.len() * size_of::<u64>();
+    fn add_piece(&mut self, gzip: &'a [u8], definitions: Vec<(u64, Definition)>) -> Result<()> {
+        self.index_bytes += size_of::<Piece>() + definitions.len() * size_of::<u64>();
         check_bytes(self.index_bytes, MOST_INDEX_BYTES)?;
-        let numbers = workloads.iter().map(|(number, _)| *number).collect();
+        let numbers = definitions.iter().map(|(number, _)| *number).collect();
         self.pieces.push(Piece { gzip, numbers });
-        self.workload_bytes += total_bytes(&workloads);
+        self.definition_bytes += total_bytes(&definitions);
         if self.holds_all() {
-            self.workloads.extend(workloads);
+            self.held.extend(definitions);
         } else {
-            self.workloads = HashMap::default();
+            self.held = HashMap::default();
         }
         Ok(())
     }
 
     /// If it does not, each interval needs a [`load`](Self::load) first.
     pub fn holds_all(&self) -> bool {
-        self.limits.check_workloads(self.workload_bytes).is_ok()
+        self.limits.check_definitions(self.definition_bytes).is_ok()
     }
 
-    /// Holds the workloads that `stored` refers to, and no others.
-    pub fn load(&mut self, stored: &Interval<Columns>) -> Result<()> {
-        let mut wanted = HashSet::default();
-        for number in
-            [&stored.rows, &stored.late_rows].into_iter().flat_map(Columns::workload_numbers)
-        {
-            wanted.insert(number);
-            check_bytes(wanted.len() * size_of::<u64>(), MOST_INDEX_BYTES)?;
-        }
-        self.workloads.retain(|number, _| wanted.remove(number));
-        let mut held_bytes: usize =
-            self.workloads.values().map(|held| held.footprint_bytes()).sum();
+    /// Holds what the interval at `position` refers to, and nothing else.
+    pub fn load(&mut self, intervals: &Intervals, position: usize) -> Result<()> {
+        let mut noted = NotedNumbers::new();
+        intervals.get(position, &Arc::default(), &mut noted)?;
+        let mut wanted = noted.numbers;
+        self.held.retain(|number, _| wanted.remove(number));
+        let mut held_bytes: usize = self.held.values().map(|held| held.footprint_bytes()).sum();
         for Piece { gzip, numbers } in &self.pieces {
             if !numbers.iter().any(|number| wanted.contains(number)) {
                 continue;
@@ -109,11 +112,11 @@ impl<'a> Definitions<'a> {
             let member = Member::read(&mut &**gzip, self.limits)?;
             self.reread_bytes += member.cbor_bytes;
             check_bytes(self.reread_bytes, MOST_PASSES * self.cbor_bytes)?;
-            for (number, workload) in member.workloads {
+            for (number, definition) in member.definitions {
                 if wanted.remove(&number) {
-                    held_bytes += workload.footprint_bytes();
-                    self.limits.check_workloads(held_bytes)?;
-                    self.workloads.insert(number, workload);
+                    held_bytes += definition.footprint_bytes();
+                    self.limits.check_definitions(held_bytes)?;
+                    self.held.insert(number, definition);
                 }
             }
         }
@@ -121,9 +124,31 @@ impl<'a> Definitions<'a> {
     }
 
     /// It fails if the schema, or a workload that the interval refers to, was lost.
-    pub fn restore(&self, stored: Interval<Columns>) -> Result<Interval> {
+    pub fn restore(&self, intervals: &Intervals, position: usize) -> Result<Interval> {
         let Some(schema) = &self.schema else { bail!("the schema is missing") };
-        in_rows(stored, schema, &self.workloads)
+        intervals.get(position, schema, &mut &self.held)
+    }
+}
+
+impl NotedNumbers {
+    fn new() -> Self {
+        let workload = Workload::new(Key::Unattributed).into();
+        Self { numbers: HashSet::default(), workload, setup: Arc::default() }
+    }
+
+    fn note(&mut self, number: u64) -> Option<()> {
+        self.numbers.insert(number);
+        check_bytes(self.numbers.len() * size_of::<u64>(), MOST_INDEX_BYTES).ok()
+    }
+}
+
+impl Lookup for NotedNumbers {
+    fn workload(&mut self, number: u64) -> Option<Arc<Workload>> {
+        self.note(number).map(|()| self.workload.clone())
+    }
+
+    fn setup(&mut self, number: u64) -> Option<Arc<Setup>> {
+        self.note(number).map(|()| self.setup.clone())
     }
 }
 
@@ -136,18 +161,18 @@ impl Member {
         let mut held_bytes = 0;
         // Reading to the end verifies the checksum.
         while !cbor.fill_buf()?.is_empty() {
-            let record = Record::read(&mut cbor, limits);
+            let record = Content::read(&mut cbor, limits);
             member.cbor_bytes = most_bytes + 1 - cbor.get_ref().limit() as usize;
             check_bytes(member.cbor_bytes, most_bytes)?;
             match record? {
-                Record::Version(_) => {}
-                Record::Schema(schema) => member.schema = Some(schema),
-                Record::Workloads(workloads) => {
-                    held_bytes += total_bytes(&workloads);
-                    limits.check_workloads(held_bytes)?;
-                    member.workloads.extend(workloads);
+                Content::Version => {}
+                Content::Schema(schema) => member.schema = Some(schema),
+                Content::Definitions(definitions) => {
+                    held_bytes += total_bytes(&definitions);
+                    limits.check_definitions(held_bytes)?;
+                    member.definitions.extend(definitions);
                 }
-                Record::Interval(_) => bail!("an interval is among the definitions"),
+                Content::Intervals(_) => bail!("an interval is among the definitions"),
             }
         }
         Ok(member)

@@ -5,10 +5,11 @@
 //! allocates; on one that has turned read-only it is a SIGBUS.
 
 use std::io;
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use cgmeter_model::{Period, VERSION};
 use rusqlite::config::DbConfig;
 use rusqlite::limits::Limit;
@@ -17,16 +18,19 @@ use serde_bytes::ByteBuf;
 
 use super::definitions::host_name;
 use super::group::{Entry, GROUP_INTERVALS, Group};
-use super::page::{PackedInterval, Page};
+use super::page::{PackedInterval, Page, PageQuery};
 use super::parts::journal_of;
+use super::seal::Unsealed;
 use super::strangers::NotARecording;
+use crate::format::check_version;
 use crate::limits::Limits;
 use crate::{Block, Extent};
 
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"cgmr");
 
 /// The times have a table of their own, so that a search reads few of SQLite's pages, and damage to one
-/// record hides no other. `first_id` is the id of the first interval of a [`Group`].
+/// record hides no other. `first_id` is the id of the first interval of a [`Group`]. A record has
+/// the id of its first interval.
 const TABLES: &str = "
     CREATE TABLE intervals (id INTEGER PRIMARY KEY, first_id INTEGER NOT NULL,
         start_unix_ns INTEGER NOT NULL, end_unix_ns INTEGER NOT NULL);
@@ -49,6 +53,7 @@ pub struct FileWriter {
     database: Connection,
     has_tables: bool,
     pub(super) group: Group,
+    pub(super) unsealed: Unsealed,
 }
 
 pub struct FileReader(Connection);
@@ -68,13 +73,33 @@ impl FileWriter {
         let path = folder.join(path.file_name().unwrap_or_default());
         let database = connect(&path, OpenFlags::SQLITE_OPEN_NOFOLLOW)?;
         database.busy_timeout(WRITER_BUSY_TIMEOUT)?;
-        Ok(Self { database, has_tables: false, group: Group::default() })
+        Ok(Self {
+            database,
+            has_tables: false,
+            group: Group::default(),
+            unsealed: Unsealed::default(),
+        })
     }
 
     /// When this returns, the blocks are on the disk. If it is cut short, none of them is.
     pub fn append(&mut self, blocks: &[Block]) -> Result<()> {
+        if !self.has_tables {
+            // A saved file gives back the room that sealing frees. An agent's part uses that again.
+            self.database.pragma_update(None, "auto_vacuum", "FULL")?;
+        }
         let entries = Vec::from_iter(blocks.iter().map(|block| self.group.add(block)));
-        self.commit(&entries)
+        self.commit(&entries)?;
+        self.seal()
+    }
+
+    /// Seals the last intervals too, which makes the file smaller. It is whole without this.
+    pub fn finish(mut self) -> Result<()> {
+        self.unsealed.finish();
+        self.seal()
+    }
+
+    pub(super) fn seal(&mut self) -> Result<()> {
+        self.unsealed.seal(&mut self.database, self.group.limits)
     }
 
     /// Like [`append`](Self::append), for entries that have already been added to the group.
@@ -85,7 +110,7 @@ impl FileWriter {
             transaction.pragma_update(None, "user_version", VERSION)?;
             transaction.execute_batch(TABLES)?;
         }
-        for Entry { id, first_id, period, definitions, record } in entries {
+        for Entry { id, first_id, period, definitions, record, size: _ } in entries {
             if !definitions.is_empty() {
                 transaction
                     .execute("INSERT INTO definitions VALUES (?, ?)", params![id, definitions])?;
@@ -97,7 +122,9 @@ impl FileWriter {
                 [*id, *first_id, start, end],
             )?;
         }
-        Ok(transaction.commit()?)
+        transaction.commit()?;
+        entries.iter().for_each(|entry| self.unsealed.add(entry));
+        Ok(())
     }
 }
 
@@ -140,12 +167,8 @@ impl FileReader {
             ensure!(path.metadata()?.len() == 0, NotARecording::Foreign);
             return Ok(None);
         }
-        match pragma("user_version")? {
-            version if version == i64::from(VERSION) => Ok(Some(Self(database))),
-            version => bail!(
-                "it is of version {version}, and this cgmeter reads version {VERSION}; use a newer one"
-            ),
-        }
+        check_version(pragma("user_version")?)?;
+        Ok(Some(Self(database)))
     }
 
     /// The extent of the file's intervals, up to the first whose times cannot be read.
@@ -177,25 +200,41 @@ impl FileReader {
         Ok(first.into_iter().chain(entries.map_while(Result::ok)).collect())
     }
 
-    /// The first intervals after the id `after` that overlap `wanted`, all of one group.
-    pub fn page(&self, wanted: Period, after: i64) -> Result<Option<Page>> {
+    /// The first intervals of this file that `query` asks for, all of one group.
+    pub fn page(&self, query: PageQuery) -> Result<Option<Page>> {
         let mut select = self.0.prepare(
             "SELECT start_unix_ns, end_unix_ns, id, first_id FROM intervals
              WHERE end_unix_ns > ? AND start_unix_ns < ? AND id > ? ORDER BY id",
         )?;
-        let [start, end] = sql_integers(wanted);
-        let mut entries = select.query_map([start, end, after], IndexEntry::of)?;
+        let [start, end] = sql_integers(query.period);
+        let mut entries = select.query_map([start, end, query.after], IndexEntry::of)?;
         let Some(first) = entries.next().transpose()? else { return Ok(None) };
         let first_id = first.first_id;
         // An error after the first entry only ends this page. The next page meets it again, and reports it.
         let rest = entries.map_while(Result::ok).take_while(|entry| entry.first_id == first_id);
         let mut page = Page::default();
         let mut bytes = 0;
+        let mut last_record_id = None;
         for IndexEntry { period, id, .. } in std::iter::once(first).chain(rest) {
-            let record = self.blob("SELECT data FROM records WHERE id = ?", id).unwrap_or_default();
-            bytes += record.len() + size_of::<PackedInterval>();
-            page.intervals.push(PackedInterval { id, period, record });
-            if bytes > PAGE_BYTES {
+            let untried_id =
+                page.intervals.last().map_or(first_id, |last| last.id.saturating_add(1));
+            let record_id = self.last_record_among(untried_id..=id).or(last_record_id);
+            let mut packed = PackedInterval::new(id, period);
+            packed.shares_record = record_id.is_some() && record_id == last_record_id;
+            last_record_id = record_id;
+            if bytes > PAGE_BYTES && !packed.shares_record {
+                break;
+            }
+            if let Some(record_id) = record_id {
+                packed.position = id.abs_diff(record_id) as usize;
+                if !packed.shares_record {
+                    let select = "SELECT data FROM records WHERE id = ?";
+                    packed.record = self.blob(select, record_id).unwrap_or_default();
+                }
+            }
+            bytes += packed.record.len() + size_of::<PackedInterval>();
+            page.intervals.push(packed);
+            if query.is_for_one || page.intervals.len() as i64 == GROUP_INTERVALS {
                 break;
             }
         }
@@ -214,6 +253,13 @@ impl FileReader {
         Ok(Some(page))
     }
 
+    /// The last of these ids that a record has. Each is tried by itself, since a search for the
+    /// greatest would also read the next record's page, and fail if that is damaged.
+    fn last_record_among(&self, ids: RangeInclusive<i64>) -> Option<i64> {
+        let mut select = self.0.prepare("SELECT 1 FROM records WHERE id = ?").ok()?;
+        ids.rev().take(GROUP_INTERVALS as usize).find(|id| select.exists([id]).unwrap_or(false))
+    }
+
     fn definitions(&self, id: i64) -> Option<ByteBuf> {
         self.blob("SELECT data FROM definitions WHERE id = ?", id)
     }
@@ -224,7 +270,7 @@ impl FileReader {
 }
 
 /// Removes the intervals that ended more than `kept` before the file's last one did, by their lengths.
-/// The file stays as large as it is.
+/// The file stays as large as it is, and a sealed record stays until none of it is wanted.
 pub fn trim(path: &Path, kept: Duration) -> Result<()> {
     let Some(mut file) = FileReader::open(path)? else { return Ok(()) };
     let mut later = Duration::ZERO;
@@ -234,9 +280,10 @@ pub fn trim(path: &Path, kept: Duration) -> Result<()> {
         is_wanted
     });
     let Some(first) = wanted.last() else { return Ok(()) };
+    let first_record_id = file.last_record_among(first.first_id..=first.id).unwrap_or(first.id);
     let transaction = file.0.transaction()?;
     transaction.execute("DELETE FROM intervals WHERE id < ?", [first.id])?;
-    transaction.execute("DELETE FROM records WHERE id < ?", [first.id])?;
+    transaction.execute("DELETE FROM records WHERE id < ?", [first_record_id])?;
     transaction.execute("DELETE FROM definitions WHERE id < ?", [first.first_id])?;
     Ok(transaction.commit()?)
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use foldhash::HashMap;
-use log::{info, warn};
+use log::{debug, info, warn};
 use rusqlite::ErrorCode;
 
 use super::ages::{Ages, longest_part};
@@ -208,8 +208,19 @@ impl FolderWriter {
         if room.is_ample {
             self.refused = None;
         }
-        self.current = Some(part);
+        match self.seal(&mut part, &room, last.end_mono_ns) {
+            Ok(()) => self.current = Some(part),
+            // The intervals are on the disk all the same. The next commit starts a new file.
+            Err(err) => debug!("cannot seal {}: {err:#}", part.path.display()),
+        }
         Ok(Appended::Written(entries.len()))
+    }
+
+    fn seal(&mut self, part: &mut CurrentPart, room: &Room, now_mono_ns: u64) -> Result<()> {
+        let Some(needed_bytes) = part.file.unsealed.needed_bytes() else { return Ok(()) };
+        let parts = self.own_parts()?;
+        self.make_room(&parts, Some(part.number), room, needed_bytes, now_mono_ns)?;
+        part.file.seal()
     }
 
     /// The parts that are recordings, the oldest first. Nothing else is counted or removed.

@@ -7,22 +7,23 @@ use cgmeter_model::{Period, Schema, VERSION};
 use foldhash::HashSet;
 
 use crate::Block;
+use crate::batch::{self, BatchSize};
 use crate::format::Record;
 use crate::limits::Limits;
 
-/// After this many intervals the schema and the workloads are written anew. That bounds what a reader
+/// After this many intervals the schema and the definitions are written anew. That bounds what a reader
 /// must load for one interval, and what damage to them can cost.
-pub const GROUP_INTERVALS: i64 = 60;
+pub const GROUP_INTERVALS: i64 = batch::MOST_INTERVALS as i64;
 
-/// A run of intervals that share their definitions: the records of the schema and of the workloads.
+/// A run of intervals that share their definitions: the schema, the workloads and the setups.
 #[derive(Default)]
 pub struct Group {
-    limits: Limits,
+    pub limits: Limits,
     first_id: i64,
     last_id: i64,
     schema: Option<Arc<Schema>>,
-    workloads: HashSet<u64>,
-    workload_bytes: usize,
+    defined: HashSet<u64>,
+    defined_bytes: usize,
 }
 
 /// All that a file stores for one interval.
@@ -33,6 +34,7 @@ pub struct Entry {
     /// It is empty if the group had all that the interval needs.
     pub definitions: Vec<u8>,
     pub record: Bytes,
+    pub size: BatchSize,
 }
 
 impl Group {
@@ -51,29 +53,30 @@ impl Group {
             *self = Self { first_id: id, last_id: id, schema, ..Self::new(self.limits) };
             records.extend([Record::Version(VERSION), Record::Schema(block.schema.clone())]);
         }
-        let mut new_workloads = Vec::new();
-        for (number, workload) in &block.workloads {
-            if self.workloads.insert(*number) {
-                self.workload_bytes += workload.footprint_bytes();
-                new_workloads.push((*number, workload.clone()));
+        let mut new_definitions = Vec::new();
+        for (number, definition) in &block.definitions {
+            if self.defined.insert(*number) {
+                self.defined_bytes += definition.footprint_bytes();
+                new_definitions.push((*number, definition.clone()));
             }
         }
-        records.extend(Record::of_workloads(&new_workloads, self.limits));
+        records.extend(Record::of_definitions(&new_definitions, self.limits));
         Entry {
             id,
             first_id: self.first_id,
             period: block.period,
             definitions: records.iter().flat_map(Record::encode).collect(),
             record: block.record.clone(),
+            size: block.size,
         }
     }
 
     fn has_room_for(&self, block: &Block) -> bool {
-        let unknown = block.workloads.iter().filter(|(number, _)| !self.workloads.contains(number));
-        let new_bytes: usize = unknown.map(|(_, workload)| workload.footprint_bytes()).sum();
+        let unknown = block.definitions.iter().filter(|(number, _)| !self.defined.contains(number));
+        let new_bytes: usize = unknown.map(|(_, definition)| definition.footprint_bytes()).sum();
         self.schema.as_ref() == Some(&block.schema)
             && self.last_id - self.first_id < GROUP_INTERVALS
-            && self.workload_bytes + new_bytes <= self.limits.group_bytes(block.workload_bytes)
+            && self.defined_bytes + new_bytes <= self.limits.group_bytes(block.definition_bytes)
     }
 }
 

@@ -10,6 +10,7 @@ mod page;
 mod parts;
 mod recorder;
 mod room;
+mod seal;
 mod strangers;
 #[cfg(test)]
 pub mod tests;
@@ -18,7 +19,11 @@ mod tests_of_limits;
 #[cfg(test)]
 mod tests_of_room;
 #[cfg(test)]
+mod tests_of_sealing;
+#[cfg(test)]
 mod tests_of_strangers;
+#[cfg(test)]
+mod tests_of_version_1;
 
 use std::fs::Metadata;
 use std::path::{Path, PathBuf};
@@ -96,7 +101,7 @@ impl Recording {
                 continue;
             }
             let after = if number == query.file { query.after } else { 0 };
-            match read_file(&path, |file| file.page(query.period, after)) {
+            match read_file(&path, |file| file.page(PageQuery { after, ..query })) {
                 Ok(Some(page)) => return Ok(Page { file: number, unreadable, ..page }),
                 Ok(None) => {}
                 Err(err) => unreadable.push(named(&path, &format!("{err:#}"))),

@@ -218,7 +218,7 @@ fn write(
 }
 
 fn block_bytes(block: &Block) -> u64 {
-    (size_of::<Block>() + block.record.len() + size_of_val(&*block.workloads)) as u64
+    (size_of::<Block>() + block.record.len() + size_of_val(&*block.definitions)) as u64
 }
 
 /// Whether the error comes from the agent's settings, so that trying again cannot help.

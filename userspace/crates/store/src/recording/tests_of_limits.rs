@@ -104,13 +104,14 @@ fn saved(blocks: &[Block], group_limits: Limits) -> tempfile::NamedTempFile {
     let mut writer = FileWriter::open(file.path()).unwrap();
     writer.group = Group::new(group_limits);
     writer.append(blocks).unwrap();
+    writer.finish().unwrap();
     file
 }
 
 /// Reads a block as a stream of its own.
 fn streamed(block: &Block, limits: Limits) -> Interval {
     let head = [Record::Schema(block.schema.clone())].into_iter();
-    let head = head.chain(Record::of_workloads(&block.workloads, limits));
+    let head = head.chain(Record::of_definitions(&block.definitions, limits));
     let gzip = Vec::from_iter(head.map(|record| record.encode()).chain([block.record.clone()]));
     let mut decoder = Decoder { limits, ..Decoder::default() };
     decoder.next(&mut decompress(gzip.concat().into())).unwrap().unwrap()

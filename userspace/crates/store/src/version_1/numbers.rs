@@ -1,18 +1,17 @@
-//! Columns of integers, laid out so that a general compressor gets near their entropy. Nothing here
-//! knows what the integers mean.
+//! The columns of integers of version 1. Nothing here knows what the integers mean.
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_bytes::ByteBuf;
 
 /// A number for each row. It is stored as the lowest byte of every number, then the next byte of each,
 /// and so on up to the highest that is in use. Parquet calls this a byte stream split.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Deserialize)]
 pub struct Numbers(Vec<ByteBuf>);
 
 /// A list of numbers for each row.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Deserialize)]
 pub struct Lists {
     lengths: Numbers,
     /// The first item of every list that has one, then the second, and so on.
@@ -53,41 +52,7 @@ impl Numbers {
     }
 }
 
-impl FromIterator<u64> for Numbers {
-    fn from_iter<I: IntoIterator<Item = u64>>(numbers: I) -> Self {
-        let numbers = Vec::from_iter(numbers);
-        // There is a stream even if every number is zero, as its length says how many there are.
-        let highest_bit = numbers.iter().fold(1, |bits, number| bits | number).ilog2();
-        let stream =
-            |shift| Vec::from_iter(numbers.iter().map(|number| (number >> shift) as u8)).into();
-        Self((0..=highest_bit).step_by(8).map(stream).collect())
-    }
-}
-
 impl Lists {
-    /// `item` gives what a row's list has at an index, or `None` at the end of that list.
-    pub fn of<R>(rows: &[R], mut item: impl FnMut(&R, usize) -> Option<u64>) -> Self {
-        let mut lengths = vec![0; rows.len()];
-        let mut items = Vec::new();
-        let mut unfinished = Vec::from_iter(rows.iter().zip(&mut lengths));
-        // Each pass takes one more item from every list that has not ended.
-        while !unfinished.is_empty() {
-            unfinished.retain_mut(|(row, length)| {
-                let Some(next) = item(row, **length) else { return false };
-                items.push(next);
-                **length += 1;
-                true
-            });
-        }
-        let lengths = lengths.into_iter().map(|length| length as u64).collect();
-        Self { lengths, items: items.into_iter().collect() }
-    }
-
-    /// Stores a value that may be absent as a list of one item or of none.
-    pub fn of_options<R>(rows: &[R], value: impl Fn(&R) -> Option<u64>) -> Self {
-        Self::of(rows, |row, index| if index == 0 { value(row) } else { None })
-    }
-
     pub fn rows(&self) -> usize {
         self.lengths.len()
     }

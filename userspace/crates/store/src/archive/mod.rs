@@ -1,5 +1,7 @@
 //! Reads a period of the past from a recording, from an agent, or from this process's own history.
 
+mod samples;
+
 use std::cell::RefCell;
 use std::fmt;
 use std::ops::ControlFlow;
@@ -11,7 +13,7 @@ use anyhow::{Context, Result};
 use cgmeter_model::{Interval, Period, WallClock};
 use reqwest::Url;
 
-use super::extent::may_be_same_host;
+use super::extent::{first_version, may_be_same_host};
 use super::limits::Limits;
 use super::recording::{MOST_OVERSIZED, Page, Unpacked};
 use super::{
@@ -130,7 +132,7 @@ impl Archive {
             reader.memory_start = Some(Position::of(first));
         }
         if start_unix_ns < memory_start_unix_ns {
-            let mut query = PageQuery::first(period);
+            let mut query = self.first_query(period);
             while !reader.is_done && !reader.has_reached_memory {
                 let page = self.page(query).await?;
                 let next_query = page.next_query(query);
@@ -155,6 +157,10 @@ impl Archive {
         Ok(continuity)
     }
 
+    fn first_query(&self, period: Period) -> PageQuery {
+        PageQuery { version: self.extent.version, ..PageQuery::first(period) }
+    }
+
     async fn page(&self, query: PageQuery) -> Result<Page> {
         match &self.backend {
             Backend::Recording(recording) => {
@@ -164,6 +170,19 @@ impl Archive {
             // If the agent's recording cannot be read, its memory is still worth reading.
             Backend::Agent(agent) => Ok(agent.page(query).await.unwrap_or_else(Page::unreadable)),
             Backend::Memory(_) => Ok(Page::default()),
+        }
+    }
+
+    /// Some intervals in memory, among which is the first that ends after each of the sorted times.
+    async fn memory_first_after(&self, times_unix_ns: &[u64]) -> Result<Replay> {
+        match &self.backend {
+            Backend::Agent(agent) if self.extent.version > first_version() => {
+                agent.first_after(times_unix_ns).await
+            }
+            Backend::Memory(history) => {
+                Ok(history.borrow().replay(HistoryQuery::FirstAfter(times_unix_ns.to_vec())))
+            }
+            _ => self.memory_after(times_unix_ns.first().copied().unwrap_or(u64::MAX)).await,
         }
     }
 
