@@ -72,6 +72,9 @@ fn host() -> Vec<Test> {
         Test::function(zones::they_need_no_zone_files_and_a_misspelt_one_is_not_taken_for_utc).side_by_side(),
         Test::function(recording::an_age_from_the_environment_drops_the_oldest).side_by_side(),
         Test::function(containers::logs_are_found_through_links_below_the_host_root_and_missed_aloud).side_by_side(),
+        Test::function(crate::host::score::answers_are_graded_by_what_they_would_do).side_by_side(),
+        Test::function(crate::host::score::harm_and_recovery_are_judged_by_the_load).side_by_side(),
+        Test::function(crate::host::score::the_corpus_is_answered_rightly).side_by_side(),
         Test::scenario("the_verifier_has_room").side_by_side(),
         Test::scenario("optional_programs_may_be_missing").side_by_side(),
         // Figures, through each command and output.

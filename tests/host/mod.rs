@@ -16,6 +16,7 @@ pub mod profile;
 pub mod readers;
 pub mod recording;
 pub mod request_size;
+pub mod score;
 pub mod tenants;
 pub mod terminals;
 pub mod zones;

@@ -13,6 +13,8 @@ pub const TICK_S: f64 = 0.004;
 const IRQ_COLUMN: usize = 6;
 const SOFTIRQ_COLUMN: usize = 7;
 const STEAL_COLUMN: usize = 8;
+/// The first three are `user`, `nice` and `system`.
+const BUSY_COLUMNS: [usize; 6] = [1, 2, 3, IRQ_COLUMN, SOFTIRQ_COLUMN, STEAL_COLUMN];
 
 pub fn cgroup2_mount() -> Result<PathBuf> {
     mount(|kind, _| kind == "cgroup2")?.context("no cgroup2 mount")
@@ -86,6 +88,11 @@ pub fn interrupt_s() -> Result<f64> {
 pub fn interrupt_s_on(cpu: usize) -> Result<f64> {
     let name = format!("cpu{cpu}");
     Ok(stat_s(&name, IRQ_COLUMN)? + stat_s(&name, SOFTIRQ_COLUMN)?)
+}
+
+/// The time since boot in which the CPUs were not idle, summed over them. It includes steal.
+pub fn busy_s() -> Result<f64> {
+    BUSY_COLUMNS.into_iter().map(|column| stat_s("cpu", column)).sum()
 }
 
 /// One column of the line of `/proc/stat` that starts with `name`, in seconds.

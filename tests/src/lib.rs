@@ -6,8 +6,10 @@
 pub mod agent;
 pub mod bpf_stats;
 pub mod cgroup;
+pub mod guest;
 pub mod hook;
 pub mod host;
+pub mod lab;
 pub mod load;
 pub mod pmu;
 pub mod profile;
@@ -15,6 +17,7 @@ pub mod pty;
 pub mod readers;
 pub mod receiver;
 pub mod scenarios;
+pub mod score;
 pub mod task_clock;
 pub mod taskstats;
 pub mod tracer;

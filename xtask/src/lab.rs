@@ -154,6 +154,21 @@ pub fn part(sh: &Shell, name: &str, profile: Profile) -> Result<PathBuf> {
             unpacked(name, "bookworm")?.join(name)
         }
         ("mkfs.ext4", _) => installed(&["e2fsprogs"]).map(|_| Path::new("/sbin").join(name))?,
+        ("pigz" | "stress-ng" | "bindfs", _) => installed(&[name])?,
+        ("xz", _) => installed(&["xz-utils"])?,
+        ("make", _) => installed(&["make", "gcc", "libc6-dev"])?,
+        ("node", _) => installed(&["nodejs"])?,
+        ("java", _) => installed(&["openjdk-17-jdk-headless"])?,
+        ("dmsetup", _) => installed(&[name]).map(|_| Path::new("/sbin").join(name))?,
+        ("nginx", _) => {
+            debian::install(sh, &["libpcre2-8-0", "libssl3"])?;
+            unpacked(name, "bookworm")?.with_file_name("sbin").join(name)
+        }
+        ("postgresql", _) => {
+            debian::install(sh, &["libicu72", "libpq5", "libreadline8", "libxml2", "tzdata"])?;
+            let packages = ["postgresql-15", "postgresql-client-15"];
+            debian::unpacked(sh, name, ("bookworm", "amd64"), &packages)?
+        }
         ("ip", _) => installed(&["iproute2"])?,
         ("podman", _) => installed(&["podman", "runc", "ca-certificates"])?,
         ("systemd-analyze", _) => installed(&["systemd"])?,

@@ -48,6 +48,13 @@ enum Task {
         #[arg(last = true)]
         args: Vec<String>,
     },
+    /// Stage incidents and healthy hosts with real programs, and grade what `why` says of them
+    #[command(disable_help_flag = true)]
+    Score {
+        /// The names of cases, and options; try `--help`
+        #[arg(allow_hyphen_values = true)]
+        args: Vec<String>,
+    },
     /// Build a static binary, a tarball and a Debian package
     Dist {
         #[arg(long, default_value = Target::host().triple, value_parser = Target::parse)]
@@ -76,6 +83,7 @@ fn main() -> Result<()> {
         }
         Task::Test(args) => test::test(&sh, &args),
         Task::Bench { args } => bench(&sh, &args),
+        Task::Score { args } => score(&sh, &args),
         Task::Dist { target, no_build } => {
             if !no_build {
                 build_release(&sh, Target::host())?;
@@ -107,6 +115,17 @@ fn bench(sh: &Shell, args: &[String]) -> Result<()> {
     let built = Target::host().build(sh, Profile::Release, &["cgmeter", "load", "bench"])?;
     let atop = lab::part(sh, "atop", Profile::Release)?;
     finish(as_root(built.join("bench")).arg("--atop").arg(atop).args(args))
+}
+
+fn score(sh: &Shell, args: &[String]) -> Result<()> {
+    let binaries = ["cgmeter", "load", "scenario", "score"];
+    let built = Target::host().build(sh, Profile::Tested, &binaries)?;
+    let dir = sh.create_temp_dir()?;
+    let socket = dir.path().join("lab");
+    lab::serve(sh, &socket, Profile::Tested)?;
+    let mut command = as_root("env");
+    command.arg(format!("CGMETER_LAB={}", socket.display()));
+    finish(command.arg(built.join("score")).args(args))
 }
 
 /// A command that runs `program` as root and keeps cgmeter's environment variables.

@@ -190,6 +190,7 @@ fn all() -> Vec<Scenario> {
         Scenario::of(recording::recording_across_clock_steps),
         Scenario::of(recording::record_until_the_power_cut),
         Scenario::of(recording::after_the_power_cut),
+        Scenario::of(crate::score::in_guest::stage_the_planned_cases),
         Scenario::of(verify::verifies_itself),
         Scenario::of(verify::verify_catches_wrong_counts),
         Scenario::of(verify::verify_cleans_up_when_stopped),

@@ -1,5 +1,6 @@
 //! Workloads whose behaviour is known, for the tests and the benchmark.
 
+mod calls;
 mod floods;
 mod instructions;
 mod interference;
@@ -103,6 +104,8 @@ enum Work {
     /// Make cgroups below PARENT, each with a process that runs briefly every so often;
     /// prints a line once all exist
     Crowd { parent: PathBuf, cgroups: u32, sleep_ms: u64 },
+    /// Make one call after another until killed, and log how long each took
+    Calls(calls::Calls),
     #[command(flatten)]
     Floods(floods::Work),
     #[command(flatten)]
@@ -138,6 +141,7 @@ fn main() -> Result<()> {
             }
             spin(burn_us, sleep_us)
         }
+        Work::Calls(calls) => calls.run()?,
         Work::SpinWhenContinued => {
             println!("ready");
             stop_self();

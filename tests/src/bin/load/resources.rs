@@ -58,7 +58,7 @@ pub enum Work {
 
 /// A buffer that is aligned as `O_DIRECT` needs.
 #[repr(align(4096))]
-struct Block([u8; BLOCK_BYTES]);
+pub struct Block(pub [u8; BLOCK_BYTES]);
 
 impl Work {
     pub fn run(self) -> Result<()> {

@@ -7,10 +7,10 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use cgmeter_tests::load::Process;
-use cgmeter_tests::profile::LATENCY_MS;
 
 use crate::lab;
+use crate::load::Process;
+use crate::profile::LATENCY_MS;
 
 /// A guest that has hung is killed after this long.
 const DEADLINE: Duration = Duration::from_secs(600);
@@ -46,6 +46,8 @@ pub struct Guest {
     pub kept_disk: Option<PathBuf>,
     /// Whether the guest has a throttled NVMe disk with two paths to it.
     pub has_multipath_disk: bool,
+    /// How many more throttled disks it has, after the others.
+    pub spare_disks: u8,
 }
 
 impl Guest {
@@ -121,6 +123,9 @@ impl Guest {
         }
         if self.has_multipath_disk {
             attach_multipath_disk(&mut command);
+        }
+        for number in 0..self.spare_disks {
+            attach_spare_disk(&mut command, &format!("spare{number}"));
         }
         Ok(command)
     }
@@ -210,6 +215,14 @@ fn attach_multipath_disk(qemu: &mut Command) {
         qemu.args(["-device", "nvme,serial=cgmeter,subsys=subsystem"]);
     }
     qemu.args(["-device", "nvme-ns,drive=namespace,shared=on"]);
+}
+
+/// The disk keeps nothing, takes 10 ms over a request, and serves 200 a second.
+fn attach_spare_disk(qemu: &mut Command, name: &str) {
+    let null = "file.driver=null-co,file.read-zeroes=on,file.latency-ns=10000000";
+    let disk = format!("driver=throttle,throttle-group={name}-limit,{null},node-name={name}");
+    qemu.args(["-object", &format!("throttle-group,id={name}-limit,x-iops-total=200")]);
+    qemu.args(["-blockdev", &disk, "-device", &format!("virtio-blk-pci,drive={name}")]);
 }
 
 /// Copies a program and its shared libraries to the same paths below `root`.
