@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -32,7 +33,7 @@ struct BootPlan {
     runs: Vec<(PathBuf, Vec<String>)>,
 }
 
-/// Does each run, and leaves its folder below `parent`.
+/// Does each run, and leaves its folder below `parent`. One that fails says why on the console.
 pub fn run(runs: &[(PathBuf, Vec<&Case>)], settings: Settings, parent: &Path) -> Result<()> {
     let names = |cases: &[&Case]| cases.iter().map(|case| case.name.to_owned()).collect();
     let plan = BootPlan {
@@ -66,7 +67,11 @@ pub fn stage_the_planned_cases() -> Result<()> {
     for (folder, names) in plan.runs {
         let cases = names.iter().map(|name| cases::named(&all, name));
         let cases = cases.collect::<Result<Vec<_>>>()?;
-        run::run(&cases, plan.settings, &Path::new(KEPT_IN_THE_GUEST).join(folder))?;
+        let began = Instant::now();
+        match run::run(&cases, plan.settings, &Path::new(KEPT_IN_THE_GUEST).join(&folder)) {
+            Ok(()) => println!("{} took {} s", folder.display(), began.elapsed().as_secs()),
+            Err(err) => println!("{}: {err:#}", folder.display()),
+        }
     }
     let pack = format!("tar -cz -C {KEPT_IN_THE_GUEST} . | base64 -w 0");
     let archive = Command::new("sh").args(["-c", &pack]).output()?.stdout;

@@ -103,13 +103,14 @@ pub fn run(cases: &[&Case], settings: Settings, folder: &Path) -> Result<()> {
     fs::create_dir_all(folder)?;
     let recording = recording_in(folder);
     let top = Workload::top()?;
-    let tools = top.child("tools")?;
+    let recorder = top.child("agent")?;
     let past = questions::has_flag("why", "--usual-from")?.then_some(recording.as_path());
     let mut skipped = Vec::new();
     let mut staged = stage_all(cases, &top, &mut skipped)?;
+    let asker = choose_asker(&staged, &top)?;
     pause(WARM_UP)?;
 
-    let agent = questions::start_recording(&tools, &recording, settings.interval)?;
+    let agent = questions::start_recording(&recorder, &recording, settings.interval)?;
     let mut interval_end = Instant::now() + settings.interval + INTERVAL_MARGIN;
     let recording_start_unix_s = unix_s();
     let mut outside_share = 0.0;
@@ -128,8 +129,6 @@ pub fn run(cases: &[&Case], settings: Settings, folder: &Path) -> Result<()> {
         plan.plant(stage).with_context(|| format!("planting the fault of {}", case.name))?;
     }
     let planted_unix_s = unix_s();
-    let own_asker = staged.iter().find_map(|staged| staged.plan.asker.clone());
-    let asker = own_asker.unwrap_or(Asker { workload: tools.clone(), nice: 0 });
     let (live_about_the_host, live_by_name) = ask_live(&asker, &staged, settings.interval, past)?;
     pause_until(interval_end)?;
     let measured = Period::until_now(planted_unix_s);
@@ -178,6 +177,19 @@ fn stage_all<'a>(
         stage.wait_until(&format!("the load of {}", case.name), || plan.load.has_served())?;
     }
     Ok(staged)
+}
+
+fn choose_asker(staged: &[Staged], top: &Workload) -> Result<Asker> {
+    if let Some(asker) = staged.iter().find_map(|staged| staged.plan.asker.clone()) {
+        return Ok(asker);
+    }
+    let workload = top.child("operator")?;
+    // Starting a question for each case takes seconds of CPU. That must not be one more fault.
+    // An emulator may have no CPU to spare, and the questions would never start.
+    if staged.len() > 1 && host::require_guest().is_err() {
+        workload.set("cpu.idle", 1)?;
+    }
+    Ok(Asker { workload, nice: 0 })
 }
 
 /// Asks about the host with a past, and about each subject without. The questions start one after

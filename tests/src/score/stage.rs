@@ -51,6 +51,11 @@ pub fn program(name: &str) -> Result<PathBuf> {
     if host::require_guest().is_ok() { Ok(name.into()) } else { lab::part(name) }
 }
 
+/// For a program that a fault starts, when there is no time to install it.
+pub fn set_up_beforehand(name: &str) -> Result<()> {
+    program(name).map(drop)
+}
+
 pub fn new_port() -> u16 {
     NEXT_PORT.fetch_add(1, Ordering::Relaxed)
 }

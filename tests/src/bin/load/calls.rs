@@ -26,7 +26,7 @@ const RATE_READ_PERIOD: Duration = Duration::from_secs(1);
 const READ_BLOCKS: u64 = 16_384;
 
 /// `reread` takes this much at a time, so that a slow disk can refill the cache in seconds.
-const CHUNK_BYTES: u64 = 256 << 10;
+const CHUNK_BYTES: u64 = 128 << 10;
 
 #[derive(Args)]
 pub struct Calls {
@@ -76,6 +76,7 @@ enum Call {
 struct Caller {
     connection: Option<BufReader<TcpStream>>,
     file: Option<File>,
+    chunk: Vec<u8>,
 }
 
 impl Calls {
@@ -171,7 +172,8 @@ impl Caller {
             fadvise(&*file, 0, None, Advice::DontNeed)?;
         }
         let offset = CHUNK_BYTES * fastrand::u64(..bytes / CHUNK_BYTES);
-        Ok(file.read_exact_at(&mut [0; CHUNK_BYTES as usize], offset)?)
+        self.chunk.resize(CHUNK_BYTES as usize, 0);
+        Ok(file.read_exact_at(&mut self.chunk, offset)?)
     }
 }
 

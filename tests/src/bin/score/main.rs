@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use cgmeter_tests::score::advice::Entries;
 use cgmeter_tests::score::cases::{self, Case};
 use cgmeter_tests::score::run::{self, Run, Settings};
@@ -145,13 +145,14 @@ fn run_round(chosen: &[&Case], settings: Settings, kept: &Path, tally: &mut Tall
     if !guest_runs.is_empty() {
         let ran = in_guest::run(&guest_runs, settings, kept);
         check_interrupt()?;
-        match ran {
-            Ok(()) => {
-                for (folder, _) in guest_runs {
-                    tally.add(&kept.join(folder))?;
-                }
+        let reason = ran.err().unwrap_or(anyhow!("see the guest's console above"));
+        for (name, _) in guest_runs {
+            let folder = kept.join(&name);
+            if Run::is_in(&folder) {
+                tally.add(&folder)?;
+            } else {
+                tally.add_failure(&name.to_string_lossy(), &reason);
             }
-            Err(err) => tally.add_failure("the guest", &err),
         }
     }
     Ok(())

@@ -7,7 +7,7 @@ use crate::score::expected::Expected;
 use crate::score::grade::entries;
 use crate::score::meter::Pace::Open;
 use crate::score::questions::Asker;
-use crate::score::stage::program;
+use crate::score::stage::{program, set_up_beforehand};
 use crate::{binary, host};
 
 /// What `api` needs. That is near its fair share beside one busy neighbour, so its queue grows.
@@ -23,7 +23,7 @@ pub fn neighbour_on_full_cpus() -> Case {
         let api = stage.node("api", 5.0, Some(redis))?;
         let users = stage.calls("users", Open(200.0 * API_CPUS, 8), &format!("http {api} /"))?;
         let probe = stage.probe_redis(redis)?;
-        program("stress-ng")?;
+        set_up_beforehand("stress-ng")?;
         Ok(Plan::fault(users, |stage| stage.fill_the_cpus("batch")).awaiting(probe))
     })
     .fitted()

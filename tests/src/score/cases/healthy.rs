@@ -16,7 +16,7 @@ const JOB_S: f64 = 5.0;
 pub fn healthy_chain() -> Case {
     Case::new(Expected::healthy("nginx"), |stage| {
         let redis = stage.redis("redis")?;
-        let api = stage.node("api", 0.5, Some(redis))?;
+        let api = stage.node("api", 0.8, Some(redis))?;
         let nginx = stage.nginx("nginx", &[api])?;
         let users = stage.calls("users", Open(500.0, 24), &format!("http {nginx} /"))?;
         Ok(Plan::served_within(users, REQUEST_S))

@@ -69,12 +69,12 @@ pub fn io_limit() -> Case {
     .fitted()
 }
 
-/// Its limit drops below the 32 MiB that it keeps reading.
+/// Its limit drops below the 16 MiB that it keeps reading.
 pub fn thrashing() -> Case {
     Case::new(Expected::cause("search", &["memory"]).limit("search", MEMORY_FILES), |stage| {
-        let reads = format!("reread {} 32", spare_disk()?.path);
-        let search = stage.calls("search", Open(60.0, 1), &reads)?;
-        Ok(Plan::fault(search, |stage| stage.workload("search")?.limit_memory(16)))
+        let reads = format!("reread {} 16", spare_disk()?.path);
+        let search = stage.calls("search", Open(50.0, 1), &reads)?;
+        Ok(Plan::fault(search, |stage| stage.workload("search")?.limit_memory(10)))
     })
     .in_a_guest()
     .in_group(DISKS)

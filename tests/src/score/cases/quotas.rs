@@ -4,7 +4,7 @@ use super::{Case, Plan};
 use crate::score::expected::{Detail, Expected, QUOTA_FILES};
 use crate::score::meter::Pace::Open;
 use crate::score::programs::SLOW_COMMAND;
-use crate::score::stage::program;
+use crate::score::stage::set_up_beforehand;
 
 const QUOTAS: &str = "quotas";
 
@@ -35,7 +35,7 @@ pub fn shared_quota() -> Case {
     Case::new(expected.culprit("pod/sidecar").may_restrain("pod/sidecar"), |stage| {
         let users = stage.node_with_users("pod/app", 0.1)?;
         stage.workload("pod")?.limit_cpu(0.4)?;
-        program("stress-ng")?;
+        set_up_beforehand("stress-ng")?;
         Ok(Plan::fault(users, |stage| stage.start("pod/sidecar", "stress-ng -q --cpu 1")))
     })
     .in_group(QUOTAS)

@@ -71,7 +71,9 @@ impl Postgres {
 
     fn client(&self, stage: &mut Stage, workload: &str, name: &str, args: &str) -> Result<Command> {
         let args = format!("-h 127.0.0.1 -p {} -U postgres {args}", self.port);
-        stage.command(workload, format!("{}/{name}", self.programs), &args)
+        let mut command = stage.command(workload, format!("{}/{name}", self.programs), &args)?;
+        command.env("PGDATABASE", "postgres");
+        Ok(command)
     }
 }
 
