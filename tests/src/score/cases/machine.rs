@@ -38,7 +38,7 @@ pub fn alone_on_a_slow_disk() -> Case {
         let db = stage.calls("db", Open(20.0, 2), &format!("read {data}"))?;
         Ok(Plan::fault(db, move |stage| {
             fs::rename(moved, data)?;
-            stage.calls("backup", Closed(16), &format!("read {}", other.path)).map(drop)
+            stage.calls("backup", Closed(4), &format!("read {}", other.path)).map(drop)
         }))
     })
     .in_a_guest()
