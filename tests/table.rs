@@ -340,6 +340,11 @@ fn lab() -> Vec<Test> {
             ],
         ),
         Test::guest(
+            "the_hosts_memory_and_io_cost_are_seen",
+            Guest { memory_mib: 512, ..with_disks("amd64-6.1-devices") },
+            &["held_back_by_io_cost", "killed_by_the_host"],
+        ),
+        Test::guest(
             "the_agent_looks_by_itself_and_agrees_with_psi",
             with_disks("amd64-6.1-devices"),
             &[

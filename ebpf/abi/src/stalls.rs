@@ -4,8 +4,9 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::cgroup::CgroupId;
 
-/// How many frames of a sleeping task's stack are sampled, from the innermost.
-pub const STACK_FRAMES: usize = 6;
+/// How many frames of a sleeping task's stack are sampled, from the innermost. A file system's own
+/// function can be the eighth in a wait for a page.
+pub const STACK_FRAMES: usize = 12;
 
 /// Room for the name of a kernel function.
 pub const SYMBOL_BYTES: usize = 128;

@@ -171,6 +171,8 @@ fn all() -> Vec<Scenario> {
         Scenario::of(incidents::own_memory_high),
         Scenario::of(incidents::sibling_evicts),
         Scenario::of(incidents::killed_for_memory),
+        Scenario::of(incidents::killed_by_the_host),
+        Scenario::of(incidents::held_back_by_io_cost),
         Scenario::of(incidents::throttled_server),
         Scenario::of(incidents::held_file_lock),
         Scenario::of(incidents::healthy_sleepers),

@@ -128,6 +128,11 @@ impl Findings {
         let counting = &interval.health.counting;
         let cpus = collector.probe.cpu_count();
         self.add("programs", Severity::Ok, format!("measuring CPU time and waits on {cpus} CPUs"));
+        if interval.health.misses_hard_interrupts {
+            let text = "only softirqs are timed, as this kernel lacks CONFIG_IRQ_TIME_ACCOUNTING; \
+                the handlers of hard interrupts count as the CPU time of whatever they interrupt";
+            self.add("interrupts", Severity::Ok, text.to_owned());
+        }
 
         for (names, why) in uncountable_events(&selection.events, &abilities.uncountable) {
             self.add("counters", Severity::Warn, format!("cannot count {names}: {why}"));

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use cgmeter_collect::Running;
+use cgmeter_diagnose::attribute;
 use cgmeter_model::Interval;
 use cgmeter_store::Store;
 
@@ -11,7 +12,9 @@ pub struct Live(pub Running);
 #[async_trait(?Send)]
 impl Store for Live {
     async fn next(&mut self) -> Option<Result<Interval>> {
-        self.0.intervals.recv().await.map(Ok)
+        let mut interval = self.0.intervals.recv().await?;
+        attribute(&mut interval);
+        Some(Ok(interval))
     }
 
     fn stop(&mut self) {

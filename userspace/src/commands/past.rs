@@ -184,6 +184,20 @@ impl Past {
         shows_progress: bool,
         mut take: impl FnMut(Interval) -> Result<ControlFlow<()>>,
     ) -> Result<Continuity> {
+        let take = |interval| {
+            let interval = self.filter.borrow_mut().apply(interval);
+            take(interval)
+        };
+        self.read_as_stored(period, shows_progress, take).await
+    }
+
+    /// Like [`Self::read_while`], but the intervals are neither attributed nor filtered.
+    pub async fn read_as_stored(
+        &self,
+        period: Period,
+        shows_progress: bool,
+        mut take: impl FnMut(Interval) -> Result<ControlFlow<()>>,
+    ) -> Result<Continuity> {
         let expected = self.archive.extent.axis(period);
         let mut bar = ProgressBar::new(format!("reading {}", figures::duration(expected.ns())));
         let read = self.archive.read(period, |interval| {
@@ -193,7 +207,6 @@ impl Past {
             if shows_progress {
                 bar.show(expected.offset_ns(interval.end_unix_ns()), expected.ns());
             }
-            let interval = self.filter.borrow_mut().apply(interval);
             take(interval)
         });
         let read = read.await?;

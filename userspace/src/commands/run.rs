@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use cgmeter_collect::{Collector, Running, Schedule};
+use cgmeter_diagnose::attribute;
 use cgmeter_export::{Encoder, Exposition, Pusher};
 use cgmeter_model::Interval;
 use cgmeter_store::{BlockEncoder, Recorder, Recording};
@@ -98,8 +99,10 @@ pub async fn run(args: &RunArgs) -> Result<ExitCode> {
         interval.health.drops.insert("output_blocked".to_owned(), dropped);
         interval.health.recording = recorder.as_ref().map(Recorder::health);
         interval.health.refusals = server.as_deref().map(Server::refusals);
-        if let Some(block_encoder) = &mut block_encoder {
-            let block = block_encoder.encode(&interval);
+        // What is stored has only what was seen, so that its readers can judge it afresh.
+        let block = block_encoder.as_mut().map(|block_encoder| block_encoder.encode(&interval));
+        attribute(&mut interval);
+        if let Some(block) = block {
             if let Some(server) = &server {
                 server.absorb(&interval, &block);
             }

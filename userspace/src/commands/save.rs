@@ -54,7 +54,8 @@ async fn copy(past: &Past, period: Period, path: &Path) -> Result<Continuity> {
     let mut waiting_bytes = 0;
     let mut highest_number = 0;
     let mut append = |blocks: Vec<_>| file.append(&blocks).context(CANNOT_WRITE);
-    let read = past.read_while(period, true, |interval| {
+    let read = past.read_as_stored(period, true, |interval| {
+        let interval = past.filter.borrow_mut().leave_out(interval);
         let block = encoder.encode(&interval);
         waiting_bytes += block.record.len() + size_of_val(&block.definitions[..]);
         // Blocks share their definitions, so only a new one takes more memory. It has the next number.

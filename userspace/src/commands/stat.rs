@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cgmeter_collect::{Collector, Running, Schedule, mean_turn};
+use cgmeter_diagnose::attribute;
 use log::error;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
@@ -87,7 +88,10 @@ pub async fn stat(args: &StatArgs) -> Result<ExitCode> {
             }
             interval = next_interval, if is_collecting => {
                 is_collecting = match interval {
-                    Some(interval) => output.write(printer.render(&interval)?),
+                    Some(mut interval) => {
+                        attribute(&mut interval);
+                        output.write(printer.render(&interval)?)
+                    }
                     None => false,
                 };
             }

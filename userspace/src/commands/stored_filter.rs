@@ -7,6 +7,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use cgmeter_collect::workload::Filter;
+use cgmeter_diagnose::attribute;
 use cgmeter_model::{CgroupPath, Field, Interval, Key, Party, Row, Workload};
 use globset::Glob;
 use log::warn;
@@ -43,9 +44,15 @@ impl StoredFilter {
         Ok(Self { filter: (!unmatched.is_empty()).then_some(filter), unmatched, ..Self::default() })
     }
 
+    /// Attributes the interval first, as what is left out still took its share.
+    pub fn apply(&mut self, mut interval: Interval) -> Interval {
+        attribute(&mut interval);
+        self.leave_out(interval)
+    }
+
     /// Removes the rows that are left out. Such a workload is not named as a culprit or as the
     /// user of a resource either, and its waits do not count as caused by anyone.
-    pub fn apply(&mut self, mut interval: Interval) -> Interval {
+    pub fn leave_out(&mut self, mut interval: Interval) -> Interval {
         if self.filter.is_none() {
             return interval;
         }

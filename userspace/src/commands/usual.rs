@@ -1,11 +1,10 @@
 //! Reads what is usual on a host from an archive, for the commands that judge.
 
-use std::ops::ControlFlow;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cgmeter_diagnose::Usual;
-use cgmeter_model::Period;
+use cgmeter_diagnose::{Usual, attribute};
+use cgmeter_model::Interval;
 use cgmeter_store::{Archive, Location};
 use tokio::sync::oneshot;
 
@@ -22,20 +21,13 @@ pub async fn before(archive: &Archive, unix_ns: u64) -> Result<Usual> {
     if unix_ns <= archive.extent.period.start_unix_ns {
         return Ok(usual);
     }
-    let mut learnt_to_unix_ns = 0;
-    for time in Usual::times_to_sample(unix_ns) {
-        if time < learnt_to_unix_ns {
-            continue;
+    let learn = |mut interval: Interval| {
+        if interval.end_unix_ns() <= unix_ns {
+            attribute(&mut interval);
+            usual.learn(&interval);
         }
-        let learn = |interval: cgmeter_model::Interval| {
-            learnt_to_unix_ns = interval.end_unix_ns();
-            if interval.end_unix_ns() <= unix_ns {
-                usual.learn(&interval);
-            }
-            Ok(ControlFlow::Break(()))
-        };
-        archive.read(Period::new(time, unix_ns), learn).await?;
-    }
+    };
+    archive.first_intervals_after(&Usual::times_to_sample(unix_ns), learn).await?;
     Ok(usual)
 }
 

@@ -5,6 +5,7 @@ use std::iter;
 use std::mem::take;
 use std::vec;
 
+use cgmeter_diagnose::attribute;
 use cgmeter_model::{Interval, MOST_CULPRITS, Row};
 use cgmeter_store::Replay;
 use serde_json::json;
@@ -16,7 +17,8 @@ const ROWS_PER_PIECE: usize = 16;
 
 /// The text of the lines, in pieces. An interval is decoded only when its first piece is asked for.
 pub fn pieces(intervals: Replay) -> impl Iterator<Item = String> {
-    intervals.map_while(Result::ok).flat_map(|interval| {
+    intervals.map_while(Result::ok).flat_map(|mut interval| {
+        attribute(&mut interval);
         let opening = iter::once(opening(&interval));
         opening.chain(Records::new(interval)).chain(["]}\n".to_owned()])
     })

@@ -4,7 +4,7 @@ use std::fmt;
 
 use cgmeter_diagnose::{Change, Comparison, Figure, Instances, State, WorkloadChanges};
 use cgmeter_model::text::escape_controls;
-use cgmeter_model::{UsualEvent, seconds};
+use cgmeter_model::{Basis, LossKind, UsualEvent, seconds};
 use cgmeter_store::Continuity;
 use serde_json::{Value, json};
 
@@ -77,14 +77,24 @@ impl DiffReport {
         })
     }
 
-    fn change_json(&self, Change { figure, before, after, .. }: &Change) -> Value {
+    fn change_json(&self, Change { figure, before, after, is_guess, .. }: &Change) -> Value {
         let culprit = match figure {
             Figure::Culprit(name, _) => Some(self.title(name)),
             _ => None,
         };
         let resource = match figure {
-            Figure::Stall(resource) | Figure::Culprit(_, Some(resource)) => Some(resource.name()),
-            Figure::Culprit(_, None) => Some("cpu"),
+            Figure::Stall(resource) | Figure::Culprit(_, LossKind::Stall(resource)) => {
+                Some(resource.name())
+            }
+            Figure::Culprit(_, LossKind::Quota) => Some("quota"),
+            Figure::Culprit(_, LossKind::Lock) => Some("lock"),
+            Figure::Culprit(..) => Some("cpu"),
+            _ => None,
+        };
+        let basis = match figure {
+            Figure::Culprit(..) if *is_guess => Some(Basis::Inferred),
+            Figure::Culprit(_, LossKind::Quota) => Some(Basis::Exact),
+            Figure::Culprit(..) => Some(Basis::Sampled),
             _ => None,
         };
         json!({
@@ -93,6 +103,7 @@ impl DiffReport {
             "culprit": culprit,
             "before": before,
             "after": after,
+            "basis": basis,
         })
     }
 
@@ -177,13 +188,13 @@ impl DiffReport {
         }
     }
 
-    fn change_line(&self, Change { figure, before, after, .. }: &Change) -> String {
+    fn change_line(&self, Change { figure, before, after, is_guess, .. }: &Change) -> String {
         let (label, unit) = label_and_unit(figure);
         let from = format_value(figure, *before);
         let to = format_value(figure, *after);
         let factor = after / before;
         let remark = if let Figure::Culprit(name, _) = figure {
-            self.title(name)
+            if *is_guess { format!("probably {}", self.title(name)) } else { self.title(name) }
         } else if [&from, &to].iter().any(|value| *value == "0" || value.starts_with(['<', '>'])) {
             String::new()
         } else if factor >= MOST_FACTOR {
@@ -231,8 +242,13 @@ fn label_and_unit(figure: &Figure) -> (String, &'static str) {
         Figure::OomKills => ("killed for memory".to_owned(), ""),
         Figure::Ipc => ("IPC".to_owned(), ""),
         Figure::Misses(event) => (event.to_string(), " per 1,000 instructions"),
-        Figure::Culprit(_, resource) => {
-            let wanted = resource.map_or("a CPU", |resource| resource.name());
+        Figure::Culprit(_, loss) => {
+            let wanted = match loss {
+                LossKind::Stall(resource) => resource.name(),
+                LossKind::Quota => "its quota",
+                LossKind::Lock => "a file lock",
+                LossKind::Wait | LossKind::Interference => "a CPU",
+            };
             (format!("new culprit, for {wanted}"), " s/s")
         }
     }

@@ -4,8 +4,8 @@ use std::io::{self, Write};
 
 use cgmeter_model::fields::Origin;
 use cgmeter_model::{
-    Blamed, Field, Interval, MOST_PROCESSES, Process, Resource, Row, Scope, Slowdown, Usage,
-    Workload, seconds,
+    Blamed, Field, Interval, LossKind, MOST_PROCESSES, Process, Resource, Row, Scope, Slowdown,
+    Usage, Workload, seconds,
 };
 use serde_json::{Map, Value, json};
 
@@ -61,6 +61,11 @@ fn row_object(interval: &Interval, row: &Row, most_culprits: usize) -> Value {
             insert(&mut object, name, field_value(field, interval.figure(row, field)));
         }
     }
+    for (name, loss) in [("quota_siblings", LossKind::Quota), ("lock_holders", LossKind::Lock)] {
+        if !row.culprits_of(loss).is_empty() {
+            object[name] = culprits(row, loss, most_culprits);
+        }
+    }
     if !interval.health.sources.is_empty() && workload.scope() == Scope::Cpu {
         object["resources"] = resources(usage);
     }
@@ -101,10 +106,25 @@ pub fn stalls(row: &Row, most_culprits: usize, name_of: NameOf) -> Value {
         for part in row.stall_blame(resource, most_culprits) {
             let mut stall = json!({ "resource": resource });
             merge(&mut stall, blame_part(part, name_of));
+            stall["basis"] = row.stall_basis(resource, part.0).name().into();
             stalls.push(stall);
         }
     }
     Value::Array(stalls)
+}
+
+/// The workloads that are blamed for one kind of loss, the worst first.
+fn culprits(row: &Row, loss: LossKind, most_culprits: usize) -> Value {
+    let worst = row.culprits_of(loss).into_iter().take(most_culprits);
+    let objects = worst.map(|(workload, ns)| {
+        json!({
+            "cgroup": workload.path().map(ToString::to_string),
+            "name": plain_name(workload),
+            "seconds": seconds(ns),
+            "basis": row.basis_of(loss),
+        })
+    });
+    objects.collect()
 }
 
 /// A row's slowdowns, or `null` if its progress has not been sampled enough to find any.

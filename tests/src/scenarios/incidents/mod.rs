@@ -7,6 +7,7 @@ mod interrupts;
 mod memory;
 mod past;
 mod sleeps;
+mod unseen;
 
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
@@ -23,6 +24,7 @@ pub use self::interrupts::*;
 pub use self::memory::*;
 pub use self::past::*;
 pub use self::sleeps::*;
+pub use self::unseen::*;
 use crate::agent::{as_nobody, cgmeter, output};
 use crate::cgroup::Cgroup;
 use crate::load::{Process, pin};

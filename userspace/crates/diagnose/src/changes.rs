@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use cgmeter_model::{Key, Period, Resource, UsualEvent, Workload};
+use cgmeter_model::{Key, LossKind, Period, Resource, UsualEvent, Workload};
 
 use super::group::{BATCHES, Group, Instances};
 use super::side::{Side, is_whole, leaders};
@@ -29,8 +29,8 @@ pub enum Figure {
     Ipc,
     /// Misses for each thousand instructions.
     Misses(UsualEvent),
-    /// Time lost to the workload with this stable name: waiting for a CPU, or stalled.
-    Culprit(Arc<str>, Option<Resource>),
+    /// Time lost to the workload with this stable name.
+    Culprit(Arc<str>, LossKind),
 }
 
 pub struct Comparison {
@@ -60,6 +60,8 @@ pub struct Change {
     pub after: f64,
     /// About how many seconds a second it stands for. It ranks the changes.
     pub impact: f64,
+    /// For a culprit, whether most of the blame on it after the change is a guess.
+    pub is_guess: bool,
 }
 
 impl Comparison {
@@ -196,7 +198,9 @@ impl Change {
         };
         let is_real =
             *figure == Figure::OomKills || is_beyond_the_variation(&each_before, &each_after);
-        (is_large && is_real).then(|| Self { figure: figure.clone(), before, after, impact })
+        let is_guess = groups[1].is_some_and(|group| group.is_guess(figure));
+        let change = || Self { figure: figure.clone(), before, after, impact, is_guess };
+        (is_large && is_real).then(change)
     }
 }
 

@@ -95,6 +95,16 @@ impl Group {
         });
     }
 
+    /// Whether the figure is a culprit's, and most of it was inferred. Its second sum is that part.
+    pub fn is_guess(&self, figure: &Figure) -> bool {
+        let (Figure::Culprit(..), Some(batches)) = (figure, self.sums.get(figure)) else {
+            return false;
+        };
+        let all_ns: f64 = batches.iter().map(|(ns, _)| *ns as f64).sum();
+        let inferred_ns: f64 = batches.iter().map(|(_, ns)| *ns as f64).sum();
+        inferred_ns > crate::thresholds::MOST * all_ns
+    }
+
     /// About how much memory it holds.
     pub fn bytes(&self) -> usize {
         let waits: usize = self.waits.iter().map(Vec::len).sum();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cgmeter_model::UsualEvent::{CacheMisses, Cycles, Instructions, LlcMisses};
 use cgmeter_model::{
-    Buckets, Field, Interval, Period, Pinned, RelationKind, Resource, Row, Shortlist, TimeAxis,
+    Basis, Buckets, Field, Interval, LossKind, Period, Pinned, Resource, Row, Shortlist, TimeAxis,
     Workload,
 };
 use foldhash::{HashMap, HashSet};
@@ -161,14 +161,14 @@ impl Side {
                 row.count(schema, above).zip(row.count(schema, below)).map(|sums| (figure, sums)),
             );
         }
-        let stalled = details.relations.iter().filter_map(|it| match it.kind {
-            RelationKind::Stall(resource) => Some((&it.workload, Some(resource), it.ns)),
-            _ => None,
-        });
-        let waited = row.culprits.iter().map(|culprit| (&culprit.workload, None, culprit.wait_ns));
+        let mut blamed = Vec::new();
+        for loss in LossKind::all().filter(|loss| *loss != LossKind::Interference) {
+            let culprits = row.culprits_of(loss).into_iter();
+            blamed.extend(culprits.map(|(culprit, ns)| (culprit, loss, ns)));
+        }
         let waits = schema.buckets.regroup(&usage.waits, self.buckets.bounds_ns());
         if self.drop_at_once(row) {
-            for (culprit, _, ns) in waited.chain(stalled) {
+            for (culprit, _, ns) in blamed {
                 let culprit = self.name_of(culprit);
                 self.workloads.entry(&culprit, Group::default).add_busy_ns(ns);
             }
@@ -178,16 +178,17 @@ impl Side {
             return;
         }
         let name = self.name_of(workload);
-        for (culprit, resource, ns) in waited.chain(stalled) {
+        for (culprit, loss, ns) in blamed {
             let culprit = self.name_of(culprit);
             if culprit != name {
-                let figure = Figure::Culprit(culprit.clone(), resource);
+                let figure = Figure::Culprit(culprit.clone(), loss);
                 let victim = self.workloads.get(&name);
                 let is_new = victim.is_none_or(|group| !group.sums.contains_key(&figure));
                 let entry = self.workloads.entry(&culprit, Group::default);
                 entry.add_busy_ns(ns);
                 entry.mentions += usize::from(is_new) * Group::MENTIONS_PER_FIGURE;
-                amounts.push((figure, (ns, 0)));
+                let inferred_ns = if row.basis_of(loss) == Basis::Inferred { ns } else { 0 };
+                amounts.push((figure, (ns, inferred_ns)));
             }
         }
 
@@ -255,7 +256,7 @@ impl Side {
                 Figure::Ipc => sum(&|at| sums[at].1),
                 Figure::Misses(_) => sum(&|at| sums[at].1) / 1000.0,
                 Figure::OomKills => sum(&|at| self.batches[at].with_stalls_ns).min(1.0),
-                Figure::Stall(_) | Figure::Culprit(_, Some(_)) => {
+                Figure::Stall(_) | Figure::Culprit(_, LossKind::Stall(_)) => {
                     sum(&|at| self.batches[at].with_stalls_ns)
                 }
                 _ => sum(&|at| self.batches[at].length_ns),

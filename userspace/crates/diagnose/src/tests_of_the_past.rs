@@ -176,7 +176,7 @@ fn a_deploy_is_matched_across_its_pods_and_its_changes_are_ranked() {
         (Figure::Wait, true),
         (Figure::Ipc, false),
         (misses, true),
-        (Figure::Culprit("/etl".into(), None), true),
+        (Figure::Culprit("/etl".into(), cgmeter_model::LossKind::Wait), true),
     ];
     let expected = [
         ("/etl", BTreeMap::from([(Figure::Cpu, true)])),

@@ -64,6 +64,23 @@ pub const CLEARLY_MORE: f64 = 2.0;
 /// A party that holds this share of a resource has more than all the others together.
 pub const MOST: f64 = 0.5;
 
+/// A party is a rival once it uses this many times as much as the victim. Two equals that share a
+/// resource hold each other back, and neither is the culprit.
+pub const RIVALRY: f64 = 3.0;
+
+/// What comes to less than this share of a stall does not explain it, as a few quick writes to a log
+/// do not. It is low, since many threads can wait for one request.
+pub const LEAST_EXPLAINED: f64 = 0.125;
+
+/// A disk may well serve this many requests at once and delay none, so fewer make only a guess.
+pub const SHALLOW_QUEUE: f64 = 4.0;
+
+/// A rate is at its limit from this share of it. The kernel grants it in slices, and a look is short.
+pub const AT_RATE_LIMIT: f64 = 0.7;
+
+/// Memory is full from this share. Reclaim frees it in batches, so it never stays at the top.
+pub const FULL_MEMORY: f64 = 0.85;
+
 /// Among several that caused a loss, one is named only with this share. Removing a smaller one would
 /// change little.
 pub const CULPRIT_SHARE: f64 = 0.3;

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use cgmeter_model::{Field, RelationKind, Resource, Row, Usage, Workload};
+use cgmeter_model::{Basis, LossKind, Row, Usage, Workload};
 
 /// How much of a slot's weight is left after each interval of waiting.
 const DECAY: f64 = 0.75;
@@ -25,13 +25,6 @@ const MOST_SLOTS_FACTOR: usize = 2;
 #[derive(Default)]
 pub struct ExportedCulprits(BTreeMap<LossKind, CulpritSlots>);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum LossKind {
-    Wait,
-    Stall(Resource),
-    Interference,
-}
-
 #[derive(Default)]
 struct CulpritSlots {
     slots: Vec<CulpritSlot>,
@@ -43,6 +36,8 @@ pub struct CulpritLabel {
     pub name: String,
     pub namespace: Option<String>,
     pub loss: LossKind,
+    /// A guess has a series of its own, so that a query can leave it out.
+    pub is_inferred: bool,
 }
 
 struct CulpritSlot {
@@ -68,11 +63,20 @@ impl ExportedCulprits {
     /// Adds a row's culprits. The time of those that get none of the `limit` slots is added to
     /// `unsent`, as that of other workloads.
     pub fn add(&mut self, row: &Row, limit: usize, start_mono_ns: u64, unsent: &mut Usage) {
-        let stalls = Resource::ALL.into_iter().map(LossKind::Stall);
-        for loss in [LossKind::Wait].into_iter().chain(stalls).chain([LossKind::Interference]) {
-            let culprits = loss.culprits_in(row);
+        for loss in LossKind::all() {
+            let is_inferred = row.basis_of(loss) == Basis::Inferred;
+            let mut culprits = Vec::new();
+            for (workload, lost_ns) in row.culprits_of(loss) {
+                culprits.push((CulpritLabel::of(workload, loss, is_inferred), lost_ns));
+            }
             if culprits.is_empty() && !self.0.contains_key(&loss) {
                 continue;
+            }
+            if loss == LossKind::Quota && !culprits.is_empty() {
+                // The row's throttled time, which `unsent` has already, includes the siblings' parts.
+                let siblings_ns = culprits.iter().map(|(_, ns)| *ns).fold(0, u64::saturating_add);
+                unsent
+                    .set(loss.others(), unsent.or_zero(loss.others()).saturating_sub(siblings_ns));
             }
             let unnamed_ns = self.0.entry(loss).or_default().add(culprits, limit, start_mono_ns);
             if unnamed_ns != 0 {
@@ -102,38 +106,6 @@ impl ExportedCulprits {
     pub fn skip_initial_zeros(&mut self) {
         for slot in self.0.values_mut().flat_map(|of_kind| &mut of_kind.slots) {
             slot.series.needs_zero = false;
-        }
-    }
-}
-
-impl LossKind {
-    /// The row's culprits for this kind of loss, each with the nanoseconds that it caused.
-    fn culprits_in(self, row: &Row) -> Vec<(CulpritLabel, u64)> {
-        let labelled =
-            |workload: &Workload, lost_ns: u64| (CulpritLabel::of(workload, self), lost_ns);
-        match self {
-            Self::Wait => row
-                .culprits
-                .iter()
-                .map(|culprit| labelled(&culprit.workload, culprit.wait_ns))
-                .collect(),
-            Self::Stall(resource) => {
-                let related = row.details.related(RelationKind::Stall(resource));
-                related.map(|culprit| labelled(&culprit.workload, culprit.ns)).collect()
-            }
-            Self::Interference => {
-                let slowdowns = row.details.slowdowns();
-                slowdowns.map(|culprit| labelled(&culprit.workload, culprit.ns)).collect()
-            }
-        }
-    }
-
-    /// The field that sums the culprits which have no series.
-    pub fn others(self) -> Field {
-        match self {
-            Self::Wait => Field::BlameOthersNs,
-            Self::Stall(resource) => resource.others(),
-            Self::Interference => Field::InterferenceOthersNs,
         }
     }
 }
@@ -244,9 +216,9 @@ impl CulpritSlots {
 }
 
 impl CulpritLabel {
-    fn of(workload: &Workload, loss: LossKind) -> Self {
+    fn of(workload: &Workload, loss: LossKind, is_inferred: bool) -> Self {
         let namespace = workload.attribute("k8s.namespace.name").map(String::from);
-        Self { name: workload.name.clone(), namespace, loss }
+        Self { name: workload.name.clone(), namespace, loss, is_inferred }
     }
 }
 
@@ -259,7 +231,15 @@ mod tests {
     fn check(slots: &mut CulpritSlots, culprits: &[(&str, u64)], unnamed: u64, expected: &[&str]) {
         const MS: u64 = 1_000_000;
         let culprit = |&(name, ms): &(&str, u64)| {
-            (CulpritLabel { name: name.into(), namespace: None, loss: LossKind::Wait }, ms * MS)
+            (
+                CulpritLabel {
+                    name: name.into(),
+                    namespace: None,
+                    loss: LossKind::Wait,
+                    is_inferred: false,
+                },
+                ms * MS,
+            )
         };
         let culprits: Vec<_> = culprits.iter().map(culprit).collect();
         assert_eq!(slots.add(culprits, 2, 0), unnamed * MS);
@@ -283,6 +263,33 @@ mod tests {
         check(slots, &[("a", 30), ("c", 12), ("b", 10)], 12, &["a 60", "b 20"]);
         check(slots, &[("d", 90), ("a", 30)], 0, &["a 90", "b 20 stale", "d 90"]);
         check(slots, &[("b", 500)], 0, &["a 90 stale", "d 90", "b 500"]);
+    }
+
+    #[test]
+    fn a_sibling_a_holder_and_a_guess_have_series_and_the_throttled_time_still_adds_up() {
+        use cgmeter_model::{Field, RelationKind, Resource};
+        use cgmeter_testing::incidents::{related, row};
+
+        let app = row("/app", &[(Field::BlameThrottledNs, 500)]);
+        let app = related(app, RelationKind::Quota, "/sidecar", 450);
+        let app = related(app, RelationKind::Lock, "/cron", 70);
+        let mut app = related(app, RelationKind::Stall(Resource::Disk), "/backup", 30);
+        app.details.findings_mut().guessed.push(Resource::Disk);
+        let mut culprits = ExportedCulprits::default();
+        let mut unsent = app.usage.clone();
+        culprits.add(&app, 5, 0, &mut unsent);
+        assert_eq!(unsent.get(Field::BlameThrottledNs), Some(50_000_000));
+        let describe = |series: &CulpritSeries| {
+            let point = crate::metrics::culprit(series);
+            let values = Vec::from_iter(point.attributes().map(|(_, value)| value));
+            format!("{} {} {}", point.metric.name, values.join(" "), series.total_ns / 1_000_000)
+        };
+        let expected = [
+            "cgmeter.sched.blame.time throttled sidecar 450",
+            "cgmeter.stall.blame.time disk workload backup inferred 30",
+            "cgmeter.lock.wait.time cron 70",
+        ];
+        assert_eq!(Vec::from_iter(culprits.series().iter().map(describe)), expected);
     }
 
     #[test]

@@ -5,10 +5,10 @@ use std::borrow::Cow;
 
 use cgmeter_model::fields::{FieldMetric, Instrument, InstrumentKind, METRICS, Origin};
 use cgmeter_model::instrument;
-use cgmeter_model::{Blamed, EventInfo, Schema, Scope, Usage, UsualEvent};
+use cgmeter_model::{Basis, Blamed, EventInfo, LossKind, Schema, Scope, Usage, UsualEvent};
 use globset::GlobSet;
 
-use super::culprits::{CulpritLabel, CulpritSeries, LossKind};
+use super::culprits::{CulpritLabel, CulpritSeries};
 use super::ledger::PendingExport;
 
 macro_rules! metrics {
@@ -120,6 +120,9 @@ impl Point<'_> {
             self.culprit.and_then(|culprit| {
                 Some(("cgmeter.blame.namespace", culprit.namespace.as_deref()?))
             }),
+            self.culprit
+                .filter(|culprit| culprit.is_inferred)
+                .map(|_| ("cgmeter.blame.basis", Basis::Inferred.name())),
         ];
         pairs.into_iter().flatten()
     }
@@ -227,7 +230,8 @@ pub fn culprit(series: &CulpritSeries) -> Point<'_> {
     let (label, cause) = match series.label.loss {
         LossKind::Wait => (Some(Blamed::WORKLOAD), None),
         LossKind::Stall(resource) => (Some(resource.name()), Some(Blamed::WORKLOAD)),
-        LossKind::Interference => (None, None),
+        LossKind::Quota => (LossKind::Quota.others().label(), None),
+        LossKind::Lock | LossKind::Interference => (None, None),
     };
     Point {
         metric: series.label.loss.others().instrument(),

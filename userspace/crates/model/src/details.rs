@@ -135,6 +135,10 @@ pub enum LimitUnit {
     WritesPerSecond,
     ReadBytesPerSecond,
     WriteBytesPerSecond,
+    /// The target in `io.latency`. It protects the cgroup that has it, by holding back the others.
+    LatencySeconds,
+    /// The `max` of `io.cost.qos`: the most that a disk is given, as a percentage of its cost model.
+    Percent,
     Tasks,
 }
 

@@ -122,6 +122,9 @@ fields! {
         Sum "cgmeter.interference.time" "s"
             "Running time lost to a neighbour on its core or cache, by `cgmeter.blame.workload`":
             InterferenceOthersNs;
+        Sum "cgmeter.lock.wait.time" "s"
+            "Sleep on another workload's file lock that closer looks saw, by `cgmeter.blame.workload`":
+            LockOthersNs;
         Sum "cgmeter.memory.oom.kills" "{kill}" "Processes that the OOM killer ended":
             OomKills json "oom_kills" csv "oom_kills";
     }

@@ -20,6 +20,9 @@ pub struct Health {
     pub counting: Vec<bool>,
     /// Whether stalls were measured. They are not on a kernel that does not show its run queues.
     pub measures_stalls: bool,
+    /// Whether the time in interrupts leaves out their handlers, and so has only softirqs. It does
+    /// on a kernel without `CONFIG_IRQ_TIME_ACCOUNTING`.
+    pub misses_hard_interrupts: bool,
     /// How much of the interval a closer look covered.
     pub looked_ns: u64,
     /// What the looks in that time could not see.

@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod basis;
 mod buckets;
 mod clock;
 mod details;
@@ -31,6 +32,7 @@ mod total;
 mod usage;
 mod workload;
 
+pub use self::basis::{Basis, LossKind};
 pub use self::buckets::{Buckets, WAIT_BUCKETS};
 pub use self::clock::WallClock;
 pub use self::details::{
@@ -50,7 +52,7 @@ pub use self::key_sets::{Pinned, SeenKeys};
 pub use self::path::CgroupPath;
 pub use self::period::Period;
 pub use self::public::{HOW_TO_GET_WITHHELD, METER, ProcessSums};
-pub use self::resources::{Loss, Party, ResourceId, ResourceUse, Use};
+pub use self::resources::{DiskTraffic, Loss, MemoryState, Party, ResourceId, ResourceUse, Use};
 pub use self::row::{Blamed, Culprit, MOST_CULPRITS, Row};
 pub use self::schema::{CacheLevel, EventInfo, Schema, Scope, UsualEvent};
 pub use self::setup::{Confinement, CpuGroup, Setup};

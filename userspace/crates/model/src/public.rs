@@ -5,31 +5,14 @@
 //! Each type is taken apart member by member, so a new member does not compile until it has been
 //! classified here.
 
-use serde::{Deserialize, Serialize};
-
 use super::{
-    Cost, DiskLoad, Findings, Health, Interference, Limit, Process, Relation, Schema, Slowdown,
-    SourceStatus, Workload,
+    Cost, DiskLoad, Findings, Health, Interference, Limit, Loss, Process, Relation, ResourceUse,
+    Schema, Slowdown, SourceStatus, Use, Workload,
 };
-
-/// The name of our own process.
-pub const METER: &str = "cgmeter";
 
 /// What a reader can do about it. It follows a statement that something was withheld.
 pub const HOW_TO_GET_WITHHELD: &str =
     "pass the agent's token with --token-file, or use sudo on a host that has the package";
-
-/// What verdicts and advice need to know of a workload's processes, when those are withheld.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct ProcessSums {
-    /// The times of cgmeter's own processes.
-    pub meter_cpu_ns: u64,
-    pub meter_wait_ns: u64,
-    /// The CPU time of the busiest other process, where cgmeter is among the processes.
-    pub beside_meter_cpu_ns: u64,
-    pub real_time_ns: u64,
-}
 
 /// These types are public as they are.
 const _: fn(Workload, Schema, Cost, Limit, DiskLoad, Relation, Interference, Slowdown) =
@@ -71,55 +54,23 @@ const _: fn(Workload, Schema, Cost, Limit, DiskLoad, Relation, Interference, Slo
      },
      Slowdown { workload: _, ns: _, estimate: _ }| {};
 
-impl ProcessSums {
-    pub fn of(processes: &[Process]) -> Self {
-        let mut sums = Self::default();
-        let mut busiest_other_ns = 0;
-        for Process { pid: _, comm, cpu_ns, wait_ns, real_time_ns } in processes {
-            sums.real_time_ns = sums.real_time_ns.saturating_add(*real_time_ns);
-            if comm == METER {
-                sums.meter_cpu_ns = sums.meter_cpu_ns.saturating_add(*cpu_ns);
-                sums.meter_wait_ns = sums.meter_wait_ns.saturating_add(*wait_ns);
-            } else {
-                busiest_other_ns = busiest_other_ns.max(*cpu_ns);
-            }
-        }
-        if sums.meter_cpu_ns != 0 {
-            sums.beside_meter_cpu_ns = busiest_other_ns;
-        }
-        sums
-    }
-
-    pub fn is_zero(&self) -> bool {
-        *self == Self::default()
-    }
-
-    pub fn plus(self, more: Self) -> Self {
-        Self {
-            meter_cpu_ns: self.meter_cpu_ns.saturating_add(more.meter_cpu_ns),
-            meter_wait_ns: self.meter_wait_ns.saturating_add(more.meter_wait_ns),
-            beside_meter_cpu_ns: self.beside_meter_cpu_ns.saturating_add(more.beside_meter_cpu_ns),
-            real_time_ns: self.real_time_ns.saturating_add(more.real_time_ns),
-        }
-    }
-
-    pub(super) fn map(self, change: impl Fn(u64) -> u64) -> Self {
-        Self {
-            meter_cpu_ns: change(self.meter_cpu_ns),
-            meter_wait_ns: change(self.meter_wait_ns),
-            beside_meter_cpu_ns: change(self.beside_meter_cpu_ns),
-            real_time_ns: change(self.real_time_ns),
-        }
-    }
-}
+/// So is what was seen of resources. It names cgroups, devices and inodes, and no process or file.
+const _: fn(Loss, ResourceUse, Use) =
+    |Loss { on: _, ns: _, count: _, observed_ns: _, found_in: _, look: _ },
+     ResourceUse {
+         id: _,
+         observed_ns: _,
+         limit: _,
+         latency_ns: _,
+         users: _,
+         look: _,
+         used: _,
+         device: _,
+         memory: _,
+     },
+     Use { party: _, amount: _, traffic: _ }| {};
 
 impl Findings {
-    /// Whether they exist only to stand in for processes that were withheld.
-    pub fn are_only_process_sums(&self) -> bool {
-        let withheld_processes = self.withheld_processes;
-        !withheld_processes.is_zero() && *self == Self { withheld_processes, ..Self::default() }
-    }
-
     pub fn make_public(&mut self) {
         let Self {
             stack,
@@ -140,7 +91,6 @@ impl Findings {
             guessed: _,
             look_age_ns: _,
             wait_under_steal_ns: _,
-            withheld_processes: _,
         } = self;
         stack.clear();
     }
@@ -161,6 +111,7 @@ impl Health {
             cgroups: _,
             counting: _,
             measures_stalls: _,
+            misses_hard_interrupts: _,
             looked_ns: _,
             look_gaps: _,
             v1_controllers: _,

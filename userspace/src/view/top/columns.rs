@@ -3,7 +3,7 @@
 use std::cmp::{Ordering, Reverse};
 
 use cgmeter_model::text::escape_controls;
-use cgmeter_model::{Field, Interval, Resource, Row, Schema, UsualEvent};
+use cgmeter_model::{Basis, Blamed, Field, Interval, LossKind, Resource, Row, Schema, UsualEvent};
 
 use crate::view::figures::{blamed, count, quantile};
 
@@ -172,13 +172,24 @@ fn largest_loss(row: &Row) -> Option<String> {
 /// label and a length in nanoseconds.
 pub fn losses(row: &Row) -> Vec<(String, u64)> {
     let mut losses = Vec::new();
+    let siblings = row.culprits_of(LossKind::Quota);
+    let siblings_ns = siblings.iter().map(|(_, ns)| *ns).fold(0, u64::saturating_add);
     for (party, ns) in row.blame(usize::MAX) {
-        losses.push((blamed(party), ns));
+        let is_quota = matches!(party, Blamed::Cause(Field::BlameThrottledNs));
+        losses.push((blamed(party), if is_quota { ns.saturating_sub(siblings_ns) } else { ns }));
+    }
+    for (sibling, ns) in siblings {
+        losses.push((format!("quota: {}", sibling.title()), ns));
+    }
+    for (holder, ns) in row.culprits_of(LossKind::Lock) {
+        losses.push((format!("lock: {}", holder.title()), ns));
     }
     for resource in Resource::ALL {
         for (party, ns) in row.stall_blame(resource, usize::MAX) {
+            let is_guess = row.stall_basis(resource, party) == Basis::Inferred;
             let label = match party.cause() {
                 "unknown" => format!("({})", resource.name()),
+                Blamed::WORKLOAD if is_guess => format!("{}: {}?", resource.name(), blamed(party)),
                 _ => format!("{}: {}", resource.name(), blamed(party)),
             };
             losses.push((label, ns));

@@ -57,6 +57,10 @@ impl Settings {
             LimitUnit::Tasks => {
                 Self { kubernetes: None, runtime: Some("--pids-limit"), systemd: "TasksMax=" }
             }
+            LimitUnit::LatencySeconds => {
+                Self { kubernetes: None, runtime: None, systemd: "IODeviceLatencyTargetSec=" }
+            }
+            LimitUnit::Percent => Self { kubernetes: None, runtime: None, systemd: "IOWeight=" },
             LimitUnit::ReadsPerSecond => io("--device-read-iops", "IOReadIOPSMax="),
             LimitUnit::WritesPerSecond => io("--device-write-iops", "IOWriteIOPSMax="),
             LimitUnit::ReadBytesPerSecond => io("--device-read-bps", "IOReadBandwidthMax="),

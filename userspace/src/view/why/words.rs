@@ -264,6 +264,8 @@ pub fn amount(Limit { amount, unit, .. }: &Limit) -> String {
         LimitUnit::Tasks => format!("{whole} tasks"),
         // People write limits on memory in MiB and GiB.
         LimitUnit::Bytes => bytesize::ByteSize(whole).display().iec().to_string(),
+        LimitUnit::LatencySeconds => format!("a target of {} ms", amount * 1e3),
+        LimitUnit::Percent => format!("{amount}% of the disk's cost model"),
         LimitUnit::ReadsPerSecond => format!("{} reads a second", count(whole)),
         LimitUnit::WritesPerSecond => format!("{} writes a second", count(whole)),
         LimitUnit::ReadBytesPerSecond => format!("{} read a second", bytes(whole)),

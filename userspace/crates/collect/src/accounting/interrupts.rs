@@ -11,11 +11,12 @@ use cgmeter_model::{Field, Usage, rescale};
 use crate::probe::KernelFeatures;
 use crate::probe::host::CpuTimes;
 
-/// Every host loses some time. Less than one part in this many of a CPU holds nobody back.
-const LEAST_PART: u64 = 20;
+/// `/proc/stat` counts in steps of 10 ms, so one step does not show when the time was lost.
+const TWO_STEPS_NS: u64 = 20_000_000;
 
-/// `/proc/stat` counts in steps of 10 ms, so one step says nothing.
-const LEAST_NS: u64 = 20_000_000;
+/// A cgroup's share of one reading is kept from a tenth of such a step. Less is rounding, and would
+/// give every idle workload these fields.
+const RESOLUTION_NS: u64 = 1_000_000;
 
 /// What one cgroup lost, and the CPUs on which it lost time to interrupts.
 #[derive(Default)]
@@ -31,11 +32,10 @@ pub fn share(
     elapsed_ns: u64,
     kernel: KernelFeatures,
 ) -> HashMap<CgroupId, Taken> {
-    let notable = |ns: u64| if ns >= LEAST_NS.max(elapsed_ns / LEAST_PART) { ns } else { 0 };
     let mut by_cpu = HashMap::<u32, Vec<&ActiveTask>>::new();
     for task in tasks {
         if let Some(cpu_times) = times.get(&task.cpu)
-            && notable(cpu_times.interrupt_ns.max(cpu_times.steal_ns)) != 0
+            && cpu_times.interrupt_ns.max(cpu_times.steal_ns) != 0
         {
             by_cpu.entry(task.cpu).or_default().push(task);
         }
@@ -47,15 +47,15 @@ pub fn share(
             tasks.into_iter().partition(|task| is_ksoftirqd(task));
         let cpu_ns_of = |tasks: &[&ActiveTask]| tasks.iter().map(|task| task.cpu_ns).sum::<u64>();
         // `/proc/stat` counts the time of `ksoftirqd` as softirq, though tasks only wait behind it.
-        let threaded_ns = cpu_ns_of(&ksoftirqd).min(notable(interrupt_ns));
-        let all_direct_ns = notable(interrupt_ns) - threaded_ns;
+        let threaded_ns = cpu_ns_of(&ksoftirqd).min(interrupt_ns);
+        let all_direct_ns = interrupt_ns - threaded_ns;
         let busy_ns = cpu_ns_of(&tasks);
         let all_ns = (busy_ns + idle_ns).max(elapsed_ns.saturating_sub(interrupt_ns + steal_ns));
         for task in tasks {
             let behind_ns = rescale(task.wait_ns, threaded_ns, threaded_ns + busy_ns - task.cpu_ns);
             let behind_ns = behind_ns.min(threaded_ns);
             let direct_ns = rescale(all_direct_ns, task.cpu_ns, all_ns);
-            let stolen_ns = rescale(notable(steal_ns), task.cpu_ns, all_ns);
+            let stolen_ns = rescale(steal_ns, task.cpu_ns, all_ns);
             let in_cpu_time_ns = direct_ns * u64::from(kernel.cpu_time_has_interrupts)
                 + stolen_ns * u64::from(kernel.cpu_time_has_steal);
             let parts = [
@@ -75,6 +75,7 @@ pub fn share(
             }
         }
     }
+    taken.retain(|_, taken| taken.usage.stall_ns() >= RESOLUTION_NS);
     taken
 }
 
@@ -91,7 +92,7 @@ pub fn wait_under_steal_ns(
     // By CPU. Only those with steal are here, so most hosts allocate nothing.
     let mut waits_ns = HashMap::<u32, u64>::new();
     for task in tasks {
-        if times.get(&task.cpu).is_some_and(|times| times.steal_ns >= LEAST_NS) {
+        if times.get(&task.cpu).is_some_and(|times| times.steal_ns >= TWO_STEPS_NS) {
             *waits_ns.entry(task.cpu).or_default() += task.wait_ns;
         }
     }
@@ -186,7 +187,7 @@ mod tests {
     }
 
     #[test]
-    fn what_every_host_has_is_no_stall() {
-        check([0, 40, 10], [[0, 0], [950, 0], [0, 0]], [0, 0, 0]);
+    fn small_losses_are_kept_too() {
+        check([0, 40, 10], [[0, 0], [950, 0], [0, 0]], [40, 10, 0]);
     }
 }

@@ -1,35 +1,21 @@
-//! Which quota throttled a workload, and who used it up.
+//! Who used the CPU time under a quota.
 
-use cgmeter_model::{Field, Key, Limit, Relation, RelationKind, Row, rescale};
+use std::cmp::Reverse;
 
-/// A sibling is to blame if it took over this many thirds of the CPU time under a shared quota.
-/// Siblings that share it about evenly are not.
-const CULPRIT_THIRDS: u64 = 2;
+use cgmeter_model::{Key, Limit, Party, ResourceId, ResourceUse, Row, Use};
 
-/// Tells the row at `position` which quota throttled it, and which other workload used up most of that
-/// quota, if one did. `limits` are the quotas of its cgroup and its ancestors that may have run out,
-/// innermost first. The rows are in the order of their keys.
-pub fn explain(rows: &mut [Row], position: usize, limits: Vec<Limit>) {
-    let used_ns = |limit: &Limit| below(rows, limit).map(|row| row.usage.cpu_ns()).sum::<u64>();
-    // Of two that are as full, the inner one runs out first.
-    let limits = limits.into_iter().rev().map(|limit| (used_ns(&limit), limit));
-    let fullness = |(ns, limit): &(u64, Limit)| *ns as f64 / limit.amount;
-    let Some((all_ns, limit)) = limits.max_by(|a, b| fullness(a).total_cmp(&fullness(b))) else {
-        return;
-    };
-    let own = &rows[position];
-    let culprit_least_ns = all_ns / 3 * CULPRIT_THIRDS;
-    let is_to_blame =
-        |row: &&Row| row.workload.key != own.workload.key && row.usage.cpu_ns() > culprit_least_ns;
-    let sibling = below(rows, &limit).find(is_to_blame).map(|row| {
-        let ns = rescale(own.usage.or_zero(Field::BlameThrottledNs), row.usage.cpu_ns(), all_ns);
-        Relation { kind: RelationKind::Quota, workload: row.workload.clone(), ns, count: 0 }
-    });
-    let details = &mut rows[position].details;
-    if let Some(sibling) = sibling {
-        details.relate(sibling);
-    }
-    details.findings_mut().cpu_limit = Some(limit);
+/// The most workloads that are named as users of one quota.
+const MOST_USERS: usize = 3;
+
+/// Describes the quota `limit`, which ran out. The rows are in the order of their keys.
+pub fn use_of(rows: &[Row], limit: Limit) -> ResourceUse {
+    let mut busiest = Vec::from_iter(below(rows, &limit));
+    let used_ns = busiest.iter().map(|row| row.usage.cpu_ns()).sum();
+    busiest.sort_by_key(|row| Reverse(row.usage.cpu_ns()));
+    let user = |row: &Row| Use::new(Party::Workload(row.workload.clone()), row.usage.cpu_ns());
+    let users = busiest.into_iter().take(MOST_USERS).map(user).collect();
+    let quota = ResourceUse::new(ResourceId::new(ResourceId::QUOTA, limit.cgroup.to_string()));
+    ResourceUse { limit: Some(limit), used: Some(used_ns), users, ..quota }
 }
 
 /// The rows of the workloads that share a limit.
@@ -46,35 +32,24 @@ fn below<'a>(rows: &'a [Row], Limit { cgroup, .. }: &'a Limit) -> impl Iterator<
 
 #[cfg(test)]
 mod tests {
-    use cgmeter_model::LimitUnit;
+    use cgmeter_model::{Field, LimitUnit};
     use cgmeter_testing::sample::{cgroup, row};
 
     use super::*;
 
-    /// The CPU time and the quota of `/pod/app`, beside a sidecar, in a pod that has one CPU. Expects
-    /// whose limit it is, and any culprit.
-    fn check(app: (u64, f64), sidecar_ns: u64, expected: (&str, Option<&str>)) {
-        let mut rows = [("/pod/app", app.0), ("/pod/sidecar", sidecar_ns), ("/podcast", 9000)].map(
-            |(path, ns)| row(cgroup(path), &[(Field::CpuNs, ns), (Field::BlameThrottledNs, 500)]),
-        );
-        let limit = |(path, amount): (&str, f64)| Limit {
-            cgroup: path.into(),
+    #[test]
+    fn only_the_workloads_below_a_quota_are_its_users() {
+        let rows = [("/pod/app", 100), ("/pod/sidecar", 900), ("/podcast", 9000)]
+            .map(|(path, ns)| row(cgroup(path), &[(Field::CpuNs, ns)]));
+        let limit = Limit {
+            cgroup: "/pod".into(),
             file: String::new(),
-            amount,
+            amount: 1.0,
             unit: LimitUnit::Cpus,
         };
-        explain(&mut rows, 0, [("/pod/app", app.1), ("/pod", 1.0)].map(limit).into());
-        let details = &mut rows[0].details;
-        let found = details.findings_mut().cpu_limit.take().unwrap().cgroup.to_string();
-        let culprit = details.relations.first().map(|relation| &*relation.workload.name);
-        assert_eq!((&*found, culprit), expected);
-    }
-
-    #[test]
-    fn the_fullest_quota_is_the_one_and_only_a_sibling_that_took_most_is_to_blame() {
-        check((100, 1.0), 900, ("/pod", Some("sidecar")));
-        check((500, 1.0), 500, ("/pod", None));
-        check((100, 0.1), 700, ("/pod/app", None));
-        check((1000, 1.0), 0, ("/pod/app", None));
+        let quota = use_of(&rows, limit);
+        let users = quota.users.iter().map(|user| (&*user.workload().unwrap().name, user.amount));
+        assert_eq!(Vec::from_iter(users), [("sidecar", 900), ("app", 100)]);
+        assert_eq!(quota.used, Some(1000));
     }
 }

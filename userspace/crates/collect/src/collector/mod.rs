@@ -410,7 +410,7 @@ impl Collector {
         let Workloads { tree, accounts, .. } = &mut self.workloads;
         let [mut rows, mut late_rows] = accounts.close(tree, &frozen, span, now_ns);
         self.observers.quotas.note_gaps(accounts.take_promoted());
-        self.observers.add_to_rows(&mut rows, &mut late_rows, span, now_ns);
+        let resources = self.observers.add_to_rows(&mut rows, &mut late_rows, span, now_ns);
         accounts.weigh_culprits(&rows);
         for row in rows.iter_mut().chain(&mut late_rows) {
             self.selection.plan.limit_to_own_cores(&mut row.usage);
@@ -429,7 +429,7 @@ impl Collector {
             schema: self.schema.clone(),
             rows,
             late_rows,
-            resources: Vec::new(),
+            resources,
             is_attributed: false,
             health,
         }
@@ -478,6 +478,7 @@ impl Collector {
             notes,
             cost: Cost { look_ns: look_time.total_ns, ..probe.cost() },
             measures_stalls: probe.measures_stalls(),
+            misses_hard_interrupts: probe.abilities.kernel.cpu_time_has_interrupts,
             looked_ns: look_time.interval_ns.min(span.ns()),
             look_gaps: look_time.gaps,
             cpus: probe.cpu_count(),

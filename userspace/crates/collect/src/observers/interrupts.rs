@@ -75,22 +75,16 @@ impl InterruptWatch {
         std::mem::take(&mut self.wants_look)
     }
 
-    /// Splits a row's steal and interrupts by cause. `softirqs` is what a look has seen of them, and
-    /// over how many nanoseconds.
+    /// Notes the part of a row's interrupts that delivered its own packets, and where the rest was.
+    /// `softirqs` is what a look has seen of them, and over how many nanoseconds.
     pub fn explain(&self, row: &mut Row, softirqs: Option<(&Softirqs, u64)>) {
         let Row { workload, usage, details, span, .. } = row;
-        usage.set(Field::StealUnknownNs, usage.get(Field::StealStallNs));
-
         let Some(lost_ns) = interrupts::without_throttling(usage) else { return };
         // The rest passed on the run queue, behind `ksoftirqd`.
         let on_cpu_ns = lost_ns.saturating_sub(usage.or_zero(Field::StalledWaitNs));
         let own_share = softirqs.map_or(0.0, |(softirqs, _)| softirqs.own_share(&workload.key));
         let own_ns = ((on_cpu_ns as f64 * own_share) as u64).min(lost_ns);
-        for (field, ns) in
-            [(Field::InterruptsSelfNs, own_ns), (Field::InterruptsUnknownNs, lost_ns - own_ns)]
-        {
-            usage.set(field, if ns == 0 { None } else { Some(ns) });
-        }
+        usage.set(Field::InterruptsSelfNs, (own_ns != 0).then_some(own_ns));
 
         if lost_ns > span.ns() / LISTED_PART
             && let Some(cpus) = self.interrupted_cpus.get(&workload.key)
@@ -143,8 +137,8 @@ mod tests {
         softirqs.add(row.workload.key.clone(), [400 * MS, 100 * MS]);
         softirqs.add_on_cpu(1, NET_RX, 300 * MS);
         watch.explain(&mut row, Some((&softirqs, 1000 * MS)));
-        let parts = [Field::InterruptsSelfNs, Field::InterruptsUnknownNs];
-        assert_eq!(parts.map(|field| row.usage.or_zero(field) / MS), [150, 450]);
+        let parts = [Field::InterruptsSelfNs, Field::InterruptsStallNs];
+        assert_eq!(parts.map(|field| row.usage.or_zero(field) / MS), [150, 600]);
         let findings = row.details.findings_mut();
         assert_eq!(findings.interrupted_cpus, [1]);
         assert_eq!(findings.softirq.as_deref(), Some("NET_RX"));

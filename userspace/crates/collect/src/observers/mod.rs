@@ -11,6 +11,7 @@ pub mod host_totals;
 pub mod hybrid;
 pub mod interrupts;
 pub mod look;
+mod memory_scopes;
 pub mod notes;
 pub mod oom_kills;
 pub mod progress;

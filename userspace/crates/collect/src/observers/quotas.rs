@@ -1,7 +1,7 @@
-//! Follows CPU quotas: how long each workload's own quota throttled it, and which quota, its own or
-//! an ancestor's, a throttled workload ran into.
+//! Follows CPU quotas: how long each workload's own quota throttled it, and which quotas ran out
+//! above a throttled workload.
 
-use cgmeter_model::{CgroupPath, Field, Key, Row, Span, rescale};
+use cgmeter_model::{CgroupPath, Field, Key, Loss, ResourceId, ResourceUse, Row, Span, rescale};
 use foldhash::{HashMap, HashSet};
 
 use super::position_of;
@@ -89,8 +89,9 @@ impl Quotas {
         );
     }
 
-    /// Tells the most throttled rows of the interval `span` which quota ran out, and who used it up.
-    pub fn explain(&mut self, rows: &mut [Row], span: Span) {
+    /// Gives the most throttled rows of the interval `span` their losses, and returns the quotas that
+    /// ran out above them.
+    pub fn add_losses(&mut self, rows: &mut [Row], span: Span) -> Vec<ResourceUse> {
         let mut throttled: Vec<(u64, usize)> = rows
             .iter()
             .enumerate()
@@ -99,18 +100,25 @@ impl Quotas {
             .collect();
         throttled.sort_unstable();
         let periods_before = std::mem::take(&mut self.throttled_periods);
-        for (_, position) in throttled.into_iter().rev().take(MOST_EXPLAINED) {
+        let mut quotas = Vec::new();
+        for (ns, position) in throttled.into_iter().rev().take(MOST_EXPLAINED) {
             let Some(path) = rows[position].workload.path() else { continue };
-            let mut candidates = Vec::new();
+            let mut exhausted = Vec::new();
             for (limit, periods) in self.files.exhausted_quotas(path) {
-                self.throttled_periods.insert(limit.cgroup.clone(), periods);
+                let is_new = self.throttled_periods.insert(limit.cgroup.clone(), periods).is_none();
                 // A quota whose count has not moved did not run out in this interval.
                 if periods_before.get(&limit.cgroup) != Some(&periods) {
-                    candidates.push(limit);
+                    exhausted.push(limit.cgroup.to_string());
+                    if is_new {
+                        quotas.push(quota::use_of(rows, limit));
+                    }
                 }
             }
-            quota::explain(rows, position, candidates);
+            let instance = if exhausted.len() == 1 { exhausted.remove(0) } else { String::new() };
+            let on = ResourceId::new(ResourceId::QUOTA, instance);
+            rows[position].details.losses.push(Loss { on, ns, ..Loss::default() });
         }
+        quotas
     }
 }
 
@@ -143,6 +151,8 @@ mod tests {
     struct FakeQuota {
         dir: tempfile::TempDir,
         quotas: Quotas,
+        /// The quotas that ran out in the last interval.
+        exhausted: Vec<ResourceUse>,
     }
 
     impl FakeQuota {
@@ -150,7 +160,7 @@ mod tests {
             let dir = tempfile::tempdir().unwrap();
             write_files(dir.path(), &[("a/cpu.max", "50000 100000\n")]);
             let quotas = Quotas::new(CgroupFs::at(dir.path(), false).cpu);
-            Self { dir, quotas }
+            Self { dir, quotas, exhausted: Vec::new() }
         }
 
         /// Ends an interval with so many throttled periods in all, and returns the row.
@@ -160,7 +170,7 @@ mod tests {
             let span = row(&[]).span;
             let mut rows = [row(&[(BlameThrottledNs, if is_throttled { span.ns() } else { 0 })])];
             self.quotas.add_throttling(&mut rows, &mut []);
-            self.quotas.explain(&mut rows, span);
+            self.exhausted = self.quotas.add_losses(&mut rows, span);
             let [row] = rows;
             row
         }
@@ -203,12 +213,8 @@ mod tests {
     fn a_quota_is_named_only_while_it_keeps_running_out() {
         let mut host = FakeQuota::new();
         let named = [3, 3, 4].map(|total| {
-            host.close(total, true)
-                .details
-                .findings_mut()
-                .cpu_limit
-                .take()
-                .map(|limit| limit.amount)
+            host.close(total, true);
+            Some(host.exhausted.pop()?.limit?.amount)
         });
         assert_eq!(named, [Some(0.5), None, Some(0.5)]);
     }

@@ -1,5 +1,5 @@
 //! Follows the time for which workloads are stalled on disks, on memory or in the kernel, and gives
-//! each row the causes that a closer look has found for it.
+//! each row its losses, with what a closer look has seen of them.
 
 use std::collections::HashMap;
 
@@ -7,18 +7,12 @@ use cgmeter_abi::stalls::SumKey;
 use cgmeter_model::{Field, Key, Resource, Row, Span, Usage};
 
 use super::workload_of;
-use crate::accounting::stalls::{Causes, Episodes};
+use crate::accounting::stalls::{Episodes, StallRecord};
 use crate::workload::Tree;
 
 pub struct Stalls {
     /// They decide when a closer look is due, and keep its explanations.
     pub episodes: Episodes,
-}
-
-/// The causes of each workload's stalls in an interval that has ended.
-pub struct IntervalCauses {
-    by_workload: HashMap<Key, Causes>,
-    unknown: Causes,
 }
 
 impl Stalls {
@@ -54,17 +48,8 @@ impl Stalls {
         Some(fields.iter().map(|field| (*field, amount)).collect())
     }
 
-    pub fn end_interval(&mut self, span: Span, now_ns: u64) -> IntervalCauses {
-        let by_workload = self.episodes.close(span.start_mono_ns, now_ns);
-        IntervalCauses { by_workload, unknown: Causes::default() }
-    }
-}
-
-impl IntervalCauses {
-    /// Splits a row's stalls by cause. A culprit is named if its name is known by `named_by_ns`.
-    pub fn explain(&self, row: &mut Row, named_by_ns: u64) {
-        let causes = self.by_workload.get(&row.workload.key).unwrap_or(&self.unknown);
-        causes.apply(row, named_by_ns);
+    pub fn end_interval(&mut self, span: Span, now_ns: u64) -> HashMap<Key, StallRecord> {
+        self.episodes.close(span.start_mono_ns, now_ns)
     }
 }
 

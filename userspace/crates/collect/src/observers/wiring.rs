@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use cgmeter_abi::stalls::{ActiveTask, SumKey};
-use cgmeter_model::{Row, Span};
+use cgmeter_model::{ResourceUse, Row, Span};
 
 use super::drops::DropWatch;
 use super::frozen::FrozenCounters;
@@ -19,6 +19,7 @@ use super::progress::ProgressTurns;
 use super::quotas::Quotas;
 use super::stalls::{Stalls, is_stalled_or_killed};
 use crate::accounting::interrupts::wait_under_steal_ns;
+use crate::accounting::stalls::SeenResources;
 use crate::accounting::{Accounts, Tasks};
 use crate::probe::{Probe, host, mono_ns};
 use crate::sources::cgroupfs::CgroupFs;
@@ -84,7 +85,7 @@ impl Observers {
                 SumKey::WAKEUPS if probe.progress.is_ok() => {
                     self.progress.observe_wakeups(tree, sum, count);
                 }
-                SumKey::KILLED_AT => self.oom_kills.observe(tree, sum),
+                SumKey::KILLED_AT => self.oom_kills.observe(tree, sum, now_ns),
                 _ => {
                     if let Some(usage) = self.stalls.observe(tree, sum, amounts) {
                         accounts.charge(tree, sum.cgroup, usage, now_ns);
@@ -150,6 +151,7 @@ impl Observers {
         tree: &Tree,
         accounts: &mut Accounts,
     ) -> Result<()> {
+        self.look.follow_stacked_devices(tree, mono_ns());
         let Some(pass) = self.look.plan_stack_pass(mono_ns()) else { return Ok(()) };
         let tasks = probe
             .sample_stacks(pass.includes_all_tasks)
@@ -180,30 +182,36 @@ impl Observers {
         self.take_look_baselines();
     }
 
-    /// Lets each observer add what it saw in the interval `span` to the rows. Another workload is
-    /// named in a row if its name is known by `named_by_ns`.
+    /// Lets each observer add what it saw in the interval `span` to the rows, and returns who used
+    /// the resources on which they lost time. Another workload is named if its name is known by `named_by_ns`.
     pub fn add_to_rows(
         &mut self,
         rows: &mut [Row],
         late_rows: &mut [Row],
         span: Span,
         named_by_ns: u64,
-    ) {
+    ) -> Vec<ResourceUse> {
         self.notes.has_unnamed_pod = rows.iter().any(|row| row.workload.lacks_pod_name());
         self.quotas.add_throttling(rows, late_rows);
 
-        let causes = self.stalls.end_interval(span, mono_ns());
+        let mut seen = SeenResources::new(named_by_ns);
+        let records = self.stalls.end_interval(span, mono_ns());
         let softirqs = self.look.softirqs(mono_ns());
         for row in rows.iter_mut().chain(late_rows).filter(|row| is_stalled_or_killed(row)) {
-            causes.explain(row, named_by_ns);
+            if let Some(record) = records.get(&row.workload.key) {
+                record.add_losses(row, &mut seen);
+            }
             self.interrupts.explain(row, softirqs);
-            self.oom_kills.explain(row);
+            self.oom_kills.add_loss(row, &mut seen);
         }
-        self.oom_kills.end_interval();
+        self.oom_kills.end_interval(mono_ns());
         self.interrupts.end_interval();
 
+        self.look.add_blocked(rows, &mut seen, mono_ns());
         self.look.add_sleeps(rows, named_by_ns, mono_ns());
-        self.quotas.explain(rows, span);
+        let mut resources = seen.finish();
+        resources.extend(self.quotas.add_losses(rows, span));
         self.progress.add_slowdowns(rows, named_by_ns, mono_ns());
+        resources
     }
 }

@@ -6,6 +6,11 @@ use std::path::{Path, PathBuf};
 
 use cgmeter_abi::profile::LOOP_MAJOR;
 
+use super::files;
+
+/// LVM on dm-crypt on RAID has three layers, and few stacks have more.
+const DEEPEST_STACK: usize = 8;
+
 pub struct Disks {
     /// The directory that has a link named `major:minor` for each device.
     by_number: PathBuf,
@@ -30,6 +35,76 @@ impl Disks {
         self.is_bottom.insert(device.to_owned(), is_bottom);
         is_bottom
     }
+}
+
+/// The host's block devices at one moment, partitions aside.
+#[derive(Default)]
+pub struct BlockDevices(pub Vec<BlockDevice>);
+
+pub struct BlockDevice {
+    pub name: String,
+    /// Such as `8:16`.
+    pub number: String,
+    /// The disks at the bottom of its stack. It is empty if it is built on no other.
+    pub built_on: Vec<String>,
+    pub has_requests_in_flight: bool,
+}
+
+impl BlockDevices {
+    pub fn read(sysfs_root: &Path) -> Self {
+        let all = sysfs_root.join("block");
+        let describe = |name: String| {
+            let dir = all.join(&name);
+            let in_flight = files::read(dir.join("inflight")).unwrap_or_default();
+            Some(BlockDevice {
+                number: files::read(dir.join("dev")).ok()?.trim().to_owned(),
+                built_on: disks_below(&dir, DEEPEST_STACK),
+                has_requests_in_flight: in_flight.split_whitespace().any(|count| count != "0"),
+                name,
+            })
+        };
+        Self(names_in(&all).filter_map(describe).collect())
+    }
+
+    pub fn named(&self, name: &str) -> Option<&BlockDevice> {
+        self.0.iter().find(|device| device.name == name)
+    }
+
+    pub fn numbered(&self, number: &str) -> Option<&BlockDevice> {
+        self.0.iter().find(|device| device.number == number)
+    }
+}
+
+impl BlockDevice {
+    /// Whether requests to this device end up on the disk with that name.
+    pub fn leads_to(&self, disk: &str) -> bool {
+        self.name == disk || self.built_on.iter().any(|below| below == disk)
+    }
+}
+
+/// The disks at the bottom of the stack whose top has the folder `dir` in sysfs.
+fn disks_below(dir: &Path, depth: usize) -> Vec<String> {
+    let mut disks = Vec::new();
+    let Some(depth) = depth.checked_sub(1) else { return disks };
+    for name in names_in(&dir.join("slaves")) {
+        let Ok(mut below) = dir.join("slaves").join(name).canonicalize() else { continue };
+        if below.join("partition").exists() {
+            below.pop();
+        }
+        let further = disks_below(&below, depth);
+        if further.is_empty() {
+            disks.extend(below.file_name().map(|name| name.to_string_lossy().into_owned()));
+        }
+        disks.extend(further);
+    }
+    disks.sort_unstable();
+    disks.dedup();
+    disks
+}
+
+fn names_in(dir: &Path) -> impl Iterator<Item = String> + use<> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok())
 }
 
 /// The name by which users know the disk that the kernel has this name for.

@@ -7,6 +7,7 @@ mod cgroup;
 pub(crate) mod cgroupfs;
 pub(crate) mod disks;
 mod files;
+pub(crate) mod host_memory;
 mod kernel;
 mod libvirt;
 mod network;

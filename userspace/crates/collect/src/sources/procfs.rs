@@ -36,30 +36,39 @@ pub fn cgroups_of(pid_or_name: &str, hierarchy_id: u32) -> Vec<CgroupPath> {
     pids.into_iter().filter_map(cgroup_of).collect()
 }
 
-/// Each process that waits for a file lock, and the one that holds it. Reading them keeps every
-/// other process from locking for a moment, so this is only for when one is known to wait.
-pub fn lock_holders() -> Vec<(u32, u32)> {
+/// A file lock that some process waits for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct WantedLock {
+    /// The file's device and inode, such as `fe:00:6`.
+    pub file: String,
+    /// A lock of an open file belongs to no process.
+    pub holder_pid: Option<u32>,
+}
+
+/// The lock that each waiting process wants. Reading them keeps every other process from locking
+/// for a moment, so this is only for when one is known to wait.
+pub fn wanted_locks() -> Vec<(u32, WantedLock)> {
     // The kernel goes through the list from its start for each page.
     let file = fs::File::open("/proc/locks").map(|file| file.take(MOST_LOCKS_BYTES));
     parse_locks(&file.and_then(io::read_to_string).unwrap_or_default())
 }
 
 /// A lock's waiters follow it, each after an arrow. A lock of an open file has the pid -1.
-fn parse_locks(text: &str) -> Vec<(u32, u32)> {
-    let mut pairs = Vec::new();
-    let mut holder = None;
+fn parse_locks(text: &str) -> Vec<(u32, WantedLock)> {
+    let mut wanted = Vec::new();
+    let mut holder_pid = None;
     for line in text.split_inclusive('\n').filter(|line| line.ends_with('\n')) {
-        let pid = line.split_whitespace().filter(|word| *word != "->").nth(4);
-        let pid: Option<u32> = pid.and_then(|pid| pid.parse().ok());
+        let mut words = line.split_whitespace().filter(|word| *word != "->");
+        let pid: Option<u32> = words.nth(4).and_then(|pid| pid.parse().ok());
         if !line.contains("->") {
-            holder = pid;
-        } else if let Some(waiter) = pid
-            && let Some(holder) = holder
+            holder_pid = pid;
+        } else if let Some(waiter_pid) = pid
+            && let Some(file) = words.next()
         {
-            pairs.push((waiter, holder));
+            wanted.push((waiter_pid, WantedLock { file: file.to_owned(), holder_pid }));
         }
     }
-    pairs
+    wanted
 }
 
 #[cfg(test)]
@@ -74,6 +83,11 @@ mod tests {
                     2:  -> FLOCK  ADVISORY  READ 22 fe:00:6 0 EOF\n\
                     3: OFDLCK ADVISORY  WRITE -1 fe:00:7 0 EOF\n\
                     3: -> POSIX  ADVISORY  WRITE 31 fe:00:7 0 EOF\n";
-        assert_eq!(parse_locks(text), [(21, 20), (22, 20)]);
+        let lock = |file: &str, holder_pid| WantedLock { file: file.to_owned(), holder_pid };
+        let held = lock("fe:00:6", Some(20));
+        assert_eq!(
+            parse_locks(text),
+            [(21, held.clone()), (22, held), (31, lock("fe:00:7", None))]
+        );
     }
 }

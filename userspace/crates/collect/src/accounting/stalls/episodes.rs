@@ -5,10 +5,11 @@
 //! hook is attached for longer than that. The last look that they hold is kept for a serious episode.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use cgmeter_model::{Key, Resource};
 
-use super::{Causes, MEASURED};
+use super::{MEASURED, Sighting, StallRecord};
 
 const SECOND: u64 = 1_000_000_000;
 
@@ -56,9 +57,8 @@ struct Watched {
     unexplained_ns: [u64; 3],
     episode: Option<Episode>,
     explanation: Option<Explanation>,
-    /// The causes of the interval's stalls so far, and how much its findings stand for.
-    interval: Causes,
-    findings_weight: u64,
+    /// The interval's stalls so far.
+    interval: StallRecord,
     /// When a look was last taken for its sake.
     served_ns: Option<u64>,
 }
@@ -76,7 +76,7 @@ struct Episode {
 }
 
 struct Explanation {
-    causes: Causes,
+    sighting: Arc<Sighting>,
     at_ns: u64,
     looked_ns: u64,
 }
@@ -89,6 +89,9 @@ impl Episodes {
     pub fn add_stalls(&mut self, key: Key, resource: Resource, ns: u64, ended: u64) {
         let watched = self.watched.entry(key).or_default();
         watched.ended += ended;
+        if resource == Resource::Disk {
+            watched.interval.disk_stalls += ended;
+        }
         if let Some(at) = MEASURED.iter().position(|it| *it == resource) {
             watched.recent_ns[at] += ns;
         }
@@ -147,12 +150,12 @@ impl Episodes {
         ranked.into_iter().map(|(_, key)| key.clone()).collect()
     }
 
-    /// Whether the workload has been stalled on memory, and whether it has been killed for that.
-    pub fn memory_trouble(&self, key: &Key) -> [bool; 2] {
-        let Some(it) = self.watched.get(key) else { return [false; 2] };
-        let was_killed = it.was_killed || it.episode.as_ref().is_some_and(|it| it.has_kill);
-        let [_, memory_ns, _] = plus(plus(it.recent_ns, it.unexplained_ns), it.checked_ns);
-        [was_killed || memory_ns != 0, was_killed]
+    /// Whether the workload has lately been stalled on memory.
+    pub fn has_memory_stalls(&self, key: &Key) -> bool {
+        let Some(watched) = self.watched.get(key) else { return false };
+        let [_, memory_ns, _] =
+            plus(plus(watched.recent_ns, watched.unexplained_ns), watched.checked_ns);
+        memory_ns != 0
     }
 
     /// Whether a look that has lasted `looked_ns` knows enough to replace what is known of a workload.
@@ -161,25 +164,24 @@ impl Episodes {
         known.is_none_or(|known| looked_ns >= known.looked_ns.min(LOOK_NS))
     }
 
-    pub fn explain(&mut self, key: Key, causes: Causes, at_ns: u64, looked_ns: u64) {
+    pub fn explain(&mut self, key: Key, sighting: Sighting, at_ns: u64, looked_ns: u64) {
         self.watched.entry(key).or_default().explanation =
-            Some(Explanation { causes, at_ns, looked_ns });
+            Some(Explanation { sighting: sighting.into(), at_ns, looked_ns });
     }
 
-    /// The causes of the stalls of the interval that began at `start_ns` and ends now.
-    pub fn close(&mut self, start_ns: u64, now_ns: u64) -> HashMap<Key, Causes> {
+    /// The stalls of the interval that began at `start_ns` and ends now.
+    pub fn close(&mut self, start_ns: u64, now_ns: u64) -> HashMap<Key, StallRecord> {
         let mut all = HashMap::new();
         self.watched.retain(|key, watched| {
             // What has come since the last check is this interval's, though the next check judges it.
             watched.unexplained_ns = plus(watched.unexplained_ns, watched.unclosed_ns());
             watched.closed_ns = watched.recent_ns;
             watched.attribute();
-            let mut causes = std::mem::take(&mut watched.interval);
-            watched.findings_weight = 0;
+            let mut record = std::mem::take(&mut watched.interval);
             let at_ns = watched.explanation.as_ref().map(|it| it.at_ns);
-            causes.findings.look_age_ns =
+            record.look_age_ns =
                 at_ns.and_then(|ns| start_ns.checked_sub(ns)).filter(|ns| *ns > LOOK_NS);
-            all.insert(key.clone(), causes);
+            all.insert(key.clone(), record);
             let has_recent = watched.recent_ns != [0; 3] || watched.was_killed;
             has_recent
                 || watched.episode.is_some()
@@ -215,7 +217,7 @@ impl Watched {
                 _ => {
                     // A look that is going on has seen the change itself, if too briefly for a guess.
                     self.explanation
-                        .take_if(|it| now_ns - it.at_ns > elapsed_ns || it.causes.is_guess());
+                        .take_if(|it| now_ns - it.at_ns > elapsed_ns || it.sighting.is_partial);
                     self.episode = Some(new);
                 }
             }
@@ -233,8 +235,9 @@ impl Watched {
 
     fn is_unexplained(&self) -> bool {
         let Some(episode) = &self.episode else { return false };
-        self.explanation.as_ref().is_none_or(|Explanation { causes, at_ns, .. }| {
-            *at_ns < episode.began_ns + PREMATURE_NS && (causes.is_guess() || !causes.is_telling())
+        self.explanation.as_ref().is_none_or(|Explanation { sighting, at_ns, .. }| {
+            *at_ns < episode.began_ns + PREMATURE_NS
+                && (sighting.is_partial || !sighting.is_telling)
         })
     }
 
@@ -243,15 +246,8 @@ impl Watched {
     }
 
     fn attribute(&mut self) {
-        let causes = self.explanation.as_ref().map(|it| &it.causes);
-        let stalls_ns = std::mem::take(&mut self.unexplained_ns);
-        self.interval.add(causes, stalls_ns);
-        // The findings of an incident outweigh those of the ordinary stalls before and after it.
-        let Some(causes) = causes else { return };
-        let weight = (1 + stalls_ns.iter().sum::<u64>()) * if causes.is_telling() { 8 } else { 1 };
-        if weight >= self.findings_weight {
-            (self.interval.findings, self.findings_weight) = (causes.findings.clone(), weight);
-        }
+        let sighting = self.explanation.as_ref().map(|explanation| &explanation.sighting);
+        self.interval.add(sighting, std::mem::take(&mut self.unexplained_ns));
     }
 }
 

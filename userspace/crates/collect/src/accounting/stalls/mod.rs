@@ -1,16 +1,16 @@
-//! Why a workload is stalled: from what a closer look has seen, to the parts of its row.
+//! What a workload's stalls were on: from what a closer look has seen, to the losses in its row.
 
-mod causes;
 mod episodes;
 mod observed;
+mod sighting;
 #[cfg(test)]
 mod tests;
 
 use cgmeter_model::Resource;
 
-pub use self::causes::{Causes, Circumstances};
 pub use self::episodes::{Episodes, LOOK_NS};
-pub use self::observed::{Blocked, Observed, Softirqs};
+pub use self::observed::{Blocked, Observed, Requests, Softirqs, place_of};
+pub use self::sighting::{SeenResource, SeenResources, Sighting, Snapshot, StallRecord};
 
 /// What the kernel tells apart as a task goes to sleep.
 const MEASURED: [Resource; 3] = [Resource::Disk, Resource::Memory, Resource::Kernel];

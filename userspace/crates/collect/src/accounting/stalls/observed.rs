@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use cgmeter_model::{Findings, Key, Resource};
+use cgmeter_model::{Findings, Key, Resource, ResourceId};
 
 use crate::workload::PendingWorkload;
 
@@ -38,6 +38,31 @@ const DISK_FUNCTIONS: [&str; 13] = [
     "fdatasync",
 ];
 
+/// The functions in which a controller holds a request back, and its name. Both controllers use the
+/// last one, to delay a task that has run up a debt.
+const CONTROLLER_FUNCTIONS: [(&str, &str); 3] = [
+    ("blkcg_iolatency_throttle", "io.latency"),
+    ("ioc_rqos_throttle", "io.cost"),
+    ("blkcg_maybe_throttle_", ""),
+];
+
+/// The beginnings of the names of the functions of file systems that are on no local disk, and their types.
+const REMOTE_FILE_SYSTEMS: [(&str, &str); 13] = [
+    ("nfs_", "nfs"),
+    ("nfs3_", "nfs"),
+    ("nfs4_", "nfs"),
+    ("rpc_", "nfs"),
+    ("fuse_", "fuse"),
+    ("cifs_", "cifs"),
+    ("smb2_", "cifs"),
+    ("ceph_", "ceph"),
+    ("v9fs_", "9p"),
+    ("p9_", "9p"),
+    ("afs_", "afs"),
+    ("ll_file_", "lustre"),
+    ("ptlrpc_", "lustre"),
+];
+
 /// The same for the few interruptible sleeps that are no part of waiting for work.
 const FILE_LOCK_FUNCTIONS: [&str; 5] =
     ["lock_inode_wait", "do_lock_file_wait", "fcntl_setlk", "sys_flock", "__break_lease"];
@@ -50,8 +75,8 @@ pub struct Observed {
     pub workloads: HashMap<Key, Arc<PendingWorkload>>,
     /// By the disk's name.
     pub disks: BTreeMap<String, HashMap<Key, Requests>>,
-    /// How often each workload was found with each stack, in a stall of the kind `kernel`.
-    pub stacks: HashMap<Key, BTreeMap<Vec<String>, u64>>,
+    /// How often each workload was found with each stack, in a stall of the kind `disk` or `kernel`.
+    pub stacks: HashMap<Key, BTreeMap<(Resource, Vec<String>), u64>>,
     pub softirqs: Softirqs,
     /// How long each workload has been stalled on a disk or in the kernel.
     pub stalled_ns: HashMap<Key, u64>,
@@ -83,14 +108,6 @@ pub enum Blocked {
 }
 
 impl Observed {
-    pub fn has_stack_for_memory(&self, key: &Key) -> bool {
-        self.stacks
-            .get(key)
-            .into_iter()
-            .flatten()
-            .any(|(it, _)| resource_of(it) == Resource::Memory)
-    }
-
     /// The sum of the times in flight of a workload's requests.
     pub fn request_ns(&self, key: &Key) -> u64 {
         self.disks.values().filter_map(|users| users.get(key)).map(|it| it.ns).sum()
@@ -138,15 +155,22 @@ impl Blocked {
     }
 }
 
-/// What a stall of the kind `kernel` with this stack is really for.
-pub fn resource_of(stack: &[String]) -> Resource {
+/// What a stall with this stack is for, if the stack shows it. It does not show which disk.
+pub fn place_of(stack: &[String]) -> Option<ResourceId> {
     if has_any(stack, &MEMORY_FUNCTIONS) {
-        Resource::Memory
-    } else if has_any(stack, &DISK_FUNCTIONS) {
-        Resource::Disk
-    } else {
-        Resource::Kernel
+        return Some(ResourceId::new(ResourceId::MEMORY, ""));
     }
+    let is_in = |(function, _): &(&str, &str)| has_any(stack, &[function]);
+    if let Some((_, controller)) = CONTROLLER_FUNCTIONS.into_iter().find(is_in) {
+        return Some(ResourceId::new(ResourceId::DISK_LIMIT, controller));
+    }
+    let has_prefix = |(prefix, _): &(&str, &str)| {
+        stack.iter().any(|function| function.trim_start_matches('_').starts_with(prefix))
+    };
+    if let Some((_, name)) = REMOTE_FILE_SYSTEMS.into_iter().find(has_prefix) {
+        return Some(ResourceId::new(ResourceId::FILE_SYSTEM, name));
+    }
+    has_any(stack, &DISK_FUNCTIONS).then(|| ResourceId::new(ResourceId::DISK, ""))
 }
 
 fn has_any(stack: &[String], parts: &[&str]) -> bool {

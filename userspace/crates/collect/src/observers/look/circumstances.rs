@@ -1,52 +1,55 @@
-//! Reads what the cgroup files say of a stalled workload during a look: the limits that it is at,
-//! its refaults, and who holds the memory.
+//! Describes the stalled workloads during a look: where they slept, the limits that apply to them,
+//! and the memory that they draw on.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use cgmeter_model::{CgroupPath, Key, Limit, seconds};
+use cgmeter_model::{CgroupPath, Key, Party, Resource, ResourceId, Use, rescale, seconds};
 
 use super::Window;
-use crate::accounting::stalls::{Circumstances, Episodes};
+use super::disk_use::DiskSurvey;
+use crate::accounting::stalls::{Episodes, SeenResource, Sighting, place_of};
+use crate::observers::memory_scopes::{self, Holders};
 use crate::probe::mono_ns;
-use crate::sources::cgroupfs::{CgroupFs, DiskLimit, MemoryLimit};
+use crate::sources::cgroupfs::{CgroupFs, DiskLimit, MemoryLimit, RefaultTotal};
+use crate::sources::disks::BlockDevices;
+use crate::sources::host_memory::HostPaging;
 use crate::workload::{PendingWorkload, Tree};
 
-/// A workload is at a limit once it uses this share of it.
-const AT_DISK_LIMIT: f64 = 0.7;
-const AT_MEMORY_LIMIT: f64 = 0.85;
-
-/// Reclaim can overshoot and leave a workload well under its limit. So if the host has memory to spare,
-/// and only a limit can explain the reclaim, this share of one is enough.
-const NEAR_MEMORY_LIMIT: f64 = 0.4;
-
-/// A host has memory to spare if over one part in this many is free.
-const SPARE_MEMORY_PART: u64 = 8;
-
 /// The shortest time over which a rate is taken. Over less, one request would seem to be a high rate.
-const SHORTEST_RATE_S: f64 = 0.2;
+const SHORTEST_RATE_NS: u64 = 200_000_000;
 
-/// Below this share of a workload's disk traffic, refaults are not what it waits for.
-const LEAST_REFAULTS: f64 = 0.25;
+/// How many of a stack's functions are kept in a row.
+pub const SHOWN_FRAMES: usize = 6;
 
 /// A workload's running totals when the look first found it stalled.
 pub struct Baseline {
     mono_ns: u64,
-    refaulted_bytes: Option<u64>,
+    refaults: Option<RefaultTotal>,
+    host_paging: HostPaging,
     request_bytes: u64,
     disk_limits: Vec<DiskLimit>,
+    memory_limits: Vec<MemoryLimit>,
 }
 
-/// A workload, and the bytes of memory that are charged to it.
-type MemoryUser = (Arc<PendingWorkload>, u64);
+/// A limit on a rate, and what was counted against it in `observed_ns`.
+pub struct LimitUse {
+    limit: DiskLimit,
+    used: u64,
+    observed_ns: u64,
+}
 
 /// One round of reading the stalled workloads' files.
 pub struct Survey<'a> {
     tree: &'a Tree,
     cgroupfs: &'a CgroupFs,
     window: &'a Window,
-    /// For each cgroup that has been asked about, the workload below it with the most memory.
-    largest_below: HashMap<CgroupPath, Option<MemoryUser>>,
+    devices: &'a BlockDevices,
+    host_paging: HostPaging,
+    disks: DiskSurvey<'a>,
+    disk_limits: Vec<SeenResource>,
+    memory_scopes: BTreeMap<ResourceId, SeenResource>,
+    holders: Holders,
 }
 
 impl Window {
@@ -55,120 +58,212 @@ impl Window {
         let Key::Cgroup(path) = key.clone() else { return };
         self.baselines.entry(key).or_insert_with_key(|key| Baseline {
             mono_ns: mono_ns(),
-            refaulted_bytes: cgroupfs.memory.refaulted_bytes(&path),
+            refaults: cgroupfs.memory.refaults(&path),
+            host_paging: *self.host_paging.get_or_insert_with(HostPaging::read),
             request_bytes: self.observed.bytes_of(key),
             disk_limits: cgroupfs.io.limits(&path),
+            memory_limits: cgroupfs.memory.limits(&path, false),
         });
     }
 }
 
 impl Baseline {
-    /// The disk limit that the workload has come closest to since the baseline, if it is at that limit.
-    pub fn reached_disk_limit(&self, path: &CgroupPath, cgroupfs: &CgroupFs) -> Option<Limit> {
+    /// How far each of the workload's limits on a rate has been used since the baseline.
+    pub fn disk_limit_uses(&self, path: &CgroupPath, cgroupfs: &CgroupFs) -> Vec<LimitUse> {
         if self.disk_limits.is_empty() {
-            return None;
+            return Vec::new();
         }
-        let elapsed_s = seconds(mono_ns() - self.mono_ns).max(SHORTEST_RATE_S);
-        let with_used_share = |now: DiskLimit| {
-            let before = self
-                .disk_limits
-                .iter()
-                .find(|before| before.limit == now.limit && before.device == now.device)?;
-            let rate = now.total.saturating_sub(before.total) as f64 / elapsed_s;
-            Some((rate / now.limit.amount, now.limit))
+        let observed_ns = (mono_ns() - self.mono_ns).max(SHORTEST_RATE_NS);
+        let with_use = |now: DiskLimit| {
+            let is_same =
+                |before: &&DiskLimit| before.limit == now.limit && before.device == now.device;
+            let used = now.total.saturating_sub(self.disk_limits.iter().find(is_same)?.total);
+            Some(LimitUse { limit: now, used, observed_ns })
         };
-        let limits = cgroupfs.io.limits(path).into_iter().filter_map(with_used_share);
-        let (used_share, limit) = limits.max_by(|(a, _), (b, _)| a.total_cmp(b))?;
-        if used_share >= AT_DISK_LIMIT { Some(limit) } else { None }
+        cgroupfs.io.limits(path).into_iter().filter_map(with_use).collect()
+    }
+}
+
+impl LimitUse {
+    pub fn share(&self) -> f64 {
+        self.used as f64 / seconds(self.observed_ns) / self.limit.limit.amount
     }
 }
 
 impl<'a> Survey<'a> {
-    pub(super) fn new(tree: &'a Tree, cgroupfs: &'a CgroupFs, window: &'a Window) -> Self {
-        Self { tree, cgroupfs, window, largest_below: HashMap::new() }
+    pub(super) fn new(
+        tree: &'a Tree,
+        cgroupfs: &'a CgroupFs,
+        window: &'a Window,
+        devices: &'a BlockDevices,
+        now_ns: u64,
+    ) -> Self {
+        Self {
+            tree,
+            cgroupfs,
+            window,
+            devices,
+            host_paging: HostPaging::read(),
+            disks: DiskSurvey::new(window, devices, &cgroupfs.io, now_ns),
+            disk_limits: Vec::new(),
+            memory_scopes: BTreeMap::new(),
+            holders: Holders::default(),
+        }
     }
 
-    pub fn circumstances(&mut self, key: &Key, episodes: &Episodes) -> Circumstances {
-        let Key::Cgroup(path) = key else { return Circumstances::default() };
+    /// The sighting has no snapshot yet. That comes from [`finish`](Self::finish), once all are described.
+    pub fn describe(&mut self, key: &Key, episodes: &Episodes) -> Sighting {
+        let mut sighting = self.where_it_slept(key);
+        let Key::Cgroup(path) = key else { return sighting };
+        let was_found_in = |kind| {
+            let mut places = sighting.places.iter().filter_map(|(_, place, _)| place.as_ref());
+            places.any(|place| place.kind == kind)
+        };
+        let waits_for_a_journal = was_found_in(ResourceId::DISK);
+        let is_at_a_controller = was_found_in(ResourceId::DISK_LIMIT);
+        let has_memory_stalls = was_found_in(ResourceId::MEMORY) || episodes.has_memory_stalls(key);
+
         let baseline = self.window.baselines.get(key);
-        let refault_share = baseline.and_then(|baseline| self.refault_share(key, path, baseline));
-        let disk_limit =
-            baseline.and_then(|baseline| baseline.reached_disk_limit(path, self.cgroupfs));
-        let [has_memory_stalls, was_killed] = episodes.memory_trouble(key);
-        let is_short_of_memory = has_memory_stalls
-            || refault_share.is_some()
-            || self.window.observed.has_stack_for_memory(key);
-        if !is_short_of_memory {
-            return Circumstances { disk_limit, refault_share, memory_limit: None, largest: None };
+        let refault_bytes = baseline.and_then(|baseline| self.refault_bytes(key, path, baseline));
+        sighting.disk = self.disks.used_most_by(key);
+        if sighting.disk.is_none() && waits_for_a_journal {
+            sighting.disk = self.disks.only_one_with_a_journal();
+            sighting.is_partial = sighting.disk.is_some();
+        }
+        if let Some(disk) = &sighting.disk {
+            self.disks.add_victim(disk, key, refault_bytes);
+            sighting.is_telling = self.disks.has_heavier_user(disk, key);
         }
 
-        let host = HostMemory::read();
-        let host_has_room = host.free_bytes > host.total_bytes / SPARE_MEMORY_PART;
-        let memory_limit = self.reached_memory_limit(path, was_killed, host_has_room);
-        // The memory that ran short is that under the limit, or else the host's.
-        let (scope, scope_bytes) = match &memory_limit {
-            Some(limit) => (limit.cgroup.clone(), limit.amount),
-            None => (CgroupPath::root(), host.total_bytes as f64),
-        };
-        let is_scope_full = memory_limit.is_some() || !host_has_room;
-        let largest = if is_scope_full && scope != *path { self.largest_user(scope) } else { None };
-        let largest =
-            largest.map(|(workload, bytes)| (workload, bytes, bytes as f64 / scope_bytes));
-        Circumstances { disk_limit, memory_limit, largest, refault_share }
+        let limits_before = self.disk_limits.len();
+        if let Some(victim) = self.window.observed.workloads.get(key) {
+            let disk = sighting.disk.as_deref();
+            self.add_rate_limit(victim, disk, baseline);
+            if is_at_a_controller {
+                self.add_controllers(victim, disk);
+            }
+        }
+        sighting.is_telling |= self.disk_limits.len() > limits_before;
+        if has_memory_stalls || refault_bytes.is_some_and(|bytes| bytes != 0) {
+            sighting.is_telling |= self.add_memory_scopes(path, baseline);
+        }
+        sighting
     }
 
-    /// The share of a workload's disk traffic since the baseline that was refaults, if it is large.
-    fn refault_share(&self, key: &Key, path: &CgroupPath, baseline: &Baseline) -> Option<f64> {
-        let refaulted_bytes =
-            self.cgroupfs.memory.refaulted_bytes(path)?.checked_sub(baseline.refaulted_bytes?)?;
-        let requested_bytes = self.window.observed.bytes_of(key) - baseline.request_bytes;
-        let share = refaulted_bytes as f64 / requested_bytes as f64;
-        if requested_bytes != 0 && share >= LEAST_REFAULTS { Some(share.min(1.0)) } else { None }
+    pub fn finish(self) -> Vec<SeenResource> {
+        let mut resources = self.disks.finish();
+        resources.extend(self.disk_limits);
+        resources.extend(self.memory_scopes.into_values());
+        resources
     }
 
-    /// The innermost limit that has killed, or else the innermost that is full, or else the fullest
-    /// that is near enough.
-    fn reached_memory_limit(
-        &self,
-        path: &CgroupPath,
-        was_killed: bool,
-        host_has_room: bool,
-    ) -> Option<Limit> {
-        let limits = self.cgroupfs.memory.limits(path, was_killed);
-        let used_share = |memory: &MemoryLimit| memory.used_bytes as f64 / memory.limit.amount;
-        let killer = limits.iter().find(|memory| was_killed && memory.has_killed);
-        let full = limits.iter().find(|memory| used_share(memory) >= AT_MEMORY_LIMIT);
-        let near = limits
-            .iter()
-            .filter(|memory| host_has_room && used_share(memory) >= NEAR_MEMORY_LIMIT)
-            .max_by(|a, b| used_share(a).total_cmp(&used_share(b)));
-        killer.or(full).or(near).map(|memory| memory.limit.clone())
+    fn where_it_slept(&self, key: &Key) -> Sighting {
+        let mut samples_by_place = BTreeMap::<_, u64>::new();
+        let mut commonest = (0, &[][..]);
+        for ((measured, stack), samples) in
+            self.window.observed.stacks.get(key).into_iter().flatten()
+        {
+            let place = place_of(stack);
+            let is_blocked = *measured == Resource::Kernel
+                && place.as_ref().is_none_or(|place| place.kind == ResourceId::FILE_SYSTEM);
+            if is_blocked {
+                commonest = commonest.max((*samples, stack));
+            }
+            *samples_by_place.entry((*measured, place)).or_default() += samples;
+        }
+        let places = samples_by_place.into_iter();
+        Sighting {
+            places: places.map(|((measured, place), samples)| (measured, place, samples)).collect(),
+            stack: commonest.1.iter().take(SHOWN_FRAMES).cloned().collect(),
+            ..Sighting::default()
+        }
     }
 
-    /// The workload at or below `scope` that has the most memory.
-    fn largest_user(&mut self, scope: CgroupPath) -> Option<MemoryUser> {
-        let largest = self.largest_below.entry(scope).or_insert_with_key(|scope| {
-            // A cgroup's memory includes that of its descendants, so only innermost workloads compete.
-            let below =
-                self.tree.innermost_workloads().filter(|cgroup| scope.contains(&cgroup.path));
-            let users = below.filter_map(|cgroup| {
-                Some((cgroup.pending.clone(), self.cgroupfs.memory.used_bytes(&cgroup.path)?))
-            });
-            users.max_by_key(|(_, bytes)| *bytes)
+    /// The bytes that a workload has read back, scaled from its baseline to the whole look.
+    fn refault_bytes(&self, key: &Key, path: &CgroupPath, baseline: &Baseline) -> Option<u64> {
+        let host_pages = self.host_paging.since(baseline.host_paging).refaulted_pages;
+        let bytes =
+            self.cgroupfs.memory.refaults(path)?.bytes_since(baseline.refaults?, host_pages)?;
+        let all_request_bytes = self.window.observed.bytes_of(key);
+        match all_request_bytes - baseline.request_bytes {
+            0 => Some(bytes),
+            request_bytes => Some(rescale(bytes, all_request_bytes, request_bytes)),
+        }
+    }
+
+    /// Adds the limit on a rate that the victim came closest to. A limit that it shares counts only
+    /// on the way to its own disk.
+    fn add_rate_limit(
+        &mut self,
+        victim: &Arc<PendingWorkload>,
+        disk: Option<&str>,
+        baseline: Option<&Baseline>,
+    ) {
+        let Some(baseline) = baseline else { return };
+        let mut uses = baseline.disk_limit_uses(&victim.path, self.cgroupfs);
+        uses.retain(|LimitUse { limit, used, .. }| {
+            *used != 0 && (limit.limit.cgroup == victim.path || self.leads_to(&limit.device, disk))
         });
-        largest.clone()
+        let fullest = uses.into_iter().max_by(|a, b| a.share().total_cmp(&b.share()));
+        if let Some(LimitUse { limit, used, observed_ns }) = fullest {
+            self.disk_limits.push(SeenResource {
+                limit: Some(limit.limit),
+                used: Some(used),
+                observed_ns: Some(observed_ns),
+                ..self.disk_limit_on(limit.device, victim)
+            });
+        }
     }
-}
 
-struct HostMemory {
-    total_bytes: u64,
-    free_bytes: u64,
-}
+    /// Adds the first setting of each controller that is on the way to the victim's disk.
+    fn add_controllers(&mut self, victim: &Arc<PendingWorkload>, disk: Option<&str>) {
+        let mut settings = self.cgroupfs.io.controller_settings(&victim.path);
+        settings.retain(|(device, _)| self.leads_to(device, disk));
+        settings.dedup_by_key(|(_, setting)| setting.unit);
+        for (device, setting) in settings {
+            let seen = self.disk_limit_on(device, victim);
+            self.disk_limits.push(SeenResource { limit: Some(setting), ..seen });
+        }
+    }
 
-impl HostMemory {
-    fn read() -> Self {
-        let info = rustix::system::sysinfo();
-        let unit_bytes = u64::from(info.mem_unit);
-        Self { total_bytes: info.totalram * unit_bytes, free_bytes: info.freeram * unit_bytes }
+    /// Whether the device with this number may be on the way to `disk`.
+    fn leads_to(&self, number: &str, disk: Option<&str>) -> bool {
+        self.devices.numbered(number).zip(disk).is_none_or(|(device, disk)| device.leads_to(disk))
+    }
+
+    fn disk_limit_on(&self, number: String, victim: &Arc<PendingWorkload>) -> SeenResource {
+        let name = self.devices.numbered(&number).map_or(&number, |device| &device.name);
+        let seen = SeenResource::new(ResourceId::new(ResourceId::DISK_LIMIT, name));
+        let users = vec![Use::new(Party::Workload(victim.clone()), 0)];
+        SeenResource { device: Some(number), users, ..seen }
+    }
+
+    /// Adds the memory that a workload draws on, up to the first limit that has made it reclaim.
+    /// Returns whether there is such a limit, or any holder is named.
+    fn add_memory_scopes(&mut self, path: &CgroupPath, baseline: Option<&Baseline>) -> bool {
+        let mut scopes = Vec::new();
+        let mut has_hit_a_limit = false;
+        for mut now in self.cgroupfs.memory.limits(path, false) {
+            let mut earlier = baseline.into_iter().flat_map(|baseline| &baseline.memory_limits);
+            let before = earlier.find(|before| before.limit == now.limit);
+            let totals = now.state.reclaims.zip(before.and_then(|before| before.state.reclaims));
+            now.state.reclaims = totals.and_then(|(now, before)| now.checked_sub(before));
+            has_hit_a_limit = now.state.reclaims.is_some_and(|reclaims| reclaims != 0);
+            scopes.push(memory_scopes::under_limit(now));
+            if has_hit_a_limit {
+                break;
+            }
+        }
+        if !has_hit_a_limit {
+            let paging = baseline.map(|baseline| self.host_paging.since(baseline.host_paging));
+            scopes.extend(memory_scopes::of_host(paging.and_then(|paging| paging.reclaims)));
+        }
+        let mut has_holders = false;
+        for scope in scopes {
+            let scope = self.memory_scopes.entry(scope.id.clone()).or_insert(scope);
+            self.holders.add_to(scope, path, self.tree, &self.cgroupfs.memory);
+            has_holders |= !scope.users.is_empty();
+        }
+        has_hit_a_limit || has_holders
     }
 }

@@ -1,27 +1,36 @@
 //! Gathers what a closer look sees while its extra hooks are attached, and explains stalls with it.
 //! [`Observers`](super::Observers) attaches the hooks, and the stalls' [`Episodes`] decide when.
 
+mod blocked;
 mod circumstances;
+mod disk_use;
 mod sleeps;
 mod stacks;
 #[cfg(test)]
 mod tests;
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use cgmeter_abi::CgroupId;
 use cgmeter_abi::stalls::SumKey;
 use cgmeter_model::{Key, LookGaps, RelationKind, Row};
 
+use self::blocked::BlockedSleeps;
 use self::circumstances::{Baseline, Survey};
+use self::disk_use::StackedBaseline;
 use self::sleeps::Sleeps;
 use super::included;
-use crate::accounting::stalls::{Causes, Circumstances, Episodes, LOOK_NS, Observed, Softirqs};
+use crate::accounting::stalls::{
+    Episodes, LOOK_NS, Observed, SeenResources, Sighting, Snapshot, Softirqs,
+};
 pub use crate::probe::LookPolicy;
 use crate::probe::name_of;
 use crate::sources::cgroupfs::CgroupFs;
-use crate::sources::disks;
+use crate::sources::disks::{self, BlockDevices};
+use crate::sources::host_memory::HostPaging;
+use crate::sources::procfs::WantedLock;
 use crate::workload::Tree;
 
 /// The least time between two samples of the stalled tasks' stacks.
@@ -50,6 +59,9 @@ pub struct Look {
     current: Option<Window>,
     past: Option<PastLook>,
     sleeps: Sleeps,
+    blocked: BlockedSleeps,
+    /// Where the block devices are described.
+    sysfs_root: PathBuf,
     /// How long the hooks have been attached since the start.
     total_ns: u64,
     /// What `total_ns` was when the last interval ended.
@@ -79,8 +91,10 @@ struct Window {
     baselines: HashMap<Key, Baseline>,
     /// When every task's stack was last sampled.
     sampled_all_mono_ns: u64,
-    /// For each process that waits for a file lock, the one that holds it. It is read on first need.
-    lock_holders: Option<HashMap<u32, u32>>,
+    /// The file lock that each process waits for. This and the next two are read on first need.
+    wanted_locks: Option<HashMap<u32, WantedLock>>,
+    host_paging: Option<HostPaging>,
+    stacked: Option<StackedBaseline>,
 }
 
 /// What is kept of the last look that ended.
@@ -104,6 +118,8 @@ impl Look {
             current: None,
             past: None,
             sleeps: Sleeps::default(),
+            blocked: BlockedSleeps::default(),
+            sysfs_root: "/sys".into(),
             total_ns: 0,
             reported_ns: 0,
             interval_gaps: LookGaps::default(),
@@ -234,25 +250,42 @@ impl Look {
         }
     }
 
-    /// Works out the causes of each stalled workload from the look so far, and gives them to `episodes`.
+    /// Begins to follow who uses the stacked block devices, if the look in progress has need of that.
+    pub fn follow_stacked_devices(&mut self, tree: &Tree, now_ns: u64) {
+        if let Some(window) = &mut self.current {
+            let read_devices = || BlockDevices::read(&self.sysfs_root);
+            window.follow_stacked_devices(tree, &self.cgroupfs.io, read_devices, now_ns);
+        }
+    }
+
+    /// Gives `episodes` what the look has seen so far of each stalled workload.
     pub fn explain(&self, tree: &Tree, episodes: &mut Episodes, now_ns: u64) {
         let Some(window) = &self.current else { return };
         let looked_ns = now_ns - window.began_mono_ns;
-        let mut survey = Survey::new(tree, &self.cgroupfs, window);
-        for key in episodes.stalled().into_iter().take(MOST_EXPLAINED) {
+        let mut stalled = episodes.stalled();
+        stalled.truncate(MOST_EXPLAINED);
+        stalled.retain(|key| {
             // Once its cgroup is gone no file says anything of it, so what was known before is better.
-            let is_gone = !matches!(&key, Key::Cgroup(path) if tree.has_living(path));
-            if !episodes.is_improved_by(&key, if is_gone { 0 } else { looked_ns }) {
-                continue;
-            }
-            let circumstances = if is_gone {
-                Circumstances::default()
-            } else {
-                survey.circumstances(&key, episodes)
-            };
-            let causes = Causes::of(&key, (&window.observed, looked_ns), circumstances);
-            episodes.explain(key, causes, now_ns, looked_ns);
+            let is_gone = !matches!(key, Key::Cgroup(path) if tree.has_living(path));
+            episodes.is_improved_by(key, if is_gone { 0 } else { looked_ns })
+        });
+        if stalled.is_empty() {
+            return;
         }
+        let devices = BlockDevices::read(&self.sysfs_root);
+        let mut survey = Survey::new(tree, &self.cgroupfs, window, &devices, now_ns);
+        let sightings = Vec::from_iter(stalled.iter().map(|key| survey.describe(key, episodes)));
+        let snapshot = Snapshot::new(survey.finish());
+        for (key, sighting) in stalled.into_iter().zip(sightings) {
+            let sighting = Sighting { snapshot: snapshot.clone(), ..sighting };
+            episodes.explain(key, sighting, now_ns, looked_ns);
+        }
+    }
+
+    /// Gives the interval's rows their sleeps on file locks and on FUSE.
+    pub fn add_blocked(&mut self, rows: &mut [Row], resources: &mut SeenResources, now_ns: u64) {
+        let looked_ns = self.total_time_ns(now_ns) - self.reported_ns;
+        self.blocked.move_to_rows(rows, looked_ns, resources);
     }
 
     /// Whether a look has seen the softirqs, or tried to, so recently that another would add little.

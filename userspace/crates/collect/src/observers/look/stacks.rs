@@ -7,19 +7,24 @@ use std::collections::{HashMap, HashSet};
 use anyhow::Result;
 use cgmeter_abi::CgroupId;
 use cgmeter_abi::stalls::{SampledTask, SumKey};
-use cgmeter_model::{Key, RelationKind, rescale};
+use cgmeter_model::{Key, Resource, rescale};
 
+use super::circumstances::SHOWN_FRAMES;
 use super::{Look, Window};
 use crate::accounting::Accounts;
 use crate::accounting::stalls::{Blocked, LOOK_NS};
 use crate::observers::included;
 use crate::sources::cgroupfs::CgroupFs;
-use crate::sources::procfs;
+use crate::sources::procfs::{self, WantedLock};
 use crate::workload::Tree;
 
 /// The time between passes over all tasks. Most tasks are asleep, so such a pass costs far more than
 /// one over the stalled tasks.
 const ALL_TASKS_PERIOD_NS: u64 = 300_000_000;
+
+/// Requests that wait at a limit are not in flight. A wait for asynchronous I/O is measured as a
+/// stall all the same while this share of a limit is in use.
+const BUSY_LIMIT: f64 = 0.7;
 
 /// The [`SampledTask::stall`] of a task that is not in an uninterruptible sleep.
 const NOT_STALLED: u32 = 0;
@@ -76,9 +81,11 @@ impl Look {
                 }
             };
             match (task.stall, *blocked) {
-                (SumKey::KERNEL_STALL, _) if !stack.is_empty() => {
+                (SumKey::DISK_STALL | SumKey::KERNEL_STALL, _) if !stack.is_empty() => {
+                    let is_iowait = task.stall == SumKey::DISK_STALL;
+                    let measured = if is_iowait { Resource::Disk } else { Resource::Kernel };
                     let counts = window.observed.stacks.entry(cgroup.key()).or_default();
-                    *counts.entry(stack.clone()).or_default() += 1;
+                    *counts.entry((measured, stack.clone())).or_default() += 1;
                 }
                 (NOT_STALLED, Some(Blocked::AsyncIo)) => {
                     in_async_io.insert(cgroup.owner);
@@ -86,17 +93,22 @@ impl Look {
                 (NOT_STALLED, Some(blocked)) => {
                     let sleeps = self.sleeps.of(cgroup.key());
                     sleeps.blocked_ns += pass.stands_for_ns;
-                    sleeps.stack.clone_from(stack);
+                    sleeps.stack = stack.iter().take(SHOWN_FRAMES).cloned().collect();
                     // A workload that only sleeps would otherwise have no row.
                     accounts.keep_row(tree, cgroup.owner, pass.stands_for_ns, pass.mono_ns);
-                    if blocked == Blocked::FileLock
-                        && let Some(holder_pid) = window.lock_holder(task.tgid)
-                        && let Some(holder_id) = cgroups_by_pid.get(&holder_pid)
-                        && let Some(holder) = included(tree, *holder_id)
-                        && holder.key() != cgroup.key()
-                    {
-                        sleeps.add(RelationKind::Lock, &holder.pending, pass.stands_for_ns, 0);
+                    if blocked == Blocked::Fuse {
+                        self.blocked.add_on_fuse(cgroup.key(), pass.stands_for_ns);
+                        continue;
                     }
+                    let lock = window.lock_wanted_by(task.tgid);
+                    let holder_id = lock.and_then(|lock| cgroups_by_pid.get(&lock.holder_pid?));
+                    let holder = holder_id.and_then(|id| included(tree, *id));
+                    self.blocked.add_on_lock(
+                        cgroup.key(),
+                        lock.map_or("", |lock| &lock.file),
+                        holder.map(|holder| &holder.pending),
+                        pass.stands_for_ns,
+                    );
                 }
                 _ => {}
             }
@@ -117,11 +129,10 @@ impl Look {
 }
 
 impl Window {
-    /// The process that holds the file lock for which `waiter_pid` waits.
-    fn lock_holder(&mut self, waiter_pid: u32) -> Option<u32> {
-        let holders =
-            self.lock_holders.get_or_insert_with(|| procfs::lock_holders().into_iter().collect());
-        holders.get(&waiter_pid).copied()
+    fn lock_wanted_by(&mut self, waiter_pid: u32) -> Option<&WantedLock> {
+        let locks =
+            self.wanted_locks.get_or_insert_with(|| procfs::wanted_locks().into_iter().collect());
+        locks.get(&waiter_pid)
     }
 
     /// How much of a pass counts as a disk stall for a workload that was found waiting for asynchronous
@@ -138,7 +149,8 @@ impl Window {
         let key = Key::Cgroup(path.clone());
         self.take_baseline(key.clone(), cgroupfs);
         let baseline = self.baselines.get(&key);
-        if baseline.is_some_and(|baseline| baseline.reached_disk_limit(path, cgroupfs).is_some()) {
+        let limits = baseline.map(|baseline| baseline.disk_limit_uses(path, cgroupfs));
+        if limits.iter().flatten().any(|limit| limit.share() >= BUSY_LIMIT) {
             return pass.stands_for_ns;
         }
         let looked_ns = pass.mono_ns - self.began_mono_ns;

@@ -1,7 +1,7 @@
 //! Drives a look with made-up sums, stacks and cgroup files.
 
 use cgmeter_abi::stalls::SampledTask;
-use cgmeter_model::{Field, Resource};
+use cgmeter_model::{Resource, ResourceId, ResourceUse};
 use cgmeter_testing::sample;
 
 use super::*;
@@ -23,6 +23,7 @@ impl FakeHost {
     fn new(policy: LookPolicy) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let mut look = Look::new(policy, CgroupFs::at(dir.path(), false));
+        look.sysfs_root = dir.path().join("sys");
         look.begin(0, LookGaps::default());
         Self { dir, tree: fake_tree(&["/db", "/web"], None), look }
     }
@@ -30,6 +31,26 @@ impl FakeHost {
     fn wake(&mut self, woken: CgroupId, waker: CgroupId) {
         let sum = SumKey { words: [waker.0, 0], ..SumKey::new(woken, SumKey::WAKEUPS) };
         self.look.observe(&self.tree, sum, [500 * MS, 10]);
+    }
+
+    /// Adds 100 requests of 1,000 bytes in all, which were in flight for `ms` together.
+    fn request(&mut self, owner: CgroupId, disk: &str, ms: u64) {
+        let mut name = [0_u8; 16];
+        name[..disk.len()].copy_from_slice(disk.as_bytes());
+        let sum = |kind| SumKey { words: bytemuck::cast(name), ..SumKey::new(owner, kind) };
+        self.look.observe(&self.tree, sum(SumKey::REQUESTS), [ms * MS, 100]);
+        self.look.observe(&self.tree, sum(SumKey::REQUEST_BYTES), [1000, 0]);
+    }
+
+    /// Ends a second in which `/db` was stalled throughout, and returns the resources that were seen.
+    fn seen_for_db(&mut self, resource: Resource) -> Vec<ResourceUse> {
+        let mut row = sample::row(sample::cgroup("/db"), &[(resource.total(), 1000 * MS)]);
+        let mut episodes = Episodes::new(0);
+        episodes.add_stalls(row.workload.key.clone(), resource, 1000 * MS, 1);
+        self.look.explain(&self.tree, &mut episodes, 1000 * MS);
+        let mut resources = SeenResources::new(0);
+        episodes.close(0, 1000 * MS)[&row.workload.key].add_losses(&mut row, &mut resources);
+        resources.finish()
     }
 
     /// Ends an interval, and returns the names of the workloads that `/web` waited for in it.
@@ -133,14 +154,54 @@ fn a_wait_for_asynchronous_io_is_a_stall_while_requests_are_in_flight() {
 }
 
 #[test]
-fn a_memory_stall_is_explained_by_the_limit_that_is_full() {
-    let host = FakeHost::new(LookPolicy::WhenStalled);
-    write_files(host.dir.path(), &[("db/memory.max", "1000\n"), ("db/memory.current", "900\n")]);
-    let mut row = sample::row(sample::cgroup("/db"), &[(Field::MemoryStallNs, 500 * MS)]);
-    let mut episodes = Episodes::new(0);
-    episodes.add_stalls(row.workload.key.clone(), Resource::Memory, 500 * MS, 1);
-    host.look.explain(&host.tree, &mut episodes, 1000 * MS);
-    episodes.close(0, 1000 * MS)[&row.workload.key].apply(&mut row, 0);
-    let limit = row.details.findings_mut().memory_limit.take().unwrap();
-    assert_eq!((&*limit.file, limit.amount), ("memory.max", 1000.0));
+fn a_memory_stall_has_the_reclaims_at_its_limit_since_the_baseline() {
+    let mut host = FakeHost::new(LookPolicy::WhenStalled);
+    let files = [("db/memory.max", "1000\n"), ("db/memory.current", "900\n")];
+    write_files(host.dir.path(), &files);
+    write_files(host.dir.path(), &[("db/memory.events.local", "max 5\n")]);
+    let window = host.look.current.as_mut().unwrap();
+    window.take_baseline(Key::Cgroup("/db".into()), &host.look.cgroupfs);
+    write_files(host.dir.path(), &[("db/memory.events.local", "max 12\n")]);
+    let [scope] = &host.seen_for_db(Resource::Memory)[..] else { panic!("not one scope") };
+    assert_eq!((&*scope.id.instance, scope.used), ("/db", Some(900)));
+    assert_eq!(scope.memory.unwrap().reclaims, Some(7));
+}
+
+#[test]
+fn only_the_disk_that_a_workload_used_is_recorded_for_it() {
+    let mut host = FakeHost::new(LookPolicy::WhenStalled);
+    host.request(WEB, "sdb", 30_000);
+    assert_eq!(host.seen_for_db(Resource::Disk), []);
+    host.request(DB, "sda", 900);
+    let [disk] = &host.seen_for_db(Resource::Disk)[..] else { panic!("not one disk") };
+    assert_eq!(disk.id, ResourceId::new(ResourceId::DISK, "sda"));
+    assert_eq!((disk.latency_ns, disk.users.len()), (Some(9 * MS), 1));
+}
+
+#[test]
+fn bytes_that_lose_their_owner_in_a_stacked_device_are_traced_by_io_stat() {
+    let mut host = FakeHost::new(LookPolicy::WhenStalled);
+    let root = host.dir.path().to_owned();
+    let devices = [
+        ("sys/block/sda/dev", "8:0\n"),
+        ("sys/block/sda/sda2/partition", "2\n"),
+        ("sys/block/dm-0/dev", "253:0\n"),
+    ];
+    write_files(&root, &devices);
+    let slaves = root.join("sys/block/dm-0/slaves");
+    std::fs::create_dir(&slaves).unwrap();
+    std::os::unix::fs::symlink("../../sda/sda2", slaves.join("sda2")).unwrap();
+    host.request(CgroupId::UNATTRIBUTED, "sda", 9000);
+    write_files(&root, &[("web/io.stat", "253:0 rbytes=0 wbytes=500\n")]);
+    host.look.follow_stacked_devices(&host.tree, 500 * MS);
+
+    // The reads of `/db` keep their owner, and the writes of `/web` do not.
+    host.request(DB, "sda", 900);
+    let stats = [("web/io.stat", "253:0 wbytes=900\n"), ("db/io.stat", "253:0 rbytes=1000\n")];
+    write_files(&root, &stats);
+    let [disk] = &host.seen_for_db(Resource::Disk)[..] else { panic!("not one disk") };
+    let named = disk.users.iter().filter_map(|user| Some((user.workload()?, user.traffic?)));
+    let stacked = named.map(|(workload, traffic)| (&*workload.name, traffic.stacked_bytes));
+    assert_eq!(Vec::from_iter(stacked), [("db", 0), ("web", 800)]);
+    assert_eq!(disk.device.as_deref(), Some("8:0"));
 }

@@ -279,7 +279,10 @@ impl Evidence<'_> {
 
     fn describe(&self, victim: usize, effect: &Effect) -> SlowdownEstimate {
         let RunTotals { misses, with_misses_ns, .. } = self.totals[effect.neighbour];
-        let misses_per_second = if with_misses_ns == 0 {
+        // A hypervisor's filter can leave the event running and at zero. Some workload always has a
+        // few misses, so none at all means that they were not counted.
+        let is_counted = self.totals.iter().any(|totals| totals.misses != 0);
+        let misses_per_second = if with_misses_ns == 0 || !is_counted {
             None
         } else {
             Some(1e9 * misses as f64 / with_misses_ns as f64)

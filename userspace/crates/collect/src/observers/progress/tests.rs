@@ -36,7 +36,8 @@ fn concluded(neighbour: &str, misses: u32) -> Conclusions {
             cycles: None,
             misses,
         };
-        runs.push(run(1, progress, progress));
+        // A filtered event reads zero for every workload.
+        runs.push(run(1, progress, if misses == 0 { Some(0) } else { progress }));
         if neighbour_runs {
             runs.push(run(2, None, Some(misses)));
         }
@@ -79,6 +80,12 @@ fn a_culprit_that_moves_to_another_cache_is_blamed_no_more() {
 fn a_neighbour_with_no_part_in_any_misses_is_not_blamed() {
     let found = with_etl_on(1, &mut concluded("/etl", 10));
     assert!(found.slowdowns.is_empty() && found.undecided[0].0 == Doubt::NoMisses, "{found:?}");
+}
+
+#[test]
+fn misses_that_are_never_counted_clear_nobody() {
+    let found = with_etl_on(1, &mut concluded("/etl", 0));
+    assert_eq!(found.slowdowns[0].estimate.misses_per_second, None, "{found:?}");
 }
 
 #[test]

@@ -1,6 +1,9 @@
 //! The files of the `io` controller, which version 1 calls `blkio`: block requests and their limits.
 
 use std::cell::LazyCell;
+use std::collections::HashMap;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
 
 use cgmeter_model::{CgroupPath, Field, Limit, LimitUnit, Usage};
 
@@ -9,8 +12,13 @@ use crate::workload::Controller;
 
 const V2_LIMIT_FILE: &str = "io.max";
 const V2_STAT_FILE: &str = "io.stat";
+const LATENCY_FILE: &str = "io.latency";
+const COST_FILE: &str = "io.cost.qos";
 const V1_REQUESTS_FILE: &str = "blkio.throttle.io_serviced_recursive";
 const V1_BYTES_FILE: &str = "blkio.throttle.io_service_bytes_recursive";
+
+/// The most cgroups at one level that are searched for a target of latency.
+const MOST_PEERS: usize = 256;
 
 /// Something that the controller counts for each device and can limit, and where each version keeps it.
 struct Quantity {
@@ -109,6 +117,62 @@ impl IoFiles {
             }
         }
         limits
+    }
+
+    /// The bytes that a cgroup has ever read and written, by the device's number.
+    pub fn bytes_by_device(&self, path: &CgroupPath) -> HashMap<String, u64> {
+        let mut bytes = HashMap::new();
+        let Some(dir) = CgroupDir::of(&self.0, path) else { return bytes };
+        let stat =
+            dir.read(if dir.is_v1 { V1_BYTES_FILE } else { V2_STAT_FILE }).unwrap_or_default();
+        for Entry { device, key, value } in v1_entries(&stat).chain(v2_entries(&stat)) {
+            if ["Read", "Write", "rbytes", "wbytes"].contains(&key) {
+                let sum: &mut u64 = bytes.entry(device.to_owned()).or_default();
+                *sum = sum.saturating_add(value);
+            }
+        }
+        bytes
+    }
+
+    /// The settings of `io.latency` and `io.cost` that can hold a cgroup back, each with its device.
+    /// A target holds back the peers of the cgroup that has it. The strictest comes first.
+    pub fn controller_settings(&self, path: &CgroupPath) -> Vec<(String, Limit)> {
+        let mut settings = Vec::new();
+        for level in path.ancestors() {
+            let parent = level.ancestors().nth(1).unwrap_or_else(CgroupPath::root);
+            for peer in self.children(&parent).into_iter().filter(|peer| *peer != level) {
+                let targets = self.read(&peer, LATENCY_FILE);
+                for Entry { device, value: target_us, .. } in v2_entries(&targets) {
+                    let target_s = target_us as f64 / 1e6;
+                    let target = limit(&peer, LATENCY_FILE, target_s, LimitUnit::LatencySeconds);
+                    settings.push((device.to_owned(), target));
+                }
+            }
+        }
+        settings.sort_by(|(_, a), (_, b)| a.amount.total_cmp(&b.amount));
+
+        let root = CgroupPath::root();
+        for line in self.read(&root, COST_FILE).lines().filter(|line| line.contains(" enable=1")) {
+            let mut words = line.split(' ');
+            if let Some(device) = words.next()
+                && let Some(most) = words.find_map(|word| word.strip_prefix("max=")?.parse().ok())
+            {
+                settings
+                    .push((device.to_owned(), limit(&root, COST_FILE, most, LimitUnit::Percent)));
+            }
+        }
+        settings
+    }
+
+    fn read(&self, path: &CgroupPath, file: &str) -> String {
+        CgroupDir::of(&self.0, path).and_then(|dir| dir.read(file)).unwrap_or_default()
+    }
+
+    fn children(&self, path: &CgroupPath) -> Vec<CgroupPath> {
+        let Some(CgroupDir { dir, .. }) = CgroupDir::of(&self.0, path) else { return Vec::new() };
+        let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+        let cgroups = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        cgroups.take(MOST_PEERS).map(|entry| path.join(entry.file_name().as_bytes())).collect()
     }
 }
 

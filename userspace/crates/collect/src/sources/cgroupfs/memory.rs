@@ -1,13 +1,13 @@
 //! The files of the `memory` controller: usage, paging and limits.
 
 use cgmeter_model::Field::*;
-use cgmeter_model::{CgroupPath, Limit, LimitUnit, Usage};
+use cgmeter_model::{CgroupPath, Limit, LimitUnit, MemoryState, Usage};
 
 use super::{CgroupDir, flat_keyed, limit};
 use crate::workload::Controller;
 
 /// Version 1 writes "no limit" as the most pages that a signed 64-bit size can hold.
-const UNLIMITED_BYTES: u64 = 1 << 62;
+pub const UNLIMITED_BYTES: u64 = 1 << 62;
 
 /// The limit at which version 2 throttles and reclaims, but does not kill.
 const HIGH_LIMIT_FILE: &str = "memory.high";
@@ -19,9 +19,38 @@ pub struct MemoryFiles(pub(super) Option<Controller>);
 pub struct MemoryLimit {
     pub limit: Limit,
     pub used_bytes: u64,
-    /// Whether the limit has ever made the OOM killer act. Version 1 tells only whether it has
-    /// ever been reached.
-    pub has_killed: bool,
+    /// Its `reclaims` are all that the limit has ever caused.
+    pub state: MemoryState,
+}
+
+/// A cgroup's running total of the evicted bytes that it has read back.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RefaultTotal {
+    Counted(u64),
+    /// Version 1 has no such count on Linux 5.15. It does count the bytes that were charged and
+    /// those that were given up, and a page that comes back is among both.
+    AtMost {
+        charged_bytes: u64,
+        uncharged_bytes: u64,
+    },
+}
+
+impl RefaultTotal {
+    /// `host_pages` is how many pages all cgroups together have read back in the same time.
+    pub fn bytes_since(self, earlier: Self, host_pages: Option<u64>) -> Option<u64> {
+        match (self, earlier) {
+            (Self::Counted(now), Self::Counted(before)) => now.checked_sub(before),
+            (
+                Self::AtMost { charged_bytes, uncharged_bytes },
+                Self::AtMost { charged_bytes: charged_before, uncharged_bytes: uncharged_before },
+            ) => {
+                let charged = charged_bytes.checked_sub(charged_before)?;
+                let uncharged = uncharged_bytes.checked_sub(uncharged_before)?;
+                Some(charged.min(uncharged).min(pages_to_bytes(host_pages?)))
+            }
+            _ => None,
+        }
+    }
 }
 
 impl MemoryFiles {
@@ -78,7 +107,7 @@ impl MemoryFiles {
 
     /// How many evicted bytes a cgroup has ever read back. If the controller is not enabled for
     /// it, the figure is that of the nearest ancestor for which it is.
-    pub fn refaulted_bytes(&self, path: &CgroupPath) -> Option<u64> {
+    pub fn refaults(&self, path: &CgroupPath) -> Option<RefaultTotal> {
         let [file_key, anon_key] = if self.0.as_ref()?.is_v1 {
             ["total_workingset_refault_file", "total_workingset_refault_anon"]
         } else {
@@ -87,7 +116,14 @@ impl MemoryFiles {
         let stat = path
             .ancestors()
             .find_map(|cgroup| CgroupDir::of(&self.0, &cgroup)?.read("memory.stat"))?;
-        Some(pages_to_bytes(flat_keyed(&stat, file_key)? + flat_keyed(&stat, anon_key)?))
+        let bytes = |key| flat_keyed(&stat, key).map(pages_to_bytes);
+        Some(match bytes(file_key).zip(bytes(anon_key)) {
+            Some((file, anon)) => RefaultTotal::Counted(file.saturating_add(anon)),
+            None => RefaultTotal::AtMost {
+                charged_bytes: bytes("total_pgpgin")?,
+                uncharged_bytes: bytes("total_pgpgout")?,
+            },
+        })
     }
 
     fn lowest_limit(&self, cgroup: &CgroupPath, only_hard: bool) -> Option<MemoryLimit> {
@@ -96,16 +132,32 @@ impl MemoryFiles {
         let files: &[&str] = if only_hard { &[hard_file] } else { &[hard_file, HIGH_LIMIT_FILE] };
         let (bytes, file) =
             files.iter().filter_map(|file| Some((limit_bytes(&dir, file)?, *file))).min()?;
-        let kills = if dir.is_v1 {
-            dir.number("memory.failcnt")
+        let used_bytes = self.used_bytes(cgroup)?;
+        let state = if dir.is_v1 {
+            let with_swap_bytes = dir.number("memory.memsw.usage_in_bytes");
+            MemoryState {
+                capacity_bytes: bytes,
+                peak_bytes: dir.number("memory.max_usage_in_bytes"),
+                swapped_bytes: with_swap_bytes.map(|all| all.saturating_sub(used_bytes)),
+                // With a limit on memory and swap together, that one is tried first.
+                reclaims: dir.number("memory.failcnt").map(|failures| {
+                    failures.saturating_add(dir.number("memory.memsw.failcnt").unwrap_or(0))
+                }),
+                ooms: None,
+            }
         } else {
-            dir.read("memory.events.local").and_then(|events| flat_keyed(&events, "oom"))
+            let events = dir.read("memory.events.local").unwrap_or_default();
+            let event = if file == HIGH_LIMIT_FILE { "high" } else { "max" };
+            MemoryState {
+                capacity_bytes: bytes,
+                peak_bytes: dir.number("memory.peak"),
+                swapped_bytes: dir.number("memory.swap.current"),
+                reclaims: flat_keyed(&events, event),
+                ooms: flat_keyed(&events, "oom"),
+            }
         };
-        Some(MemoryLimit {
-            used_bytes: self.used_bytes(cgroup)?,
-            limit: limit(cgroup, file, bytes as f64, LimitUnit::Bytes),
-            has_killed: kills.is_some_and(|kills| kills != 0),
-        })
+        let limit = limit(cgroup, file, bytes as f64, LimitUnit::Bytes);
+        Some(MemoryLimit { limit, used_bytes, state })
     }
 }
 
@@ -117,6 +169,6 @@ fn limit_bytes(dir: &CgroupDir, file: &str) -> Option<u64> {
     dir.number(file).filter(|bytes| *bytes < UNLIMITED_BYTES)
 }
 
-fn pages_to_bytes(pages: u64) -> u64 {
+pub fn pages_to_bytes(pages: u64) -> u64 {
     pages.saturating_mul(rustix::param::page_size() as u64)
 }

@@ -15,7 +15,7 @@ use cgmeter_model::{CgroupPath, Limit, LimitUnit, V1Controllers};
 
 pub use self::cpu::{CpuFiles, Throttling};
 pub use self::io::{DiskLimit, IoFiles};
-pub use self::memory::{MemoryFiles, MemoryLimit};
+pub use self::memory::{MemoryFiles, MemoryLimit, RefaultTotal, UNLIMITED_BYTES, pages_to_bytes};
 pub use self::pressure::PressureFiles;
 use crate::workload::{Controller, Hierarchy};
 
@@ -113,14 +113,10 @@ mod tests {
         let quota = limit(&"/pod".into(), cpu_file, 0.5, LimitUnit::Cpus);
         assert_eq!(cgroupfs.cpu.exhausted_quotas(&app), [(quota, 3)]);
         let memory = limit(&app, memory_file, 4096.0, LimitUnit::Bytes);
-        assert_eq!(
-            cgroupfs.memory.limits(&app, false),
-            [MemoryLimit { limit: memory, used_bytes: 4000, has_killed: true }]
-        );
-        assert_eq!(
-            cgroupfs.memory.refaulted_bytes(&app),
-            Some(7 * rustix::param::page_size() as u64)
-        );
+        let [found] = &cgroupfs.memory.limits(&app, false)[..] else { panic!("not one limit") };
+        assert_eq!((&found.limit, found.used_bytes), (&memory, 4000));
+        assert_eq!((found.state.reclaims, found.state.ooms), (Some(12), (!is_v1).then_some(1)));
+        assert_eq!(cgroupfs.memory.refaults(&app), Some(RefaultTotal::Counted(pages_to_bytes(7))));
         let disk = limit(&app, disk_file, 20.0, LimitUnit::ReadsPerSecond);
         assert_eq!(
             cgroupfs.io.limits(&app),
@@ -140,11 +136,55 @@ mod tests {
             ("pod/app/memory.max", "8192\n"),
             ("pod/app/memory.high", "4096\n"),
             ("pod/app/memory.current", "4000\n"),
-            ("pod/app/memory.events.local", "max 4\noom 1\noom_kill 0\n"),
+            ("pod/app/memory.events.local", "high 12\nmax 4\noom 1\noom_kill 0\n"),
             ("pod/app/io.max", "8:1 rbps=max wbps=max riops=20 wiops=max\n"),
             ("pod/app/io.stat", "8:16 rbytes=1 rios=2\n8:1 rbytes=4096 wbytes=0 rios=33 wios=0\n"),
         ];
         check(false, &contents, ["cpu.max", "memory.high", "io.max"]);
+    }
+
+    #[test]
+    fn without_a_count_refaults_are_bounded_by_turnover_and_by_the_hosts_own() {
+        let root = tempfile::tempdir().unwrap();
+        let total = |pages_in: u64, pages_out: u64| {
+            let stat = format!("total_pgpgin {pages_in}\ntotal_pgpgout {pages_out}\n");
+            files::write(root.path(), &[("app/memory.stat", &stat)]);
+            CgroupFs::at(root.path(), true).memory.refaults(&"/app".into()).unwrap()
+        };
+        let before = total(10, 10);
+        let pages = |now: RefaultTotal, host_pages| {
+            now.bytes_since(before, Some(host_pages)).unwrap() / pages_to_bytes(1)
+        };
+        // It thrashes, it streams a file that it has never read, and it fills its cache.
+        let found = [pages(total(60, 60), 90), pages(total(60, 60), 0), pages(total(60, 10), 90)];
+        assert_eq!(found, [50, 0, 0]);
+    }
+
+    #[test]
+    fn a_controllers_setting_is_the_strictest_target_of_a_peer_or_the_hosts_cost_model() {
+        let root = tempfile::tempdir().unwrap();
+        let contents = [
+            ("io.cost.qos", "8:0 enable=0 max=100.00\n8:16 enable=1 min=1.00 max=40.50\n"),
+            ("batch/job/io.latency", ""),
+            ("batch/io.latency", "8:0 target=1000\n"),
+            ("db/io.latency", "8:0 target=2000\n"),
+            ("web/io.latency", "8:0 target=9000\n"),
+        ];
+        files::write(root.path(), &contents);
+        let settings =
+            CgroupFs::at(root.path(), false).io.controller_settings(&"/batch/job".into());
+        let expected = [
+            (
+                "8:0".to_owned(),
+                limit(&"/db".into(), "io.latency", 0.002, LimitUnit::LatencySeconds),
+            ),
+            (
+                "8:0".to_owned(),
+                limit(&"/web".into(), "io.latency", 0.009, LimitUnit::LatencySeconds),
+            ),
+            ("8:16".to_owned(), limit(&"/".into(), "io.cost.qos", 40.5, LimitUnit::Percent)),
+        ];
+        assert_eq!(settings, expected);
     }
 
     #[test]
