@@ -13,7 +13,7 @@ use cgmeter_model::{
 use super::causes::{self, Crowding};
 use super::intent::{self, Weights};
 use super::judge::Judge;
-use super::thresholds::{CLEARLY_MORE, COSTLY, FULL, HEADROOM, LEAST_LOSS};
+use super::thresholds::{CLEARLY_MORE, COSTLY, FULL, HEADROOM, LEAST_LOSS, MOST};
 use super::{Cause, Evidence, JOBS, State, Verdict};
 
 /// The default and the largest `cpu.weight`, and the same for `cpu.shares`.
@@ -95,7 +95,7 @@ pub fn against(judge: &Judge<'_>, evidence: &Evidence, cause: &Cause) -> Vec<Adv
         }
         Verdict::OwnThreads => own(use_spare_cpus(&Crowding::of(judge, evidence, &[]))),
         Verdict::Neighbour { .. } => against_neighbours(judge, evidence, cause),
-        Verdict::Stall(Resource::Memory) => own(raise_memory(evidence)),
+        Verdict::Stall(Resource::Memory) => own(raise_memory(judge, evidence)),
         Verdict::Stall(Resource::Disk) if findings.disk_limit.is_some() => {
             own(raise_io(evidence, cause))
         }
@@ -133,12 +133,18 @@ fn raise_quota(judge: &Judge<'_>, evidence: &Evidence, limit: &Limit) -> Option<
     })
 }
 
-/// What it was denied cannot be seen, so the limit is at least doubled.
-fn raise_memory(evidence: &Evidence) -> Option<Step> {
+/// What it was denied cannot all be seen, so the limit is at least doubled. It takes no more than half
+/// of what the host has available.
+fn raise_memory(judge: &Judge<'_>, evidence: &Evidence) -> Option<Step> {
     let limit = evidence.findings.memory_limit.clone()?;
     let wanted_bytes = evidence.findings.wanted_memory_bytes.unwrap_or(0) as f64;
-    let bytes = (HEADROOM * wanted_bytes).max(CLEARLY_MORE * limit.amount);
-    Some(Step::RaiseLimit { limit, to: (bytes / MIB).ceil() * MIB, device: None })
+    let resources = judge.window.iter().flat_map(|interval| &interval.resources);
+    let of_the_host = resources.filter(|seen| seen.id.kind == ResourceId::MEMORY && seen.limit.is_none());
+    let available_bytes = of_the_host.filter_map(|host| host.memory?.capacity_bytes.checked_sub(host.used?)).min();
+    let most_bytes = available_bytes.map_or(f64::MAX, |bytes| limit.amount + MOST * bytes as f64);
+    let bytes = (HEADROOM * wanted_bytes).max(CLEARLY_MORE * limit.amount).min(most_bytes);
+    let to = (bytes / MIB).ceil() * MIB;
+    (to >= HEADROOM * limit.amount).then_some(Step::RaiseLimit { limit, to, device: None })
 }
 
 /// It makes room for one second's refusals, but not for a fork bomb.
@@ -158,7 +164,7 @@ fn raise_pids(evidence: &Evidence) -> Option<Step> {
 fn raise_io(evidence: &Evidence, cause: &Cause) -> Option<Step> {
     let limit = evidence.findings.disk_limit.clone()?;
     let disk = evidence.findings.disk.as_ref()?;
-    let is_rate = !matches!(limit.unit, LimitUnit::Cpus | LimitUnit::Bytes | LimitUnit::Tasks);
+    let is_rate = !matches!(limit.unit, LimitUnit::LatencySeconds | LimitUnit::Percent);
     if !is_rate || disk.own_in_flight <= 0.0 {
         return None;
     }

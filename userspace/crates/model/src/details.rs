@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CgroupPath, Interference, Loss, ProcessSums, Resource, Setup, Slowdown, TaskSummary, Workload,
+    CgroupPath, Interference, Loss, Resource, Setup, Slowdown, TaskSummary, Workload,
 };
 
 /// The most processes that a row names.
@@ -111,9 +111,6 @@ pub struct Findings {
     /// Few rows have any, so a zero is not stored.
     #[serde(skip_serializing_if = "is_zero")]
     pub wait_under_steal_ns: u64,
-    /// Any workload can have these, if an agent has withheld its processes.
-    #[serde(skip_serializing_if = "ProcessSums::is_zero")]
-    pub withheld_processes: ProcessSums,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -124,6 +121,9 @@ pub struct Limit {
     pub file: String,
     pub amount: f64,
     pub unit: LimitUnit,
+    /// That of a CPU quota.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub period_us: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -287,7 +287,6 @@ impl Details {
         if let Some(findings) = &mut details.findings {
             findings.blocked_ns = change(findings.blocked_ns);
             findings.wait_under_steal_ns = change(findings.wait_under_steal_ns);
-            findings.withheld_processes = findings.withheld_processes.map(&change);
         }
         if let Some(interference) = &mut details.interference {
             for slowdown in &mut interference.slowdowns {
@@ -336,7 +335,6 @@ impl Findings {
             wait_under_steal_ns: earlier
                 .wait_under_steal_ns
                 .saturating_add(later.wait_under_steal_ns),
-            withheld_processes: earlier.withheld_processes.plus(later.withheld_processes),
         };
     }
 

@@ -51,7 +51,7 @@ pub use self::interval::{Interval, Span};
 pub use self::key_sets::{Pinned, SeenKeys};
 pub use self::path::CgroupPath;
 pub use self::period::Period;
-pub use self::public::{HOW_TO_GET_WITHHELD, METER, ProcessSums};
+pub use self::public::HOW_TO_GET_WITHHELD;
 pub use self::resources::{DiskTraffic, Loss, MemoryState, Party, ResourceId, ResourceUse, Use};
 pub use self::row::{Blamed, Culprit, MOST_CULPRITS, Row};
 pub use self::schema::{CacheLevel, EventInfo, Schema, Scope, UsualEvent};

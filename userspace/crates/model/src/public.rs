@@ -6,7 +6,7 @@
 //! classified here.
 
 use super::{
-    Cost, DiskLoad, Findings, Health, Interference, Limit, Loss, Process, Relation, ResourceUse,
+    Cost, DiskLoad, Findings, Health, Interference, Limit, Loss, Relation, ResourceUse,
     Schema, Slowdown, SourceStatus, Use, Workload,
 };
 
@@ -34,7 +34,7 @@ const _: fn(Workload, Schema, Cost, Limit, DiskLoad, Relation, Interference, Slo
          interrupts: _,
          interrupt_ns: _,
      },
-     Limit { cgroup: _, file: _, amount: _, unit: _ },
+     Limit { cgroup: _, file: _, amount: _, unit: _, period_us: _ },
      DiskLoad {
          name: _,
          own_in_flight: _,

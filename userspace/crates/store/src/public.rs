@@ -1,7 +1,7 @@
 //! What a reader without the token gets. It is made from the model as it is served, and nothing is
 //! copied unread. So it holds for whatever is on the disk, whichever release wrote it.
 
-use cgmeter_model::{Details, Interval, ProcessSums, Row, VERSION};
+use cgmeter_model::{Details, Interval, Row, VERSION};
 use foldhash::HashSet;
 
 use crate::format::Record;
@@ -56,10 +56,6 @@ pub fn make_public(interval: &mut Interval) {
         } = details;
         if let Some(findings) = findings {
             findings.make_public();
-        }
-        let sums = ProcessSums::of(processes);
-        if !sums.is_zero() {
-            findings.get_or_insert_default().withheld_processes = sums;
         }
         processes.clear();
     }

@@ -1,8 +1,10 @@
 //! Makes an interval that is too large to store smaller, and keeps its totals.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
 use cgmeter_model::{Field, Interval, Key, RelationKind, Row, Usage, Workload};
+use foldhash::HashSet;
 
 const NOTE: &str = "This interval was too large to store whole, so the workloads that ran and \
     waited least are counted in `overflow`.";
@@ -11,12 +13,16 @@ const NOTE: &str = "This interval was too large to store whole, so the workloads
 pub fn shrunk(interval: &Interval, kept: usize) -> Interval {
     let mut health = interval.health.clone();
     health.notes.push(NOTE.to_owned());
+    let rows = with_overflow(&interval.rows, kept);
+    let with_rows = HashSet::from_iter(rows.iter().map(|row| &row.workload.key));
+    let if_kept = |workload: &Arc<Workload>| with_rows.contains(&workload.key).then(|| workload.clone());
+    let resources = interval.resources.iter().take(kept).map(|resource| resource.naming(if_kept));
     Interval {
-        rows: with_overflow(&interval.rows, kept),
+        resources: resources.collect(),
+        rows,
         late_rows: with_overflow(&interval.late_rows, kept),
         schema: interval.schema.clone(),
         health,
-        resources: Vec::new(),
         ..*interval
     }
 }

@@ -53,7 +53,7 @@ pub fn of(rows: Vec<Row>) -> Interval {
 
 pub fn interval() -> Interval {
     let limit = |path: &str, file: &str, amount, unit| {
-        Some(Limit { cgroup: path.into(), file: file.to_owned(), amount, unit })
+        Some(Limit { cgroup: path.into(), file: file.to_owned(), amount, unit, period_us: None })
     };
     let db = row("/db", &[(CpuNs, 20), (DiskStallNs, 950), (DiskSelfNs, 30)]);
     let mut db = related(db, RelationKind::Stall(Resource::Disk), "/backup", 920);

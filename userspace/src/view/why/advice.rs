@@ -10,8 +10,8 @@ use super::settings::{CPU_SET, CPU_WEIGHT, Settings, managed_setting_of, setting
 use super::words::amount;
 use crate::view::figures::plural;
 
-/// The kernel's default period for a quota.
-const PERIOD_US: f64 = 100_000.0;
+/// The kernel's default, for a recording of version 1, which has no periods.
+const DEFAULT_PERIOD_US: u64 = 100_000;
 
 /// A value to write to one of a cgroup's files. `affinity` and `signal` apply to its threads instead.
 struct Change<'a> {
@@ -191,12 +191,13 @@ fn limit_value(limit: &Limit, amount: f64, device: Option<&str>) -> String {
         "io.max" => format!("{device} {key}={amount:.0}"),
         _ => format!("{device} {amount:.0}"),
     };
+    let period_us = limit.period_us.unwrap_or(DEFAULT_PERIOD_US) as f64;
     match limit.unit {
         LimitUnit::Cpus if limit.file == "cpu.max" => {
-            format!("{:.0} {PERIOD_US}", amount * PERIOD_US)
+            format!("{:.0} {period_us}", amount * period_us)
         }
-        LimitUnit::Cpus => format!("{:.0}", amount * PERIOD_US),
-        LimitUnit::Bytes | LimitUnit::Tasks => format!("{amount:.0}"),
+        LimitUnit::Cpus => format!("{:.0}", amount * period_us),
+        LimitUnit::Bytes | LimitUnit::Tasks | LimitUnit::LatencySeconds | LimitUnit::Percent => format!("{amount:.0}"),
         LimitUnit::ReadsPerSecond => io("riops"),
         LimitUnit::WritesPerSecond => io("wiops"),
         LimitUnit::ReadBytesPerSecond => io("rbps"),

@@ -2,7 +2,7 @@
 
 use cgmeter_diagnose::thresholds::{COSTLY, LEAST_LOSS};
 use cgmeter_diagnose::{Cause, Diagnosis, Verdict};
-use cgmeter_model::{Resource, Workload};
+use cgmeter_model::{LimitUnit, Resource, Workload};
 
 use super::Report;
 use super::settings::setting_of;
@@ -67,7 +67,13 @@ impl Report<'_> {
                 )
             }
             (Verdict::Stall(Resource::Disk), _) if let Some(limit) = &findings.disk_limit => {
-                format!("loosen {}", setting_of(limit, &subject.workload))
+                let setting = format!("{} of {}", limit.file, limit.cgroup);
+                match limit.unit {
+                    LimitUnit::LatencySeconds => format!(
+                        "the kernel holds it back to protect {}. If it should not, raise the target in {setting}", limit.cgroup.name()),
+                    LimitUnit::Percent => format!("raise io.weight of {name}, or see whether {setting} understates the disk"),
+                    _ => format!("raise {}", setting_of(limit, &subject.workload)),
+                }
             }
             (Verdict::Stall(Resource::Disk), Some(culprit)) => format!(
                 "see what {} reads and writes, and whether that can wait or use another disk",
@@ -78,6 +84,9 @@ impl Report<'_> {
                 "find out why {} holds so much memory, or move one of them to another host",
                 self.title(culprit)
             ),
+            (Verdict::Stall(Resource::Memory), None) if findings.memory_limit.is_some() => {
+                "the host has no memory for a higher limit. Have it use less, or move it to a larger host".to_owned()
+            }
             (Verdict::Stall(Resource::Memory), None) => {
                 "it was not seen to reach a memory limit of its own. See whether the host is short \
                  of memory (MemAvailable in /proc/meminfo). After a kill, read the kernel's log"

@@ -133,7 +133,7 @@ fn episode_json(episode: &Episode) -> Value {
     object
 }
 
-fn limit_json(Limit { cgroup, file, amount, unit }: &Limit) -> Value {
+fn limit_json(Limit { cgroup, file, amount, unit, .. }: &Limit) -> Value {
     json!({ "cgroup": cgroup.to_string(), "file": file, "amount": amount, "unit": unit })
 }
 

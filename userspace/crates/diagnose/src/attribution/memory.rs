@@ -6,7 +6,7 @@ use cgmeter_model::{
 
 use super::stalls::{Blame, Owner, Part};
 use super::{is_use_by, seen_by};
-use crate::thresholds::{FULL_MEMORY, MOST, RIVALRY};
+use crate::thresholds::{FULL_MEMORY, MOST, RISE, RIVALRY};
 
 /// The memory under one limit, or the host's.
 #[derive(Clone, Copy)]
@@ -118,14 +118,14 @@ impl Scope<'_> {
     }
 
     /// What is in memory, in swap, and evicted but needed again. The same page can come back many times
-    /// during a look, so refaults count for no more than the limit's own size.
+    /// during a look, so refaults count for no more than a few times the limit.
     fn wanted_bytes(&self, refault_bytes: Option<u64>) -> Option<u64> {
         self.seen.limit.as_ref()?;
         let MemoryState { capacity_bytes, peak_bytes, swapped_bytes, .. } = self.state;
         let resident_bytes = self.seen.used.unwrap_or(0).max(capacity_bytes);
         // Pages that come back from swap are among the refaults.
         let outside_bytes =
-            refault_bytes.unwrap_or(0).min(capacity_bytes).max(swapped_bytes.unwrap_or(0));
+            refault_bytes.unwrap_or(0).min((RISE * capacity_bytes as f64) as u64).max(swapped_bytes.unwrap_or(0));
         Some(resident_bytes.saturating_add(outside_bytes).max(peak_bytes.unwrap_or(0)))
     }
 }

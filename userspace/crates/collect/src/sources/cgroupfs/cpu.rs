@@ -44,7 +44,8 @@ impl CpuFiles {
             return None;
         }
         let cpus = quota_us as f64 / period_us as f64;
-        Some((limit(cgroup, file, cpus, LimitUnit::Cpus), throttled_periods))
+        let quota = Limit { period_us: Some(period_us), ..limit(cgroup, file, cpus, LimitUnit::Cpus) };
+ Some((quota, throttled_periods))
     }
 }
 

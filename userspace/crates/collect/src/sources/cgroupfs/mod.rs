@@ -85,7 +85,7 @@ impl CgroupDir {
 }
 
 fn limit(cgroup: &CgroupPath, file: &str, amount: f64, unit: LimitUnit) -> Limit {
-    Limit { cgroup: cgroup.clone(), file: file.to_owned(), amount, unit }
+    Limit { cgroup: cgroup.clone(), file: file.to_owned(), amount, unit, period_us: None }
 }
 
 /// Finds the value of `key` in what the kernel calls a flat keyed file, whose lines are `KEY VALUE`.
@@ -110,7 +110,7 @@ mod tests {
         let cgroupfs = CgroupFs::at(root.path(), is_v1);
         let app = "/pod/app".into();
 
-        let quota = limit(&"/pod".into(), cpu_file, 0.5, LimitUnit::Cpus);
+        let quota = Limit { period_us: Some(100_000), ..limit(&"/pod".into(), cpu_file, 0.5, LimitUnit::Cpus) };
         assert_eq!(cgroupfs.cpu.exhausted_quotas(&app), [(quota, 3)]);
         let memory = limit(&app, memory_file, 4096.0, LimitUnit::Bytes);
         let [found] = &cgroupfs.memory.limits(&app, false)[..] else { panic!("not one limit") };
