@@ -77,6 +77,10 @@ fn host() -> Vec<Test> {
         Test::function(crate::host::score::the_corpus_is_answered_rightly).side_by_side(),
         Test::scenario("the_verifier_has_room").side_by_side(),
         Test::scenario("optional_programs_may_be_missing").side_by_side(),
+        Test::scenario("the_agent_and_policies_are_told_apart").side_by_side(),
+        Test::scenario("paused_workloads_have_rows").side_by_side(),
+        Test::scenario("deaths_are_counted_once").side_by_side(),
+        Test::scenario("refused_forks_name_the_limit").side_by_side(),
         // Figures, through each command and output.
         Test::function(churn::a_minimum_lifetime_folds_brief_cgroups_into_their_parent),
         Test::function(churn::a_path_that_is_made_again_never_doubles_or_falls),
@@ -170,6 +174,9 @@ fn lab() -> Vec<Test> {
     vec![
         // Longer measurements on this kernel.
         Test::scenario("blame_follows_cpu_time"),
+        Test::scenario("idle_time_by_cpu_agrees_with_the_switches"),
+        Test::scenario("weights_and_cpusets_are_followed").side_by_side(),
+        Test::scenario("the_v1_freezer_pauses_and_does_not_stall").side_by_side(),
         Test::scenario("deeply_nested_cgroups"),
         Test::scenario("five_thousand_cgroups_stall_at_once"),
         Test::scenario("a_flood_of_exits_hides_no_kill_and_no_wait"),
@@ -258,6 +265,22 @@ fn lab() -> Vec<Test> {
                 "starved_workload",
                 "unpinned_sleepers",
                 "migrated_sleepers",
+            ],
+        ),
+        Test::guest(
+            "states_are_seen_with_v2_controllers",
+            Guest::new("amd64-6.12", 2),
+            &["weights_and_cpusets_are_followed", "refused_forks_name_the_limit", "paused_workloads_have_rows"],
+        ),
+        Test::guest(
+            "states_are_seen_with_v1_controllers",
+            Guest::new("amd64-6.1", 2),
+            &[
+                "with_v1_freezer_and_limits",
+                "the_v1_freezer_pauses_and_does_not_stall",
+                "weights_and_cpusets_are_followed",
+                "refused_forks_name_the_limit",
+                "deaths_are_counted_once",
             ],
         ),
         Test::guest(
@@ -608,6 +631,7 @@ fn given_kernel() -> Vec<Test> {
         Test::function(given_kernel::it_is_accurate),
         Test::function(given_kernel::it_places_blame),
         Test::function(given_kernel::it_comes_to_no_harm),
+        Test::function(given_kernel::it_sees_the_states_of_tasks),
     ]
 }
 

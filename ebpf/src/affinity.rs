@@ -1,13 +1,13 @@
-//! Picks one of the online CPUs that a task may use.
+//! Counts, picks from and copies the online CPUs that a task may use.
 //!
-//! The two loops over a mask are global functions, which the verifier checks once and not at every
+//! The loops that a switch or a listing runs are global functions, which the verifier checks once and not at every
 //! call. Their length is known only at run time, so its work is the same on every host.
 
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use cgmeter_abi::{CPU_MASK_WORDS, OnlineCpus};
 
-use crate::arithmetic::count_below;
+use crate::arithmetic::{count_below, mix};
 use crate::kernel::{Task, copy};
 
 /// No CPU has this number.
@@ -28,6 +28,28 @@ impl UsableCpus {
     #[inline(always)]
     pub fn of(task: Task) -> Self {
         Self { mask_address: task.allowed_cpus_address() }
+    }
+
+    /// The online CPUs among those in any mask.
+    #[inline(always)]
+    pub fn at(mask_address: u64) -> Self {
+        Self { mask_address }
+    }
+
+    /// A hash of them, and of which CPUs are online.
+    #[inline(always)]
+    pub fn hash(self) -> u64 {
+        hash_usable_cpus(self.mask_address)
+    }
+
+    /// Writes the words up to the last that has an online CPU.
+    #[inline(always)]
+    pub fn copy_to(self, words: &mut [u64; CPU_MASK_WORDS]) {
+        let Some(online) = ONLINE.get(0) else { return };
+        for (index, copied) in words.iter_mut().enumerate() {
+            let Some(word) = usable_word(self.mask_address, online, index) else { break };
+            *copied = word;
+        }
     }
 
     #[inline(always)]
@@ -53,6 +75,19 @@ extern "C" fn count_usable_cpus(mask_address: u64) -> u64 {
         count += u64::from(word.count_ones());
     }
     count
+}
+
+#[cold]
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn hash_usable_cpus(mask_address: u64) -> u64 {
+    let Some(online) = ONLINE.get(0) else { return 0 };
+    let mut hash = 0;
+    for index in 0..CPU_MASK_WORDS {
+        let Some(word) = usable_word(mask_address, online, index) else { break };
+        hash = mix(mix(hash, word), online.words[index]);
+    }
+    hash
 }
 
 #[cold]

@@ -10,6 +10,13 @@ pub fn gap(from: u64, to: u64) -> u64 {
     to.wrapping_sub(from).cast_signed().max(0).cast_unsigned()
 }
 
+/// Adds any word to a hash that only has to show a change.
+#[inline(always)]
+pub fn mix(hash: u64, word: u64) -> u64 {
+    const ODD_MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
+    (hash ^ word).wrapping_mul(ODD_MULTIPLIER).rotate_left(32)
+}
+
 /// How many of `N` ascending values are below `limit`, up to `N - 1`, by a binary search. `N` is a
 /// power of two.
 #[inline(always)]

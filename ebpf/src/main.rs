@@ -18,7 +18,7 @@
 //! 3. Shared state: [`cpu`], [`rows`], [`sums`], [`usage`], [`timeline`], [`sweeps`], [`notices`],
 //!    [`sleepers`], [`wait`], [`quota`], [`task_state`] and [`arrivals`].
 //! 4. Accounting: [`budget`], [`counters`], [`affinity`], [`blame`], [`tasks`], [`stalls`],
-//!    [`processes`] and [`moves`].
+//!    [`setups`], [`refusals`], [`deaths`], [`processes`] and [`moves`].
 //! 5. The two paths through a switch: [`full_path`] and [`short_path`].
 //! 6. The optional programs: [`progress`], [`delays`], [`look`] and [`block`].
 //! 7. The main programs, in this file.
@@ -37,6 +37,7 @@ mod budget;
 mod config;
 mod counters;
 mod cpu;
+mod deaths;
 mod delays;
 mod full_path;
 mod kernel;
@@ -47,7 +48,9 @@ mod notices;
 mod processes;
 mod progress;
 mod quota;
+mod refusals;
 mod rows;
+mod setups;
 mod short_path;
 mod sleepers;
 mod stalls;
@@ -135,6 +138,10 @@ pub fn sched_wakeup(ctx: BtfTracePointContext) {
 #[btf_tracepoint(function = "task_newtask")]
 pub fn task_newtask(ctx: BtfTracePointContext) {
     let task = Task::arg(&ctx, 0);
+    // `clone3` can put a child straight into another cgroup.
+    if task.css_set().address() != Task::current().css_set().address() {
+        refusals::note_arrival(task);
+    }
     if !tasks::track_new_task(task) {
         debug!(&ctx, "no memory to track task {}; the next sweep tries again", task.pid());
     }
@@ -203,11 +210,12 @@ pub fn cgroup_rmdir(ctx: BtfTracePointContext) {
 /// CPU's state meanwhile. With `PREEMPT_RT` interrupts stay on, so the agent flushes this CPU too.
 #[btf_tracepoint(function = "cgroup_attach_task")]
 pub fn cgroup_attach_task(ctx: BtfTracePointContext) {
+    let moved = Task::arg(&ctx, 2);
+    refusals::note_arrival(moved);
     let Some(cgroup) = KernelCgroup::followed_arg(&ctx, 0) else {
         notices::count_move_in_another_hierarchy();
         return;
     };
-    let moved = Task::arg(&ctx, 2);
     let is_whole_process = ctx.arg::<u64>(3) != 0;
     moves::note(moved, is_whole_process, cgroup.id());
     if load(&CONFIG.preempt_rt) == 0

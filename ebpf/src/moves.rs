@@ -5,6 +5,8 @@
 //! that is running, the mover notes the sum in that CPU's state, and the CPU's next switch or flush
 //! divides the run there.
 
+use cgmeter_abi::stalls::ExitedDetail;
+use cgmeter_abi::states::policy;
 use cgmeter_abi::{CgroupId, MovedRun};
 
 use crate::arithmetic::gap;
@@ -85,7 +87,8 @@ extern "C" fn note_move_on_cpu(number: u32, tgid: u32, pid: u32, to: u64) -> u32
     let stay_ns = gap(before.last_runtime_ns, runtime_ns);
     if !is_first && stay_ns != 0 {
         add_cpu_time(before.cgroup, number, stay_ns, state.is_observed != 0);
-        processes::add_process(before.cgroup, tgid, task.process_name(), stay_ns, 0);
+        let detail = ExitedDetail { tgid, policy: policy::NORMAL };
+        processes::add_process(before.cgroup, detail, task.process_name(), stay_ns, 0);
     }
     1
 }

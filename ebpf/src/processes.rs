@@ -2,20 +2,41 @@
 //! others as they exit. What a task used before a move is reported under its former cgroup.
 
 use cgmeter_abi::CgroupId;
-use cgmeter_abi::stalls::{ActiveTask, SumKey};
+use cgmeter_abi::stalls::{ActiveTask, ExitedDetail, SumKey};
+use cgmeter_abi::states::{CountedTask, GroupRef, paused_by};
 
 use crate::kernel::{Task, TaskIter};
 use crate::task_state::{Reported, TaskState};
 use crate::verifier::ReturnsNothing;
-use crate::{arrivals, cpu, stalls, sums, sweeps};
+use crate::{arrivals, cpu, deaths, refusals, setups, stalls, sums, sweeps};
 
-/// Reports the tasks that have run or waited, and charges the stalls in progress.
+/// Reports the tasks that have run, waited or are paused, and charges the stalls in progress.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
 extern "C" fn list_active(iter: &TaskIter) -> i32 {
     if let Some(task) = iter.task() {
         list(iter, task);
     }
+    0
+}
+
+/// Reports every task. The agent runs it only at its start, and when it has to know what a paused or
+/// a refused task is a part of.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "iter/task")]
+extern "C" fn count_tasks(iter: &TaskIter) -> i32 {
+    let Some(task) = iter.task() else { return 0 };
+    let mut counted = CountedTask {
+        cgroup: task.owner(),
+        runtime_ns: if task.is_exiting() { 0 } else { task.runtime_ns() },
+        pids_group: GroupRef::default(),
+        refusals: 0,
+    };
+    if let Some(group) = task.pids_group() {
+        counted.pids_group = group.reference();
+        counted.refusals = group.refusals();
+    }
+    iter.write(&counted);
     0
 }
 
@@ -27,9 +48,11 @@ fn list(iter: &TaskIter, task: Task) -> Option<()> {
     let is_runnable = task.is_runnable();
     let cpu = task.cfs_rq()?.rq().cpu();
     // A task that has slept since before the previous listing has nothing new to report.
-    let is_dormant =
-        !is_runnable && task.off_cpu_ns(now_rq_ns) > sweeps::age_of_one_before_last_ns();
-    if is_dormant && !task.is_stalled() {
+    let off_cpu_ns = task.off_cpu_ns(now_rq_ns);
+    let is_dormant = !is_runnable && off_cpu_ns > sweeps::age_of_one_before_last_ns();
+    let paused_by = task.paused_by();
+    let is_paused = paused_by != paused_by::NOTHING;
+    if is_dormant && !task.is_stalled() && !is_paused {
         return None;
     }
     let state = TaskState::of(task)?;
@@ -43,9 +66,17 @@ fn list(iter: &TaskIter, task: Task) -> Option<()> {
     let TaskState { stall, reported, .. } = state;
     let queued_ns = if is_runnable { task.queued_for_ns(now_rq_ns) } else { 0 };
     let (cpu_ns, wait_ns) = reported.advance(task.runtime_ns(), task.run_delay_ns() + queued_ns);
-    stalls::charge_ongoing(stall, task, cpu_ns != 0, now_rq_ns);
-    if (cpu_ns | wait_ns) == 0 {
-        return None;
+    if is_paused {
+        // A task can be frozen in the middle of a stall, which must not go on through the pause.
+        stall.nvcsw = 0;
+    } else {
+        stalls::charge_ongoing(stall, task, cpu_ns != 0, now_rq_ns);
+        if (cpu_ns | wait_ns) == 0 {
+            return None;
+        }
+    }
+    if cpu_ns != 0 {
+        refusals::note_run(task);
     }
     let active = ActiveTask {
         cgroup: task.owner(),
@@ -56,7 +87,13 @@ fn list(iter: &TaskIter, task: Task) -> Option<()> {
         cpu,
         allowed_cpus: task.allowed_cpus(),
         is_kernel_thread: task.is_kernel_thread().into(),
-        is_real_time: task.is_real_time().into(),
+        is_agent: (task.tgid() == Task::current().tgid()).into(),
+        policy: task.policy(),
+        paused_by,
+        off_cpu_ns,
+        runtime_ns: task.runtime_ns(),
+        setup_hash: setups::hash(task),
+        address: task.address(),
     };
     // The kernel calls the program again for a record that did not fit, so its amounts must stay
     // unreported.
@@ -77,18 +114,25 @@ pub fn note_departure(state: &mut TaskState, task: Task, cgroup: CgroupId, runti
     let run_delay_ns = arrivals::finished_waits_ns(state, task);
     let (cpu_ns, wait_ns) = state.reported.advance(runtime_ns, run_delay_ns);
     if (cpu_ns | wait_ns) != 0 {
-        add_process(cgroup, task.tgid(), task.process_name(), cpu_ns, wait_ns);
+        let detail = ExitedDetail { tgid: task.tgid(), policy: task.policy() };
+        add_process(cgroup, detail, task.process_name(), cpu_ns, wait_ns);
     }
 }
 
 /// Reports times of a process that no listing will find in `cgroup`.
 #[inline(always)]
-pub fn add_process(cgroup: CgroupId, tgid: u32, name: [u64; 2], cpu_ns: u64, wait_ns: u64) {
-    let key = SumKey { cgroup, kind: SumKey::EXITED, detail: tgid, words: name };
+pub fn add_process(
+    cgroup: CgroupId,
+    detail: ExitedDetail,
+    name: [u64; 2],
+    cpu_ns: u64,
+    wait_ns: u64,
+) {
+    let key = SumKey { cgroup, kind: SumKey::EXITED, detail: detail.pack(), words: name };
     sums::add_detail(&key, cpu_ns, wait_ns);
 }
 
-/// Reports what a task has used since it was last listed, and whether the OOM killer ended it. It
+/// Reports what a task has used since it was last listed, and how it ended. It
 /// is called at the task's last switch.
 #[cold]
 #[inline(never)]
@@ -105,6 +149,9 @@ pub fn note_exit(task: Task) {
         let (cpu_ns, wait_ns) = reported.advance(task.runtime_ns(), task.run_delay_ns());
         let is_process_gone = is_leader || task.is_process_exiting();
         let tgid = if is_process_gone { 0 } else { task.tgid() };
-        add_process(task.owner(), tgid, task.process_name(), cpu_ns, wait_ns);
+        let detail = ExitedDetail { tgid, policy: task.policy() };
+        add_process(task.owner(), detail, task.process_name(), cpu_ns, wait_ns);
     }
+    deaths::note_exit(task);
+    refusals::note_run(task);
 }

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::rows::WAIT_BUCKETS;
+use crate::states::StateOffsets;
 
 /// The size of [`Config::bucket_table`]. It finds the bucket of waits
 /// up to 65 µs, which are most of those on a CPU that switches fast.
@@ -103,4 +104,5 @@ pub struct Offsets {
     /// This and the next are zero without `CONFIG_CFS_BANDWIDTH`.
     pub cfs_rq_throttled_time: u32,
     pub cfs_rq_throttle_count: u32,
+    pub states: StateOffsets,
 }

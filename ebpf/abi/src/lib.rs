@@ -16,6 +16,7 @@ pub mod progress;
 mod rows;
 mod skew;
 pub mod stalls;
+pub mod states;
 mod waits;
 
 pub use crate::cgroup::CgroupId;

@@ -38,8 +38,7 @@ impl SumKey {
     /// Processes that the OOM killer ended.
     pub const OOM_KILLS: u32 = 5;
     /// The CPU time and the wait, since the last listing, of tasks that have exited or have left the
-    /// cgroup. `words` is their process's `comm`. `detail` is the process's id, or zero if the whole
-    /// process has exited.
+    /// cgroup. `words` is their process's `comm`. `detail` is an [`ExitedDetail`].
     pub const EXITED: u32 = 6;
     /// The longest wait, which is a maximum and not a sum. It comes from a row's [`LongestWaits`].
     pub const LONGEST_WAIT: u32 = 7;
@@ -111,8 +110,30 @@ impl LongestWaits {
     }
 }
 
+/// The [`SumKey::detail`] of tasks that have exited.
+#[derive(Clone, Copy)]
+pub struct ExitedDetail {
+    /// Their process's id, or zero if the whole process has exited.
+    pub tgid: u32,
+    /// One of [`policy`](crate::states::policy).
+    pub policy: u8,
+}
+
+impl ExitedDetail {
+    /// A process's id has at most 22 bits.
+    const TGID_BITS: u32 = 24;
+
+    pub const fn pack(self) -> u32 {
+        ((self.policy as u32) << Self::TGID_BITS) | self.tgid
+    }
+
+    pub const fn unpack(detail: u32) -> Self {
+        Self { tgid: detail % (1 << Self::TGID_BITS), policy: (detail >> Self::TGID_BITS) as u8 }
+    }
+}
+
 /// What the `list_active` iterator reports for a task that has run or waited since it was last
-/// reported.
+/// reported, or that is paused.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct ActiveTask {
@@ -126,8 +147,22 @@ pub struct ActiveTask {
     pub cpu: u32,
     /// How many CPUs the task may run on, which can include some that are offline.
     pub allowed_cpus: u32,
-    pub is_kernel_thread: u16,
-    pub is_real_time: u16,
+    pub is_kernel_thread: u8,
+    /// Nonzero for a thread of the process that asked for the listing.
+    pub is_agent: u8,
+    /// One of [`policy`](crate::states::policy).
+    pub policy: u8,
+    /// One of [`paused_by`](crate::states::paused_by).
+    pub paused_by: u8,
+    /// How long ago it last ran.
+    pub off_cpu_ns: u64,
+    /// All the CPU time that it has used.
+    pub runtime_ns: u64,
+    /// It changes with anything that the programs `describe_task` and `describe_group` would say of
+    /// its share of the CPUs.
+    pub setup_hash: u64,
+    /// The argument for `describe_task`.
+    pub address: u64,
 }
 
 /// What the `sample_stacks` iterator reports for a task.

@@ -4,17 +4,21 @@
 //! kernel's BTF and writes it into the instructions. The verifier checks them against
 //! the same BTF, and allows direct loads. A load through a null or stale pointer gives zero.
 //!
-//! Its files import one another in this order: `object`, `cgroup`, `run_queue`, `task`, `iter`.
+//! Its files import one another in this order: `object`, `cgroup`, `group`, `run_queue`, `task`,
+//! `task_states`, `iter`.
 
 mod cgroup;
+mod group;
 mod iter;
 mod object;
 mod run_queue;
 mod task;
+mod task_states;
 
 use aya_ebpf::helpers::generated::bpf_ktime_get_ns;
 
 pub use self::cgroup::{CssSet, KernelCgroup};
+pub use self::group::GroupAt;
 pub use self::iter::TaskIter;
 pub use self::object::{Object, copy};
 pub use self::run_queue::{CfsRq, Rq};

@@ -53,6 +53,12 @@ pub fn copy<T: Copy>(address: u64, offset: u64) -> T {
     }
 }
 
+/// Reads a field of the structure at `address`.
+#[inline(always)]
+pub(super) fn read<T: Copy + Default>(address: u64, offset: &'static u32) -> T {
+    copy(address, load(offset).into())
+}
+
 /// A pointer whose kernel type the verifier knows.
 #[repr(transparent)]
 #[derive(Clone, Copy)]

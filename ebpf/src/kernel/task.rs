@@ -7,7 +7,7 @@ use aya_ebpf::programs::BtfTracePointContext;
 use cgmeter_abi::CgroupId;
 
 use super::cgroup::CssSet;
-use super::object::{OFFSETS, Object, copy, offset};
+use super::object::{OFFSETS, Object, copy, offset, read};
 use super::run_queue::CfsRq;
 use crate::arithmetic::gap;
 use crate::config::{CONFIG, load};
@@ -189,7 +189,7 @@ impl Task {
     }
 
     #[inline(always)]
-    fn state(self) -> u32 {
+    pub(super) fn state(self) -> u32 {
         self.0.field(offset!(task_state))
     }
 
@@ -332,10 +332,4 @@ impl TaskAt {
         let cgroup = if is_v1 { read(ours, &OFFSETS.css_cgroup) } else { ours };
         CgroupId(read(read(cgroup, &OFFSETS.cgroup_kn), &OFFSETS.kernfs_node_id))
     }
-}
-
-/// Reads a field of the structure at `address`.
-#[inline(always)]
-fn read<T: Copy + Default>(address: u64, offset: &'static u32) -> T {
-    copy(address, load(offset).into())
 }

@@ -20,6 +20,7 @@ mod moves;
 mod profile;
 mod recording;
 mod rivals;
+mod states;
 mod storms;
 mod verify;
 mod waits;
@@ -78,6 +79,14 @@ fn all() -> Vec<Scenario> {
         Scenario::of(budget::storm_on_a_pmu),
         Scenario::of(budget::instructions_per_switch),
         Scenario::of(budget::instructions_in_the_fixed_cost),
+        Scenario::of(states::weights_and_cpusets_are_followed),
+        Scenario::of(states::the_agent_and_policies_are_told_apart),
+        Scenario::of(states::paused_workloads_have_rows),
+        Scenario::of(states::the_v1_freezer_pauses_and_does_not_stall),
+        Scenario::of(states::deaths_are_counted_once),
+        Scenario::of(states::refused_forks_name_the_limit),
+        Scenario::of(states::idle_time_by_cpu_agrees_with_the_switches),
+        Scenario::of(states::with_v1_freezer_and_limits),
         Scenario::of(storms::totals_in_a_storm),
         Scenario::of(storms::samples_in_a_storm),
         Scenario::of(storms::long_waits_in_a_storm),

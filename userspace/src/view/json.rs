@@ -9,7 +9,7 @@ use cgmeter_model::{
 };
 use serde_json::{Map, Value, json};
 
-use super::{active, end_time, events};
+use super::{active, end_time, events, states};
 
 /// Gives the name by which an output calls a culprit.
 type NameOf = fn(&Workload) -> String;
@@ -66,6 +66,7 @@ fn row_object(interval: &Interval, row: &Row, most_culprits: usize) -> Value {
             object[name] = culprits(row, loss, most_culprits);
         }
     }
+    merge(&mut object, states::to_json(interval, row));
     if !interval.health.sources.is_empty() && workload.scope() == Scope::Cpu {
         object["resources"] = resources(usage);
     }

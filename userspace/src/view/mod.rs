@@ -11,6 +11,7 @@ mod namesakes;
 pub mod profile;
 pub mod report;
 mod resources;
+mod states;
 mod table;
 pub mod times;
 pub mod top;

@@ -4,6 +4,7 @@ mod calls;
 mod floods;
 mod instructions;
 mod interference;
+mod mishaps;
 mod ping_pong;
 mod resources;
 
@@ -33,6 +34,9 @@ struct Load {
     /// threads off the CPU for good, and with them any move to another cgroup.
     #[arg(long, global = true)]
     round_robin: bool,
+    /// Run as SCHED_IDLE
+    #[arg(long, global = true)]
+    idle: bool,
     /// After each lap of a ping-pong or a ring, also time this many trips through a pipe with no
     /// switch
     #[arg(long, global = true, default_value = "0")]
@@ -109,6 +113,8 @@ enum Work {
     #[command(flatten)]
     Floods(floods::Work),
     #[command(flatten)]
+    Mishaps(mishaps::Work),
+    #[command(flatten)]
     Resources(resources::Work),
     #[command(flatten)]
     Interference(interference::Work),
@@ -123,13 +129,16 @@ fn main() -> Result<()> {
         instructions::execute(count.parse()?);
         return Ok(());
     }
-    let Load { cpu, fifo, round_robin, yardstick, work } = Load::parse();
+    let Load { cpu, fifo, round_robin, idle, yardstick, work } = Load::parse();
     // The policy comes before the CPU, where a real-time task could otherwise keep us from running.
     if let Some(priority) = fifo {
         set_fifo(priority)?;
     }
     if round_robin {
         set_policy(libc::SCHED_RR, 1)?;
+    }
+    if idle {
+        set_policy(libc::SCHED_IDLE, 0)?;
     }
     if let Some(cpu) = cpu {
         pin(None, cpu)?;
@@ -207,6 +216,7 @@ fn main() -> Result<()> {
             report_and_park(cgroups)
         }
         Work::Floods(work) => work.run()?,
+        Work::Mishaps(work) => work.run()?,
         Work::Resources(work) => work.run()?,
         Work::Interference(work) => work.run()?,
     }

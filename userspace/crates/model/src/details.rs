@@ -41,8 +41,7 @@ pub struct Process {
     pub comm: String,
     pub cpu_ns: u64,
     pub wait_ns: u64,
-    /// The part of its CPU time under a real-time or deadline policy. It leaves out kernel threads, and
-    /// what a thread did between the last reading and its exit.
+    /// The part of its CPU time under a real-time or deadline policy. It leaves out kernel threads.
     pub real_time_ns: u64,
 }
 

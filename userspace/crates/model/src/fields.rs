@@ -128,6 +128,15 @@ fields! {
         Sum "cgmeter.memory.oom.kills" "{kill}" "Processes that the OOM killer ended":
             OomKills json "oom_kills" csv "oom_kills";
     }
+    States {
+        Sum "cgmeter.task.paused.time" "s" "Time in which some of its threads were frozen or stopped":
+            PausedNs json "paused_s";
+        Sum "cgmeter.task.forks.refused" "{fork}" "New processes and threads that a `pids.max` refused":
+            RefusedForks json "refused_forks";
+        Sum "cgmeter.process.crashes" "{process}"
+            "Processes ended by a signal that dumps core, such as `SIGSEGV` or `SIGABRT`":
+            Crashes json "crashes";
+    }
     CpuQuota {
         Sum "cgmeter.sched.throttled.time" "s"
             "Time throttled by its own CPU quota, as the kernel sums it":
@@ -206,6 +215,8 @@ pub enum Origin {
     Budget,
     /// The same programs. A workload has each of these only once that kind of stall has occurred.
     Stalls,
+    /// The listing of tasks, and their exits. A workload has each of these only once it has occurred.
+    States,
     /// `cpu.stat`, for a workload that has a quota.
     CpuQuota,
     /// One of the sources that `--source` enables.

@@ -12,7 +12,8 @@ pub struct Health {
     pub cpus: usize,
     /// What `/proc/stat` summed during the interval.
     pub host: Option<HostTotals>,
-    /// For each online CPU, its number and how long it was idle. It is empty if that was not measured.
+    /// For each CPU that was online throughout, in order, its number and how long it was idle. It is
+    /// empty if that was not measured.
     pub idle_ns_by_cpu: Vec<(u32, u64)>,
     pub workloads: usize,
     pub cgroups: usize,
@@ -23,6 +24,8 @@ pub struct Health {
     /// Whether the time in interrupts leaves out their handlers, and so has only softirqs. It does
     /// on a kernel without `CONFIG_IRQ_TIME_ACCOUNTING`.
     pub misses_hard_interrupts: bool,
+    /// Whether pauses, deaths, refused forks and the rest of each row's `TaskSummary` were measured.
+    pub measures_states: bool,
     /// How much of the interval a closer look covered.
     pub looked_ns: u64,
     /// What the looks in that time could not see.

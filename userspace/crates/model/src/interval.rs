@@ -17,7 +17,7 @@ pub struct Interval<Rows = Vec<Row>> {
     pub clock: WallClock,
     #[serde(skip)]
     pub schema: Arc<Schema>,
-    /// One row for each workload that ran, waited or ended in this interval.
+    /// One row for each workload that ran, waited, was paused or ended in this interval.
     pub rows: Rows,
     /// Usage from earlier intervals, which was deferred until its workload had a name or had
     /// reached `--min-lifetime`. A workload may have a row here and one in `rows`.
@@ -50,6 +50,7 @@ impl Interval {
     pub fn figure(&self, row: &Row, field: Field) -> Option<u64> {
         match row.usage.get(field) {
             None if field.origin() == Origin::Stalls && self.has_stalls_of(row) => Some(0),
+            None if field.origin() == Origin::States && self.has_states_of(row) => Some(0),
             value => value,
         }
     }
@@ -57,6 +58,11 @@ impl Interval {
     /// Whether stalls were measured for this row.
     pub fn has_stalls_of(&self, row: &Row) -> bool {
         self.health.measures_stalls && row.workload.scope() == Scope::Cpu
+    }
+
+    /// Whether pauses, deaths and refused forks were measured for this row.
+    pub fn has_states_of(&self, row: &Row) -> bool {
+        self.health.measures_states && row.workload.scope() == Scope::Cpu
     }
 
     pub fn end_unix_ns(&self) -> u64 {

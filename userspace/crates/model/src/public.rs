@@ -112,6 +112,7 @@ impl Health {
             counting: _,
             measures_stalls: _,
             misses_hard_interrupts: _,
+            measures_states: _,
             looked_ns: _,
             look_gaps: _,
             v1_controllers: _,

@@ -183,12 +183,11 @@ impl Row {
         Some(Self { culprits, details, ..Self::new(self.workload.clone(), span, usage) })
     }
 
-    /// How long the workload ran, waited, stalled and delayed others. The busiest has the most.
+    /// How long the workload ran, waited, stalled, was paused and delayed others. The busiest has the most.
     pub fn activity_ns(&self) -> u64 {
         self.usage
             .cpu_ns()
-            .saturating_add(self.usage.wait_ns())
-            .saturating_add(self.usage.stall_ns())
+            .saturating_add(self.usage.lost_ns())
             .saturating_add(self.usage.or_zero(Field::CausedNs))
     }
 }

@@ -15,6 +15,9 @@ pub struct Setup {
     pub cpu_groups: Option<Vec<CpuGroup>>,
     /// It is `None` if its most delayed thread may run on any CPU.
     pub confinement: Option<Confinement>,
+    /// The nice value of that thread, which is its weight among the tasks and groups of its innermost
+    /// group. It is `None` if no thread has been seen, and then `confinement` is unknown too.
+    pub nice: Option<i8>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

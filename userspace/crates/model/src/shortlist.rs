@@ -318,9 +318,9 @@ impl<V> Entry<V> {
 
 impl Weight {
     fn of(Row { usage, details, .. }: &Row) -> Self {
-        let kills_ns = usage.or_zero(Field::OomKills).saturating_mul(KILL_NS);
+        let kills_ns = usage.failures().saturating_mul(KILL_NS);
         let slowed_ns = details.slowdowns().map(|slowdown| slowdown.ns);
-        let losses_ns = [usage.wait_ns(), usage.stall_ns(), kills_ns].into_iter().chain(slowed_ns);
+        let losses_ns = [usage.lost_ns(), kills_ns].into_iter().chain(slowed_ns);
         Self { busy_ns: usage.cpu_ns(), lost_ns: losses_ns.fold(0, u64::saturating_add) }
     }
 }

@@ -16,6 +16,8 @@ pub struct TaskSummary {
     pub woken_sleep_ns: u64,
     pub pause: Option<Pause>,
     pub deaths: Vec<Deaths>,
+    /// How many processes ended in ways for which `deaths` had no room.
+    pub other_deaths: u64,
 }
 
 /// Threads that were frozen or stopped.
@@ -50,13 +52,14 @@ pub struct Deaths {
     pub are_children: bool,
     pub count: u64,
     /// In how many different seconds they died. Processes that are shut down together count once.
+    /// A second that two rows share counts in the first, so this can be zero.
     pub occasions: u64,
     /// Sums over their whole lives.
     pub lived_ns: u64,
     pub cpu_ns: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
     Signal(u8),
@@ -100,13 +103,14 @@ impl TaskSummary {
         self.deaths.retain(|deaths| deaths.count != 0);
     }
 
-    fn sums(&mut self) -> [&mut u64; 5] {
+    fn sums(&mut self) -> [&mut u64; 6] {
         [
             &mut self.agent_cpu_ns,
             &mut self.agent_wait_ns,
             &mut self.real_time_ns,
             &mut self.idle_policy_ns,
             &mut self.woken_sleep_ns,
+            &mut self.other_deaths,
         ]
     }
 }

@@ -308,6 +308,7 @@ fn add_health(health: &mut Health, earlier: &Health) {
     }
     health.look_gaps = health.look_gaps.union(earlier.look_gaps);
     health.measures_stalls &= earlier.measures_stalls;
+    health.measures_states &= earlier.measures_states;
     for (has_counted, counted_earlier) in health.counting.iter_mut().zip(&earlier.counting) {
         *has_counted |= counted_earlier;
     }

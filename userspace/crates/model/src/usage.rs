@@ -109,15 +109,27 @@ impl Usage {
         stalls_ns.into_iter().fold(0, u64::saturating_add)
     }
 
-    /// Whether anything ran, waited or stalled, or an opt-in source gave a value.
+    /// The time for which it wanted to run and could not: its waits, its stalls and its pauses.
+    pub fn lost_ns(&self) -> u64 {
+        self.wait_ns().saturating_add(self.stall_ns()).saturating_add(self.or_zero(Field::PausedNs))
+    }
+
+    /// How many of its processes were killed for memory or crashed. Any number of refused forks count
+    /// as one more, since a program may retry without a pause.
+    pub fn failures(&self) -> u64 {
+        let ended = self.or_zero(Field::OomKills).saturating_add(self.or_zero(Field::Crashes));
+        ended.saturating_add(self.or_zero(Field::RefusedForks).min(1))
+    }
+
+    /// Whether anything ran, waited, stalled or was paused, or an opt-in source gave a value.
     pub fn is_active(&self) -> bool {
         self.cpu_ns() != 0
             || self.charged_ns != 0
             || self.wait_ns() != 0
             || self.wait_count() != 0
-            || self
-                .iter()
-                .any(|(field, _)| matches!(field.origin(), Origin::Stalls | Origin::OptInSource))
+            || self.iter().any(|(field, _)| {
+                matches!(field.origin(), Origin::Stalls | Origin::States | Origin::OptInSource)
+            })
     }
 
     /// An event's count, or `None` if it was never counted.
@@ -282,7 +294,8 @@ mod tests {
     fn any_time_wait_or_resource_makes_a_usage_active() {
         let quiet = || Usage::from_iter([(CpuNs, 0), (CausedNs, 1), (QuotaThrottledNs, 1)]);
         assert!(!quiet().is_active());
-        let changes: [fn(&mut Usage); 5] = [
+        let changes: [fn(&mut Usage); 6] = [
+            |usage| usage.set(PausedNs, 1),
             |usage| usage.set(CpuNs, 1),
             |usage| usage.set(WaitNs, 1),
             |usage| usage.set(Reads, 0),

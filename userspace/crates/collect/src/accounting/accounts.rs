@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use cgmeter_abi::{BlamePair, CgroupId, OngoingWait, WAIT_SAMPLES};
 use cgmeter_model::fields::Origin;
-use cgmeter_model::{Field, Key, Row, Span, Usage, Workload, rescale};
+use cgmeter_model::{Field, Key, Row, Setup, Span, Usage, Workload, rescale};
 use foldhash::HashMap;
 
 use super::blame::{self, Holder, Samples};
@@ -45,6 +45,8 @@ struct Account {
     unreported: Unreported,
     /// Whether it has had a row. Any late usage after that is that of brief cgroups below it.
     is_reported: bool,
+    /// It has only the time at which the workload's latest cgroup was made. An observer adds the rest.
+    setup: Option<Arc<Setup>>,
 }
 
 const ALWAYS_OPEN: [Key; 3] = [Key::Overflow, Key::Unattributed, Key::Idle];
@@ -158,7 +160,7 @@ impl Accounts {
         let workloads: HashMap<_, _> = self.open.iter().filter_map(named).collect();
         let mut rows = Vec::new();
         let mut late_rows = Vec::new();
-        self.open.retain(|key, Account { unreported, is_reported, .. }| {
+        self.open.retain(|key, Account { unreported, is_reported, setup, .. }| {
             let Some(workload) = workloads.get(key) else {
                 // Its names are still on their way.
                 unreported.defer(span);
@@ -166,7 +168,9 @@ impl Accounts {
             };
             let row = |span, Delta { mut usage, samples, tasks }, ended, folded| {
                 estimate::scale(&mut usage, frozen);
-                (Row { ended, folded, ..Row::new(workload.clone(), span, usage) }, samples, tasks)
+                let mut row = Row { ended, folded, ..Row::new(workload.clone(), span, usage) };
+                row.details.setup.clone_from(setup);
+                (row, samples, tasks)
             };
             let folded = std::mem::replace(is_reported, true);
             if let Some(late) = unreported.late.take() {
@@ -186,7 +190,11 @@ impl Accounts {
         [rows, late_rows].map(|rows| {
             let mut rows = blame::assign(rows, &workloads);
             rows.sort_unstable_by(|a, b| a.workload.key.cmp(&b.workload.key));
-            for Row { usage, .. } in &mut rows {
+            for Row { workload, usage, details, .. } in &mut rows {
+                // A row that has only the wait which it caused was made just now.
+                if details.setup.is_none() {
+                    details.setup = self.open.get(&workload.key).and_then(|of| of.setup.clone());
+                }
                 // The scheduler's fields are always measured, so one that was never charged is zero.
                 for field in Field::from_origin(Origin::Scheduler) {
                     usage.increase(field, 0);
@@ -266,6 +274,10 @@ impl Accounts {
             if cgroup.removed_mono_ns.is_none() {
                 account.pending = Some(cgroup.pending.clone());
             }
+            let born_mono_ns = account.setup.as_ref().and_then(|setup| setup.born_mono_ns);
+            if cgroup.made_mono_ns > born_mono_ns {
+                account.setup = Some(birth_of(cgroup));
+            }
             account.unreported.add(more);
         } else if !more.is_active()
             && more.current.samples.is_empty()
@@ -274,8 +286,9 @@ impl Accounts {
             // A cgroup that never runs, like most slices, is not a workload.
         } else {
             let pending = Some(cgroup.pending.clone());
-            self.open
-                .insert(cgroup.key(), Account { pending, unreported: more, is_reported: false });
+            let setup = Some(birth_of(cgroup));
+            let account = Account { pending, unreported: more, is_reported: false, setup };
+            self.open.insert(cgroup.key(), account);
             self.trim_if_due(tree);
         }
     }
@@ -284,4 +297,8 @@ impl Accounts {
         self.overflow_charges += u64::from(more.is_active());
         self.add_to(Key::Overflow, more);
     }
+}
+
+fn birth_of(cgroup: &Cgroup) -> Arc<Setup> {
+    Arc::new(Setup { born_mono_ns: cgroup.made_mono_ns, ..Setup::default() })
 }

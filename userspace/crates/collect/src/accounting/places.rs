@@ -6,7 +6,7 @@
 
 use std::cmp::Reverse;
 
-use cgmeter_model::{Field, Key};
+use cgmeter_model::Key;
 use foldhash::{HashMap, HashSet};
 
 use super::unreported::Unreported;
@@ -14,7 +14,7 @@ use super::unreported::Unreported;
 /// Lost time weighs this many times as much as CPU time, since it is what people ask about.
 const DELAY_FACTOR: u64 = 4;
 
-/// A process that is killed for memory weighs as much as this delay.
+/// A process that is killed for memory, or crashes, weighs as much as this delay.
 const KILL_NS: u64 = 10_000_000_000;
 
 /// A weight halves in this time. It is over a minute, so that jobs which run every minute do not
@@ -57,8 +57,8 @@ impl Places {
         let late = more.late.as_deref().map(|(_, delta)| delta);
         for delta in late.into_iter().chain([&more.current]) {
             let usage = &delta.usage;
-            let kills_ns = usage.or_zero(Field::OomKills).saturating_mul(KILL_NS);
-            let lost_ns = usage.wait_ns().saturating_add(usage.stall_ns()).saturating_add(kills_ns);
+            let kills_ns = usage.failures().saturating_mul(KILL_NS);
+            let lost_ns = usage.lost_ns().saturating_add(kills_ns);
             self.add_weight(key, usage.cpu_ns());
             self.weigh_delay(key, lost_ns);
             for (culprit, caused_ns) in delta.samples.culprits() {

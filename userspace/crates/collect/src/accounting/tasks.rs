@@ -2,11 +2,12 @@
 
 use std::cmp::Reverse;
 
-use cgmeter_abi::stalls::ActiveTask;
+use cgmeter_abi::stalls::{ActiveTask, ExitedDetail};
+use cgmeter_abi::states::policy;
 use cgmeter_model::round_estimate;
 
 use crate::probe::name_of;
-use cgmeter_model::{Field, MOST_PROCESSES, Process, Row, Threads};
+use cgmeter_model::{Field, Loss, MOST_PROCESSES, Process, Row, TaskSummary, Threads};
 
 /// Once twice this many processes are known, only this many of the busiest are kept.
 const KEPT_PROCESSES: usize = 128;
@@ -20,6 +21,9 @@ const LEAST_OWN_WAIT_PART: u64 = 100;
 /// Less wait than this under steal cannot change a verdict, and is not worth recording.
 const LEAST_WAIT_UNDER_STEAL_NS: u64 = 500_000;
 
+/// A row lists at most this many ways in which its processes died, and counts the rest together.
+const MOST_ENDINGS: usize = 8;
+
 #[derive(Default)]
 pub struct Tasks {
     /// A process can be here more than once.
@@ -28,6 +32,9 @@ pub struct Tasks {
     longest_wait_ns: Option<u64>,
     /// How much of their wait steal could account for.
     pub wait_under_steal_ns: u64,
+    /// Most workloads have none.
+    summary: Option<Box<TaskSummary>>,
+    losses: Vec<Loss>,
 }
 
 struct TaskTimes {
@@ -41,25 +48,33 @@ struct TaskTimes {
 impl Tasks {
     /// Describes one cgroup's tasks in one reading, on a host with so many CPUs.
     pub fn living(tasks: &[ActiveTask], cpus: u32) -> Self {
-        let times = |task: &ActiveTask| {
-            let is_real_time = task.is_real_time != 0 && task.is_kernel_thread == 0;
-            TaskTimes {
-                process: (task.tgid, task.comm),
-                cpu_ns: task.cpu_ns,
-                wait_ns: task.wait_ns,
-                real_time_ns: if is_real_time { task.cpu_ns } else { 0 },
-            }
-        };
         let allowed_cpus = tasks.iter().map(|task| task.allowed_cpus.min(cpus)).max().unwrap_or(0);
         let threads = Some(Threads { active: tasks.len() as u32, allowed_cpus });
-        Self { processes: tasks.iter().map(times).collect(), threads, ..Self::default() }
+        let processes = Vec::with_capacity(tasks.len());
+        let mut living = Self { processes, threads, ..Self::default() };
+        for task in tasks {
+            living.add_times((task.tgid, task.comm), task.policy, [task.cpu_ns, task.wait_ns]);
+            if task.is_agent != 0 {
+                let summary = living.summary.get_or_insert_default();
+                summary.agent_cpu_ns += task.cpu_ns;
+                summary.agent_wait_ns += task.wait_ns;
+            }
+        }
+        living
     }
 
-    pub fn exited(tgid: u32, comm: [u64; 2], [cpu_ns, wait_ns]: [u64; 2]) -> Self {
-        Self {
-            processes: vec![TaskTimes { process: (tgid, comm), cpu_ns, wait_ns, real_time_ns: 0 }],
-            ..Self::default()
-        }
+    pub fn exited(detail: ExitedDetail, comm: [u64; 2], times_ns: [u64; 2]) -> Self {
+        let mut exited = Self::default();
+        exited.add_times((detail.tgid, comm), detail.policy, times_ns);
+        exited
+    }
+
+    pub fn summarised(summary: TaskSummary) -> Self {
+        Self { summary: Some(summary.into()), ..Self::default() }
+    }
+
+    pub fn lost(loss: Loss) -> Self {
+        Self { losses: vec![loss], ..Self::default() }
     }
 
     pub fn waited(ns: u64) -> Self {
@@ -67,12 +82,21 @@ impl Tasks {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.processes.is_empty() && self.longest_wait_ns.is_none()
+        self.processes.is_empty()
+            && self.longest_wait_ns.is_none()
+            && self.summary.is_none()
+            && self.losses.is_empty()
     }
 
     pub fn add(&mut self, mut other: Self) {
+        if let Some(later) = &other.summary {
+            self.summary.get_or_insert_default().add(later);
+        }
+        for loss in &other.losses {
+            loss.add_to(&mut self.losses);
+        }
         if self.processes.len() < other.processes.len() {
-            std::mem::swap(self, &mut other);
+            std::mem::swap(&mut self.processes, &mut other.processes);
         }
         self.longest_wait_ns = self.longest_wait_ns.max(other.longest_wait_ns);
         self.threads =
@@ -87,6 +111,8 @@ impl Tasks {
     /// Adds the busiest processes and the findings to a row, whose wait must already be split by cause.
     pub fn describe(mut self, row: &mut Row) {
         self.keep_busiest(MOST_PROCESSES);
+        row.details.tasks = self.summary.and_then(|summary| fit_to_row(summary, row));
+        row.details.losses = self.losses;
         let Row { span, usage, details, .. } = row;
         let is_notable =
             |times: &TaskTimes| times.cpu_ns + times.wait_ns >= span.ns() / LEAST_ACTIVE_PART;
@@ -114,6 +140,16 @@ impl Tasks {
         }
     }
 
+    fn add_times(&mut self, process: (u32, [u64; 2]), policy: u8, [cpu_ns, wait_ns]: [u64; 2]) {
+        let real_time_ns = if policy == policy::REAL_TIME { cpu_ns } else { 0 };
+        self.processes.push(TaskTimes { process, cpu_ns, wait_ns, real_time_ns });
+        match policy {
+            policy::REAL_TIME => self.summary.get_or_insert_default().real_time_ns += cpu_ns,
+            policy::IDLE => self.summary.get_or_insert_default().idle_policy_ns += cpu_ns + wait_ns,
+            _ => {}
+        }
+    }
+
     fn keep_busiest(&mut self, count: usize) {
         self.processes.sort_unstable_by_key(|times| times.process);
         self.processes.dedup_by(|more, sum| {
@@ -130,11 +166,59 @@ impl Tasks {
     }
 }
 
+/// Bounds a summary and rounds its times. Returns `None` if nothing is left of it.
+fn fit_to_row(mut summary: Box<TaskSummary>, row: &Row) -> Option<Box<TaskSummary>> {
+    let Row { usage, span, .. } = row;
+    // The tasks are listed a moment after the rows are read.
+    for (ns, most_ns) in [
+        (&mut summary.agent_cpu_ns, usage.cpu_ns()),
+        (&mut summary.agent_wait_ns, usage.wait_ns()),
+        (&mut summary.real_time_ns, usage.cpu_ns()),
+        (&mut summary.idle_policy_ns, usage.cpu_ns() + usage.wait_ns()),
+    ] {
+        *ns = round_estimate(*ns).min(most_ns);
+    }
+    // The pauses of several workloads are added up in `overflow`.
+    if let Some(pause) = &mut summary.pause {
+        pause.ns = pause.ns.min(span.ns());
+    }
+    summary.deaths.sort_by_key(|deaths| Reverse(deaths.count));
+    let rarest = summary.deaths.split_off(summary.deaths.len().min(MOST_ENDINGS));
+    summary.other_deaths += rarest.iter().map(|deaths| deaths.count).sum::<u64>();
+    for deaths in &mut summary.deaths {
+        deaths.lived_ns = round_estimate(deaths.lived_ns);
+        deaths.cpu_ns = round_estimate(deaths.cpu_ns);
+    }
+    (*summary != TaskSummary::default()).then_some(summary)
+}
+
 #[cfg(test)]
 mod tests {
+    use cgmeter_model::{Deaths, Ending};
     use cgmeter_testing::sample;
 
     use super::*;
+
+    #[test]
+    fn the_most_frequent_endings_are_listed_and_the_rest_are_counted() {
+        let mut tasks = Tasks::default();
+        for status in 1..=10 {
+            let deaths = vec![Deaths {
+                ending: Ending::Status(status),
+                are_children: true,
+                count: status.into(),
+                occasions: 1,
+                lived_ns: 0,
+                cpu_ns: 0,
+            }];
+            tasks.add(Tasks::summarised(TaskSummary { deaths, ..TaskSummary::default() }));
+        }
+        let mut row = sample::row(sample::cgroup("/cron"), &[]);
+        tasks.describe(&mut row);
+        let summary = row.details.tasks.unwrap();
+        let counts = Vec::from_iter(summary.deaths.iter().map(|deaths| deaths.count));
+        assert_eq!((counts, summary.other_deaths), (vec![10, 9, 8, 7, 6, 5, 4, 3], 3));
+    }
 
     #[test]
     fn only_a_wait_behind_a_workload_is_recorded_as_under_steal() {
@@ -158,8 +242,12 @@ mod tests {
         let comm = bytemuck::cast(*b"cc\0 old name    ");
         let mut tasks = Tasks::default();
         for tgid in 1..1000 {
-            tasks.add(Tasks::exited(0, comm, [MS / 8, 0]));
-            tasks.add(Tasks::exited(tgid, comm, [if tgid == 7 { 9 * MS } else { 1 }, 0]));
+            tasks.add(Tasks::exited(ExitedDetail::unpack(0), comm, [MS / 8, 0]));
+            tasks.add(Tasks::exited(
+                ExitedDetail::unpack(tgid),
+                comm,
+                [if tgid == 7 { 9 * MS } else { 1 }, 0],
+            ));
         }
         let mut row = sample::row(sample::cgroup("/build"), &[(Field::CpuNs, 200 * MS)]);
         tasks.describe(&mut row);

@@ -138,6 +138,7 @@ impl Collector {
         probe.sums();
         observers.interrupts.take_baseline(host::cpu_times());
         observers.host.take_baseline(host::totals());
+        observers.states.take_baseline(probe);
         workloads.take_source_baselines(baseline.mono_ns);
         self.timeline.begin(baseline.mono_ns);
         Ok(())
@@ -223,10 +224,12 @@ impl Collector {
     pub(crate) fn take_samples(&mut self) {
         let samples = self.probe.samples();
         let sums = self.probe.sums();
+        let mishaps = self.probe.mishaps();
         self.follow_changes();
         let now_ns = mono_ns();
         let Workloads { tree, accounts, .. } = &mut self.workloads;
         self.observers.charge_sums(&self.probe, tree, accounts, sums, now_ns);
+        self.observers.states.charge_mishaps(&mut self.probe, tree, accounts, mishaps, now_ns);
         for (id, holders) in samples {
             accounts.sample(tree, id, &holders, now_ns);
         }
@@ -365,7 +368,7 @@ impl Collector {
             accounts.charge_waiting(tree, id, &tasks, now_ns);
         }
         self.observers.charge_tasks(
-            &self.probe,
+            &mut self.probe,
             tree,
             accounts,
             reading.active,
@@ -373,6 +376,8 @@ impl Collector {
             now_ns,
         );
         self.take_samples();
+        let Workloads { tree, accounts, .. } = &mut self.workloads;
+        self.observers.states.charge_refusals(&mut self.probe, tree, accounts, true, now_ns);
         self.timeline.last_read_mono_ns = now_ns;
         Ok(now_ns)
     }
@@ -410,7 +415,8 @@ impl Collector {
         let Workloads { tree, accounts, .. } = &mut self.workloads;
         let [mut rows, mut late_rows] = accounts.close(tree, &frozen, span, now_ns);
         self.observers.quotas.note_gaps(accounts.take_promoted());
-        let resources = self.observers.add_to_rows(&mut rows, &mut late_rows, span, now_ns);
+        let mut resources = self.observers.add_to_rows(&mut rows, &mut late_rows, span, now_ns);
+        resources.extend(self.observers.states.end_interval(tree, &mut rows, &mut late_rows, now_ns));
         accounts.weigh_culprits(&rows);
         for row in rows.iter_mut().chain(&mut late_rows) {
             self.selection.plan.limit_to_own_cores(&mut row.usage);
@@ -479,10 +485,11 @@ impl Collector {
             cost: Cost { look_ns: look_time.total_ns, ..probe.cost() },
             measures_stalls: probe.measures_stalls(),
             misses_hard_interrupts: probe.abilities.kernel.cpu_time_has_interrupts,
+            measures_states: probe.measures_states(),
             looked_ns: look_time.interval_ns.min(span.ns()),
             look_gaps: look_time.gaps,
             cpus: probe.cpu_count(),
-            idle_ns_by_cpu: Vec::new(),
+            idle_ns_by_cpu: observers.idle.end_interval(span),
             host: observers.host.delta(host::totals()),
             sources: workloads.source_statuses(),
         };

@@ -5,18 +5,26 @@
 //! so a test can drive it with no kernel. To add one, give it a field in [`Observers`], feed it in
 //! `charge_sums` or `charge_tasks`, and let it write to the rows in `add_to_rows`.
 
+mod deaths;
 pub mod drops;
+#[cfg(test)]
+mod fake_kernel;
 pub mod frozen;
 pub mod host_totals;
 pub mod hybrid;
+mod idle;
 pub mod interrupts;
 pub mod look;
 mod memory_scopes;
 pub mod notes;
 pub mod oom_kills;
+mod pauses;
+mod pids;
 pub mod progress;
 pub mod quotas;
+mod setups;
 pub mod stalls;
+mod states;
 mod wiring;
 
 use cgmeter_abi::CgroupId;

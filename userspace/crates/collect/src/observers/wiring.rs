@@ -4,13 +4,14 @@
 use std::path::Path;
 
 use anyhow::Result;
-use cgmeter_abi::stalls::{ActiveTask, SumKey};
+use cgmeter_abi::stalls::{ActiveTask, ExitedDetail, SumKey};
 use cgmeter_model::{ResourceUse, Row, Span};
 
 use super::drops::DropWatch;
 use super::frozen::FrozenCounters;
 use super::host_totals::HostWatch;
 use super::hybrid::HybridWatch;
+use super::idle::IdleCpus;
 use super::interrupts::InterruptWatch;
 use super::look::{Look, LookPolicy};
 use super::notes::Notes;
@@ -18,6 +19,7 @@ use super::oom_kills::OomKills;
 use super::progress::ProgressTurns;
 use super::quotas::Quotas;
 use super::stalls::{Stalls, is_stalled_or_killed};
+use super::states::States;
 use crate::accounting::interrupts::wait_under_steal_ns;
 use crate::accounting::stalls::SeenResources;
 use crate::accounting::{Accounts, Tasks};
@@ -34,6 +36,8 @@ pub struct Observers {
     pub progress: ProgressTurns,
     pub frozen: FrozenCounters,
     pub host: HostWatch,
+    pub idle: IdleCpus,
+    pub states: States,
     /// `None` unless we follow cgroup2 on a host that also mounts version 1.
     pub hybrid: Option<HybridWatch>,
     pub drops: DropWatch,
@@ -57,6 +61,8 @@ impl Observers {
             progress: ProgressTurns::new(looks, sysfs_root),
             frozen: FrozenCounters::default(),
             host: HostWatch::default(),
+            idle: IdleCpus::default(),
+            states: States::new(cgroupfs.v1_controllers().cpu),
             hybrid: HybridWatch::of(hierarchy),
             drops: DropWatch::default(),
             notes: Notes::new(sysfs_root),
@@ -76,7 +82,7 @@ impl Observers {
             self.look.observe(tree, sum, amounts);
             match sum.kind {
                 SumKey::EXITED => {
-                    let tasks = Tasks::exited(sum.detail, sum.words, amounts);
+                    let tasks = Tasks::exited(ExitedDetail::unpack(sum.detail), sum.words, amounts);
                     accounts.add_tasks(tree, sum.cgroup, tasks, now_ns);
                 }
                 SumKey::LONGEST_WAIT => {
@@ -95,20 +101,23 @@ impl Observers {
         }
     }
 
-    /// Takes in the tasks that have run or waited in the `elapsed_ns` since the last reading.
+    /// Takes in the tasks that are paused, or have run or waited in the `elapsed_ns` since the last reading.
     pub fn charge_tasks(
         &mut self,
-        probe: &Probe,
+        probe: &mut Probe,
         tree: &Tree,
         accounts: &mut Accounts,
         mut tasks: Vec<ActiveTask>,
         elapsed_ns: u64,
         now_ns: u64,
     ) {
+        let cpu_deltas = self.interrupts.cpu_deltas(host::cpu_times());
+        self.idle.observe(&cpu_deltas);
+        self.states.charge_listing(probe, tree, accounts, &tasks, elapsed_ns, now_ns);
+        tasks.retain(|task| task.cpu_ns != 0 || task.wait_ns != 0);
         if probe.progress.is_ok() {
             self.progress.observe_load(tree, &tasks, probe.switches_by_cpu(), elapsed_ns);
         }
-        let cpu_deltas = self.interrupts.cpu_deltas(host::cpu_times());
         for (id, usage) in self.interrupts.observe(tree, &cpu_deltas, &tasks, elapsed_ns) {
             accounts.charge(tree, id, usage, now_ns);
         }

@@ -172,6 +172,7 @@ pub fn totals() -> Option<HostTotals> {
 /// One line of `/proc/stat`, which counts in whole ticks.
 #[derive(Clone, Copy)]
 pub struct CpuTimes {
+    /// It includes `iowait`.
     pub idle_ns: u64,
     pub steal_ns: u64,
     pub interrupt_ns: u64,
@@ -198,13 +199,14 @@ impl CpuTimes {
     fn parse(fields: &str) -> Option<Self> {
         // The positions of the fields that follow the CPU's name.
         const IDLE: usize = 3;
+        const IOWAIT: usize = 4;
         const IRQ: usize = 5;
         const SOFTIRQ: usize = 6;
         const STEAL: usize = 7;
         let tick_ns = 1_000_000_000 / rustix::param::clock_ticks_per_second();
         let ns = |index| Some(fields.split_whitespace().nth(index)?.parse::<u64>().ok()? * tick_ns);
         Some(Self {
-            idle_ns: ns(IDLE)?,
+            idle_ns: ns(IDLE)? + ns(IOWAIT)?,
             steal_ns: ns(STEAL)?,
             interrupt_ns: ns(IRQ)? + ns(SOFTIRQ)?,
         })

@@ -4,6 +4,7 @@
 use anyhow::{Context, Result};
 use cgmeter_abi::Offsets;
 use cgmeter_abi::profile::BlockOffsets;
+use cgmeter_abi::states::StateOffsets;
 
 use super::btf::KernelTypes;
 
@@ -130,6 +131,7 @@ impl Layout {
             rq_cpu,
             cfs_rq_throttled_time,
             cfs_rq_throttle_count,
+            states: state_offsets(types)?,
         };
         Ok(Self {
             offsets,
@@ -139,6 +141,75 @@ impl Layout {
             block: block_offsets(types),
         })
     }
+}
+
+fn state_offsets(types: &KernelTypes) -> Result<StateOffsets> {
+    let word = |structure, path: &str| types.offset(structure, path, 8);
+    let int = |structure, path| types.offset(structure, path, 4);
+    let element = |name| word("css_set", &format!("subsys[{}]", types.controller_id(name)?));
+    let cpu = || {
+        anyhow::Ok([
+            word("task_struct", "sched_task_group")?,
+            word("task_group", "css.cgroup")?,
+            word("task_group", "parent")?,
+            word("task_group", "shares")?,
+            int("task_group", "idle")?,
+        ])
+    };
+    let cpuset = || match word("cpuset", "effective_cpus[0].bits[0]") {
+        Ok(mask) => anyhow::Ok([element("cpuset")?, mask, 0]),
+        Err(_) => Ok([element("cpuset")?, word("cpuset", "effective_cpus")?, 1]),
+    };
+    let freezer = || anyhow::Ok([element("freezer")?, int("freezer", "state")?]);
+    let pids = || {
+        // Since Linux 6.11, `pids.events` on cgroup v2 shows another count, and no file has this one.
+        let refusals = word("pids_cgroup", "events_limit").or_else(|_| {
+            let index = types.constant("pidcg_event", "PIDCG_FORKFAIL")?;
+            word("pids_cgroup", &format!("events_local[{index}]"))
+        });
+        anyhow::Ok([
+            element("pids")?,
+            word("pids_cgroup", "counter")?,
+            word("pids_cgroup", "limit")?,
+            refusals?,
+        ])
+    };
+    let [
+        task_sched_task_group,
+        task_group_cgroup,
+        task_group_parent,
+        task_group_shares,
+        task_group_idle,
+    ] = cpu().unwrap_or_default();
+    let [css_set_cpuset, cpuset_effective_cpus, is_mask_a_pointer] = cpuset().unwrap_or_default();
+    let [css_set_freezer, freezer_state] = freezer().unwrap_or_default();
+    let [css_set_pids, pids_counter, pids_limit, pids_refusals] = pids().unwrap_or_default();
+    Ok(StateOffsets {
+        task_jobctl: word("task_struct", "jobctl")?,
+        task_static_prio: int("task_struct", "static_prio")?,
+        task_exit_code: int("task_struct", "exit_code")?,
+        task_real_parent: word("task_struct", "real_parent")?,
+        signal_live: int("signal_struct", "live")?,
+        signal_sum_sched_runtime: word("signal_struct", "sum_sched_runtime")?,
+        css_parent: word("cgroup_subsys_state", "parent")?,
+        css_flags: int("cgroup_subsys_state", "flags")?,
+        task_sched_task_group,
+        task_group_cgroup,
+        task_group_parent,
+        task_group_shares,
+        task_group_idle,
+        css_set_cpuset,
+        cpuset_effective_cpus,
+        is_mask_a_pointer,
+        css_set_freezer,
+        freezer_state,
+        css_set_pids,
+        pids_counter,
+        pids_limit,
+        pids_refusals,
+        pids_watermark: word("pids_cgroup", "watermark").unwrap_or(0),
+        padding: 0,
+    })
 }
 
 /// A `mem_cgroup` begins with its `cgroup_subsys_state`.

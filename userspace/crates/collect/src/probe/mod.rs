@@ -13,6 +13,7 @@ mod cpuid;
 mod cpus;
 mod delta;
 mod fixed_cost;
+mod groups;
 mod guests;
 pub mod host;
 mod instructions;
@@ -20,6 +21,7 @@ mod interrupts;
 mod isolation;
 mod layout;
 mod look;
+mod mishaps;
 mod notices;
 mod object;
 mod optional;
@@ -54,12 +56,18 @@ use self::cost::CostMeter;
 pub use self::cpuid::identify;
 pub use self::cpus::Contention;
 use self::cpus::{Cpus, Moves};
+use self::groups::Answers;
+#[cfg(test)]
+pub use self::groups::ThreadSetup;
+pub use self::groups::{Group, GroupKind, Inspect};
 pub use self::guests::GuestsExcluded;
 pub use self::instructions::{HAS_EXACT_LOOP, execute_instructions};
 pub use self::isolation::QuietSettings;
 pub use self::layout::KernelFeatures;
 use self::look::LookHooks;
 pub use self::look::LookPolicy;
+use self::mishaps::MishapMaps;
+pub use self::mishaps::Mishaps;
 pub use self::notices::Change;
 use self::optional::OptionalPrograms;
 pub use self::package::{BoxReadings, Packages};
@@ -92,6 +100,8 @@ pub struct Probe {
     rows: Rows,
     pairs: Pairs,
     sums: Sums,
+    mishaps: MishapMaps,
+    answers: Answers,
     optional: OptionalPrograms,
     patching: Patching,
     look: LookHooks,
@@ -193,6 +203,11 @@ impl Probe {
     /// Whether a stall that is not reported did not happen.
     pub fn measures_stalls(&self) -> bool {
         self.abilities.kernel.run_queues && self.optional.lists_tasks
+    }
+
+    /// Whether a pause, a death or a refused fork that is not reported did not happen.
+    pub fn measures_states(&self) -> bool {
+        self.measures_stalls() && self.optional.describes_tasks
     }
 
     pub fn contention(&self) -> Contention {

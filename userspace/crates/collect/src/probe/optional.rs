@@ -18,11 +18,13 @@ const NO_SETTLING: &str = "past the overhead budget, a task's CPU time and waits
     late, or lost if it moves";
 const NO_LISTING: &str = "processes, and the time lost to interrupts and steal, are not reported, \
     and a stall is seen only when it ends";
+const NO_DESCRIBING: &str = "weights, cpusets and limits on tasks are not reported";
 
 #[derive(Default)]
 pub struct OptionalPrograms {
     pub settles_tasks: bool,
     pub lists_tasks: bool,
+    pub describes_tasks: bool,
     /// The pairs of hooks on reclaim that are loaded.
     reclaim_hooks: Vec<[&'static str; 2]>,
     /// A sentence for each program that was refused.
@@ -37,6 +39,11 @@ impl OptionalPrograms {
             optional.works(NO_SETTLING, programs.load_task_iterator("settle", btf));
         optional.lists_tasks =
             optional.works(NO_LISTING, programs.load_task_iterator("list_active", btf));
+        let describing = programs.load_task_iterator("count_tasks", btf).and_then(|()| {
+            programs.load_unattached("describe_task")?;
+            programs.load_unattached("describe_group")
+        });
+        optional.describes_tasks = optional.works(NO_DESCRIBING, describing);
         let mut pairs = vec![HOST_RECLAIM_HOOKS];
         if has_memcg {
             pairs.push(CGROUP_RECLAIM_HOOKS);

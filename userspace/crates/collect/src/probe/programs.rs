@@ -1,4 +1,4 @@
-//! Loads the embedded BPF object, attaches its programs and runs the two that user
+//! Loads the embedded BPF object, attaches its programs and runs those that user
 //! space drives. Nothing is pinned, so all of it goes when the process does.
 
 use std::io::{self, Read};
@@ -68,6 +68,9 @@ impl Programs {
             .map_max_entries("PAIRS", sizes.pairs.capacity())
             .map_max_entries("STALLS", sizes::MOST_STALL_SUMS)
             .map_max_entries("EXITS", sizes::MOST_EXIT_SUMS)
+            .map_max_entries("DEATHS", sizes::MOST_DEATH_SUMS)
+            .map_max_entries("COUNTED", sizes::MOST_DYING_PROCESSES)
+            .map_max_entries("REFUSALS", sizes::MOST_REFUSED_CGROUPS)
             .map_max_entries("DETAILS", sizes.details)
             .map_max_entries("STARTED", sizes.requests)
             .override_global("PROFILE", &profile, true)
@@ -110,6 +113,20 @@ impl Programs {
     pub fn load_task_iterator(&mut self, name: &str, btf: &Btf) -> Result<()> {
         let loaded = self.get::<Iter>(name)?.load("task", btf);
         loaded.map_err(explain).with_context(|| format!("loading `{name}`"))
+    }
+
+    /// Loads a program that is never attached, for [`run`](Self::run).
+    pub fn load_unattached(&mut self, name: &str) -> Result<()> {
+        let loaded = self.get::<RawTracePoint>(name)?.load();
+        loaded.map_err(explain).with_context(|| format!("loading `{name}`"))
+    }
+
+    /// Runs such a program on this CPU.
+    pub fn run(&mut self, name: &str, arguments: &[u64]) -> Result<()> {
+        let mut options = RawTracePointRunOptions::new();
+        options.args[..arguments.len()].copy_from_slice(arguments);
+        let ran = self.get::<RawTracePoint>(name)?.test_run(options);
+        ran.map(drop).with_context(|| format!("running `{name}`"))
     }
 
     /// Attaches programs for good. If one fails, all are unloaded.

@@ -22,7 +22,7 @@ pub struct Reading {
     pub deltas: HashMap<CgroupId, Usage>,
     /// Each cgroup's runnable tasks that have waited and not been charged for it.
     pub waiting: HashMap<CgroupId, Vec<OngoingWait>>,
-    /// The living tasks that have run or waited.
+    /// The living tasks that have run or waited, or are paused.
     pub active: Vec<ActiveTask>,
 }
 
@@ -136,7 +136,7 @@ impl Probe {
 
     /// Unwraps the result of a step that a reading can do without, and keeps its error for
     /// [`take_errors`](Self::take_errors).
-    fn or_keep_error<T: Default>(&mut self, result: Result<T>) -> T {
+    pub(super) fn or_keep_error<T: Default>(&mut self, result: Result<T>) -> T {
         result.unwrap_or_else(|err| {
             self.errors.push(err);
             T::default()

@@ -22,6 +22,15 @@ pub const MOST_STALL_SUMS: u32 = 4_096;
 /// cgroup. A large host's maps are emptied several times a second.
 pub const MOST_EXIT_SUMS: u32 = 4_096;
 
+/// Room for a second's deaths, at 104 bytes for each cgroup and way of ending.
+pub const MOST_DEATH_SUMS: u32 = 2_048;
+
+/// Room for the processes whose last threads are exiting at one moment.
+pub const MOST_DYING_PROCESSES: u32 = 1_024;
+
+/// Room for the cgroups that have run in a second, and have ever been refused a fork.
+pub const MOST_REFUSED_CGROUPS: u32 = 1_024;
+
 /// The most rows that one busy cgroup is spread over.
 const MOST_SHARDS: u32 = 32;
 

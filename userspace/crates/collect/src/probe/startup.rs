@@ -10,11 +10,13 @@ use cgmeter_events::Plan;
 use super::availability::{self, Uncountable};
 use super::cost::CostMeter;
 use super::cpus::{Cpus, Moves};
+use super::groups::Answers;
 use super::guests::{self, GuestsExcluded};
 use super::interrupts::Interrupts;
 use super::isolation::{Isolation, QuietSettings};
 use super::layout::KernelFeatures;
 use super::look::{LookHooks, LookPolicy};
+use super::mishaps::MishapMaps;
 use super::optional::OptionalPrograms;
 use super::pairs::{PairRoom, Pairs};
 use super::patching::Patching;
@@ -167,6 +169,8 @@ impl Probe {
             rows,
             pairs: Pairs::new(programs.take_raw_map("PAIRS")?, sizes.pairs),
             sums: Sums::new(&mut programs)?,
+            mishaps: MishapMaps::new(&mut programs)?,
+            answers: Answers::new(&mut programs)?,
             optional,
             patching: Patching::default(),
             look,

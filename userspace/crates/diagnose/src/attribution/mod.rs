@@ -6,6 +6,7 @@
 mod disk;
 mod locks;
 mod memory;
+mod pids;
 mod quota;
 mod stalls;
 #[cfg(test)]
@@ -18,6 +19,7 @@ pub fn attribute(interval: &mut Interval) {
     if std::mem::replace(&mut interval.is_attributed, true) {
         return;
     }
+    pids::attribute(interval);
     let Interval { rows, late_rows, resources, .. } = interval;
     for row in rows.iter_mut().chain(late_rows) {
         stalls::attribute(row, resources);

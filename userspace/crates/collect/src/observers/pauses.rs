@@ -1,0 +1,154 @@
+//! Follows the threads that are frozen or stopped.
+//!
+//! They are found in each listing, and are taken to have been paused since they last ran.
+
+use cgmeter_abi::CgroupId;
+use cgmeter_abi::stalls::ActiveTask;
+use cgmeter_abi::states::paused_by;
+use cgmeter_model::{Pause, PausedBy};
+use foldhash::HashMap;
+
+use super::included;
+use crate::probe::Inspect;
+use crate::workload::Tree;
+
+/// While the same threads stay paused, the CPU time of the others is summed again this often. That
+/// takes a pass over all tasks, and many hosts have a stopped job for weeks.
+const RECOUNT_PERIOD_NS: u64 = 10_000_000_000;
+
+/// A share is rounded to this many steps, so that it repeats from row to row.
+const SHARE_STEPS: f64 = 1024.0;
+
+#[derive(Default)]
+pub struct Pauses {
+    /// For each workload with paused threads, by its topmost cgroup.
+    runtimes: HashMap<CgroupId, Runtimes>,
+    counted_at_mono_ns: u64,
+}
+
+/// All the CPU time that a workload's living threads have used.
+struct Runtimes {
+    paused_ns: u64,
+    all_ns: u64,
+}
+
+impl Pauses {
+    /// Takes in the tasks that were listed after `elapsed_ns`. Returns a pause for each workload that
+    /// has one, by its topmost cgroup.
+    pub fn observe(
+        &mut self,
+        kernel: &mut impl Inspect,
+        tree: &Tree,
+        tasks: &[ActiveTask],
+        elapsed_ns: u64,
+        now_ns: u64,
+    ) -> Vec<(CgroupId, Pause)> {
+        let mut paused = HashMap::<_, Vec<_>>::default();
+        for task in tasks.iter().filter(|task| task.paused_by != paused_by::NOTHING) {
+            if let Some(cgroup) = included(tree, task.cgroup) {
+                paused.entry(cgroup.owner).or_default().push(task);
+            }
+        }
+        let is_counted = |(owner, threads): (&CgroupId, &Vec<&ActiveTask>)| {
+            self.runtimes.get(owner).is_some_and(|known| known.paused_ns == runtime_ns(threads))
+        };
+        if paused.is_empty() {
+            self.runtimes.clear();
+        } else if !paused.iter().all(is_counted)
+            || now_ns >= self.counted_at_mono_ns + RECOUNT_PERIOD_NS
+        {
+            self.count(kernel, tree, &paused);
+            self.counted_at_mono_ns = now_ns;
+        }
+        let pause = |(owner, threads): (CgroupId, Vec<&ActiveTask>)| {
+            let Runtimes { paused_ns, all_ns } = self.runtimes[&owner];
+            let share = if paused_ns >= all_ns { 1.0 } else { paused_ns as f64 / all_ns as f64 };
+            let (by, ns) = cause_and_time(&threads)?;
+            let pause = Pause {
+                by,
+                ns: ns.min(elapsed_ns),
+                threads: threads.len() as u32,
+                cpu_share: (share * SHARE_STEPS).round() / SHARE_STEPS,
+            };
+            Some((owner, pause))
+        };
+        paused.into_iter().filter_map(pause).collect()
+    }
+
+    fn count(
+        &mut self,
+        kernel: &mut impl Inspect,
+        tree: &Tree,
+        paused: &HashMap<CgroupId, Vec<&ActiveTask>>,
+    ) {
+        self.runtimes.clear();
+        for (owner, threads) in paused {
+            self.runtimes.insert(*owner, Runtimes { paused_ns: runtime_ns(threads), all_ns: 0 });
+        }
+        for task in kernel.all_tasks() {
+            if let Some(cgroup) = included(tree, task.cgroup)
+                && let Some(runtimes) = self.runtimes.get_mut(&cgroup.owner)
+            {
+                runtimes.all_ns += task.runtime_ns;
+            }
+        }
+    }
+}
+
+fn runtime_ns(threads: &[&ActiveTask]) -> u64 {
+    threads.iter().map(|thread| thread.runtime_ns).sum()
+}
+
+/// What has paused the thread that has run most, and for how long the threads that it holds have been.
+fn cause_and_time(threads: &[&ActiveTask]) -> Option<(PausedBy, u64)> {
+    let cause = threads.iter().max_by_key(|thread| thread.runtime_ns)?.paused_by;
+    let by = match cause {
+        paused_by::FREEZER_V1 => PausedBy::FreezerV1,
+        paused_by::FREEZER_V2 => PausedBy::FreezerV2,
+        paused_by::SIGSTOP => PausedBy::Sigstop,
+        paused_by::JOB_CONTROL => PausedBy::JobControl,
+        _ => PausedBy::Tracer,
+    };
+    let alike = threads.iter().filter(|thread| thread.paused_by == cause);
+    let off_cpu_ns = alike.map(|thread| thread.off_cpu_ns);
+    // v1's freezer does not wake a sleeping thread, so only the one that ran last tells when it began.
+    let ns = if by == PausedBy::FreezerV1 { off_cpu_ns.min() } else { off_cpu_ns.max() };
+    Some((by, ns?))
+}
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::Zeroable;
+    use cgmeter_abi::states::CountedTask;
+
+    use super::*;
+    use crate::observers::fake_kernel::FakeKernel;
+    use crate::sources::fake_tree;
+
+    /// The pause of two threads that have used 100 ns each, of 800, in a reading of 1,000 ns.
+    fn pause(paused_by: u8, off_cpu_ns: [u64; 2]) -> Option<(PausedBy, u64, u32, f64)> {
+        let cgroup = CgroupId(2);
+        let mut kernel = FakeKernel::default();
+        let counted = |runtime_ns| CountedTask { cgroup, runtime_ns, ..Zeroable::zeroed() };
+        kernel.tasks = [100, 100, 600].map(counted).into();
+        let tasks = off_cpu_ns.map(|off_cpu_ns| ActiveTask {
+            cgroup,
+            paused_by,
+            off_cpu_ns,
+            runtime_ns: 100,
+            ..Zeroable::zeroed()
+        });
+        let tree = fake_tree(&["/a"], None);
+        let (_, pause) = Pauses::default().observe(&mut kernel, &tree, &tasks, 1000, 0).pop()?;
+        Some((pause.by, pause.ns, pause.threads, pause.cpu_share))
+    }
+
+    #[test]
+    fn a_pause_goes_back_to_the_last_run_but_not_past_the_last_reading() {
+        assert_eq!(pause(paused_by::SIGSTOP, [30, 40]), Some((PausedBy::Sigstop, 40, 2, 0.25)));
+        assert_eq!(pause(paused_by::TRACER, [30, 9000]), Some((PausedBy::Tracer, 1000, 2, 0.25)));
+        let in_place = pause(paused_by::FREEZER_V1, [30, 9000]);
+        assert_eq!(in_place, Some((PausedBy::FreezerV1, 30, 2, 0.25)));
+        assert_eq!(pause(paused_by::NOTHING, [30, 40]), None);
+    }
+}
