@@ -270,18 +270,7 @@ fn lab() -> Vec<Test> {
         Test::guest(
             "states_are_seen_with_v2_controllers",
             Guest::new("amd64-6.12", 2),
-            &["weights_and_cpusets_are_followed", "refused_forks_name_the_limit", "paused_workloads_have_rows"],
-        ),
-        Test::guest(
-            "states_are_seen_with_v1_controllers",
-            Guest::new("amd64-6.1", 2),
-            &[
-                "with_v1_freezer_and_limits",
-                "the_v1_freezer_pauses_and_does_not_stall",
-                "weights_and_cpusets_are_followed",
-                "refused_forks_name_the_limit",
-                "deaths_are_counted_once",
-            ],
+            &["weights_and_cpusets_are_followed", "refused_forks_name_the_limit"],
         ),
         Test::guest(
             "reaped_moved_and_colliding_tasks_are_followed",
@@ -402,6 +391,18 @@ fn full() -> Vec<Test> {
             .side_by_side(),
         Test::function(made_up_recordings::every_reader_takes_long_paths_in_200_mib).side_by_side(),
         // POWER and s390x.
+        Test::guest(
+            "states_are_seen_with_v1_controllers",
+            Guest::new("amd64-6.1", 2),
+            &[
+                "with_v1_freezer_and_limits",
+                "the_v1_freezer_pauses_and_does_not_stall",
+                "weights_and_cpusets_are_followed",
+                "refused_forks_name_the_limit",
+                "paused_workloads_have_rows",
+                "deaths_are_counted_once",
+            ],
+        ),
         Test::guest(
             "power_counts_events_by_name",
             Guest::new("ppc64el-6.12", 1),
@@ -631,7 +632,6 @@ fn given_kernel() -> Vec<Test> {
         Test::function(given_kernel::it_is_accurate),
         Test::function(given_kernel::it_places_blame),
         Test::function(given_kernel::it_comes_to_no_harm),
-        Test::function(given_kernel::it_sees_the_states_of_tasks),
     ]
 }
 

@@ -41,17 +41,3 @@ pub fn it_comes_to_no_harm() -> Result<()> {
     run(2, &["no_false_warnings", "late_cpu", "starts_in_48_mib"])?;
     run(1, &["verifies_itself", "full_memory"])
 }
-
-pub fn it_sees_the_states_of_tasks() -> Result<()> {
-    run(
-        2,
-        &[
-            "with_v1_freezer_and_limits",
-            "the_v1_freezer_pauses_and_does_not_stall",
-            "paused_workloads_have_rows",
-            "deaths_are_counted_once",
-            "refused_forks_name_the_limit",
-            "weights_and_cpusets_are_followed",
-        ],
-    )
-}

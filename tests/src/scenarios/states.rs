@@ -119,16 +119,24 @@ pub fn paused_workloads_have_rows() -> Result<()> {
     let job = Process::spawn_in(&partly, job)?.ready()?;
     job.signal(Signal::TSTP)?;
     job.wait_for_stop()?;
+    let traced = top.child("traced")?;
+    let tracee = Process::load(&traced, "start-threads 0 --stay")?.ready()?;
+    // SAFETY: this request takes no pointer.
+    let attached = unsafe { libc::ptrace(libc::PTRACE_ATTACH, tracee.pid(), 0_usize, 0_usize) };
+    ensure!(attached == 0, "cannot trace: {}", std::io::Error::last_os_error());
 
     let agent = stat(&[&top])?;
-    for (cgroup, by, threads) in
-        [(&frozen, "freezer_v2", 3), (&stopped, "sigstop", 3), (&partly, "job_control", 1)]
-    {
+    for (cgroup, by, threads) in [
+        (&frozen, "freezer_v2", 3),
+        (&stopped, "sigstop", 3),
+        (&partly, "job_control", 1),
+        (&traced, "tracer", 1),
+    ] {
         let is_paused_throughout = |row: &Value| row["paused_s"] == row["interval_s"];
         let row = row_where(&agent, cgroup, is_paused_throughout)?;
         let pause = &row["tasks"]["pause"];
         ensure!(pause["by"] == by && pause["threads"] == threads, "{row}");
-        ensure!((pause["cpu_share"] == 1.0) == (threads == 3), "{row}");
+        ensure!((pause["cpu_share"] == 1.0) == (cgroup.path != partly.path), "{row}");
     }
     stopped_load.signal(Signal::CONT)?;
     row_where(&agent, &stopped, |row| row["paused_s"] == 0.0)?;
@@ -196,31 +204,33 @@ pub fn deaths_are_counted_once() -> Result<()> {
     let mut shell = Command::new("sh");
     shell.args(["-c", "for i in 1 2 3 4 5; do (exit 3); (exit 0); done"]);
     Process::spawn_in(&script, shell)?.0.wait()?;
-    // A process's last switch can come after it has been reaped.
-    let deaths = |name: &str| {
-        let mut rows = json_lines(&agent.printed())?;
+    let deaths = |printed: &str, name: &str| {
+        let mut rows = json_lines(printed)?;
         rows.retain(|row| row["cgroup"] == format!("{}/{name}", top.path));
         let all = rows.iter().flat_map(|row| row["tasks"]["deaths"].as_array()).flatten();
         anyhow::Ok((Vec::from_iter(all.cloned()), sum(&rows, "/crashes")))
     };
+    // A process's last switch can come after it has been reaped.
     wait_until("the deaths", || {
-        Ok(sum(&deaths("script")?.0, "/count") >= 5.0 && deaths("service")?.1 >= CRASHES.into())
+        let printed = agent.printed();
+        Ok(sum(&deaths(&printed, "script")?.0, "/count") >= 5.0
+            && deaths(&printed, "service")?.1 >= CRASHES.into())
     })?;
-    agent.wait_intervals(1)?;
+    let printed = agent.stop()?.stdout;
 
-    let (aborts, crashes) = deaths("service")?;
+    let (aborts, crashes) = deaths(&printed, "service")?;
     let is_abort = |deaths: &Value| deaths["signal"] == 6 && deaths["are_children"] == false;
     ensure!(aborts.iter().all(is_abort), "{aborts:?}");
     ensure!([crashes, sum(&aborts, "/count")] == [f64::from(CRASHES); 2], "{aborts:?}");
     ensure!((1.0..=crashes).contains(&sum(&aborts, "/occasions")), "{aborts:?}");
     ensure!(sum(&aborts, "/lived_s") >= 0.005 * crashes, "{aborts:?}");
-    // A process used some time before it entered the cgroup, and its threads' last moments are missed.
+    // A process used some time before it entered the cgroup, which in an emulator is 7% of it.
     close("the CPU time of the dead", sum(&aborts, "/cpu_s"), cpu_s, 20.0)?;
-    let (failures, crashes) = deaths("script")?;
+    let (failures, crashes) = deaths(&printed, "script")?;
     let is_failure = |deaths: &Value| deaths["status"] == 3 && deaths["are_children"] == true;
     ensure!(failures.iter().all(is_failure) && sum(&failures, "/count") == 5.0, "{failures:?}");
     ensure!(crashes == 0.0, "a status is no crash");
-    agent.stop().map(drop)
+    Ok(())
 }
 
 pub fn refused_forks_name_the_limit() -> Result<()> {

@@ -97,6 +97,7 @@ fn columns(schema: &Schema, rows: &[&Row]) -> Vec<TableColumn> {
             add(&heading, &|row| percent(row, stall_ns(row)));
         }
     }
+    add("PAUSED%", &|row| percent(row, row.usage.get(Field::PausedNs)?));
     add("KILLS", &|row| row.usage.get(Field::OomKills).map(count));
     add("P50", &|row| quantile(row, 0.5));
     add("P99", &|row| Some(quantile(row, 0.99)? + &coverage_note(row.usage.wait_coverage()?)));

@@ -179,7 +179,8 @@ mod tests {
     #[test]
     fn the_kernel_is_asked_again_only_after_a_change() {
         let mut kernel = FakeKernel::default();
-        let shares = |shares: u64| GroupSettings { scaled_shares: shares << 10, ..Default::default() };
+        let shares =
+            |shares: u64| GroupSettings { scaled_shares: shares << 10, ..Default::default() };
         kernel.add_groups(0, &[("/pod", shares(2)), ("/pod/a", shares(2560))]);
         let mut setups = Setups::new(false);
         let first = read(&mut setups, &mut kernel, &[[1, MS, 0]]);
