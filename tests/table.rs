@@ -167,6 +167,7 @@ fn host() -> Vec<Test> {
         Test::scenario("many_equal_hogs"),
         Test::scenario("held_file_lock"),
         Test::scenario("healthy_sleepers"),
+        Test::scenario("a_brief_look_sees_locks_and_callers"),
     ]
 }
 
@@ -365,6 +366,11 @@ fn lab() -> Vec<Test> {
                 "over_before_anyone_asks",
                 "busy_in_the_root",
             ],
+        ),
+        Test::guest(
+            "callers_are_found_on_linux_6_1",
+            Guest::new("amd64-6.1", 2),
+            &["a_brief_look_sees_locks_and_callers"],
         ),
         Test::function(package::the_unit_passes_systemd_and_runs_under_it),
         Test::function(dashboard::every_query_answers_on_pushed_and_on_scraped_data),
@@ -589,6 +595,13 @@ fn full() -> Vec<Test> {
             "a_strange_host_is_exported_right",
             Guest::new("amd64-6.1", 2),
             &["name_resolution", "clock_step"],
+        ),
+        // What an agent sees by itself in every interval.
+        Test::scenario("each_interval_sees_a_throttled_server").needing("redis-benchmark"),
+        Test::guest(
+            "sleeps_are_seen_unasked_on_the_latest_kernel",
+            Guest { programs: &["fio"], ..with_disks("amd64-latest-devices") },
+            &["a_brief_look_sees_locks_and_callers", "each_interval_sees_asynchronous_reads"],
         ),
         // Incidents on other hosts.
         Test::guest(

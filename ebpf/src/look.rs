@@ -137,8 +137,8 @@ pub fn softirq_exit(ctx: BtfTracePointContext) {
     }
 }
 
-/// Sums the sleeps that a task of another cgroup ends. Unlike `sched_wakeup`, this tracepoint fires
-/// in the waker's context.
+/// Sums the sleeps that a task ends. Unlike `sched_wakeup`, this tracepoint fires in the waker's
+/// context.
 #[btf_tracepoint]
 pub fn sched_waking(ctx: BtfTracePointContext) {
     let Some(CpuState { interrupt, budget, .. }) = enter() else { return };
@@ -149,13 +149,15 @@ pub fn sched_waking(ctx: BtfTracePointContext) {
     let is_in_softirq = interrupt.softirq_task == waker.address();
     let is_interrupt =
         interrupt.is_in_handler != 0 || (is_in_softirq && interrupt.sender != waker.address());
-    if is_interrupt || waker.is_kernel_thread() || task.is_kernel_thread() || task.is_stalled() {
+    if is_interrupt || waker.is_idle() || task.is_kernel_thread() || task.is_stalled() {
         return;
     }
     let cgroup = task.owner();
-    let waker_cgroup = waker.owner();
+    let waker_cgroup =
+        if waker.is_kernel_thread() { CgroupId::UNATTRIBUTED } else { waker.owner() };
     let Some(cfs_rq) = waker.cfs_rq() else { return };
-    if cgroup == waker_cgroup {
+    let attached_mono_ns = LOOK.get(0).map_or(0, |look| look.attached_mono_ns);
+    if attached_mono_ns == 0 {
         return;
     }
     let now_rq_ns = cfs_rq.rq().clock_ns();
@@ -163,7 +165,7 @@ pub fn sched_waking(ctx: BtfTracePointContext) {
     let mut weight = 1;
     if slept_ns > SHORT_WAIT_NS {
         // Only the part of the sleep that lies within this look counts.
-        slept_ns = slept_ns.min(gap(interrupt.look, now_mono_ns()));
+        slept_ns = slept_ns.min(gap(attached_mono_ns, now_mono_ns()));
     } else {
         weight = budget::sample_weight(budget);
     }
@@ -179,13 +181,21 @@ pub fn sched_waking(ctx: BtfTracePointContext) {
 #[unsafe(link_section = "iter/task")]
 extern "C" fn sample_stacks(iter: &TaskIter) -> i32 {
     let Some(task) = iter.task().filter(|task| !task.is_kernel_thread()) else { return 0 };
-    let stall_kind =
-        if task.is_stalled() { Stall::of(task).map(|stall| stall.kind()) } else { None };
-    if stall_kind.is_some() || LOOK.get(0).is_some_and(|look| look.samples_all != 0) {
+    let Some(look) = LOOK.get(0) else { return 0 };
+    if look.longest_sleep_ns != 0
+        && let Some(cfs_rq) = Task::current().cfs_rq()
+        && task.off_cpu_ns(cfs_rq.rq().clock_ns()) > look.longest_sleep_ns
+    {
+        return 0;
+    }
+    // An `Option` here can leave an unset word on the stack, and Linux 6.1 then finds an "invalid
+    // read from stack".
+    let stall = if task.is_stalled() { Stall::of(task).map_or(0, |stall| stall.kind()) } else { 0 };
+    if stall != 0 || look.samples_all != 0 {
         let mut sampled = SampledTask {
             cgroup: task.owner(),
             tgid: task.tgid(),
-            stall: stall_kind.unwrap_or(0),
+            stall,
             frames: Default::default(),
         };
         if !task.is_runnable() {

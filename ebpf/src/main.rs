@@ -20,7 +20,7 @@
 //! 4. Accounting: [`budget`], [`counters`], [`affinity`], [`blame`], [`tasks`], [`stalls`],
 //!    [`setups`], [`refusals`], [`deaths`], [`processes`] and [`moves`].
 //! 5. The two paths through a switch: [`full_path`] and [`short_path`].
-//! 6. The optional programs: [`progress`], [`delays`], [`look`] and [`block`].
+//! 6. The optional programs: [`progress`], [`delays`], [`look`], [`block`] and [`ends`].
 //! 7. The main programs, in this file.
 
 #![no_std]
@@ -39,6 +39,7 @@ mod counters;
 mod cpu;
 mod deaths;
 mod delays;
+mod ends;
 mod full_path;
 mod kernel;
 mod look;

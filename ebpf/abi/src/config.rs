@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::files::FileOffsets;
 use crate::rows::WAIT_BUCKETS;
 use crate::states::StateOffsets;
 
@@ -41,6 +42,7 @@ pub struct Config {
     /// The bit of `in_memstall` in its word. It is zero without `CONFIG_PSI`.
     pub in_memstall_mask: u32,
     pub padding: u32,
+    pub files: FileOffsets,
 }
 
 /// Marks the loads of kernel fields. Each is compiled with an offset of `PLACEHOLDER` plus the

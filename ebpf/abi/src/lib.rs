@@ -9,6 +9,7 @@
 mod cgroup;
 mod config;
 mod cpu;
+pub mod files;
 mod losses;
 mod notices;
 pub mod profile;

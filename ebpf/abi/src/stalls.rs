@@ -50,7 +50,8 @@ impl SumKey {
     pub const REQUESTS: u32 = 8;
     /// The bytes of a disk's block requests. `words` is the disk's name.
     pub const REQUEST_BYTES: u32 = 9;
-    /// The time and the number of sleeps that were ended by a task of the cgroup `words[0]`.
+    /// The time and the number of sleeps that were ended by a task of the cgroup `words[0]`, which
+    /// can be the same one. A kernel thread is unattributed.
     pub const WAKEUPS: u32 = 10;
     /// The time in softirqs, and the part of it that went on receiving packets that the interrupted
     /// task had just sent.
@@ -184,6 +185,10 @@ pub struct LookState {
     pub since_mono_ns: u64,
     /// Nonzero if `sample_stacks` is to report every task, and not only the stalled ones.
     pub samples_all: u64,
+    /// Unless this is zero, `sample_stacks` leaves out the tasks that have slept for longer.
+    pub longest_sleep_ns: u64,
+    /// When the last of the look's hooks had been attached. It is zero until then.
+    pub attached_mono_ns: u64,
 }
 
 /// Which interrupt a CPU is in the middle of. It is kept up to date only during a closer look.

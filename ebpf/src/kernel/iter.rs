@@ -1,9 +1,10 @@
-//! The context of a task iterator.
+//! The contexts of the iterators over tasks, and over their files.
 
 use core::ffi::c_void;
 
 use aya_ebpf::helpers::generated::bpf_seq_write;
 
+use super::file::File;
 use super::object::Object;
 use super::task::Task;
 
@@ -12,6 +13,22 @@ use super::task::Task;
 pub struct TaskIter {
     meta: *const IterMeta,
     task: Object,
+}
+
+/// A `bpf_iter__task_file`, which begins like a `bpf_iter__task`.
+#[repr(C)]
+pub struct FileIter {
+    pub tasks: TaskIter,
+    fd: u32,
+    file: Object,
+}
+
+impl FileIter {
+    /// `None` in the call that follows the last file.
+    #[inline(always)]
+    pub fn file(&self) -> Option<File> {
+        self.file.non_null().map(File)
+    }
 }
 
 /// A `bpf_iter_meta`.

@@ -5,9 +5,10 @@
 //! the same BTF, and allows direct loads. A load through a null or stale pointer gives zero.
 //!
 //! Its files import one another in this order: `object`, `cgroup`, `group`, `run_queue`, `task`,
-//! `task_states`, `iter`.
+//! `task_states`, `file`, `iter`.
 
 mod cgroup;
+mod file;
 mod group;
 mod iter;
 mod object;
@@ -18,8 +19,9 @@ mod task_states;
 use aya_ebpf::helpers::generated::bpf_ktime_get_ns;
 
 pub use self::cgroup::{CssSet, KernelCgroup};
+pub use self::file::Sock;
 pub use self::group::GroupAt;
-pub use self::iter::TaskIter;
+pub use self::iter::{FileIter, TaskIter};
 pub use self::object::{Object, copy};
 pub use self::run_queue::{CfsRq, Rq};
 pub use self::task::{Task, TaskAt};

@@ -4,8 +4,7 @@ use std::io::{self, Write};
 
 use cgmeter_model::fields::Origin;
 use cgmeter_model::{
-    Blamed, Field, Interval, LossKind, MOST_PROCESSES, Process, Resource, Row, Scope, Slowdown,
-    Usage, Workload, seconds,
+    Blamed, Field, Interval, LossKind, MOST_PROCESSES, Process, Relation, RelationKind, Resource, Row, Scope, Slowdown, Usage, Workload, seconds,
 };
 use serde_json::{Map, Value, json};
 
@@ -55,6 +54,7 @@ fn row_object(interval: &Interval, row: &Row, most_culprits: usize) -> Value {
         "stalls": has_stalls.then(|| stalls(row, most_culprits, plain_name)),
         "processes": has_processes.then(|| processes(&row.details.processes)),
         "interference": interference(row, plain_name),
+        "sleeps": has_stalls.then(|| sleeps(interval, row)),
     });
     for &field in Field::ALL {
         if let Some(name) = field.json() {
@@ -71,6 +71,37 @@ fn row_object(interval: &Interval, row: &Row, most_culprits: usize) -> Value {
         object["resources"] = resources(usage);
     }
     object
+}
+
+/// What closer looks saw of a row's interruptible sleep, or `null` if the interval had none.
+fn sleeps(interval: &Interval, Row { details, .. }: &Row) -> Value {
+    let gaps = interval.health.look_gaps;
+    if interval.health.looked_ns == 0 {
+        return Value::Null;
+    }
+    let is_called = |waker: &Workload| {
+        let mut calls = details.related(RelationKind::Call);
+        let is_known_call = calls.any(|call| call.workload.key == waker.key);
+        (is_known_call || !gaps.calls).then_some(is_known_call)
+    };
+    let waker = |Relation { workload, ns, count, .. }: &Relation| {
+        json!({
+            "cgroup": workload.path().map(ToString::to_string),
+            "name": workload.name,
+            "seconds": seconds(*ns),
+            "count": count,
+            "is_called": is_called(workload),
+        })
+    };
+    let wakers = Vec::from_iter(details.related(RelationKind::Wakeup).map(waker));
+    let blocked_ns = details.findings.as_ref().map_or(0, |findings| findings.blocked_ns);
+    let woken_ns = details.tasks.as_ref().map_or(0, |tasks| tasks.woken_sleep_ns);
+    json!({
+        "looked_s": seconds(interval.health.looked_ns),
+        "blocked_s": (!gaps.stacks).then(|| seconds(blocked_ns)),
+        "woken_s": (!gaps.wakeups).then(|| seconds(woken_ns)),
+        "wakers": (!gaps.wakeups).then_some(wakers),
+    })
 }
 
 /// Every field of the opt-in sources, in its own unit.

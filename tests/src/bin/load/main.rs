@@ -10,6 +10,7 @@ mod resources;
 
 use std::cell::Cell;
 use std::fs::{self, File};
+use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -62,6 +63,14 @@ enum Work {
     Bursts { burn_ms: u64, period_ms: u64 },
     /// Use this much CPU time
     Burn { us: u64 },
+    /// Wait for the lock on a file
+    Lock { file: PathBuf },
+    /// Write a byte, empty standard input and sleep for 20 ms, over and over
+    Reply {
+        /// Read before the first byte is written
+        #[arg(long)]
+        second: bool,
+    },
     /// Execute this many instructions
     Loop { instructions: u64 },
     /// Waves of threads that burn and exit; prints the sum of their waits
@@ -162,6 +171,8 @@ fn main() -> Result<()> {
             thread::sleep(Duration::from_millis(period_ms - burn_ms));
             burn(1000 * burn_ms);
         },
+        Work::Lock { file } => File::open(file)?.lock()?,
+        Work::Reply { second } => reply(second)?,
         Work::Burn { us } => burn(us),
         Work::Loop { instructions } => instructions::execute(instructions),
         Work::Waves { waves, threads, burn_us } => {
@@ -348,5 +359,19 @@ fn fork_into(dir: &Path, work: impl FnOnce()) -> Result<i32> {
 
 fn reap(pid: i32) -> Result<()> {
     waitpid(Pid::from_raw(pid), WaitOptions::empty())?;
+    Ok(())
+}
+
+fn reply(is_second: bool) -> Result<()> {
+    const PIPE_BYTES: usize = 65_536;
+    let mut input = vec![0; PIPE_BYTES];
+    let send = || rustix::io::write(io::stdout(), b"x");
+    if !is_second {
+        send()?;
+    }
+    while io::stdin().read(&mut input)? != 0 {
+        thread::sleep(Duration::from_millis(20));
+        send()?;
+    }
     Ok(())
 }

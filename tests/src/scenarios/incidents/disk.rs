@@ -68,17 +68,22 @@ pub fn own_io_limit() -> Result<()> {
 /// Unlike a write to a file, a direct read of the device never sleeps uninterruptibly.
 pub fn asynchronous_reads() -> Result<()> {
     let reader = Cgroup::controlled("io")?;
+    let _fio = read_asynchronously_at_a_limit(&reader)?;
+    why(&reader)?.is("disk", None)?.has_limit(&reader, &["io.max"], 20.0)?;
+    Ok(())
+}
+
+pub(super) fn read_asynchronously_at_a_limit(reader: &Cgroup) -> Result<Process> {
     reader.limit_reads("vdc", 20)?;
     let job =
         "--name=reader --filename=/dev/vdc --rw=randread --direct=1 --ioengine=libaio --iodepth=4";
-    let _fio = Process::spawn_in(
-        &reader,
+    let fio = Process::spawn_in(
+        reader,
         program(&format!("fio {job} --thread --time_based --runtime=600"), None),
     )?;
     let has_read = || Ok(fs::read_to_string(reader.dir.join("io.stat"))?.contains("rios="));
     wait_until("fio to read", has_read)?;
-    why(&reader)?.is("disk", None)?.has_limit(&reader, &["io.max"], 20.0)?;
-    Ok(())
+    Ok(fio)
 }
 
 /// For one thread, PSI's `some` is the thread's own time.

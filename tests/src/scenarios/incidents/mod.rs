@@ -4,6 +4,7 @@
 mod cpu;
 mod disk;
 mod interrupts;
+mod looks;
 mod memory;
 mod past;
 mod sleeps;
@@ -21,6 +22,7 @@ use serde_json::Value;
 pub use self::cpu::*;
 pub use self::disk::*;
 pub use self::interrupts::*;
+pub use self::looks::*;
 pub use self::memory::*;
 pub use self::past::*;
 pub use self::sleeps::*;

@@ -1,11 +1,11 @@
 //! What the agent does by itself, with nobody asking.
 
-use std::fs;
 use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
+use super::looks::is_looking;
 use super::{Siblings, agent, ask, run, shell};
 use crate::agent::Agent;
 use crate::cgroup::Cgroup;
@@ -46,27 +46,26 @@ pub fn over_before_anyone_asks() -> Result<()> {
     Ok(())
 }
 
-/// A closer look starts only for a stall, and ends. The kernel's list of the agent's links shows one.
+/// An idle host gets no closer look. A stall gets a whole one, and after that only brief ones.
 pub fn looks_are_brief() -> Result<()> {
     let reader = Cgroup::fresh()?;
-    let running = Agent::start(&mut agent("run --listen 127.0.0.1:0"))?;
-    let is_looking = || {
-        let entries = fs::read_dir(format!("/proc/{}/fdinfo", running.process.pid()))?.flatten();
-        let mut infos = entries.flat_map(|entry| fs::read_to_string(entry.path()));
-        Ok(infos.any(|info| info.contains("sched_waking")))
-    };
-    let expect_no_look_for = |seconds: u32| {
+    let flags = format!("--listen 127.0.0.1:0 --include {}", reader.path);
+    let running = Agent::start(&mut agent(&format!("run {flags}")))?;
+    let fifths_looking_in = |seconds: u32| {
+        let mut fifths = 0;
         for _ in 0..5 * seconds {
             sleep(Duration::from_millis(200));
-            ensure!(!is_looking()?, "it is taking a closer look");
+            fifths += u32::from(is_looking(&running)?);
         }
-        Ok(())
+        anyhow::Ok(fifths)
     };
-    expect_no_look_for(3)?;
+    ensure!(fifths_looking_in(3)? == 0, "it is taking a closer look");
     let _load = run(&reader, "seek /dev/vdc")?;
-    wait_until("a closer look", is_looking)?;
-    wait_until("its end", || Ok(!is_looking()?))?;
-    expect_no_look_for(6)?;
+    wait_until("a closer look", || is_looking(&running))?;
+    wait_until("its end", || Ok(!is_looking(&running)?))?;
+    // A brief look is under three fifths of a second, and a whole one is eleven.
+    let fifths = fifths_looking_in(6)?;
+    ensure!(fifths <= 4, "it looked for {fifths} fifths of a second");
     running.stop()?;
     Ok(())
 }

@@ -31,6 +31,10 @@ pub struct Health {
     /// What the looks in that time could not see.
     #[serde(skip_serializing_if = "LookGaps::is_empty")]
     pub look_gaps: LookGaps,
+    /// Whether the stacks of sleeping tasks were scanned outside any look. A look follows a scan that
+    /// finds a task blocked, so with no look there was none.
+    #[serde(default)]
+    pub has_scanned_stacks: bool,
     /// Why progress is not being sampled, if it is not.
     pub no_progress: Option<String>,
     pub v1_controllers: V1Controllers,
@@ -70,11 +74,19 @@ pub struct LookGaps {
     pub softirqs: bool,
     pub wakeups: bool,
     pub stacks: bool,
+    /// Who calls whom. It can be missing with no look too, for rows that waited behind another workload.
+    pub calls: bool,
 }
 
 impl LookGaps {
     /// Such a look only reads the cgroups' files.
-    pub const ALL: Self = Self { disks: true, softirqs: true, wakeups: true, stacks: true };
+    pub const ALL: Self =
+        Self { disks: true, softirqs: true, wakeups: true, stacks: true, calls: true };
+
+    /// Whether a look had no hook and no stacks, and so covers no time.
+    pub fn has_nothing_attached(self) -> bool {
+        self.disks && self.softirqs && self.wakeups && self.stacks
+    }
 
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
@@ -86,6 +98,7 @@ impl LookGaps {
             softirqs: self.softirqs || other.softirqs,
             wakeups: self.wakeups || other.wakeups,
             stacks: self.stacks || other.stacks,
+            calls: self.calls || other.calls,
         }
     }
 }

@@ -115,6 +115,7 @@ impl Health {
             measures_states: _,
             looked_ns: _,
             look_gaps: _,
+            has_scanned_stacks: _,
             v1_controllers: _,
             drops: _,
             errors: _,

@@ -189,7 +189,7 @@ fn ns_lost_to(row: &Row, culprit: &Key) -> Option<u64> {
         .details
         .relations
         .iter()
-        .filter(|relation| relation.kind != RelationKind::Wakeup)
+        .filter(|relation| !matches!(relation.kind, RelationKind::Wakeup | RelationKind::Call))
         .map(|relation| (&relation.workload, relation.ns));
     let losses = waits.chain(slowdowns).chain(stalls);
     losses

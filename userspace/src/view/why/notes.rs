@@ -93,8 +93,8 @@ pub fn what_was_covered(coverage: &Coverage, looked_ns: u64) -> String {
     } else {
         const CALLS: &str = "calls to other workloads on this host";
         let look = format!("A closer look of {}", duration(looked_ns));
-        let LookGaps { stacks: missed_locks, wakeups: missed_calls, .. } = coverage.look_gaps;
-        match (missed_locks, missed_calls) {
+        let LookGaps { stacks: missed_locks, wakeups, calls, .. } = coverage.look_gaps;
+        match (missed_locks, wakeups || calls) {
             (false, false) => format!("{ALWAYS}. {look} also covered file locks, and {CALLS}."),
             (false, true) => format!("{ALWAYS}. {look} also covered file locks, but not {CALLS}."),
             (true, false) => format!("{ALWAYS}. {look} also covered {CALLS}, but not file locks."),

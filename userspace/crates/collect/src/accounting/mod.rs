@@ -4,8 +4,10 @@
 
 mod accounts;
 mod blame;
+pub mod connections;
 mod estimate;
 pub mod interrupts;
+pub mod look_budget;
 mod places;
 pub mod quota;
 pub mod stalls;

@@ -22,7 +22,7 @@ use self::workloads::Workloads;
 use crate::accounting::Policy;
 use crate::observers::drops::DropContext;
 use crate::observers::hybrid::HybridWatch;
-use crate::observers::look::{self, LookPolicy};
+use crate::observers::look::{self, LookPlan, LookPolicy};
 use crate::observers::notes::{self, Limitation, uncountable_events};
 use crate::observers::{Observers, progress};
 use crate::probe::{self, BoxReadings, Packages, Probe, QuietSettings, host, mono_ns};
@@ -124,7 +124,7 @@ impl Collector {
         }
         self.probe.begin()?;
         if self.observers.look.is_continuous() {
-            self.begin_look();
+            self.begin_look(LookPlan::WHOLE);
         }
         Ok(())
     }
@@ -204,8 +204,9 @@ impl Collector {
     pub(crate) fn housekeeping(&mut self) {
         self.rescan_if_stale();
         self.take_samples();
-        if self.observers.claim_look(mono_ns()) {
-            self.begin_look();
+        let claimed = self.observers.claim_look(&mut self.probe, &self.workloads.tree);
+        if let Some(plan) = self.errors.check(claimed).flatten() {
+            self.begin_look(plan);
         }
         self.begin_progress_turn_if_due();
         let removed_by_ns = mono_ns().saturating_sub(GRACE_NS);
@@ -288,25 +289,29 @@ impl Collector {
         self.observers.look.is_on()
     }
 
-    fn begin_look(&mut self) {
+    fn begin_look(&mut self, plan: LookPlan) {
         debug!("taking a closer look");
-        self.errors.check(self.observers.begin_look(&mut self.probe));
+        self.errors.check(self.observers.begin_look(&mut self.probe, plan));
     }
 
     /// Takes a sample, and ends the look if its time is up. Returns how long to wait before the next call.
     pub(crate) fn continue_look(&mut self) -> Duration {
         let stopwatch = Stopwatch::start();
         self.take_samples();
-        let Workloads { tree, accounts, .. } = &mut self.workloads;
-        self.errors.check(self.observers.sample_stacks(&mut self.probe, tree, accounts));
-        self.observers.take_look_baselines();
-        let pause = look::pause_after(stopwatch.worked());
-        match self.observers.look.time_left(mono_ns()) {
-            Some(Duration::ZERO) => self.observers.end_look(&mut self.probe, tree),
-            Some(time_left) => return pause.min(time_left),
-            None => {}
+        // A look covers the time up to its last sample, however long that sample then takes.
+        let sampled_ns = mono_ns();
+        let Self { probe, workloads: Workloads { tree, accounts, .. }, observers, errors, .. } =
+            self;
+        errors.check(observers.sample_stacks(probe, tree, accounts, sampled_ns));
+        observers.take_look_baselines();
+        let took = stopwatch.worked();
+        errors.check(observers.sample_calls(probe, tree));
+        if observers.look.time_left(sampled_ns) == Some(Duration::ZERO) {
+            observers.end_look(probe, tree, sampled_ns, took);
         }
-        pause
+        let pause = look::pause_after(took);
+        // With no look in progress, the next must be free to take its first step at once.
+        self.observers.look.time_left(mono_ns()).map_or(Duration::ZERO, |left| pause.min(left))
     }
 
     pub(crate) fn is_sampling_progress(&self) -> bool {
@@ -361,6 +366,7 @@ impl Collector {
         let now_ns = reading.mono_ns;
         let elapsed_ns = now_ns - self.timeline.last_read_mono_ns;
         let Workloads { tree, accounts, .. } = &mut self.workloads;
+        self.observers.observe_waits(tree, &reading, elapsed_ns);
         for (id, delta) in reading.deltas {
             accounts.charge(tree, id, delta, now_ns);
         }
@@ -402,6 +408,8 @@ impl Collector {
     fn close_interval(&mut self, packages: BoxReadings, end_mono_ns: u64, last: bool) -> Interval {
         let span = Span { start_mono_ns: self.timeline.interval_start_mono_ns, end_mono_ns };
         let packages = self.packages.usages(packages, end_mono_ns - span.start_mono_ns);
+        let Workloads { tree, accounts, .. } = &mut self.workloads;
+        self.observers.charge_unseen_async_io(tree, accounts, span);
         self.finish_charging(end_mono_ns, last);
 
         let mut busy = self.workloads.accounts.take_busy();
@@ -416,6 +424,7 @@ impl Collector {
         let [mut rows, mut late_rows] = accounts.close(tree, &frozen, span, now_ns);
         self.observers.quotas.note_gaps(accounts.take_promoted());
         let mut resources = self.observers.add_to_rows(&mut rows, &mut late_rows, span, now_ns);
+        self.errors.check(self.observers.add_calls(&mut self.probe, tree, &mut rows));
         resources.extend(self.observers.states.end_interval(tree, &mut rows, &mut late_rows, now_ns));
         accounts.weigh_culprits(&rows);
         for row in rows.iter_mut().chain(&mut late_rows) {
@@ -467,6 +476,7 @@ impl Collector {
         });
         let mut notes = Vec::from_iter(notes::frozen_note(&selection.events, frozen));
         notes.extend(drops.iter().filter_map(|drops| drops.note()).map(str::to_owned));
+        notes.extend(observers.pass_notes());
         let is_counting =
             |(index, is_frozen): (usize, &bool)| !is_frozen && busy.event(index).is_some();
         let look_time = observers.look.take_time();
@@ -488,6 +498,7 @@ impl Collector {
             measures_states: probe.measures_states(),
             looked_ns: look_time.interval_ns.min(span.ns()),
             look_gaps: look_time.gaps,
+            has_scanned_stacks: look_time.has_scanned,
             cpus: probe.cpu_count(),
             idle_ns_by_cpu: observers.idle.end_interval(span),
             host: observers.host.delta(host::totals()),

@@ -6,6 +6,7 @@
 //! `charge_sums` or `charge_tasks`, and let it write to the rows in `add_to_rows`.
 
 mod deaths;
+pub mod calls;
 pub mod drops;
 #[cfg(test)]
 mod fake_kernel;

@@ -1,19 +1,22 @@
 //! Holds every observer, gives each its part of a reading, and passes on what one needs of another.
 //! When each of these steps is taken is for the collector to say.
 
+mod looks;
+
 use std::path::Path;
 
 use anyhow::Result;
 use cgmeter_abi::stalls::{ActiveTask, ExitedDetail, SumKey};
 use cgmeter_model::{ResourceUse, Row, Span};
 
+use super::calls::Calls;
 use super::drops::DropWatch;
 use super::frozen::FrozenCounters;
 use super::host_totals::HostWatch;
 use super::hybrid::HybridWatch;
 use super::idle::IdleCpus;
 use super::interrupts::InterruptWatch;
-use super::look::{Look, LookPolicy};
+use super::look::{Look, LookPolicy, Pace};
 use super::notes::Notes;
 use super::oom_kills::OomKills;
 use super::progress::ProgressTurns;
@@ -22,6 +25,7 @@ use super::stalls::{Stalls, is_stalled_or_killed};
 use super::states::States;
 use crate::accounting::interrupts::wait_under_steal_ns;
 use crate::accounting::stalls::SeenResources;
+use crate::accounting::look_budget::Pass;
 use crate::accounting::{Accounts, Tasks};
 use crate::probe::{Probe, host, mono_ns};
 use crate::sources::cgroupfs::CgroupFs;
@@ -33,6 +37,8 @@ pub struct Observers {
     oom_kills: OomKills,
     pub interrupts: InterruptWatch,
     pub look: Look,
+    pub pace: Pace,
+    pub calls: Calls,
     pub progress: ProgressTurns,
     pub frozen: FrozenCounters,
     pub host: HostWatch,
@@ -58,6 +64,8 @@ impl Observers {
             oom_kills: OomKills::new(cgroupfs.memory.clone()),
             interrupts: InterruptWatch::new(probe.abilities.kernel),
             look: Look::new(looks, cgroupfs.clone()),
+            pace: Pace::new(mono_ns(), looks == LookPolicy::Always),
+            calls: Calls::default(),
             progress: ProgressTurns::new(looks, sysfs_root),
             frozen: FrozenCounters::default(),
             host: HostWatch::default(),
@@ -130,25 +138,6 @@ impl Observers {
         }
     }
 
-    /// Whether stalls, interrupts or a suspected slowdown call for a closer look that may begin now.
-    /// If so, that look counts as taken.
-    pub fn claim_look(&mut self, now_ns: u64) -> bool {
-        self.stalls.episodes.check(now_ns);
-        let wants_softirqs =
-            self.interrupts.take_wants_look() && !self.look.has_fresh_softirqs(now_ns);
-        let wants_wakeups =
-            self.progress.wants_look() && !self.look.has_just_missed_wakeups(now_ns);
-        self.look.may_begin()
-            && self.stalls.episodes.take_look(now_ns, wants_softirqs || wants_wakeups)
-    }
-
-    pub fn begin_look(&mut self, probe: &mut Probe) -> Result<()> {
-        let gaps = probe.begin_look()?;
-        self.look.begin(mono_ns(), gaps);
-        self.take_look_baselines();
-        Ok(())
-    }
-
     /// Has the look in progress read the totals of the stalled workloads that it has not yet met.
     pub fn take_look_baselines(&mut self) {
         self.look.take_baselines(&self.stalls.episodes);
@@ -159,15 +148,20 @@ impl Observers {
         probe: &mut Probe,
         tree: &Tree,
         accounts: &mut Accounts,
+        now_ns: u64,
     ) -> Result<()> {
-        self.look.follow_stacked_devices(tree, mono_ns());
-        let Some(pass) = self.look.plan_stack_pass(mono_ns()) else { return Ok(()) };
+        self.look.follow_stacked_devices(tree, now_ns);
+        let Some(pass) = self.look.plan_stack_pass(now_ns) else { return Ok(()) };
         let tasks = probe
             .sample_stacks(pass.includes_all_tasks)
             .inspect_err(|_| self.look.miss_stacks())?;
+        self.pace.budget.note_size(Pass::Stacks, tasks.len());
         let function_at = |address| probe.function_at(address).map(str::to_owned);
         let async_io_stalls =
             self.look.observe_stacks(pass, &tasks, function_at, tree, accounts)?;
+        for (sum, [ns, _]) in &async_io_stalls {
+            self.look.note_async_io(sum.cgroup, *ns);
+        }
         self.charge_sums(probe, tree, accounts, async_io_stalls, pass.mono_ns);
         Ok(())
     }
@@ -175,20 +169,6 @@ impl Observers {
     /// Explains the stalls by what the look in progress has seen so far.
     pub fn explain_stalls(&mut self, tree: &Tree) {
         self.look.explain(tree, &mut self.stalls.episodes, mono_ns());
-    }
-
-    /// Ends the look in progress. If looks are continuous, the next begins at once.
-    pub fn end_look(&mut self, probe: &mut Probe, tree: &Tree) {
-        if !self.look.is_continuous() {
-            probe.end_look();
-            if !self.look.gaps().wakeups {
-                self.progress.judge_wakeups(self.look.age_ns(mono_ns()));
-            }
-            self.progress.forget_wakeups();
-        }
-        self.explain_stalls(tree);
-        self.look.end(mono_ns());
-        self.take_look_baselines();
     }
 
     /// Lets each observer add what it saw in the interval `span` to the rows, and returns who used

@@ -3,10 +3,12 @@
 
 use anyhow::{Context, Result};
 use cgmeter_abi::Offsets;
+use cgmeter_abi::files::FileOffsets;
 use cgmeter_abi::profile::BlockOffsets;
 use cgmeter_abi::states::StateOffsets;
 
 use super::btf::KernelTypes;
+use super::ends::file_offsets;
 
 pub struct Layout {
     pub offsets: Offsets,
@@ -15,6 +17,8 @@ pub struct Layout {
     pub in_memstall_mask: u32,
     /// This is an error on a kernel that cannot tell whose a block request is.
     pub block: Result<BlockOffsets>,
+    /// This is an error on a kernel without TCP.
+    pub files: Result<FileOffsets>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -139,6 +143,7 @@ impl Layout {
             in_iowait_mask,
             in_memstall_mask,
             block: block_offsets(types),
+            files: file_offsets(types),
         })
     }
 }

@@ -5,18 +5,22 @@
 //! A look has parts, and goes on with those that work. A part has all of its hooks or none, because
 //! some of them alone would give wrong figures.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, anyhow};
 use aya::Btf;
 use aya::programs::tp_btf::BtfTracePointLink;
 use cgmeter_abi::stalls::{LookState, SampledTask};
 use cgmeter_model::LookGaps;
 
+use super::ends::LIST_ENDS;
 use super::patching::Patch;
 use super::programs::Programs;
 use super::stacks::StackSampler;
 use super::sys::RawMap;
 use super::usage::BLOCK_HOOKS;
 use super::{Probe, mono_ns};
+use crate::stopwatch::Stopwatch;
 
 /// These are attached in this order and detached in the reverse, so that no interrupt is seen to
 /// begin and never to end.
@@ -37,6 +41,7 @@ const DISKS: &str = "who uses a disk";
 const INTERRUPTS: &str = "softirqs, or who wakes whom";
 const WAKEUPS: &str = "who wakes whom";
 const STACKS: &str = "where tasks are blocked";
+const CALLS: &str = "who calls whom";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum LookPolicy {
@@ -50,11 +55,12 @@ pub struct LookHooks {
     /// The parts that this kernel has not accepted.
     unloaded: LookGaps,
     stacks: Option<StackSampler>,
+    pub lists_ends: bool,
     /// What the look in progress lacks, if it has attached or loaded anything.
     current: Option<LookGaps>,
     links: Vec<BtfTracePointLink>,
-    state: RawMap<u32>,
-    since_mono_ns: u64,
+    state: LookState,
+    state_map: RawMap<u32>,
     /// What no look can see on this kernel, and why.
     never_seen: Missing,
     /// What else the latest look could not see, and why.
@@ -77,15 +83,17 @@ impl LookHooks {
         btf: &Btf,
         policy: LookPolicy,
         has_block: Result<()>,
+        has_files: Result<()>,
     ) -> Result<Self> {
         let mut look = Self {
             policy,
             unloaded: LookGaps::ALL,
             stacks: None,
+            lists_ends: false,
             current: None,
             links: Vec::new(),
-            state: programs.take_raw_map("LOOK")?,
-            since_mono_ns: 0,
+            state: LookState::default(),
+            state_map: programs.take_raw_map("LOOK")?,
             never_seen: Missing::default(),
             lately_unseen: Missing::default(),
         };
@@ -96,14 +104,20 @@ impl LookHooks {
                 fails(DISKS, has_block.and_then(|()| programs.load_hooks(&BLOCK_HOOKS, btf)));
             let softirqs = fails(INTERRUPTS, programs.load_hooks(&INTERRUPT_HOOKS, btf));
             let wakeups = softirqs || fails(WAKEUPS, programs.load_hooks(&WAKEUP_HOOKS, btf));
+            let calls = fails(
+                CALLS,
+                has_files.and_then(|()| programs.load_iterator(LIST_ENDS, "task_file", btf)),
+            );
+            look.lists_ends = !calls;
             look.stacks = missing.check(STACKS, StackSampler::new(programs, btf));
-            look.unloaded = LookGaps { disks, softirqs, wakeups, stacks: look.stacks.is_none() };
+            look.unloaded =
+                LookGaps { disks, softirqs, wakeups, stacks: look.stacks.is_none(), calls };
         }
         Ok(look)
     }
 
     /// Attaches and loads all that it can, and returns what is missing.
-    fn attach(&mut self, programs: &mut Programs) -> LookGaps {
+    fn attach(&mut self, programs: &mut Programs, samples_stacks: bool) -> LookGaps {
         let Self { unloaded, links, lately_unseen, .. } = self;
         *lately_unseen = Missing::default();
         let mut fails = |what, names: &[&str]| {
@@ -113,10 +127,11 @@ impl LookHooks {
         let disks = unloaded.disks || fails(DISKS, &BLOCK_HOOKS);
         let softirqs = unloaded.softirqs || fails(INTERRUPTS, &INTERRUPT_HOOKS);
         let wakeups = unloaded.wakeups || softirqs || fails(WAKEUPS, &WAKEUP_HOOKS);
-        let sampler = self.stacks.as_ref();
+        let sampler = self.stacks.as_ref().filter(|_| samples_stacks);
         let loaded =
             sampler.and_then(|sampler| lately_unseen.check(STACKS, sampler.load(programs)));
-        let gaps = LookGaps { disks, softirqs, wakeups, stacks: loaded.is_none() };
+        let gaps =
+            LookGaps { disks, softirqs, wakeups, stacks: loaded.is_none(), calls: unloaded.calls };
         self.current = Some(gaps);
         gaps
     }
@@ -131,28 +146,28 @@ impl LookHooks {
         }
     }
 
-    fn set_state(&self, samples_all: bool) -> Result<()> {
-        let state =
-            LookState { since_mono_ns: self.since_mono_ns, samples_all: samples_all.into() };
-        Ok(self.state.set(0, bytemuck::bytes_of(&state))?)
+    fn set_state(&self, state: LookState) -> Result<()> {
+        self.state_map.set(0, bytemuck::bytes_of(&state)).context("taking a closer look")
     }
 }
 
 impl Probe {
     /// Begins a look, and returns what it cannot see.
-    pub fn begin_look(&mut self) -> Result<LookGaps> {
+    pub fn begin_look(&mut self, samples_stacks: bool) -> Result<LookGaps> {
         // A continuous look begins as the agent starts. Any other would interrupt the quiet CPUs.
         let is_at_start = self.look.policy == LookPolicy::Always;
-        if !is_at_start && self.cpus.has_quiet() {
+        if !is_at_start && !self.may_patch() {
             return Ok(LookGaps::ALL);
         }
-        self.look.since_mono_ns = mono_ns();
-        self.look.set_state(false).context("taking a closer look")?;
-        if is_at_start {
-            return Ok(self.look.attach(&mut self.programs));
-        }
+        self.look.state = LookState { since_mono_ns: mono_ns(), ..LookState::default() };
+        self.look.set_state(self.look.state)?;
+        let attach = |probe: &mut Self| probe.look.attach(&mut probe.programs, samples_stacks);
         let hooks = BLOCK_HOOKS.len() + INTERRUPT_HOOKS.len() + WAKEUP_HOOKS.len();
-        Ok(self.patch(Patch::BeginLook, hooks, |probe| probe.look.attach(&mut probe.programs)))
+        let gaps =
+            if is_at_start { attach(self) } else { self.patch(Patch::BeginLook, hooks, attach) };
+        self.look.state.attached_mono_ns = mono_ns();
+        self.look.set_state(self.look.state).inspect_err(|_| self.end_look())?;
+        Ok(gaps)
     }
 
     pub fn end_look(&mut self) {
@@ -160,6 +175,15 @@ impl Probe {
             let hooks = self.look.links.len();
             self.patch(Patch::EndLook, hooks, |probe| probe.look.detach(&mut probe.programs));
         }
+    }
+
+    /// Whether programs may be attached or loaded from now on, which can interrupt every CPU.
+    pub fn may_patch(&self) -> bool {
+        !self.cpus.has_quiet()
+    }
+
+    pub fn can_sample_stacks(&self) -> bool {
+        self.look.stacks.is_some()
     }
 
     pub fn look_policy(&self) -> LookPolicy {
@@ -176,11 +200,34 @@ impl Probe {
         let is_loaded = self.look.current.is_some_and(|gaps| !gaps.stacks);
         match &self.look.stacks {
             Some(sampler) if is_loaded => {
-                self.look.set_state(all)?;
+                self.look.set_state(LookState { samples_all: all.into(), ..self.look.state })?;
                 sampler.sample(&mut self.programs)
             }
             _ => Ok(Vec::new()),
         }
+    }
+
+    /// Samples the stacks of all tasks, or of those that have slept for at most `longest_sleep_ns`,
+    /// between two looks. It also returns the time of the pass itself, which grows with the host.
+    pub fn scan_stacks(
+        &mut self,
+        longest_sleep_ns: Option<u64>,
+    ) -> Result<(Vec<SampledTask>, Duration)> {
+        let longest_sleep_ns = longest_sleep_ns.unwrap_or(0);
+        self.look.set_state(LookState {
+            samples_all: 1,
+            longest_sleep_ns,
+            ..LookState::default()
+        })?;
+        self.patch(Patch::ScanStacks, 0, |Self { look, programs, .. }| {
+            let sampler = look.stacks.as_ref().ok_or_else(|| anyhow!("cannot see {STACKS}"))?;
+            sampler.load(programs)?;
+            let stopwatch = Stopwatch::start();
+            let tasks = sampler.sample(programs);
+            let took = stopwatch.worked();
+            sampler.unload(programs);
+            Ok((tasks?, took))
+        })
     }
 
     /// The kernel function that holds an address in a sampled stack.

@@ -12,6 +12,7 @@ mod counters;
 mod cpuid;
 mod cpus;
 mod delta;
+mod ends;
 mod fixed_cost;
 mod groups;
 mod guests;

@@ -24,6 +24,8 @@ const USUAL_INTERRUPTS_PER_HOOK: u64 = 12;
 pub enum Patch {
     BeginLook,
     EndLook,
+    /// To load a program and unload it again, with no hook.
+    ScanStacks,
     BeginProgress,
     EndProgress,
     SleepCorrection,

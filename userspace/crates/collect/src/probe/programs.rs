@@ -111,7 +111,12 @@ impl Programs {
     }
 
     pub fn load_task_iterator(&mut self, name: &str, btf: &Btf) -> Result<()> {
-        let loaded = self.get::<Iter>(name)?.load("task", btf);
+        self.load_iterator(name, "task", btf)
+    }
+
+    /// `target` is what the kernel calls the things to visit, such as `task_file`.
+    pub fn load_iterator(&mut self, name: &str, target: &str, btf: &Btf) -> Result<()> {
+        let loaded = self.get::<Iter>(name)?.load(target, btf);
         loaded.map_err(explain).with_context(|| format!("loading `{name}`"))
     }
 
@@ -171,11 +176,19 @@ impl Programs {
 
     /// Runs a task iterator, and returns the records that it printed.
     pub fn iterate<T: Pod>(&mut self, name: &str) -> Result<Vec<T>> {
+        self.iterate_at_most(name, usize::MAX)
+    }
+
+    /// Runs an iterator until it ends, or has printed `most` records.
+    pub fn iterate_at_most<T: Pod>(&mut self, name: &str, most: usize) -> Result<Vec<T>> {
+        let most_bytes = most.saturating_mul(size_of::<T>()) as u64;
         let mut output = Vec::new();
         let mut run = || {
             let program = self.get::<Iter>(name)?;
             let link = program.attach()?;
-            anyhow::Ok(program.take_link(link)?.into_file()?.read_to_end(&mut output)?)
+            anyhow::Ok(
+                program.take_link(link)?.into_file()?.take(most_bytes).read_to_end(&mut output)?,
+            )
         };
         run().context("iterating over tasks")?;
         Ok(output.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect())

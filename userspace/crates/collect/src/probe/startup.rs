@@ -125,6 +125,7 @@ impl Probe {
             in_iowait_mask: layout.in_iowait_mask,
             in_memstall_mask: layout.in_memstall_mask,
             padding: 0,
+            files: layout.files.as_ref().copied().unwrap_or_default(),
         };
         let max_cgroups = options.max_cgroups.unwrap_or_else(|| {
             sizes::default_max_cgroups(plan.columns.len(), online.len(), kernel.needs_preallocation)
@@ -150,7 +151,13 @@ impl Probe {
         programs.load_task_iterator("sweep", &btf)?;
         let has_memcg = layout.offsets.css_set_memory != 0;
         let optional = OptionalPrograms::load(&mut programs, &btf, has_memcg);
-        let look = LookHooks::load(&mut programs, &btf, options.looks, layout.block.map(drop))?;
+        let look = LookHooks::load(
+            &mut programs,
+            &btf,
+            options.looks,
+            layout.block.map(drop),
+            layout.files.map(drop),
+        )?;
         let progress = progress.and_then(|wanted| {
             if !optional.lists_tasks {
                 return Err("the busy tasks cannot be listed".to_owned());

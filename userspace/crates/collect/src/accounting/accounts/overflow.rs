@@ -18,8 +18,9 @@ impl Accounts {
     pub fn weigh_culprits(&mut self, rows: &[Row]) {
         for Row { details, .. } in rows {
             // A sleep that another workload ends need not be a delay.
-            let delays =
-                details.relations.iter().filter(|relation| relation.kind != RelationKind::Wakeup);
+            let delays = details.relations.iter().filter(|relation| {
+                !matches!(relation.kind, RelationKind::Wakeup | RelationKind::Call)
+            });
             for relation in delays {
                 self.places.weigh_delay(&relation.workload.key, relation.ns);
             }

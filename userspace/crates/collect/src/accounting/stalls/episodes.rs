@@ -1,8 +1,5 @@
 //! Follows each workload's stalls: when they begin or change, which calls for a closer look, and
 //! which look explains which of them.
-//!
-//! Looks are paid for from savings that grow at a tenth of the time, so whatever the workloads do, no
-//! hook is attached for longer than that. The last look that they hold is kept for a serious episode.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,13 +7,9 @@ use std::sync::Arc;
 use cgmeter_model::{Key, Resource};
 
 use super::{MEASURED, Sighting, StallRecord};
+use crate::accounting::look_budget::{LOOK_NS, Urgency};
 
 const SECOND: u64 = 1_000_000_000;
-
-/// A little over the 2 s after which the kernel brings `memory.stat` up to date at the latest.
-pub const LOOK_NS: u64 = 2_200_000_000;
-const LOOK_PART: u64 = 10;
-const MOST_SAVED_NS: u64 = 3 * LOOK_NS;
 
 /// How long a workload that has had a look must leave the last one to others.
 const PAUSE_NS: u64 = 30 * SECOND;
@@ -40,7 +33,6 @@ const CHANGE: u64 = 3;
 pub struct Episodes {
     watched: HashMap<Key, Watched>,
     checked_ns: u64,
-    saved_ns: u64,
 }
 
 #[derive(Default)]
@@ -83,7 +75,7 @@ struct Explanation {
 
 impl Episodes {
     pub fn new(now_ns: u64) -> Self {
-        Self { watched: HashMap::new(), checked_ns: now_ns, saved_ns: MOST_SAVED_NS }
+        Self { watched: HashMap::new(), checked_ns: now_ns }
     }
 
     pub fn add_stalls(&mut self, key: Key, resource: Resource, ns: u64, ended: u64) {
@@ -104,34 +96,23 @@ impl Episodes {
     /// To be called about once a second.
     pub fn check(&mut self, now_ns: u64) {
         let elapsed_ns = now_ns - std::mem::replace(&mut self.checked_ns, now_ns);
-        self.saved_ns = (self.saved_ns + elapsed_ns / LOOK_PART).min(MOST_SAVED_NS);
         self.watched.values_mut().for_each(|watched| watched.check(now_ns, elapsed_ns));
     }
 
-    /// Whether a look is to begin now, in which case it is paid for. `is_wanted` asks for one anyway.
-    pub fn take_look(&mut self, now_ns: u64, is_wanted: bool) -> bool {
-        let is_new = Watched::is_unexplained;
-        let has_paused = |it: &Watched| it.served_ns.is_none_or(|ns| now_ns - ns >= PAUSE_NS);
-        let is_stale = |it: &Watched| {
-            it.episode.is_some()
-                && it.explanation.as_ref().is_none_or(|it| now_ns - it.at_ns >= REFRESH_NS)
-        };
-        let is_serious = |it: &Watched| it.episode.as_ref().is_some_and(|it| it.is_serious);
-        let is_due = match self.saved_ns / LOOK_NS {
-            0 => false,
-            // Pods that start all stall a little, and some workloads change all the time.
-            1 => self.watched.values().any(|it| is_new(it) && is_serious(it) && has_paused(it)),
-            2 => self.watched.values().any(is_new),
-            _ => is_wanted || self.watched.values().any(is_stale),
-        };
-        if is_due {
-            self.saved_ns -= LOOK_NS;
-            self.watched
-                .values_mut()
-                .filter(|it| is_new(it))
-                .for_each(|it| it.served_ns = Some(now_ns));
+    /// How urgently any workload's stalls call for a whole look, if they do.
+    pub fn urgency(&self, now_ns: u64) -> Option<Urgency> {
+        self.watched.values().filter_map(|watched| watched.urgency(now_ns)).min()
+    }
+
+    /// Notes that a whole look begins, for the sake of all that are unexplained.
+    pub fn note_look(&mut self, now_ns: u64) {
+        for watched in self.watched.values_mut().filter(|watched| watched.is_unexplained()) {
+            watched.served_ns = Some(now_ns);
         }
-        is_due
+    }
+
+    pub fn is_any_going_on(&self) -> bool {
+        self.watched.values().any(|watched| watched.episode.is_some())
     }
 
     /// Those that a look should explain, the worst first.
@@ -233,11 +214,22 @@ impl Watched {
         }
     }
 
+    fn urgency(&self, now_ns: u64) -> Option<Urgency> {
+        let episode = self.episode.as_ref()?;
+        if !self.is_unexplained() {
+            let age_ns = now_ns - self.explanation.as_ref()?.at_ns;
+            return (age_ns >= REFRESH_NS).then_some(Urgency::Routine);
+        }
+        let has_paused = self.served_ns.is_none_or(|ns| now_ns - ns >= PAUSE_NS);
+        Some(if episode.is_serious && has_paused { Urgency::Serious } else { Urgency::New })
+    }
+
     fn is_unexplained(&self) -> bool {
         let Some(episode) = &self.episode else { return false };
-        self.explanation.as_ref().is_none_or(|Explanation { sighting, at_ns, .. }| {
-            *at_ns < episode.began_ns + PREMATURE_NS
-                && (sighting.is_partial || !sighting.is_telling)
+        self.explanation.as_ref().is_none_or(|Explanation { sighting, at_ns, looked_ns, .. }| {
+            let is_premature = *at_ns < episode.began_ns + PREMATURE_NS;
+            let is_from_brief_look = *looked_ns < LOOK_NS;
+            is_from_brief_look || (is_premature && (sighting.is_partial || !sighting.is_telling))
         })
     }
 

@@ -8,7 +8,8 @@ mod tests;
 
 use cgmeter_model::Resource;
 
-pub use self::episodes::{Episodes, LOOK_NS};
+pub use self::episodes::Episodes;
+pub use super::look_budget::LOOK_NS;
 pub use self::observed::{Blocked, Observed, Requests, Softirqs, place_of};
 pub use self::sighting::{SeenResource, SeenResources, Sighting, Snapshot, StallRecord};
 

@@ -3,6 +3,7 @@ use cgmeter_model::{Key, ResourceId, Row};
 use cgmeter_testing::incidents::row;
 
 use super::*;
+use crate::accounting::look_budget::LookBudget;
 
 const SECOND: u64 = 1_000_000_000;
 
@@ -72,6 +73,7 @@ fn a_stall_is_split_by_where_its_samples_were_found() {
 /// Returns when the looks began.
 fn looks(seconds: u64, stalls: impl Fn(u64) -> Vec<(String, u64)>) -> Vec<u64> {
     let (mut episodes, mut look_ends) = (Episodes::new(0), 0);
+    let mut budget = LookBudget::new(0, false);
     let step = |at: &u64| {
         for (path, count) in stalls(*at) {
             episodes.add_stalls(key(&path), Resource::Disk, SECOND, count);
@@ -80,8 +82,12 @@ fn looks(seconds: u64, stalls: impl Fn(u64) -> Vec<(String, u64)>) -> Vec<u64> {
         for key in episodes.stalled().into_iter().filter(|_| *at == look_ends) {
             episodes.explain(key, Sighting::default(), at * SECOND, LOOK_NS);
         }
-        let is_taken = *at > look_ends && episodes.take_look(at * SECOND, false);
+        let is_taken = *at > look_ends
+            && episodes
+                .urgency(at * SECOND)
+                .is_some_and(|urgency| budget.buy_look(urgency, at * SECOND));
         if is_taken {
+            episodes.note_look(at * SECOND);
             look_ends = at + 2;
         }
         is_taken

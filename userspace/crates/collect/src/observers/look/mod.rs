@@ -1,9 +1,11 @@
 //! Gathers what a closer look sees while its extra hooks are attached, and explains stalls with it.
-//! [`Observers`](super::Observers) attaches the hooks, and the stalls' [`Episodes`] decide when.
+//! [`Observers`](super::Observers) attaches the hooks, and [`Pace`] decides when.
 
 mod blocked;
 mod circumstances;
 mod disk_use;
+mod pace;
+mod scan;
 mod sleeps;
 mod stacks;
 #[cfg(test)]
@@ -15,16 +17,17 @@ use std::time::Duration;
 
 use cgmeter_abi::CgroupId;
 use cgmeter_abi::stalls::SumKey;
-use cgmeter_model::{Key, LookGaps, RelationKind, Row};
+use cgmeter_model::{Key, LookGaps, RelationKind, Row, rescale};
 
 use self::blocked::BlockedSleeps;
 use self::circumstances::{Baseline, Survey};
 use self::disk_use::StackedBaseline;
+pub use self::pace::{LookPlan, Pace, Scan};
+pub use self::scan::is_any_blocked;
 use self::sleeps::Sleeps;
 use super::included;
-use crate::accounting::stalls::{
-    Episodes, LOOK_NS, Observed, SeenResources, Sighting, Snapshot, Softirqs,
-};
+use crate::accounting::look_budget::BRIEF_LOOK_NS;
+use crate::accounting::stalls::{Episodes, LOOK_NS, Observed, SeenResources, Sighting, Snapshot, Softirqs};
 pub use crate::probe::LookPolicy;
 use crate::probe::name_of;
 use crate::sources::cgroupfs::CgroupFs;
@@ -68,6 +71,10 @@ pub struct Look {
     reported_ns: u64,
     /// What has been missing since then, while any hooks were attached.
     interval_gaps: LookGaps,
+    /// Whether the stacks have been scanned since then.
+    has_scanned: bool,
+    /// The waits for asynchronous I/O that looks have seen since then.
+    async_io_ns: HashMap<CgroupId, u64>,
 }
 
 /// How long the hooks have been attached.
@@ -77,12 +84,14 @@ pub struct LookTime {
     pub total_ns: u64,
     /// What was missing in the interval.
     pub gaps: LookGaps,
+    pub has_scanned: bool,
 }
 
 /// One look.
 #[derive(Default)]
 struct Window {
     began_mono_ns: u64,
+    is_brief: bool,
     /// The time up to which it is included in [`Look::total_ns`].
     counted_to_mono_ns: u64,
     /// The parts that it lacks throughout.
@@ -95,6 +104,12 @@ struct Window {
     wanted_locks: Option<HashMap<u32, WantedLock>>,
     host_paging: Option<HostPaging>,
     stacked: Option<StackedBaseline>,
+}
+
+impl Window {
+    fn ends_mono_ns(&self) -> u64 {
+        self.began_mono_ns + if self.is_brief { BRIEF_LOOK_NS } else { LOOK_NS }
+    }
 }
 
 /// What is kept of the last look that ended.
@@ -123,6 +138,8 @@ impl Look {
             total_ns: 0,
             reported_ns: 0,
             interval_gaps: LookGaps::default(),
+            has_scanned: false,
+            async_io_ns: HashMap::new(),
         }
     }
 
@@ -150,6 +167,17 @@ impl Look {
         });
     }
 
+    pub fn begin_brief(&mut self, now_ns: u64, gaps: LookGaps) {
+        self.begin(now_ns, gaps);
+        if let Some(window) = &mut self.current {
+            window.is_brief = true;
+        }
+    }
+
+    pub fn is_brief(&self) -> bool {
+        self.current.as_ref().is_some_and(|window| window.is_brief)
+    }
+
     /// What the look in progress cannot see.
     pub fn gaps(&self) -> LookGaps {
         self.current.as_ref().map_or(LookGaps::ALL, |window| window.gaps)
@@ -160,6 +188,35 @@ impl Look {
         self.interval_gaps.stacks = true;
     }
 
+    /// Notes that it is not known who calls whom.
+    pub fn miss_calls(&mut self) {
+        self.interval_gaps.calls = true;
+    }
+
+    /// Notes that the stacks have been scanned, with no look.
+    pub fn note_scan(&mut self) {
+        self.has_scanned = true;
+    }
+
+    /// Notes a wait for asynchronous I/O that has been seen, and charged.
+    pub fn note_async_io(&mut self, id: CgroupId, ns: u64) {
+        *self.async_io_ns.entry(id).or_default() += ns;
+    }
+
+    /// Estimates the waits for asynchronous I/O in the part of an interval that no look has covered.
+    pub fn take_unseen_async_io(&mut self, interval_ns: u64, now_ns: u64) -> Vec<(CgroupId, u64)> {
+        let looked_ns = self.total_time_ns(now_ns) - self.reported_ns;
+        let seen = std::mem::take(&mut self.async_io_ns);
+        // The tail of a look has too few samples to stand for the rest.
+        if self.is_continuous() || looked_ns < BRIEF_LOOK_NS {
+            return Vec::new();
+        }
+        let unseen_ns = interval_ns.saturating_sub(looked_ns);
+        let unseen =
+            |(id, ns): (CgroupId, u64)| (id, rescale(ns.min(looked_ns), unseen_ns, looked_ns));
+        seen.into_iter().map(unseen).collect()
+    }
+
     /// How long the look in progress has lasted, or zero if there is none.
     pub fn age_ns(&self, now_ns: u64) -> u64 {
         self.current.as_ref().map_or(0, |window| now_ns - window.began_mono_ns)
@@ -167,7 +224,7 @@ impl Look {
 
     /// How long the look in progress has yet to last, if there is one.
     pub fn time_left(&self, now_ns: u64) -> Option<Duration> {
-        let end_ns = self.current.as_ref()?.began_mono_ns + LOOK_NS;
+        let end_ns = self.current.as_ref()?.ends_mono_ns();
         Some(Duration::from_nanos(end_ns.saturating_sub(now_ns)))
     }
 
@@ -214,14 +271,9 @@ impl Look {
                 let cpu = sum.words[0] as u32;
                 observed.softirqs.add_on_cpu(cpu, sum.detail, amount);
             }
-            SumKey::SOFTIRQS => {
-                let [_, receiving_own_packets_ns] = amounts;
-                if receiving_own_packets_ns != 0 {
-                    self.sleeps.of(key.clone()).has_sent_locally = true;
-                }
-                observed.softirqs.add(key, amounts);
-            }
-            SumKey::WAKEUPS => {
+            SumKey::SOFTIRQS => observed.softirqs.add(key, amounts),
+            SumKey::WAKEUPS if matches!(key, Key::Cgroup(_)) => {
+                self.sleeps.of(key.clone()).woken_ns += amount;
                 if let Some(waker) = included(tree, CgroupId(sum.words[0]))
                     && waker.key() != key
                 {
@@ -329,6 +381,7 @@ impl Look {
             interval_ns,
             total_ns: self.total_ns,
             gaps: std::mem::take(&mut self.interval_gaps),
+            has_scanned: std::mem::take(&mut self.has_scanned),
         }
     }
 
@@ -339,7 +392,9 @@ impl Look {
     }
 
     fn count_time(&mut self, now_ns: u64) {
-        if let Some(window) = self.current.as_mut().filter(|window| window.gaps != LookGaps::ALL) {
+        if let Some(window) =
+            self.current.as_mut().filter(|window| !window.gaps.has_nothing_attached())
+        {
             self.interval_gaps = self.interval_gaps.union(window.gaps);
             self.total_ns += now_ns - window.counted_to_mono_ns;
             window.counted_to_mono_ns = now_ns;

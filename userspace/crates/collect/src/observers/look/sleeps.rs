@@ -1,7 +1,7 @@
 //! What an interval's looks have seen of interruptible sleeps: who ended them, and where tasks were blocked.
 
 use std::cmp::Reverse;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use cgmeter_model::{Details, Key, Relation, RelationKind, Row};
@@ -9,11 +9,11 @@ use cgmeter_model::{Details, Key, Relation, RelationKind, Row};
 use crate::observers::position_of;
 use crate::workload::PendingWorkload;
 
-/// The most workloads that a row names as having ended its sleeps.
-const MOST_WAKERS: usize = 3;
+/// The most workloads that a row names as having ended its sleeps. The holders of locks come first.
+const MOST_WAKERS: usize = 8;
 
 /// Each of them must have ended sleeps that add up to one part in this many of the time looked.
-const LEAST_WAKER_PART: u64 = 20;
+const LEAST_WAKER_PART: u64 = 100;
 
 #[derive(Default)]
 pub struct Sleeps(HashMap<Key, WorkloadSleeps>);
@@ -22,8 +22,8 @@ pub struct Sleeps(HashMap<Key, WorkloadSleeps>);
 pub struct WorkloadSleeps {
     /// The workloads that woke it, or that held a file lock for which it waited.
     ended_by: Vec<Relation<Arc<PendingWorkload>>>,
-    /// Whether it has sent packets to this host.
-    pub has_sent_locally: bool,
+    /// All of its sleep that any task ended, its own included.
+    pub woken_ns: u64,
     /// The time asleep on a file lock or on FUSE.
     pub blocked_ns: u64,
     /// The kernel stack of the latest such sleep.
@@ -37,21 +37,7 @@ impl Sleeps {
 
     /// Describes the sleeps that were seen in `looked_ns` in the rows, and forgets them.
     pub fn move_to_rows(&mut self, rows: &mut [Row], looked_ns: u64, named_by_ns: u64) {
-        let mut wakers_and_woken = HashSet::new();
-        for (woken, sleeps) in &self.0 {
-            for relation in &sleeps.ended_by {
-                wakers_and_woken.insert((relation.workload.key(), woken.clone()));
-            }
-        }
-        for (key, mut sleeps) in self.0.drain() {
-            // A workload waits for its waker only if it has asked for something, by a packet or by
-            // waking it in turn. The reader of a log has done neither.
-            let has_asked = |waker: Key| {
-                sleeps.has_sent_locally || wakers_and_woken.contains(&(key.clone(), waker))
-            };
-            sleeps.ended_by.retain(|relation| {
-                relation.kind != RelationKind::Wakeup || has_asked(relation.workload.key())
-            });
+        for (key, sleeps) in self.0.drain() {
             if let Some(position) = position_of(rows, &key) {
                 sleeps.describe(
                     &mut rows[position].details,
@@ -80,13 +66,17 @@ impl WorkloadSleeps {
     }
 
     fn describe(mut self, details: &mut Details, least_ns: u64, named_by_ns: u64) {
-        self.ended_by.sort_by_key(|relation| Reverse(relation.ns));
+        self.ended_by
+            .sort_by_key(|relation| (relation.kind != RelationKind::Lock, Reverse(relation.ns)));
         for relation in self.ended_by.iter().take(MOST_WAKERS) {
             if relation.ns >= least_ns
                 && let Some(workload) = relation.workload.workload(named_by_ns)
             {
                 details.relate(relation.with(workload));
             }
+        }
+        if self.woken_ns != 0 {
+            details.tasks_mut().woken_sleep_ns = self.woken_ns;
         }
         if self.blocked_ns != 0 {
             let findings = details.findings_mut();

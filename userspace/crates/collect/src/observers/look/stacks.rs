@@ -12,7 +12,7 @@ use cgmeter_model::{Key, Resource, rescale};
 use super::circumstances::SHOWN_FRAMES;
 use super::{Look, Window};
 use crate::accounting::Accounts;
-use crate::accounting::stalls::{Blocked, LOOK_NS};
+use crate::accounting::stalls::Blocked;
 use crate::observers::included;
 use crate::sources::cgroupfs::CgroupFs;
 use crate::sources::procfs::{self, WantedLock};
@@ -21,6 +21,7 @@ use crate::workload::Tree;
 /// The time between passes over all tasks. Most tasks are asleep, so such a pass costs far more than
 /// one over the stalled tasks.
 const ALL_TASKS_PERIOD_NS: u64 = 300_000_000;
+const BRIEF_ALL_TASKS_PERIOD_NS: u64 = 100_000_000;
 
 /// Requests that wait at a limit are not in flight. A wait for asynchronous I/O is measured as a
 /// stall all the same while this share of a limit is in use.
@@ -44,8 +45,10 @@ impl Look {
     pub fn plan_stack_pass(&mut self, now_ns: u64) -> Option<StackPass> {
         let window = self.current.as_mut().filter(|window| !window.gaps.stacks)?;
         let stands_for_ns = now_ns - window.sampled_all_mono_ns;
-        let is_last_pass = now_ns >= window.began_mono_ns + LOOK_NS;
-        let includes_all_tasks = stands_for_ns >= ALL_TASKS_PERIOD_NS || is_last_pass;
+        let is_last_pass = now_ns >= window.ends_mono_ns();
+        let period_ns =
+            if window.is_brief { BRIEF_ALL_TASKS_PERIOD_NS } else { ALL_TASKS_PERIOD_NS };
+        let includes_all_tasks = stands_for_ns >= period_ns || is_last_pass;
         if includes_all_tasks {
             window.sampled_all_mono_ns = now_ns;
         }
@@ -62,7 +65,6 @@ impl Look {
         tree: &Tree,
         accounts: &mut Accounts,
     ) -> Result<Vec<(SumKey, [u64; 2])>> {
-        let is_continuous = self.is_continuous();
         let Some(window) = &mut self.current else { return Ok(Vec::new()) };
         // A host's tasks sleep in a few dozen places, so each stack is resolved only once.
         let mut resolved = HashMap::new();
@@ -112,10 +114,6 @@ impl Look {
                 }
                 _ => {}
             }
-        }
-        // Occasional looks see too little of the time for a sum that is exported.
-        if !is_continuous {
-            return Ok(Vec::new());
         }
         let mut stalls = Vec::new();
         for id in in_async_io {

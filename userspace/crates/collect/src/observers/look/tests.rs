@@ -52,28 +52,31 @@ impl FakeHost {
         episodes.close(0, 1000 * MS)[&row.workload.key].add_losses(&mut row, &mut resources);
         resources.finish()
     }
-
-    /// Ends an interval, and returns the names of the workloads that `/web` waited for in it.
-    fn wakers_of_web(&mut self, now_ns: u64) -> Vec<String> {
-        let mut rows = [sample::row(sample::cgroup("/web"), &[])];
-        self.look.add_sleeps(&mut rows, now_ns, now_ns);
-        rows[0]
-            .details
-            .relations
-            .iter()
-            .map(|relation| relation.workload.name.to_string())
-            .collect()
-    }
 }
 
 #[test]
-fn a_waker_is_named_only_if_the_sleeper_asked_it_for_something() {
+fn wakeups_are_kept_as_seen_and_a_workloads_own_count_only_in_the_total() {
     let mut host = FakeHost::new(LookPolicy::WhenStalled);
-    host.wake(WEB, DB);
-    assert!(host.wakers_of_web(1000 * MS).is_empty());
-    host.wake(WEB, DB);
-    host.wake(DB, WEB);
-    assert_eq!(host.wakers_of_web(2000 * MS), ["db"]);
+    for waker in [DB, WEB, CgroupId::UNATTRIBUTED] {
+        host.wake(WEB, waker);
+    }
+    let mut rows = [sample::row(sample::cgroup("/web"), &[])];
+    host.look.add_sleeps(&mut rows, 1000 * MS, 1000 * MS);
+    let details = &mut rows[0].details;
+    let wakers = details.relations.iter().map(|relation| (&*relation.workload.name, relation.ns));
+    assert_eq!(Vec::from_iter(wakers), [("db", 500 * MS)]);
+    assert_eq!(details.tasks_mut().woken_sleep_ns, 1500 * MS);
+}
+
+#[test]
+fn a_brief_looks_asynchronous_io_stands_for_the_rest_of_the_interval() {
+    let FakeHost { look, .. } = &mut FakeHost::new(LookPolicy::WhenStalled);
+    look.begin_brief(0, LookGaps::default());
+    assert_eq!(look.time_left(BRIEF_LOOK_NS), Some(Duration::ZERO));
+    look.note_async_io(DB, 250 * MS);
+    look.end(BRIEF_LOOK_NS);
+    assert_eq!(look.take_unseen_async_io(10_000 * MS, 10_000 * MS), [(DB, 4750 * MS)]);
+    assert_eq!(look.take_unseen_async_io(10_000 * MS, 20_000 * MS), []);
 }
 
 #[test]
@@ -84,12 +87,16 @@ fn time_counts_only_while_a_look_is_on() {
         look.add_sleeps(&mut [], 0, 1000 * MS);
         assert_eq!(
             look.take_time(),
-            LookTime { interval_ns: 1000 * MS, total_ns: 1000 * MS, gaps }
+            LookTime { interval_ns: 1000 * MS, total_ns: 1000 * MS, gaps, has_scanned: false }
         );
         look.end(2200 * MS);
         look.add_sleeps(&mut [], 0, 5000 * MS);
-        let expected =
-            LookTime { interval_ns: second_ms * MS, total_ns: (1000 + second_ms) * MS, gaps };
+        let expected = LookTime {
+            interval_ns: second_ms * MS,
+            total_ns: (1000 + second_ms) * MS,
+            gaps,
+            has_scanned: false,
+        };
         assert_eq!(look.take_time(), expected);
     }
 }
@@ -107,14 +114,17 @@ fn past_softirqs_serve_until_they_expire_or_a_new_look_has_seen_enough() {
 #[test]
 fn a_part_that_is_missing_gives_no_evidence_and_is_reported() {
     let FakeHost { look, tree, .. } = &mut FakeHost::new(LookPolicy::WhenStalled);
-    let gaps = LookGaps { softirqs: true, wakeups: true, disks: true, stacks: false };
+    let gaps = LookGaps { softirqs: true, wakeups: true, disks: true, ..LookGaps::default() };
     look.begin(0, gaps);
     look.observe(tree, SumKey::new(DB, SumKey::REQUESTS), [100 * MS, 1]);
     assert!(look.current.as_ref().unwrap().observed.disks.is_empty());
     assert!(look.softirqs(1000 * MS).is_none());
     look.end(2000 * MS);
     assert!(look.softirqs(3000 * MS).is_none());
-    assert_eq!(look.take_time(), LookTime { interval_ns: 2000 * MS, total_ns: 2000 * MS, gaps });
+    assert_eq!(
+        look.take_time(),
+        LookTime { interval_ns: 2000 * MS, total_ns: 2000 * MS, gaps, has_scanned: false }
+    );
     assert_eq!(
         [3000, 63_000].map(|now_ms| look.has_just_missed_wakeups(now_ms * MS)),
         [true, false]
@@ -129,7 +139,7 @@ fn a_look_with_no_hooks_covers_no_time() {
     look.end(2000 * MS);
     assert_eq!(
         look.take_time(),
-        LookTime { interval_ns: 0, total_ns: 0, gaps: LookGaps::default() }
+        LookTime { interval_ns: 0, total_ns: 0, gaps: LookGaps::default(), has_scanned: false }
     );
 }
 
@@ -150,7 +160,7 @@ fn a_wait_for_asynchronous_io_is_a_stall_while_requests_are_in_flight() {
     };
     let stall = (SumKey::new(DB, SumKey::DISK_STALL), [100 * MS, 0]);
     assert_eq!(stalls_under(LookPolicy::Always), [stall]);
-    assert!(stalls_under(LookPolicy::WhenStalled).is_empty());
+    assert_eq!(stalls_under(LookPolicy::WhenStalled), [stall]);
 }
 
 #[test]

@@ -219,6 +219,7 @@ impl ProgressTurns {
     pub fn observe_wakeups(&mut self, tree: &Tree, sum: SumKey, count: u64) {
         if let Some(woken) = workload_of(tree, sum.cgroup)
             && let Some(waker) = workload_of(tree, CgroupId(sum.words[0]))
+            && waker != woken
         {
             self.conclusions.add_wakeups(woken, waker, count);
         }

@@ -1,0 +1,27 @@
+//! Tells from a scan of the sleeping tasks' stacks whether any is blocked. Such a sleep is
+//! interruptible, so no stall announces it. One sample cannot measure it either, so a look follows.
+
+use anyhow::Result;
+use cgmeter_abi::stalls::SampledTask;
+use foldhash::HashSet;
+
+use crate::accounting::stalls::Blocked;
+use crate::observers::included;
+use crate::workload::Tree;
+
+/// `function_at` names the kernel function at an address.
+pub fn is_any_blocked(
+    tasks: &[SampledTask],
+    mut function_at: impl FnMut(u64) -> Result<String>,
+    tree: &Tree,
+) -> Result<bool> {
+    let of_workloads = tasks.iter().filter(|task| included(tree, task.cgroup).is_some());
+    for frames in of_workloads.map(|task| task.frames).collect::<HashSet<_>>() {
+        let addresses = frames.into_iter().take_while(|address| *address != 0);
+        let stack = addresses.map(&mut function_at).collect::<Result<Vec<_>>>()?;
+        if Blocked::of(&stack).is_some() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
