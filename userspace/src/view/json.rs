@@ -4,7 +4,8 @@ use std::io::{self, Write};
 
 use cgmeter_model::fields::Origin;
 use cgmeter_model::{
-    Blamed, Field, Interval, LossKind, MOST_PROCESSES, Process, Relation, RelationKind, Resource, Row, Scope, Slowdown, Usage, Workload, seconds,
+    Blamed, Field, Interval, LossKind, MOST_PROCESSES, Process, Relation, RelationKind, Resource,
+    Row, Scope, Slowdown, Usage, Workload, seconds,
 };
 use serde_json::{Map, Value, json};
 

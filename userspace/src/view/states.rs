@@ -70,7 +70,7 @@ fn deaths(deaths: &Deaths) -> Value {
 }
 
 fn pids_limit(interval: &Interval, loss: &Loss) -> Value {
-    let holder = |Use { party, amount }: &Use| {
+    let holder = |Use { party, amount, .. }: &Use| {
         let cgroup = match party {
             Party::Workload(workload) => workload.path().map(ToString::to_string),
             _ => None,

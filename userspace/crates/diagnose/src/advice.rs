@@ -139,8 +139,10 @@ fn raise_memory(judge: &Judge<'_>, evidence: &Evidence) -> Option<Step> {
     let limit = evidence.findings.memory_limit.clone()?;
     let wanted_bytes = evidence.findings.wanted_memory_bytes.unwrap_or(0) as f64;
     let resources = judge.window.iter().flat_map(|interval| &interval.resources);
-    let of_the_host = resources.filter(|seen| seen.id.kind == ResourceId::MEMORY && seen.limit.is_none());
-    let available_bytes = of_the_host.filter_map(|host| host.memory?.capacity_bytes.checked_sub(host.used?)).min();
+    let of_the_host =
+        resources.filter(|seen| seen.id.kind == ResourceId::MEMORY && seen.limit.is_none());
+    let available_bytes =
+        of_the_host.filter_map(|host| host.memory?.capacity_bytes.checked_sub(host.used?)).min();
     let most_bytes = available_bytes.map_or(f64::MAX, |bytes| limit.amount + MOST * bytes as f64);
     let bytes = (HEADROOM * wanted_bytes).max(CLEARLY_MORE * limit.amount).min(most_bytes);
     let to = (bytes / MIB).ceil() * MIB;

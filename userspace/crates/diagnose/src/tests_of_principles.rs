@@ -211,8 +211,13 @@ fn an_idle_policy_frees_no_cpu_from_inside_an_ordinary_group() {
 #[test]
 fn a_quota_is_raised_only_into_cpus_that_are_free() {
     let mut capped = batch("etl", 0.2).throttled(3.8);
-    let limit =
-        Limit { cgroup: "/etl".into(), file: "cpu.max".into(), amount: 0.2, unit: LimitUnit::Cpus, period_us: None };
+    let limit = Limit {
+        cgroup: "/etl".into(),
+        file: "cpu.max".into(),
+        amount: 0.2,
+        unit: LimitUnit::Cpus,
+        period_us: None,
+    };
     capped.0.details.findings_mut().cpu_limit = Some(limit.clone());
     let beside = |cpus| steps(&[], &[capped.clone(), service("api", cpus)]);
     assert_eq!(beside(0.75), [Step::RaiseLimit { limit, to: 1.0, device: None }]);

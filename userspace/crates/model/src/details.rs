@@ -6,9 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    CgroupPath, Interference, Loss, Resource, Setup, Slowdown, TaskSummary, Workload,
-};
+use super::{CgroupPath, Interference, Loss, Resource, Setup, Slowdown, TaskSummary, Workload};
 
 /// The most processes that a row names.
 pub const MOST_PROCESSES: usize = 5;

@@ -6,8 +6,8 @@
 //! classified here.
 
 use super::{
-    Cost, DiskLoad, Findings, Health, Interference, Limit, Loss, Relation, ResourceUse,
-    Schema, Slowdown, SourceStatus, Use, Workload,
+    Cost, DiskLoad, Findings, Health, Interference, Limit, Loss, Relation, ResourceUse, Schema,
+    Slowdown, SourceStatus, Use, Workload,
 };
 
 /// What a reader can do about it. It follows a statement that something was withheld.

@@ -14,6 +14,9 @@ pub struct TaskSummary {
     pub idle_policy_ns: u64,
     /// During closer looks, the sleeps that any task ended, its own included. A timer ends the others.
     pub woken_sleep_ns: u64,
+    /// Whether it was found with a TCP connection that it had accepted. That is looked for only while
+    /// workloads wait for each other.
+    pub has_callers: bool,
     pub pause: Option<Pause>,
     pub deaths: Vec<Deaths>,
     /// How many processes ended in ways for which `deaths` had no room.
@@ -72,6 +75,7 @@ impl TaskSummary {
         for (sum, more) in self.sums().into_iter().zip(more_ns) {
             *sum = sum.saturating_add(more);
         }
+        self.has_callers |= later.has_callers;
         if let Some(pause) = later.pause {
             let earlier_ns = self.pause.map_or(0, |earlier| earlier.ns);
             self.pause = Some(Pause { ns: pause.ns.saturating_add(earlier_ns), ..pause });

@@ -15,7 +15,8 @@ pub fn shrunk(interval: &Interval, kept: usize) -> Interval {
     health.notes.push(NOTE.to_owned());
     let rows = with_overflow(&interval.rows, kept);
     let with_rows = HashSet::from_iter(rows.iter().map(|row| &row.workload.key));
-    let if_kept = |workload: &Arc<Workload>| with_rows.contains(&workload.key).then(|| workload.clone());
+    let if_kept =
+        |workload: &Arc<Workload>| with_rows.contains(&workload.key).then(|| workload.clone());
     let resources = interval.resources.iter().take(kept).map(|resource| resource.naming(if_kept));
     Interval {
         resources: resources.collect(),

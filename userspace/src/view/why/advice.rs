@@ -197,7 +197,9 @@ fn limit_value(limit: &Limit, amount: f64, device: Option<&str>) -> String {
             format!("{:.0} {period_us}", amount * period_us)
         }
         LimitUnit::Cpus => format!("{:.0}", amount * period_us),
-        LimitUnit::Bytes | LimitUnit::Tasks | LimitUnit::LatencySeconds | LimitUnit::Percent => format!("{amount:.0}"),
+        LimitUnit::Bytes | LimitUnit::Tasks | LimitUnit::LatencySeconds | LimitUnit::Percent => {
+            format!("{amount:.0}")
+        }
         LimitUnit::ReadsPerSecond => io("riops"),
         LimitUnit::WritesPerSecond => io("wiops"),
         LimitUnit::ReadBytesPerSecond => io("rbps"),

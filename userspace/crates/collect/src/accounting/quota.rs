@@ -41,7 +41,8 @@ mod tests {
     fn only_the_workloads_below_a_quota_are_its_users() {
         let rows = [("/pod/app", 100), ("/pod/sidecar", 900), ("/podcast", 9000)]
             .map(|(path, ns)| row(cgroup(path), &[(Field::CpuNs, ns)]));
-        let limit = Limit { period_us: None,
+        let limit = Limit {
+            period_us: None,
             cgroup: "/pod".into(),
             file: String::new(),
             amount: 1.0,

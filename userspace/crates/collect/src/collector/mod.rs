@@ -425,7 +425,12 @@ impl Collector {
         self.observers.quotas.note_gaps(accounts.take_promoted());
         let mut resources = self.observers.add_to_rows(&mut rows, &mut late_rows, span, now_ns);
         self.errors.check(self.observers.add_calls(&mut self.probe, tree, &mut rows));
-        resources.extend(self.observers.states.end_interval(tree, &mut rows, &mut late_rows, now_ns));
+        resources.extend(self.observers.states.end_interval(
+            tree,
+            &mut rows,
+            &mut late_rows,
+            now_ns,
+        ));
         accounts.weigh_culprits(&rows);
         for row in rows.iter_mut().chain(&mut late_rows) {
             self.selection.plan.limit_to_own_cores(&mut row.usage);

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use cgmeter_abi::files::OpenEnd;
-use cgmeter_model::{Key, Relation, RelationKind, Row, Workload};
+use cgmeter_model::{Field, Key, Relation, RelationKind, Row, Workload};
 use foldhash::{HashMap, HashSet};
 
 use super::workload_of;
@@ -27,6 +27,8 @@ const LEAST_WAIT_PART: u64 = 200;
 pub struct Calls {
     /// When each caller and server were last found connected.
     seen_mono_ns: HashMap<(Key, Key), u64>,
+    /// The workloads that the last pass found with a TCP connection that they had accepted.
+    with_callers: HashSet<Key>,
     last_pass: Option<LastPass>,
 }
 
@@ -45,6 +47,10 @@ impl Calls {
         for end in ends {
             cgroups.extend(servers.of(end).iter().map(|server| (end.cgroup, *server)));
         }
+        let accepted = ends.iter().filter(|end| end.kind == OpenEnd::TCP_ACCEPTED);
+        let accepting = HashSet::from_iter(accepted.map(|end| end.cgroup));
+        self.with_callers =
+            accepting.into_iter().filter_map(|cgroup| workload_of(tree, cgroup)).collect();
         let mut is_whole = has_all;
         for (caller, server) in cgroups {
             let pair = workload_of(tree, caller).zip(workload_of(tree, server));
@@ -72,9 +78,16 @@ impl Calls {
         rows.iter().any(|row| waited_for(row).next().is_some())
     }
 
-    /// Names in each row those that it calls, among those that it waited for.
+    /// Names in each row those that it calls, among those that it waited for. A row that waited, or made
+    /// others wait, also says whether it has callers.
     pub fn add_to_rows(&self, rows: &mut [Row], now_ns: u64) {
         for row in rows {
+            let contended_ns = row.usage.lost_ns().max(row.usage.or_zero(Field::CausedNs));
+            if contended_ns >= row.span.ns() / LEAST_WAIT_PART
+                && self.with_callers.contains(&row.workload.key)
+            {
+                row.details.tasks_mut().has_callers = true;
+            }
             let is_called = |other: &&Arc<Workload>| {
                 let seen_ns = self.seen_mono_ns.get(&(row.workload.key.clone(), other.key.clone()));
                 seen_ns.is_some_and(|seen_ns| now_ns - seen_ns < REMEMBERED_NS)
@@ -121,6 +134,20 @@ mod tests {
         let mut rows = [row];
         calls.add_to_rows(&mut rows, now_ns);
         assert_eq!(rows[0].details.related(RelationKind::Call).count(), usize::from(has_call));
+    }
+
+    #[test]
+    fn a_workload_has_callers_if_it_has_accepted_a_connection() {
+        let ends = [(2, OpenEnd::TCP_ACCEPTED), (3, OpenEnd::TCP_LISTENER)]
+            .map(|(id, kind)| OpenEnd { cgroup: CgroupId(id), kind, ..OpenEnd::zeroed() });
+        let mut calls = Calls::default();
+        calls.observe(&fake_tree(&["/db", "/web"], None), &ends, true, 0);
+        let mut rows = ["/db", "/web"].map(|path| behind(row(path, &[]), "/hog", 100));
+        calls.add_to_rows(&mut rows, 1);
+        assert_eq!(
+            rows.map(|row| row.details.tasks.is_some_and(|tasks| tasks.has_callers)),
+            [true, false]
+        );
     }
 
     #[test]

@@ -5,8 +5,8 @@
 //! so a test can drive it with no kernel. To add one, give it a field in [`Observers`], feed it in
 //! `charge_sums` or `charge_tasks`, and let it write to the rows in `add_to_rows`.
 
-mod deaths;
 pub mod calls;
+mod deaths;
 pub mod drops;
 #[cfg(test)]
 mod fake_kernel;

@@ -190,23 +190,24 @@ impl LimitUse {
         holders.sort_by_key(|(_, count)| Reverse(*count));
         let named = holders.into_iter().filter_map(|(pending, count)| {
             let party = Party::Workload(pending.as_ref()?.workload(named_by_ns)?);
-            Some(Use { party, amount: *count })
+            Some(Use::new(party, *count))
         });
         let mut users = Vec::from_iter(named.take(MOST_CULPRITS));
         let named_tasks: u64 = users.iter().map(|user| user.amount).sum();
         let found_tasks: u64 = self.holders.iter().map(|(_, count)| count).sum();
-        users.push(Use { party: Party::Others, amount: found_tasks - named_tasks });
+        users.push(Use::new(Party::Others, found_tasks - named_tasks));
         // These are outside our PID namespace, or have just exited.
-        users.push(Use { party: Party::Unknown, amount: self.tasks.saturating_sub(found_tasks) });
+        users.push(Use::new(Party::Unknown, self.tasks.saturating_sub(found_tasks)));
         users.retain(|user| user.amount != 0);
         users.sort_by_key(|user| Reverse(user.amount));
         let limit = Limit {
+            period_us: None,
             cgroup: cgroup.clone(),
             file: "pids.max".to_owned(),
             amount: self.max_tasks as f64,
             unit: LimitUnit::Tasks,
         };
-        ResourceUse { id, observed_ns: None, limit: Some(limit), latency_ns: None, users }
+        ResourceUse { limit: Some(limit), users, ..ResourceUse::new(id) }
     }
 }
 

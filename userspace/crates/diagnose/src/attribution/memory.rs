@@ -124,8 +124,10 @@ impl Scope<'_> {
         let MemoryState { capacity_bytes, peak_bytes, swapped_bytes, .. } = self.state;
         let resident_bytes = self.seen.used.unwrap_or(0).max(capacity_bytes);
         // Pages that come back from swap are among the refaults.
-        let outside_bytes =
-            refault_bytes.unwrap_or(0).min((RISE * capacity_bytes as f64) as u64).max(swapped_bytes.unwrap_or(0));
+        let outside_bytes = refault_bytes
+            .unwrap_or(0)
+            .min((RISE * capacity_bytes as f64) as u64)
+            .max(swapped_bytes.unwrap_or(0));
         Some(resident_bytes.saturating_add(outside_bytes).max(peak_bytes.unwrap_or(0)))
     }
 }

@@ -25,7 +25,7 @@ fn explain(row: &mut Row, resource: &ResourceUse, count: u64) {
     // There are more tasks than the limit allows if it has been lowered, or if some were moved in.
     let tasks: f64 = resource.users.iter().map(|user| user.amount as f64).sum();
     let most = MOST * tasks.max(limit.amount);
-    for Use { party, amount } in &resource.users {
+    for Use { party, amount, .. } in &resource.users {
         if let Party::Workload(holder) = party
             && holder.key != row.workload.key
             && *amount as f64 > most
@@ -54,7 +54,7 @@ mod tests {
             amount: 100.0,
             unit: LimitUnit::Tasks,
         });
-        let user = |(path, amount)| Use { party: Party::Workload(sample::cgroup(path)), amount };
+        let user = |(path, amount)| Use::new(Party::Workload(sample::cgroup(path)), amount);
         let users = [("/pod/api", api), ("/pod/batch", batch)].map(user).into();
         let resource =
             ResourceUse { id, observed_ns: None, limit: limit.clone(), latency_ns: None, users };

@@ -72,7 +72,13 @@ fn seen(kind: &'static str, instance: &str, users: Vec<Use>) -> ResourceUse {
 }
 
 fn limit(path: &str, file: &str, amount: f64) -> Option<Limit> {
-    Some(Limit { cgroup: path.into(), file: file.to_owned(), amount, unit: LimitUnit::Bytes, period_us: None })
+    Some(Limit {
+        cgroup: path.into(),
+        file: file.to_owned(),
+        amount,
+        unit: LimitUnit::Bytes,
+        period_us: None,
+    })
 }
 
 /// Each user has so many requests in flight, and its bytes are in proportion.

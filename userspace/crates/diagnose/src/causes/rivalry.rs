@@ -18,16 +18,18 @@ pub fn is_victim(judge: &Judge<'_>, own: &Evidence, cause: &Cause, crowding: &Cr
     }
     let others_cpus = others_cpus(judge, own, crowding);
     // With CPU to spare, a large workload can still be held up by the bursts of a small one.
-    let is_the_hog =
-        crowding.is_full() && own.cpus() >= CLEARLY_MORE * others_cpus && !serves(judge, own);
+    let is_the_hog = crowding.is_full() && own.cpus() >= CLEARLY_MORE * others_cpus;
     let first = own.total.culprits.first().map(|rival| &rival.workload);
     let Some(rival) = cause.culprit.as_ref().or(first) else { return !is_the_hog };
     let rival = judge.evidence_of(rival);
     let is_rival_batch = is_batch(judge, &rival);
 
-    // A job is meant to take what a service leaves.
+    // A job is meant to take what a service leaves, and no more.
     if is_own_batch && !is_rival_batch && own.cpus() >= others_cpus {
         return false;
+    }
+    if is_rival_batch && serves(judge, own) {
+        return true;
     }
     let has_own_grown = has_grown(judge, own, &rival);
     let has_rival_grown = has_grown(judge, &rival, own);
@@ -45,7 +47,7 @@ pub fn is_victim(judge: &Judge<'_>, own: &Evidence, cause: &Cause, crowding: &Cr
 
 /// Whether it is known to have callers.
 pub fn serves(judge: &Judge<'_>, evidence: &Evidence) -> bool {
-    judge.is_called(&evidence.most_harmed)
+    evidence.tasks.has_callers || judge.is_called(&evidence.most_harmed)
 }
 
 /// Whether it works through a job, and so keeps no caller waiting. A service that has fallen behind

@@ -64,6 +64,7 @@ fn a_setup_takes_under_a_byte_in_each_row_and_is_shared_when_read() {
             let cgroup = row.workload.path().unwrap().clone();
             let is_confined = weight == 1 && at >= 30;
             row.details.setup = Some(Arc::new(Setup {
+                nice: None,
                 born_mono_ns: Some(weight * 987_654_321),
                 cpu_groups: Some(vec![CpuGroup { cgroup, weight, is_idle: false }]),
                 confinement: is_confined.then(|| Confinement { cpus: vec![1], cpuset: None }),

@@ -226,11 +226,14 @@ impl Watched {
 
     fn is_unexplained(&self) -> bool {
         let Some(episode) = &self.episode else { return false };
-        self.explanation.as_ref().is_none_or(|Explanation { sighting, at_ns, looked_ns, .. }| {
-            let is_premature = *at_ns < episode.began_ns + PREMATURE_NS;
-            let is_from_brief_look = *looked_ns < LOOK_NS;
-            is_from_brief_look || (is_premature && (sighting.is_partial || !sighting.is_telling))
-        })
+        self.explanation.as_ref().is_none_or(
+            |Explanation { sighting, at_ns, looked_ns, .. }| {
+                let is_premature = *at_ns < episode.began_ns + PREMATURE_NS;
+                let is_from_brief_look = *looked_ns < LOOK_NS;
+                is_from_brief_look
+                    || (is_premature && (sighting.is_partial || !sighting.is_telling))
+            },
+        )
     }
 
     fn unclosed_ns(&self) -> [u64; 3] {

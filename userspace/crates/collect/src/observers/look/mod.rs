@@ -27,7 +27,9 @@ pub use self::scan::is_any_blocked;
 use self::sleeps::Sleeps;
 use super::included;
 use crate::accounting::look_budget::BRIEF_LOOK_NS;
-use crate::accounting::stalls::{Episodes, LOOK_NS, Observed, SeenResources, Sighting, Snapshot, Softirqs};
+use crate::accounting::stalls::{
+    Episodes, LOOK_NS, Observed, SeenResources, Sighting, Snapshot, Softirqs,
+};
 pub use crate::probe::LookPolicy;
 use crate::probe::name_of;
 use crate::sources::cgroupfs::CgroupFs;

@@ -44,8 +44,9 @@ impl CpuFiles {
             return None;
         }
         let cpus = quota_us as f64 / period_us as f64;
-        let quota = Limit { period_us: Some(period_us), ..limit(cgroup, file, cpus, LimitUnit::Cpus) };
- Some((quota, throttled_periods))
+        let quota =
+            Limit { period_us: Some(period_us), ..limit(cgroup, file, cpus, LimitUnit::Cpus) };
+        Some((quota, throttled_periods))
     }
 }
 

@@ -110,7 +110,10 @@ mod tests {
         let cgroupfs = CgroupFs::at(root.path(), is_v1);
         let app = "/pod/app".into();
 
-        let quota = Limit { period_us: Some(100_000), ..limit(&"/pod".into(), cpu_file, 0.5, LimitUnit::Cpus) };
+        let quota = Limit {
+            period_us: Some(100_000),
+            ..limit(&"/pod".into(), cpu_file, 0.5, LimitUnit::Cpus)
+        };
         assert_eq!(cgroupfs.cpu.exhausted_quotas(&app), [(quota, 3)]);
         let memory = limit(&app, memory_file, 4096.0, LimitUnit::Bytes);
         let [found] = &cgroupfs.memory.limits(&app, false)[..] else { panic!("not one limit") };
