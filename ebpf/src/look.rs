@@ -182,10 +182,9 @@ pub fn sched_waking(ctx: BtfTracePointContext) {
 extern "C" fn sample_stacks(iter: &TaskIter) -> i32 {
     let Some(task) = iter.task().filter(|task| !task.is_kernel_thread()) else { return 0 };
     let Some(look) = LOOK.get(0) else { return 0 };
-    if look.longest_sleep_ns != 0
-        && let Some(cfs_rq) = Task::current().cfs_rq()
-        && task.off_cpu_ns(cfs_rq.rq().clock_ns()) > look.longest_sleep_ns
-    {
+    let now_rq_ns = Task::current().cfs_rq().map_or(0, |cfs_rq| cfs_rq.rq().clock_ns());
+    let off_cpu_ns = task.off_cpu_ns(now_rq_ns);
+    if look.longest_sleep_ns != 0 && off_cpu_ns > look.longest_sleep_ns {
         return 0;
     }
     // An `Option` here can leave an unset word on the stack, and Linux 6.1 then finds an "invalid
@@ -196,9 +195,12 @@ extern "C" fn sample_stacks(iter: &TaskIter) -> i32 {
             cgroup: task.owner(),
             tgid: task.tgid(),
             stall,
+            held_ns: if stall != 0 { off_cpu_ns } else { 0 },
             frames: Default::default(),
         };
-        if !task.is_runnable() {
+        if task.is_runnable() {
+            sampled.held_ns = task.queued_for_ns(now_rq_ns);
+        } else {
             task.read_stack(&mut sampled.frames);
         }
         iter.write(&sampled);

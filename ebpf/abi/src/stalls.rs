@@ -174,6 +174,8 @@ pub struct SampledTask {
     pub tgid: u32,
     /// The [`SumKey::kind`] of its stall, or zero if it has none.
     pub stall: u32,
+    /// How long it has been in that stall, or else queued for a CPU.
+    pub held_ns: u64,
     /// Return addresses, padded with zeros. A task that is not asleep has none.
     pub frames: [u64; STACK_FRAMES],
 }

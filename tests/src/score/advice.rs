@@ -25,11 +25,10 @@ const MEASURING: Duration = Duration::from_secs(5);
 const LEAST_RECOVERY: f64 = 0.5;
 
 /// The cgroup files that an advice may name. Those of `blkio.throttle` go by their start.
-const FILES: [&str; 14] = [
+const FILES: [&str; 13] = [
     "cpu.max",
     "cpu.cfs_quota_us",
     "cpu.weight",
-    "cpu.shares",
     "cpu.idle",
     "cpuset.cpus",
     "memory.max",
@@ -128,6 +127,10 @@ fn apply(stage: &Stage, entry: &Value) -> Result<()> {
         "signal" => {
             ensure!(value == "SIGCONT", "the signal is {value}");
             workload.signal(Signal::CONT)
+        }
+        // A weight counts only for the tasks of its own group.
+        "cpu.shares" => {
+            workload.schedule(workload).and_then(|()| workload.set("cpu.shares", value))
         }
         file if FILES.iter().any(|known| file.starts_with(known)) && !file.contains('/') => {
             workload.set(file, value)

@@ -49,7 +49,7 @@ pub fn run(length: Duration, share: f64, interval: Duration, folder: &Path) -> R
     fs::create_dir_all(folder)?;
     let recording = recording_in(folder);
     let top = Workload::top()?;
-    let asker = Asker { workload: top.child("tools")?, nice: 0 };
+    let asker = Asker { workload: top.child("tools")? };
     let past = questions::has_flag("why", "--usual-from")?.then_some(recording.as_path());
     let mut stage = Stage::new(&top, "calm")?;
     let (mut steering, database) = start_the_mix(&mut stage)?;

@@ -1,6 +1,5 @@
 //! Starts the agent and asks `why`, as a user would.
 
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
@@ -29,7 +28,6 @@ pub enum Answer {
 #[derive(Clone)]
 pub struct Asker {
     pub workload: Workload,
-    pub nice: i32,
 }
 
 /// `cgmeter ARGS` with its default budget, even in a guest.
@@ -82,9 +80,6 @@ impl Asker {
         if let Some(past) = past {
             command.arg("--usual-from").arg(past);
         }
-        let nice = self.nice;
-        // SAFETY: the closure makes one system call and does not allocate.
-        unsafe { command.pre_exec(move || Ok(rustix::process::setpriority_process(None, nice)?)) };
         self.workload.admit(&mut command)?;
         let mut why = Agent::spawn(&mut command)?;
         crate::wait_until("`why` to start", || {

@@ -94,6 +94,15 @@ impl Workload {
         self.set(self.either("cpu.weight", "cpu.shares"), 1)
     }
 
+    /// Moves the processes of `other` into this workload's group of v1's `cpu` controller.
+    pub fn schedule(&self, other: &Self) -> Result<()> {
+        let procs = self.existing_file("cpu.shares")?.with_file_name("cgroup.procs");
+        for process in other.members("cgroup.procs")? {
+            fs::write(&procs, process.as_raw_nonzero().to_string())?;
+        }
+        Ok(())
+    }
+
     /// The ids in `cgroup.procs` or `cgroup.threads`.
     pub fn members(&self, file: &str) -> Result<Vec<rustix::process::Pid>> {
         let pid = |id: &str| rustix::process::Pid::from_raw(id.parse().ok()?);

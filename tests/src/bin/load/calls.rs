@@ -61,6 +61,8 @@ enum Call {
     Print,
     /// Open a disk and read a block of it, past the page cache
     Read { disk: PathBuf },
+    /// The same, with a write
+    Write { disk: PathBuf },
     /// Read a part of a file's first MIB through the page cache, which is filled first
     Reread {
         file: PathBuf,
@@ -144,6 +146,11 @@ impl Caller {
                 let disk = File::options().read(true).custom_flags(libc::O_DIRECT).open(disk)?;
                 let offset = BLOCK_BYTES as u64 * fastrand::u64(..READ_BLOCKS);
                 disk.read_exact_at(&mut Block([0; BLOCK_BYTES]).0, offset)?;
+            }
+            Call::Write { disk } => {
+                let disk = File::options().write(true).custom_flags(libc::O_DIRECT).open(disk)?;
+                let offset = BLOCK_BYTES as u64 * fastrand::u64(..READ_BLOCKS);
+                disk.write_all_at(&Block([0; BLOCK_BYTES]).0, offset)?;
             }
             Call::Reread { file, mib, forget } => self.reread(file, mib << 20, *forget)?,
         }

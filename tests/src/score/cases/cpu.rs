@@ -2,7 +2,9 @@
 
 use std::os::unix::fs::symlink;
 
-use super::{Case, Plan};
+use anyhow::ensure;
+
+use super::{Case, Plan, Unavailable};
 use crate::score::expected::Expected;
 use crate::score::grade::entries;
 use crate::score::meter::Pace::Open;
@@ -102,8 +104,20 @@ pub fn crowded_login_shell() -> Case {
             "exec 3<&0; for n in $(seq 300); do (read x <&3; while :; do :; done) & done; wait";
         let mut shell = stage.shell("session", crowd)?;
         stage.spawn(shell.stdin(gate))?;
-        // As an equal among them, `why` would take a minute to start.
-        let asker = Asker { workload: stage.workload("session")?, nice: -20 };
+        let asker = Asker { workload: stage.workload("session")? };
+        ensure!(
+            stage.top().file("cpu.shares").is_some(),
+            Unavailable("cpu controller of cgroup v1")
+        );
+        let session = stage.workload("session")?;
+        stage.wait_until("the crowd", || {
+            session.members("cgroup.procs").is_ok_and(|all| all.len() > 300)
+        })?;
+        // With no group of the cpu controller to itself, `api` is one task among 301.
+        for name in ["api", "session"] {
+            let workload = stage.workload(name)?;
+            stage.top().schedule(&workload)?;
+        }
         let release = move |_: &mut _| {
             drop(hold);
             Ok(())

@@ -89,7 +89,7 @@ pub fn writer_behind_dm_crypt() -> Case {
         let table = format!("0 262144 crypt aes-xts-plain64 {key} 0 {} 0", spare_disk()?.path);
         let create = ["create", "secret", "--noudevsync", "--table", &table];
         finish(Command::new("/sbin/dmsetup").args(create))?;
-        let db = stage.calls("db", Open(30.0, 2), "read /dev/dm-0")?;
+        let db = stage.calls("db", Open(30.0, 2), "write /dev/dm-0")?;
         start_the_backup_later(stage, "/dev/dm-0", "randwrite").map(|start| Plan::fault(db, start))
     })
     .in_a_guest()

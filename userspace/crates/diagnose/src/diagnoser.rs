@@ -145,7 +145,7 @@ impl Diagnoser {
             query.process_workloads.extend_from_slice(self.window.matched_by_process());
         }
         let window = std::mem::take(&mut self.window).finish(self.query.as_ref());
-        let judge = Judge::new(&window, usual);
+        let judge = Judge::new(&window, usual, 0);
         if self.query.is_none() {
             let held_back = judge.host();
             let mut incidents = Incidents::default();

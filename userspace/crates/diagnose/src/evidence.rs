@@ -22,6 +22,8 @@ pub struct Evidence {
     pub tasks: TaskSummary,
     /// Whether its cgroup was removed at any time.
     pub has_ended: bool,
+    /// The time that a loss is compared with. It is the span, unless the window was cut short.
+    pub judged_ns: u64,
     pub cpu_count: usize,
     pub end_unix_ns: u64,
     /// That of the last interval.
@@ -107,6 +109,7 @@ impl Evidence {
             most_harmed: rows.last().map_or(&subject.workload, |(_, row)| &row.workload).clone(),
             tasks: total.details.tasks.as_deref().cloned().unwrap_or_default(),
             has_ended: rows.iter().any(|(_, row)| row.ended),
+            judged_ns: end_mono_ns,
             cpu_count: last.map_or(0, |last| last.health.cpus),
             end_unix_ns: last.map_or(0, Interval::end_unix_ns),
             schema: last.map(|last| last.schema.clone()).unwrap_or_default(),

@@ -20,6 +20,8 @@ pub struct Judge<'a> {
     /// The rows of each are in the order of their keys.
     pub window: &'a [Interval],
     pub usual: &'a Usual,
+    /// A window that was cut short is judged as if it were this long, so that a moment is no incident.
+    least_length_ns: u64,
     load: OnceCell<CpuLoad<'a>>,
     called: OnceCell<HashSet<&'a Key>>,
     evidence_by_key: RefCell<HashMap<Key, Rc<Evidence>>>,
@@ -34,10 +36,11 @@ pub struct Judged {
 }
 
 impl<'a> Judge<'a> {
-    pub fn new(window: &'a [Interval], usual: &'a Usual) -> Self {
+    pub fn new(window: &'a [Interval], usual: &'a Usual, least_length_ns: u64) -> Self {
         Self {
             window,
             usual,
+            least_length_ns,
             load: OnceCell::new(),
             called: OnceCell::new(),
             evidence_by_key: RefCell::default(),
@@ -64,30 +67,43 @@ impl<'a> Judge<'a> {
 
     pub fn evidence_of(&self, workload: &Arc<Workload>) -> Rc<Evidence> {
         let mut known = self.evidence_by_key.borrow_mut();
-        let gather = || Evidence::gather(&Candidate::of(workload), self.window).into();
+        let gather = || self.gather(&Candidate::of(workload)).into();
         known.entry(workload.key.clone()).or_insert_with(gather).clone()
     }
 
     pub fn subject(&self, subject: Candidate) -> Judged {
         let evidence = match subject.members.len() {
             1 => self.evidence_of(&subject.workload),
-            _ => Evidence::gather(&subject, self.window).into(),
+            _ => self.gather(&subject).into(),
         };
         let causes = causes::all(self, &evidence, &subject.members);
         Judged { subject, evidence, causes }
     }
 
-    /// Every workload that was held back. One that only gets in its own way while it holds others
-    /// back is left out, as it is their culprit.
+    /// Every workload that was held back. A culprit is left out if it only gets in its own way, or waits
+    /// for a CPU behind one whose disk or memory it takes.
     pub fn host(&self) -> Vec<Judged> {
         let mut held_back = self.held_back_among(may_be_held_back);
-        let first_causes = held_back.iter().map(|judged| &judged.causes[0]);
-        let culprits = first_causes.filter_map(|cause| Some(cause.culprit.as_ref()?.key.clone()));
-        let depended_on = held_back.iter().filter_map(|judged| judged.causes[0].root().1);
-        let depended_on = HashSet::from_iter(depended_on.map(|workload| workload.key.clone()));
-        let culprits = HashSet::from_iter(culprits.filter(|key| !depended_on.contains(key)));
+        let mut depended_on = HashSet::default();
+        let mut culprits = HashSet::default();
+        let mut culprits_and_stalled = HashSet::default();
+        for Judged { subject, causes, .. } in &held_back {
+            let Some(culprit) = &causes[0].culprit else { continue };
+            culprits.insert(culprit.key.clone());
+            depended_on.extend(causes[0].root().1.map(|workload| workload.key.clone()));
+            if matches!(causes[0].verdict, Verdict::Stall(_)) {
+                culprits_and_stalled.insert((culprit.key.clone(), subject.workload.key.clone()));
+            }
+        }
         held_back.retain(|Judged { subject, causes, .. }| {
-            !(causes[0].is_own_doing() && culprits.contains(&subject.workload.key))
+            let own = &subject.workload.key;
+            let is_behind_its_victim = matches!(causes[0].verdict, Verdict::Neighbour { .. })
+                && causes[0].culprit.as_ref().is_some_and(|rival| {
+                    culprits_and_stalled.contains(&(own.clone(), rival.key.clone()))
+                });
+            let is_only_a_culprit =
+                culprits.contains(own) && (causes[0].is_own_doing() || is_behind_its_victim);
+            !is_only_a_culprit || depended_on.contains(own)
         });
         held_back
     }
@@ -165,6 +181,12 @@ impl<'a> Judge<'a> {
             let verdict = causes[0].verdict.clone();
             diagnosis.victims.push(Victim { workload: subject.workload, verdict, lost_ns });
         }
+    }
+
+    fn gather(&self, subject: &Candidate) -> Evidence {
+        let mut evidence = Evidence::gather(subject, self.window);
+        evidence.judged_ns = evidence.judged_ns.max(self.least_length_ns);
+        evidence
     }
 
     /// Judges the workloads that have a row which `is_wanted`, in the order of their keys.

@@ -175,7 +175,7 @@ impl Search {
         let Some(coverage) = self.coverage.clone() else { return Vec::new() };
         self.forget_the_mildest();
         let usual = std::mem::take(&mut self.usual);
-        let judge = Judge::new(window, &usual);
+        let judge = Judge::new(window, &usual, self.window_ns);
         let mut positions = Vec::new();
         if self.query.is_some() {
             let period = judge.period();

@@ -6,8 +6,8 @@
 /// an idle daemon loses less whatever runs beside it.
 pub const LEAST_LOSS: f64 = 0.04;
 
-/// The share of its time awake that it must lose to a limit, or in long waits. Those come in pieces
-/// that a caller notices.
+/// The share of its time awake that it must lose to a limit, in long waits, or as a service on full
+/// CPUs. A loss of a sixth of it made a service's p99 eight times as long.
 pub const NOTICEABLE: f64 = 0.1;
 
 /// The share of its time awake that it must lose in any other way. Up to here it pays the ordinary
@@ -20,7 +20,8 @@ pub const LEAST_USE: f64 = 0.01;
 
 // What is normal work.
 
-/// CPUs that are busier than this have nothing to spare. From here on a queue grows steeply.
+/// A resource that is used more than this has nothing to spare. From here on a queue for CPUs grows
+/// steeply, and reclaim, which frees memory in batches, keeps it no fuller.
 pub const FULL: f64 = 0.85;
 
 /// A shorter wait is less than a time slice, so the task ahead left the CPU of its own accord.
@@ -74,12 +75,6 @@ pub const LEAST_EXPLAINED: f64 = 0.125;
 
 /// A disk may well serve this many requests at once and delay none, so fewer make only a guess.
 pub const SHALLOW_QUEUE: f64 = 4.0;
-
-/// A rate is at its limit from this share of it. The kernel grants it in slices, and a look is short.
-pub const AT_RATE_LIMIT: f64 = 0.7;
-
-/// Memory is full from this share. Reclaim frees it in batches, so it never stays at the top.
-pub const FULL_MEMORY: f64 = 0.85;
 
 /// Among several that caused a loss, one is named only with this share. Removing a smaller one would
 /// change little.

@@ -117,10 +117,13 @@ impl Report<'_> {
                 };
                 format!("raise {setting} from {} to {to}", amount(limit))
             }
-            Step::RaiseWeight { from, to, .. } => {
-                let from = from.map(|weight| format!(" from {weight}")).unwrap_or_default();
-                format!("raise the weight of {name}{from} to {to} ({})", managed(CPU_WEIGHT))
+            Step::RaiseWeight { from: Some(from), to, .. } => {
+                format!("raise the weight of {name} from {from} to {to} ({})", managed(CPU_WEIGHT))
             }
+            Step::RaiseWeight { from: None, to, .. } => format!(
+                "put {name} under the cpu controller, with a weight of {to} ({})",
+                managed(CPU_WEIGHT)
+            ),
             Step::UseCpus { cpus, cpuset } => {
                 let how = if cpuset.is_some() {
                     managed(CPU_SET)

@@ -58,8 +58,12 @@ fn behind_audio(is_real_time: bool) -> Interval {
 fn a_weight_is_advised_only_where_it_counts() {
     let step =
         |query, is_real_time| json(query, behind_audio(is_real_time))["next_step"].to_string();
-    assert!(step("web", false).contains("Raise the weight of web to 400 (cpu.weight of /web)"));
-    assert!(step("audio", false).contains("To relieve web: raise the weight of web to 400"));
+    assert!(
+        step("web", false).contains(
+            "Put web under the cpu controller, with a weight of 400 (cpu.weight of /web)"
+        )
+    );
+    assert!(step("audio", false).contains("To relieve web: put web under the cpu controller"));
     assert!(step("web", true).contains("audiod in audio, as it is real-time"));
     assert!(step("audio", true).contains("audiod in audio, as it is real-time"));
 }

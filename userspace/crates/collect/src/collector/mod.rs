@@ -208,6 +208,10 @@ impl Collector {
         if let Some(plan) = self.errors.check(claimed).flatten() {
             self.begin_look(plan);
         }
+        if self.observers.pace.take_wants_reading() {
+            let read = self.read_probe();
+            self.errors.check(read);
+        }
         self.begin_progress_turn_if_due();
         let removed_by_ns = mono_ns().saturating_sub(GRACE_NS);
         self.workloads.retire_removed(&mut self.probe, &mut self.observers, removed_by_ns);

@@ -9,7 +9,7 @@ use cgmeter_model::{
 
 use super::stalls::{Blame, Owner, Part};
 use super::{is_use_by, seen_by};
-use crate::thresholds::{AT_RATE_LIMIT, LEAST_EXPLAINED, MOST, RIVALRY, SHALLOW_QUEUE};
+use crate::thresholds::{FULL, LEAST_EXPLAINED, MOST, RIVALRY, SHALLOW_QUEUE};
 
 /// What one look saw of the disk that a workload waited for.
 #[derive(Default)]
@@ -110,7 +110,11 @@ impl<'a> Evidence<'a> {
         };
         let shares = self.limits.iter().filter_map(with_used_share);
         let (share, seen) = shares.max_by(|(a, _), (b, _)| a.total_cmp(b))?;
-        (share >= AT_RATE_LIMIT).then_some(seen)
+        // The kernel grants whole requests in each slice, so a limit of 15 a second lets 10 through.
+        let stalled_ns = self.own.traffic.stalled_ns.unwrap_or(0);
+        let at_the_disk_s = (self.own.in_flight + self.unowned_in_flight) * self.observed_s;
+        let waits_elsewhere = self.disk.is_none() || at_the_disk_s < MOST * seconds(stalled_ns);
+        (share >= FULL || (share >= MOST && waits_elsewhere)).then_some(seen)
     }
 
     /// The sibling that uses up a shared limit, or else the limit itself.

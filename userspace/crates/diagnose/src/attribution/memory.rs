@@ -6,7 +6,7 @@ use cgmeter_model::{
 
 use super::stalls::{Blame, Owner, Part};
 use super::{is_use_by, seen_by};
-use crate::thresholds::{FULL_MEMORY, MOST, RISE, RIVALRY};
+use crate::thresholds::{FULL, MOST, RISE, RIVALRY};
 
 /// The memory under one limit, or the host's.
 #[derive(Clone, Copy)]
@@ -87,7 +87,7 @@ impl Scope<'_> {
     }
 
     fn is_filled_by(&self, bytes: Option<u64>) -> bool {
-        bytes.is_some_and(|bytes| bytes as f64 >= FULL_MEMORY * self.state.capacity_bytes as f64)
+        bytes.is_some_and(|bytes| bytes as f64 >= FULL * self.state.capacity_bytes as f64)
     }
 
     fn own_bytes(&self, victim: &Workload) -> Option<u64> {

@@ -49,6 +49,7 @@ mod tests {
         let mut row = sample::row(sample::cgroup("/pod/api"), &[]);
         row.details.losses.push(Loss { on: id.clone(), count: 7, ..Loss::default() });
         let limit = Some(Limit {
+            period_us: None,
             cgroup: "/pod".into(),
             file: "pids.max".into(),
             amount: 100.0,
@@ -56,8 +57,7 @@ mod tests {
         });
         let user = |(path, amount)| Use::new(Party::Workload(sample::cgroup(path)), amount);
         let users = [("/pod/api", api), ("/pod/batch", batch)].map(user).into();
-        let resource =
-            ResourceUse { id, observed_ns: None, limit: limit.clone(), latency_ns: None, users };
+        let resource = ResourceUse { limit: limit.clone(), users, ..ResourceUse::new(id) };
         let mut interval =
             Interval { rows: vec![row], resources: vec![resource], ..Interval::default() };
         attribute(&mut interval);

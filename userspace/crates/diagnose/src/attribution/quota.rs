@@ -3,7 +3,7 @@
 use cgmeter_model::{Field, Relation, RelationKind, ResourceId, ResourceUse, Row, rescale};
 
 use super::seen_by;
-use crate::thresholds::{MOST, RIVALRY};
+use crate::thresholds::{CLEARLY_MORE, MOST};
 
 pub fn attribute(row: &mut Row, resources: &[ResourceUse]) {
     let (throttled_ns, _) = row.details.lost_on(ResourceId::QUOTA);
@@ -19,7 +19,7 @@ pub fn attribute(row: &mut Row, resources: &[ResourceUse]) {
     let Some((_, quota)) = fullest else { return };
 
     let all_ns = quota.used.unwrap_or(0);
-    let least_ns = (MOST * all_ns as f64).max(RIVALRY * row.usage.cpu_ns() as f64);
+    let least_ns = (MOST * all_ns as f64).max(CLEARLY_MORE * row.usage.cpu_ns() as f64);
     let sibling = quota.users.iter().find(|user| user.amount as f64 > least_ns);
     if let Some(sibling) = sibling
         && let Some(workload) = sibling.workload().filter(|other| other.key != row.workload.key)

@@ -100,7 +100,7 @@ fn quota(evidence: &Evidence) -> Option<Cause> {
         .then(|| Cause::new(Verdict::Quota, throttled_ns, sibling.map(|sibling| &sibling.workload)))
 }
 
-/// Long waits count anywhere. Shorter ones count only on full CPUs, and must add up to more.
+/// Long waits count anywhere. Shorter ones count only on full CPUs.
 /// It does not ask whether the workload is the stronger party.
 pub fn neighbour(judge: &Judge<'_>, evidence: &Evidence, crowding: &Crowding) -> Option<Cause> {
     let long = Queued::of(judge, evidence, LONG_WAIT_NS);
@@ -116,7 +116,9 @@ pub fn neighbour(judge: &Judge<'_>, evidence: &Evidence, crowding: &Crowding) ->
         let keeps_house =
             evidence.cpus() < LEAST_USE && evidence.total.share(queued.behind_others_ns()) < COSTLY;
         if !keeps_house {
-            countings.push((queued, COSTLY));
+            // A service's callers queue up behind each wait, which multiplies it.
+            let least = if rivalry::is_batch(judge, evidence) { COSTLY } else { NOTICEABLE };
+            countings.push((queued, least));
         }
     }
     countings.push((long, NOTICEABLE));

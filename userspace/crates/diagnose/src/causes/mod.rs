@@ -53,7 +53,7 @@ pub fn all(judge: &Judge<'_>, evidence: &Evidence, chain: &BTreeSet<Key>) -> Vec
 
 /// Whether the workload lost enough of the time, and this share of its time awake.
 fn is_harm(evidence: &Evidence, lost_ns: u64, least_share_awake: f64) -> bool {
-    evidence.total.share(lost_ns) >= LEAST_LOSS
+    lost_ns as f64 >= LEAST_LOSS * evidence.judged_ns as f64
         && lost_ns as f64 >= least_share_awake * evidence.active_ns() as f64
 }
 

@@ -13,7 +13,14 @@ use crate::usual::{Figures, WorkloadPast};
 use crate::{Cause, Evidence, State, Verdict};
 
 pub fn causes(judge: &Judge<'_>, evidence: &Evidence) -> Vec<Cause> {
-    let stalls = Resource::ALL.into_iter().filter_map(|resource| stall(judge, evidence, resource));
+    // The agent sleeps in the kernel each time that it detaches a hook.
+    let is_the_agent =
+        evidence.tasks.agent_cpu_ns as f64 > MOST * evidence.total.usage.cpu_ns() as f64;
+    let is_judged = |resource: &Resource| !(is_the_agent && *resource == Resource::Kernel);
+    let stalls = Resource::ALL
+        .into_iter()
+        .filter(is_judged)
+        .filter_map(|resource| stall(judge, evidence, resource));
     let least_slowdown_ns = LEAST_USE * evidence.total.usage.cpu_ns() as f64;
     let slowdowns = evidence.total.details.slowdowns();
     let slowdowns = slowdowns

@@ -12,8 +12,8 @@ const SECOND: u64 = 1_000_000_000;
 const SHORTEST_ROUND_NS: u64 = ROUND_NS - SECOND / 2;
 
 /// The steady work is due within this time of a round's start. It is taken up within a second, and
-/// still has time to end within the round.
-const LATEST_DUE_NS: u64 = 7 * SECOND;
+/// a look that a scan leads to still has time to end within the round.
+const LATEST_DUE_NS: u64 = 6 * SECOND;
 
 /// A run queue's clock can lag, so a scan goes back this much further than the one before.
 const SCAN_OVERLAP_NS: u64 = SECOND;
@@ -33,6 +33,7 @@ pub struct Pace {
     /// When the last scan was made, if it found no task blocked.
     all_clear_mono_ns: Option<u64>,
     held_back_until_mono_ns: u64,
+    wants_reading: bool,
     /// When the latest look ends, or did.
     look_ends_mono_ns: u64,
 }
@@ -68,6 +69,7 @@ impl Pace {
             scan_found_blocked: None,
             all_clear_mono_ns: None,
             held_back_until_mono_ns: 0,
+            wants_reading: false,
             look_ends_mono_ns: 0,
         }
     }
@@ -77,6 +79,16 @@ impl Pace {
         if wait_ns > elapsed_ns / WAITING_PART || throttled_ns > elapsed_ns / THROTTLED_PART {
             self.held_back_until_mono_ns = now_ns + ROUND_NS;
         }
+    }
+
+    /// Takes in that a scan has found a task in a long wait or stall. Unless trouble is known already,
+    /// the reading at the round's end would show it too late for this round's look.
+    pub fn observe_held_task(&mut self, now_ns: u64) {
+        self.wants_reading = now_ns >= self.held_back_until_mono_ns;
+    }
+
+    pub fn take_wants_reading(&mut self) -> bool {
+        std::mem::take(&mut self.wants_reading)
     }
 
     /// Begins a round, unless the present one is too young.

@@ -9,6 +9,14 @@ use crate::accounting::stalls::Blocked;
 use crate::observers::included;
 use crate::workload::Tree;
 
+/// A wait or a stall that has lasted this long is worth a reading. It is a fifth of a quota's usual period.
+const LONG_HELD_NS: u64 = 20_000_000;
+
+/// Whether a task is in the middle of a long wait or stall. Only a reading charges those.
+pub fn is_any_held(tasks: &[SampledTask], tree: &Tree) -> bool {
+    tasks.iter().any(|task| task.held_ns >= LONG_HELD_NS && included(tree, task.cgroup).is_some())
+}
+
 /// `function_at` names the kernel function at an address.
 pub fn is_any_blocked(
     tasks: &[SampledTask],

@@ -25,7 +25,7 @@ const BRIEF_ALL_TASKS_PERIOD_NS: u64 = 100_000_000;
 
 /// Requests that wait at a limit are not in flight. A wait for asynchronous I/O is measured as a
 /// stall all the same while this share of a limit is in use.
-const BUSY_LIMIT: f64 = 0.7;
+const BUSY_LIMIT: f64 = 0.5;
 
 /// The [`SampledTask::stall`] of a task that is not in an uninterruptible sleep.
 const NOT_STALLED: u32 = 0;

@@ -12,7 +12,7 @@ use crate::accounting::Accounts;
 use crate::accounting::look_budget::{Pass, ROUND_NS, Urgency};
 use crate::observers::calls::Calls;
 use crate::observers::included;
-use crate::observers::look::{LookPlan, Scan, is_any_blocked};
+use crate::observers::look::{LookPlan, Scan, is_any_blocked, is_any_held};
 use crate::probe::{Probe, Reading, mono_ns};
 use crate::stopwatch::Stopwatch;
 use crate::workload::Tree;
@@ -168,6 +168,9 @@ impl Observers {
         let function_at = |address| probe.function_at(address).map(str::to_owned);
         let found_blocked = is_any_blocked(&tasks, function_at, tree)?;
         self.pace.observe_scan(found_blocked, took.as_nanos() as u64, now_ns);
+        if is_any_held(&tasks, tree) && !self.stalls.episodes.is_any_going_on() {
+            self.pace.observe_held_task(now_ns);
+        }
         self.look.note_scan();
         Ok(())
     }
