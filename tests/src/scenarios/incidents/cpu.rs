@@ -31,12 +31,11 @@ pub fn hog_beside_redis() -> Result<()> {
 
     let of_hog = why(&hog)?;
     of_hog.require("its victim", of_hog.0["victims"][0]["cgroup"] == *server.path)?;
-    of_hog.says("/next_step", "limit the CPU of")?;
+    of_hog.says("/next_step", &format!("To relieve {}", &server.path[1..]))?;
     let all = output(&mut agent("why --duration 2s"))?.succeeded()?.stdout;
     print!("{all}");
-    let group = all
-        .split("\n\n")
-        .find(|paragraph| paragraph.contains(&format!("({}, where load is busiest):", hog.path)));
+    let paragraphs = Vec::from_iter(all.split("\n\n"));
+    let group = paragraphs.iter().find(|paragraph| paragraph.contains(&hog.path[1..]));
     ensure!(
         group.is_some_and(|group| group.contains(&server.path[1..])),
         "Redis is not under the hog"
@@ -53,7 +52,8 @@ pub fn neighbour_in_bursts() -> Result<()> {
     let _batch = Process::load(&batch, &format!("bursts 200 2000 --fifo 1 --cpu {cpu}"))?;
     let answer =
         ask(&format!("{} --duration 4500ms", victim.path))?.is("neighbour", Some(&batch))?;
-    answer.says("/next_step", "as it is real-time")?;
+    // No quota or weight restrains a real-time task, but the victim can have the idle CPU.
+    answer.says("/advice/0/setting", "affinity")?;
     let longest_s = answer.0["wait_max_s"].as_f64().unwrap_or(0.0);
     // The kernel may lend the CPU to ordinary tasks in the middle of a burst.
     answer.require("a wait as long as a burst", (0.1..0.4).contains(&longest_s))?;
@@ -69,7 +69,7 @@ pub fn own_quota() -> Result<()> {
     why(&limited)?
         .is("quota", None)?
         .has_limit(&limited, &QUOTA_FILES, 0.25)?
-        .says("/next_step", "wanted up to")
+        .says("/next_step", "from 0.25 CPUs to")
 }
 
 pub fn too_many_threads() -> Result<()> {
@@ -160,7 +160,7 @@ pub fn busy_in_the_root() -> Result<()> {
             && busiest["comm"] == "load"
             && busiest["pid"].is_null(),
     )?;
-    answer.says("/next_step", "Look at load")
+    answer.require("no restraint on the root", answer.0["advice"][0]["cgroup"] == *victim.path)
 }
 
 /// Nothing is pinned, so many waits span a migration.

@@ -44,8 +44,8 @@ pub fn sibling_evicts() -> Result<()> {
     let _hoard = siblings.grow()?;
     let answer =
         why(reader)?.is("memory", Some(sibling))?.has_limit(parent, &MAX_FILES, 64.0 * MIB)?;
-    // The sibling's limit would go in a file of the same version.
-    answer.says("/next_step", &format!("({}), or raise", answer.text("/evidence/limits/0/file")))
+    // A limit on the sibling would kill it.
+    answer.says("/advice/0/action", "relieve")
 }
 
 pub fn killed_for_memory() -> Result<()> {

@@ -198,7 +198,7 @@ fn reading_back_evicted_pages_is_a_stall_on_memory_unless_the_disk_is_crowded() 
         findings(&db).wanted_memory_bytes
     };
     let alone = &[(DB, 1.0)];
-    assert_eq!(check(alone, ("/pod/cache", 55), ["disk (self) 10", "memory cache 90"]), Some(200));
+    assert_eq!(check(alone, ("/pod/cache", 55), ["disk (self) 10", "memory cache 90"]), Some(400));
     check(alone, ("/pod/cache", 40), ["disk (self) 10", "memory (limit) 90"]);
     check(alone, (DB, 55), ["disk (self) 10", "memory (limit) 90"]);
     check(&[(DB, 1.0), ("/backup", 19.0)], (DB, 55), ["disk backup 95", "disk (self) 5"]);

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use cgmeter_model::{Interval, Period, Relation, RelationKind, WallClock};
+use cgmeter_model::{Interval, Period, WallClock};
 use cgmeter_testing::history::period;
 use cgmeter_testing::{incidents, sample};
 
@@ -20,8 +20,7 @@ fn expected() -> Vec<Interval> {
         interval.is_attributed = true;
     }
     let client = expected[1].rows.iter_mut().find(|row| row.workload.id() == "/client").unwrap();
-    let workload = client.details.relations[0].workload.clone();
-    client.details.relations.push(Relation { kind: RelationKind::Call, workload, ns: 0, count: 0 });
+    client.details.relations[1].count = 0;
     // That release did not record these.
     let disk = expected[1].rows[0].details.findings_mut().disk.as_mut().unwrap();
     disk.device = None;
