@@ -3,11 +3,16 @@
 groups:
   - name: cgmeter-workloads
     rules:
+      # On full CPUs the hog waits most, so one that has two thirds of the CPU time is left out.
       - alert: CgmeterNoisyNeighbour
         expr: |
           sum by (host_name, k8s_namespace_name, cgmeter_workload_name) (
             rate(cgmeter_sched_blame_time_seconds_total{cgmeter_blame_cause=~"workload|other_workloads"}[5m])
           ) > 0.1 > 0.25 * sum by (host_name, k8s_namespace_name, cgmeter_workload_name) (
+            rate(cgmeter_cpu_time_seconds_total[5m])
+          ) unless sum by (host_name, k8s_namespace_name, cgmeter_workload_name) (
+            rate(cgmeter_cpu_time_seconds_total[5m])
+          ) >= on (host_name) group_left 2 / 3 * sum by (host_name) (
             rate(cgmeter_cpu_time_seconds_total[5m])
           )
         for: 15m

@@ -29,6 +29,20 @@ tests:
           - {labels: '{alertname="CgmeterThrottled", cgmeter_workload_name="capped"}', value: 1}
           - {labels: '{alertname="CgmeterStarved", cgmeter_workload_name="capped"}', value: 1}
 
+  - name: a job that takes most of the host is no victim, though it waits
+    interval: 1m
+    input_series:
+      - {series: 'cgmeter_cpu_time_seconds_total{host_name="a", cgmeter_workload_name="api"}', values: 0+30x40}
+      - {series: 'cgmeter_sched_blame_time_seconds_total{host_name="a", cgmeter_workload_name="api", cgmeter_blame_cause="workload"}', values: 0+20x40}
+      - {series: 'cgmeter_cpu_time_seconds_total{host_name="a", cgmeter_workload_name="batch"}', values: 0+90x40}
+      - {series: 'cgmeter_sched_blame_time_seconds_total{host_name="a", cgmeter_workload_name="batch", cgmeter_blame_cause="workload"}', values: 0+30x40}
+      - {series: 'cgmeter_cpu_time_seconds_total{host_name="b", cgmeter_workload_name="large"}', values: 0+600x40}
+    promql_expr_test:
+      - expr: count by (alertname, cgmeter_workload_name) (ALERTS{alertstate="firing"})
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="CgmeterNoisyNeighbour", cgmeter_workload_name="api"}', value: 1}
+
   - name: a stall alerts unless it is the workload's own doing, and so does the first kill
     interval: 1m
     input_series:
