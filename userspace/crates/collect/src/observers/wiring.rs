@@ -156,6 +156,7 @@ impl Observers {
             .sample_stacks(pass.includes_all_tasks)
             .inspect_err(|_| self.look.miss_stacks())?;
         self.pace.budget.note_size(Pass::Stacks, tasks.len());
+        self.notice_stuck_tasks(&tasks, tree);
         let function_at = |address| probe.function_at(address).map(str::to_owned);
         let async_io_stalls =
             self.look.observe_stacks(pass, &tasks, function_at, tree, accounts)?;

@@ -111,6 +111,10 @@ impl Episodes {
         }
     }
 
+    pub fn is_going_on(&self, key: &Key) -> bool {
+        self.watched.get(key).is_some_and(|watched| watched.episode.is_some())
+    }
+
     pub fn is_any_going_on(&self) -> bool {
         self.watched.values().any(|watched| watched.episode.is_some())
     }

@@ -23,7 +23,7 @@ use self::blocked::BlockedSleeps;
 use self::circumstances::{Baseline, Survey};
 use self::disk_use::StackedBaseline;
 pub use self::pace::{LookPlan, Pace, Scan};
-pub use self::scan::{is_any_blocked, is_any_held};
+pub use self::scan::{is_any_blocked, is_any_held, is_any_newly_stuck};
 use self::sleeps::Sleeps;
 use super::included;
 use crate::accounting::look_budget::BRIEF_LOOK_NS;

@@ -34,6 +34,8 @@ pub struct Pace {
     all_clear_mono_ns: Option<u64>,
     held_back_until_mono_ns: u64,
     wants_reading: bool,
+    /// Whether a stuck task has called for a reading in this round.
+    has_found_stuck: bool,
     /// When the latest look ends, or did.
     look_ends_mono_ns: u64,
 }
@@ -70,6 +72,7 @@ impl Pace {
             all_clear_mono_ns: None,
             held_back_until_mono_ns: 0,
             wants_reading: false,
+            has_found_stuck: false,
             look_ends_mono_ns: 0,
         }
     }
@@ -84,7 +87,13 @@ impl Pace {
     /// Takes in that a scan has found a task in a long wait or stall. Unless trouble is known already,
     /// the reading at the round's end would show it too late for this round's look.
     pub fn observe_held_task(&mut self, now_ns: u64) {
-        self.wants_reading = now_ns >= self.held_back_until_mono_ns;
+        self.wants_reading |= now_ns >= self.held_back_until_mono_ns;
+    }
+
+    /// Takes in that a task is stuck in a stall of which nothing is known. That is worth one reading in
+    /// a round, whatever other trouble there is.
+    pub fn observe_stuck_task(&mut self) {
+        self.wants_reading |= !std::mem::replace(&mut self.has_found_stuck, true);
     }
 
     pub fn take_wants_reading(&mut self) -> bool {
@@ -97,6 +106,7 @@ impl Pace {
             self.round_began_mono_ns = now_ns;
             self.due_mono_ns = now_ns + fastrand::u64(..LATEST_DUE_NS);
             self.scan_found_blocked = None;
+            self.has_found_stuck = false;
         }
     }
 
@@ -240,6 +250,20 @@ mod tests {
             assert!(is_slowed && (11..=13).contains(&passes), "{passes}");
             assert!(spent.iter().all(|interval| (interval.looked_ms == 0) == (throttled_ms == 0)));
         }
+    }
+
+    #[test]
+    fn a_stuck_task_brings_one_reading_a_round_though_other_trouble_is_known() {
+        let mut pace = Pace::new(START_NS, false);
+        let wanted = [1, 2, 11].map(|second| {
+            let now_ns = START_NS + second * SECOND;
+            pace.observe_wait(0, SECOND, SECOND, now_ns);
+            pace.observe_reading(now_ns);
+            pace.observe_held_task(now_ns);
+            pace.observe_stuck_task();
+            pace.take_wants_reading()
+        });
+        assert_eq!(wanted, [true, false, true]);
     }
 
     #[test]

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cgmeter_abi::stalls::SumKey;
+use cgmeter_abi::stalls::{SampledTask, SumKey};
 use cgmeter_model::{Field, Row, Span};
 
 use super::Observers;
@@ -12,7 +12,7 @@ use crate::accounting::Accounts;
 use crate::accounting::look_budget::{Pass, ROUND_NS, Urgency};
 use crate::observers::calls::Calls;
 use crate::observers::included;
-use crate::observers::look::{LookPlan, Scan, is_any_blocked, is_any_held};
+use crate::observers::look::{LookPlan, Scan, is_any_blocked, is_any_held, is_any_newly_stuck};
 use crate::probe::{Probe, Reading, mono_ns};
 use crate::stopwatch::Stopwatch;
 use crate::workload::Tree;
@@ -171,8 +171,15 @@ impl Observers {
         if is_any_held(&tasks, tree) && !self.stalls.episodes.is_any_going_on() {
             self.pace.observe_held_task(now_ns);
         }
+        self.notice_stuck_tasks(&tasks, tree);
         self.look.note_scan();
         Ok(())
+    }
+
+    pub(super) fn notice_stuck_tasks(&mut self, tasks: &[SampledTask], tree: &Tree) {
+        if !self.look.is_continuous() && is_any_newly_stuck(tasks, tree, &self.stalls.episodes) {
+            self.pace.observe_stuck_task();
+        }
     }
 
     /// Makes a pass over the open files, unless the last is younger than `age_ns` or the budget forbids it.
