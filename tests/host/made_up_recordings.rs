@@ -303,7 +303,7 @@ pub fn stored_data_is_filtered_and_a_flag_for_measuring_is_refused() -> Result<(
     stat("--exclude /web/helper")?.said_once(&["--exclude /web/helper matches no workload"])?;
 
     let why = |flags| anyhow::Ok(from(&churn.file, &format!("why {flags}"))?.succeeded()?.stdout);
-    ensure!(why("")?.contains("/web") && why("--exclude /web")?.starts_with("No workload"));
+    ensure!(why("")?.contains("/web") && why("--exclude /web")?.starts_with("No incident"));
 
     let part = churn.dir.path().join("part.cgmeter");
     from(&churn.file, &format!("save --include /web -o {}", part.display()))?.succeeded()?;

@@ -94,6 +94,19 @@ pub fn pinned_together() -> Case {
     .fitted()
 }
 
+/// Two workers with no callers are narrowed to one CPU.
+pub fn narrowed_cpuset() -> Case {
+    let expected = Expected::cause("render", &["own_threads"])
+        .evidence("cpus", |cpus| entries(&cpus["spare"]).count() > 0);
+    Case::new(expected, |stage| {
+        let render = stage.calls("render", Open(90.0, 2), "burn 14000")?;
+        Ok(Plan::fault(render, |stage| {
+            stage.workload("render")?.set("cpuset.cpus", host::last_cpu()?)
+        }))
+    })
+    .fitted()
+}
+
 /// `why` is run from the cgroup that has the 300 busy processes.
 pub fn crowded_login_shell() -> Case {
     Case::new(api_has_a_neighbour().because_of("session"), |stage| {

@@ -53,6 +53,21 @@ pub fn out_of_pids() -> Case {
     .fitted()
 }
 
+/// A helper never reaps its children, and they fill the limit.
+pub fn zombies_fill_the_limit() -> Case {
+    let expected =
+        Expected::cause("api", &["pids"]).evidence("zombies", |count| count.as_u64() >= Some(50));
+    Case::new(expected, |stage| {
+        let port = stage.node("api", 0.0, None)?;
+        let api = stage.workload("api")?;
+        stage.start_script("api", "for n in $(seq 50); do sleep 2 & done; exec sleep 600")?;
+        let users = stage.calls("users", Open(15.0, 12), &format!("http {port} /convert"))?;
+        Ok(Plan::fault(users, move |_| api.set("pids.max", 50)))
+    })
+    .in_group(STATES)
+    .fitted()
+}
+
 /// It aborts and is restarted every two seconds.
 pub fn crash_loop() -> Case {
     let expected = Expected::cause("api", &["crash"]).evidence("deaths", |deaths| {

@@ -13,7 +13,7 @@ use cgmeter_model::{
 use super::causes::{self, Crowding};
 use super::intent::{self, Weights};
 use super::judge::Judge;
-use super::thresholds::{CLEARLY_MORE, COSTLY, FULL, HEADROOM, LEAST_LOSS, MOST};
+use super::thresholds::{CLEARLY_MORE, COSTLY, FULL, HEADROOM, LARGEST_STEP, LEAST_LOSS, MOST};
 use super::{Cause, Evidence, JOBS, State, Verdict};
 
 /// The default and the largest `cpu.weight`, and the same for `cpu.shares`.
@@ -88,8 +88,10 @@ pub fn against(judge: &Judge<'_>, evidence: &Evidence, cause: &Cause) -> Vec<Adv
             .pause
             .filter(|pause| pause.by != PausedBy::Tracer)
             .map(|pause| Step::Resume(pause.by))),
-        // More tasks would only feed a sibling's leak.
-        Verdict::Pids if cause.culprit.is_none() => own(raise_pids(evidence)),
+        // More tasks would only feed a leak.
+        Verdict::Pids if cause.culprit.is_none() && findings.zombies.is_none() => {
+            own(raise_pids(evidence))
+        }
         Verdict::Quota => {
             own(findings.cpu_limit.as_ref().and_then(|limit| raise_quota(judge, evidence, limit)))
         }
@@ -97,7 +99,7 @@ pub fn against(judge: &Judge<'_>, evidence: &Evidence, cause: &Cause) -> Vec<Adv
         Verdict::Neighbour { .. } => against_neighbours(judge, evidence, cause),
         Verdict::Stall(Resource::Memory) => own(raise_memory(judge, evidence)),
         Verdict::Stall(Resource::Disk) if findings.disk_limit.is_some() => {
-            own(raise_io(evidence, cause))
+            own(raise_io(judge, evidence, cause))
         }
         Verdict::Stall(Resource::Disk) => Vec::from_iter(limit_requests(judge, evidence, cause)),
         Verdict::Interference => Vec::from_iter(move_away(evidence, cause)),
@@ -154,16 +156,13 @@ fn raise_pids(evidence: &Evidence) -> Option<Step> {
     let limit = evidence.findings.pids_limit.clone()?;
     let (_, refusals) = evidence.total.details.lost_on(ResourceId::PIDS);
     let wanted = limit.amount + refusals as f64 / seconds(evidence.total.span.ns());
-    let least = (CLEARLY_MORE * limit.amount).max(1.0);
-    Some(Step::RaiseLimit {
-        limit,
-        to: wanted.clamp(least, CLEARLY_MORE * least).ceil(),
-        device: None,
-    })
+    let [least, most] = [CLEARLY_MORE, LARGEST_STEP].map(|factor| (factor * limit.amount).max(1.0));
+    Some(Step::RaiseLimit { limit, to: wanted.clamp(least, most).ceil(), device: None })
 }
 
 /// Without the limit, its requests would be at the device for all the time that it is now stalled.
-fn raise_io(evidence: &Evidence, cause: &Cause) -> Option<Step> {
+/// One with no callers may want the whole disk, and its limit may be what protects the others.
+fn raise_io(judge: &Judge<'_>, evidence: &Evidence, cause: &Cause) -> Option<Step> {
     let limit = evidence.findings.disk_limit.clone()?;
     let disk = evidence.findings.disk.as_ref()?;
     let is_rate = !matches!(limit.unit, LimitUnit::LatencySeconds | LimitUnit::Percent);
@@ -171,7 +170,8 @@ fn raise_io(evidence: &Evidence, cause: &Cause) -> Option<Step> {
         return None;
     }
     let factor = evidence.total.share(cause.lost_ns) / disk.own_in_flight;
-    let to = (limit.amount * (HEADROOM * factor).max(CLEARLY_MORE)).ceil();
+    let most = if causes::serves(judge, evidence) { f64::MAX } else { LARGEST_STEP };
+    let to = (limit.amount * (HEADROOM * factor).clamp(CLEARLY_MORE, most)).ceil();
     Some(Step::RaiseLimit { limit, to, device: Some(disk.device.clone()?) })
 }
 

@@ -15,10 +15,16 @@ pub struct Coverage {
     pub has_past: bool,
     /// In all of them.
     pub measures_stalls: bool,
+    /// Whether pauses, deaths and refused forks were measured, in all of them.
+    pub measures_states: bool,
+    /// Whether the kernel timed only softirqs, in any of them.
+    pub misses_hard_interrupts: bool,
     /// Whether some workloads were summed as `overflow`, in any of them.
     pub has_overflow: bool,
     /// How much of that time a closer look covered.
     pub looked_ns: u64,
+    /// Whether the stacks of sleeping tasks were scanned outside a look, in any of them.
+    pub has_scanned_stacks: bool,
     /// What any of those looks could not see.
     pub look_gaps: LookGaps,
     /// Why progress was not being sampled at the end, if it was not.
@@ -36,6 +42,9 @@ impl Coverage {
         if let Some(earlier) = coverage {
             extended.length_ns += earlier.length_ns;
             extended.measures_stalls &= earlier.measures_stalls;
+            extended.measures_states &= earlier.measures_states;
+            extended.misses_hard_interrupts |= earlier.misses_hard_interrupts;
+            extended.has_scanned_stacks |= earlier.has_scanned_stacks;
             extended.has_overflow |= earlier.has_overflow;
             extended.looked_ns += earlier.looked_ns;
             extended.look_gaps = extended.look_gaps.union(earlier.look_gaps);
@@ -53,6 +62,9 @@ impl Coverage {
             is_searched: false,
             has_past: false,
             measures_stalls: health.measures_stalls,
+            measures_states: health.measures_states,
+            misses_hard_interrupts: health.misses_hard_interrupts,
+            has_scanned_stacks: health.has_scanned_stacks,
             has_overflow: has_overflow(interval),
             looked_ns: health.looked_ns,
             look_gaps: health.look_gaps,

@@ -246,6 +246,26 @@ fn services_that_are_pinned_together_are_one_incident_and_get_the_idle_cpu() {
 }
 
 #[test]
+fn a_job_is_held_back_by_its_pinning_only_if_that_is_new() {
+    let free = batch("render", 1.4).set_up(|setup| setup.nice = Some(0));
+    let pinned = free.clone().with(CpuNs, ns(1.0)).on_cpu_0().behind("render", 1.0, 2);
+    let now = [pinned];
+    check(&now, &now, &[]);
+    check(&[free], &now, &["render own_threads -"]);
+}
+
+#[test]
+fn a_tool_in_an_idle_session_may_wait_and_sleep_a_little() {
+    let past = [service("session", 0.005), batch("etl", 1.9)];
+    let waiting = |threads| [service("session", 0.08).behind("etl", threads, 3), batch("etl", 1.9)];
+    check(&past, &waiting(0.07), &[]);
+    check(&past, &waiting(0.8), &["session neighbour etl"]);
+    let asleep = |threads| [service("session", 0.02).with(KernelStallNs, ns(threads))];
+    check(&[], &asleep(0.27), &[]);
+    check(&[], &asleep(0.9), &["session blocked -"]);
+}
+
+#[test]
 fn nobody_is_restrained_who_is_called_is_throttled_or_comes_first() {
     let api = service("api", 0.2).behind("etl", 0.6, 20);
     let is_restrained = |api: &Load, etl: Load| {

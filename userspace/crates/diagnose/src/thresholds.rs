@@ -95,3 +95,6 @@ pub const CALM_WINDOWS: u64 = 3;
 
 /// Advice gives this many times what was seen to be wanted, since demand is uneven.
 pub const HEADROOM: f64 = 1.25;
+
+/// Advice raises a limit by at most this factor if the demand behind it may have no end.
+pub const LARGEST_STEP: f64 = 4.0;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cgmeter_model::{Resource, Workload};
+use cgmeter_model::{Basis, Resource, Workload};
 
 #[derive(Clone, Debug)]
 pub struct Cause {
@@ -68,8 +68,8 @@ impl Cause {
         self.is_own_io || matches!(self.verdict, Verdict::OwnThreads)
     }
 
-    /// How it is known: `exact`, `sampled` or `inferred`.
-    pub fn basis(&self) -> &'static str {
+    /// How it is known.
+    pub fn basis(&self) -> Basis {
         let is_counted = matches!(
             self.verdict,
             Verdict::Frozen | Verdict::Crash | Verdict::Pids | Verdict::Quota
@@ -77,11 +77,11 @@ impl Cause {
         let is_timed = self.culprit.is_none()
             && matches!(self.verdict, Verdict::Stall(Resource::Disk | Resource::Memory));
         if self.is_guess {
-            "inferred"
+            Basis::Inferred
         } else if is_counted || is_timed {
-            "exact"
+            Basis::Exact
         } else {
-            "sampled"
+            Basis::Sampled
         }
     }
 }

@@ -81,6 +81,8 @@ pub struct Findings {
     pub memory_limit: Option<Limit>,
     pub disk_limit: Option<Limit>,
     pub pids_limit: Option<Limit>,
+    /// How many zombies are under that limit, if they take most of it.
+    pub zombies: Option<u64>,
     /// The memory that is known to be wanted under `memory_limit`. It may be more.
     pub wanted_memory_bytes: Option<u64>,
     /// The type of the file system that it waited for, if that is on no local disk, such as `nfs`.
@@ -316,6 +318,7 @@ impl Findings {
             memory_limit: later.memory_limit.or(earlier.memory_limit),
             disk_limit: later.disk_limit.or(earlier.disk_limit),
             pids_limit: later.pids_limit.or(earlier.pids_limit),
+            zombies: later.zombies.or(earlier.zombies),
             wanted_memory_bytes: later.wanted_memory_bytes.max(earlier.wanted_memory_bytes),
             file_system: later.file_system.or(earlier.file_system),
             is_file_lock: later.is_file_lock || earlier.is_file_lock,

@@ -67,6 +67,7 @@ const _: fn(Loss, ResourceUse, Use) =
          used: _,
          device: _,
          memory: _,
+         zombies: _,
      },
      Use { party: _, amount: _, traffic: _ }| {};
 
@@ -78,6 +79,7 @@ impl Findings {
             memory_limit: _,
             disk_limit: _,
             pids_limit: _,
+            zombies: _,
             wanted_memory_bytes: _,
             file_system: _,
             is_file_lock: _,

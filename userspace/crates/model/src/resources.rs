@@ -88,6 +88,9 @@ pub struct ResourceUse<W = Arc<Workload>> {
     pub device: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub memory: Option<MemoryState>,
+    /// How many of the tasks under a `pids.max` have exited, and have not been reaped.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub zombies: Option<u64>,
 }
 
 /// The memory under one limit, or the host's. What the host has in use is what is not `MemAvailable`.
@@ -181,6 +184,7 @@ impl<W> ResourceUse<W> {
             used: None,
             device: None,
             memory: None,
+            zombies: None,
         }
     }
 
@@ -219,6 +223,7 @@ impl<W> ResourceUse<W> {
             used: self.used,
             device: self.device.clone(),
             memory: self.memory,
+            zombies: self.zombies,
         }
     }
 }

@@ -23,7 +23,8 @@ pub fn interval(at: u64, mut rows: Vec<Row>) -> Interval {
         row.span = span;
     }
     let clock = WallClock::new(0, START_UNIX_NS);
-    let health = Health { cpus: 2, measures_stalls: true, ..Health::default() };
+    let health =
+        Health { cpus: 2, measures_stalls: true, measures_states: true, ..Health::default() };
     Interval { number: at + 1, span, clock, rows, health, ..SAMPLE.with(Interval::clone) }
 }
 

@@ -46,8 +46,13 @@ pub fn behind(mut row: Row, path: &str, ms: u64) -> Row {
 
 /// An interval of these rows, all of which a closer look covered.
 pub fn of(rows: Vec<Row>) -> Interval {
-    let health =
-        Health { cpus: 4, measures_stalls: true, looked_ns: 1000 * MS, ..Health::default() };
+    let health = Health {
+        cpus: 4,
+        measures_stalls: true,
+        measures_states: true,
+        looked_ns: 1000 * MS,
+        ..Health::default()
+    };
     Interval { rows, health, ..sample::interval() }
 }
 

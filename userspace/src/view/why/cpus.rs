@@ -42,7 +42,7 @@ impl Report<'_> {
             let by = if confinement.cpuset.is_some() { "cpuset" } else { "affinity" };
             let verb = if spare_cpus.len() == 1 { "has" } else { "have" };
             let [own, spare] = [&confinement.cpus, spare_cpus].map(|cpus| named(cpus));
-            return Some(format!("its {by} pins it to {own}, while {spare} {verb} idle time"));
+            return Some(format!("its own {by} pins it to {own}, while {spare} {verb} idle time"));
         }
         let Weights { own, rival, .. } =
             weights.as_ref().filter(|weights| weights.favour_the_rival())?;

@@ -125,7 +125,7 @@ impl Report<'_> {
             step @ Cause { verdict: Verdict::Dependency(inner), culprit: Some(callee), .. },
         ) = cause
         {
-            lines.push(format!("{} ({})", callee.id(), step.basis()));
+            lines.push(format!("{} ({})", callee.id(), step.basis().name()));
             cause = Some(inner);
         }
         lines.extend(self.root().map(|root| root.summary()));

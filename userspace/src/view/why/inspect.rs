@@ -21,6 +21,11 @@ impl Report<'_> {
             (Verdict::Crash, _) => {
                 format!("read the log of {name}, and look for a core dump (`coredumpctl`)")
             }
+            (Verdict::Pids, _) if findings.zombies.is_some() => {
+                "restart the parent that leaves the zombies (`ps -eo ppid,stat | grep Z`), and have \
+                 it reap them"
+                    .to_owned()
+            }
             (Verdict::Pids, Some(culprit)) => {
                 format!("find out why {} has so many tasks", self.title(culprit))
             }

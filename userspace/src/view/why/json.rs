@@ -93,7 +93,7 @@ impl Report<'_> {
             root.culprit.as_ref().or(held_back).unwrap_or(&self.diagnosis.evidence.most_harmed);
         Some(named(
             workload,
-            json!({ "verdict": root.verdict.name(), "peer": null, "basis": root.basis() }),
+            json!({ "verdict": root.verdict.name(), "peer": null, "basis": root.basis().name() }),
         ))
     }
 }
@@ -117,7 +117,7 @@ fn cause_json(cause: &Cause) -> Value {
         "seconds": seconds(*lost_ns),
         "culprit": culprit.as_ref().map(|culprit| named(culprit, Value::Null)),
         "guess": is_guess,
-        "basis": cause.basis(),
+        "basis": cause.basis().name(),
         "because": because,
     })
 }

@@ -79,28 +79,29 @@ fn other_matches_note(titles: &[String]) -> Option<String> {
 
 /// Says which causes were looked for, so that an all-clear is not taken for more than it is.
 pub fn what_was_covered(coverage: &Coverage, looked_ns: u64) -> String {
-    const ALWAYS: &str = "This covers CPUs, limits, disks, memory, interrupts, steal, freezes, crashes and \
-         uninterruptible sleep";
     if !coverage.measures_stalls {
-        "This covers only waits for a CPU. For some or all of the time, the agent or its kernel \
-         could not show stalls."
-            .to_owned()
-    } else if looked_ns == 0 {
-        format!(
-            "{ALWAYS}. To cover file locks, asynchronous I/O and calls to other workloads too, run \
-             `cgmeter why` without --from."
-        )
-    } else {
-        const CALLS: &str = "calls to other workloads on this host";
-        let look = format!("A closer look of {}", duration(looked_ns));
-        let LookGaps { stacks: missed_locks, wakeups, calls, .. } = coverage.look_gaps;
-        match (missed_locks, wakeups || calls) {
-            (false, false) => format!("{ALWAYS}. {look} also covered file locks, and {CALLS}."),
-            (false, true) => format!("{ALWAYS}. {look} also covered file locks, but not {CALLS}."),
-            (true, false) => format!("{ALWAYS}. {look} also covered {CALLS}, but not file locks."),
-            (true, true) => format!("{ALWAYS}. It does not cover file locks, or {CALLS}."),
-        }
+        return "This covers only waits for a CPU. For some or all of the time, the agent or its \
+                kernel could not show stalls."
+            .to_owned();
     }
+    let LookGaps { stacks: missed_stacks, wakeups, calls, .. } = coverage.look_gaps;
+    let has_looked = looked_ns != 0;
+    let causes = [
+        ("CPUs, limits, disks, memory, steal, uninterruptible sleep, softirqs", true),
+        ("hard interrupts", !coverage.misses_hard_interrupts),
+        ("freezes, crashes, refused forks", coverage.measures_states),
+        ("file locks", has_looked && !missed_stacks || coverage.has_scanned_stacks),
+        ("calls to workloads on this host", has_looked && !wakeups && !calls),
+    ];
+    let list = |are_covered| {
+        let causes = causes.iter().filter(|(_, is_covered)| *is_covered == are_covered);
+        Vec::from_iter(causes.map(|(cause, _)| *cause)).join(", ")
+    };
+    let mut note = format!("This covers: {}.", list(true));
+    if causes.iter().any(|(_, is_covered)| !is_covered) {
+        note += &format!(" It does not cover: {}.", list(false));
+    }
+    note
 }
 
 /// If progress was not sampled, an answer about the whole host says so, and why.
@@ -112,10 +113,30 @@ pub fn no_progress_note(coverage: &Coverage) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use cgmeter_diagnose::Diagnoser;
+    use cgmeter_model::Health;
     use cgmeter_testing::history::{busy, interval};
     use cgmeter_testing::sample::container;
 
     use crate::view::why::json_of;
+
+    #[test]
+    fn an_all_clear_does_not_cover_what_the_agent_could_not_see() {
+        let note = |change: fn(&mut Health)| {
+            let mut interval = interval(0, vec![busy(&container("web"), 0.5, None)]);
+            change(&mut interval.health);
+            let mut diagnoser = Diagnoser::new(Some("web"));
+            diagnoser.add_interval(interval);
+            let answer = json_of(diagnoser);
+            let note = answer["notes"][0].as_str().unwrap();
+            note.split_once("It does not cover: ").map(|(_, missed)| missed.to_owned())
+        };
+        assert_eq!(note(|health| health.looked_ns = 1), None);
+        let calls = "calls to workloads on this host.";
+        assert_eq!(note(|health| health.has_scanned_stacks = true).unwrap(), calls);
+        assert_eq!(note(|_| ()).unwrap(), format!("file locks, {calls}"));
+        assert!(note(|health| health.measures_states = false).unwrap().starts_with("freezes"));
+        assert!(note(|health| health.misses_hard_interrupts = true).unwrap().starts_with("hard"));
+    }
 
     #[test]
     fn an_answer_about_one_of_several_replicas_names_the_others() {

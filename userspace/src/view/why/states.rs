@@ -40,6 +40,9 @@ impl Report<'_> {
         if let Some(culprit) = self.culprit_title(cause) {
             words += &format!(", most of which {culprit} holds");
         }
+        if let Some(zombies) = evidence.findings.zombies {
+            words += &format!(". Zombies take {} of them", count(zombies));
+        }
         words
     }
 
@@ -65,7 +68,8 @@ impl Report<'_> {
         let pause = evidence.tasks.pause.map(|pause| {
             json!({ "by": pause.by, "seconds": seconds(pause.ns), "threads": pause.threads })
         });
-        json!({ "deaths": Value::from_iter(deaths), "pause": pause })
+        let zombies = evidence.findings.zombies;
+        json!({ "deaths": Value::from_iter(deaths), "pause": pause, "zombies": zombies })
     }
 }
 

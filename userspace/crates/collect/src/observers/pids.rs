@@ -48,6 +48,7 @@ struct Uncounted {
 struct LimitUse {
     max_tasks: u64,
     tasks: u64,
+    zombies: u64,
     /// Each workload's tasks. `None` stands for the workloads that the filter excludes.
     holders: Vec<(Option<Arc<PendingWorkload>>, u64)>,
     seen_mono_ns: u64,
@@ -144,9 +145,13 @@ impl PidsWatch {
         now_ns: u64,
     ) {
         let mut tasks = HashMap::<_, u64>::default();
+        let mut zombies = HashMap::<_, u64>::default();
         for task in kernel.all_tasks().into_iter().filter(|task| task.pids_group.id != 0) {
             let owner = included(tree, task.cgroup).map(|cgroup| cgroup.owner);
             *tasks.entry((task.pids_group, owner)).or_default() += 1;
+            if task.runtime_ns == 0 {
+                *zombies.entry(task.pids_group).or_default() += 1;
+            }
         }
         let mut held: HashMap<_, HashMap<_, u64>> =
             limits.iter().map(|limit| (limit.path.clone(), HashMap::default())).collect();
@@ -165,7 +170,12 @@ impl PidsWatch {
         for Group { path, settings } in limits {
             let Some(holders) = held.remove(&path) else { continue };
             let pending = |owner: Option<CgroupId>| Some(tree.get(owner?)?.pending.clone());
+            let is_under_it = |group: &GroupRef| {
+                self.paths[group].as_ref().is_some_and(|of_group| path.contains(of_group))
+            };
+            let zombies = zombies.iter().filter(|(group, _)| is_under_it(group));
             let limit = LimitUse {
+                zombies: zombies.map(|(_, count)| count).sum(),
                 max_tasks: settings.max_tasks,
                 tasks: settings.tasks,
                 holders: holders.into_iter().map(|(id, count)| (pending(id), count)).collect(),
@@ -207,7 +217,12 @@ impl LimitUse {
             amount: self.max_tasks as f64,
             unit: LimitUnit::Tasks,
         };
-        ResourceUse { limit: Some(limit), users, ..ResourceUse::new(id) }
+        ResourceUse {
+            limit: Some(limit),
+            users,
+            zombies: Some(self.zombies),
+            ..ResourceUse::new(id)
+        }
     }
 }
 

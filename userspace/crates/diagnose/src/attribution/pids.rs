@@ -25,6 +25,7 @@ fn explain(row: &mut Row, resource: &ResourceUse, count: u64) {
     // There are more tasks than the limit allows if it has been lowered, or if some were moved in.
     let tasks: f64 = resource.users.iter().map(|user| user.amount as f64).sum();
     let most = MOST * tasks.max(limit.amount);
+    row.details.findings_mut().zombies = resource.zombies.filter(|count| *count as f64 > most);
     for Use { party, amount, .. } in &resource.users {
         if let Party::Workload(holder) = party
             && holder.key != row.workload.key
@@ -43,28 +44,42 @@ mod tests {
 
     use super::*;
 
-    /// Who is blamed for 7 refusals of `api` under a limit of 100, if it and `batch` have these tasks.
-    fn culprits(api: u64, batch: u64) -> Vec<(String, u64)> {
-        let id = ResourceId::new(ResourceId::PIDS, "/pod");
-        let mut row = sample::row(sample::cgroup("/pod/api"), &[]);
-        row.details.losses.push(Loss { on: id.clone(), count: 7, ..Loss::default() });
-        let limit = Some(Limit {
+    fn limit() -> Option<Limit> {
+        Some(Limit {
             period_us: None,
             cgroup: "/pod".into(),
             file: "pids.max".into(),
             amount: 100.0,
             unit: LimitUnit::Tasks,
-        });
+        })
+    }
+
+    /// Who is blamed for 7 refusals of `api` under a limit of 100, if it and `batch` have these tasks.
+    fn culprits(api: u64, batch: u64) -> Vec<(String, u64)> {
+        let id = ResourceId::new(ResourceId::PIDS, "/pod");
+        let mut row = sample::row(sample::cgroup("/pod/api"), &[]);
+        row.details.losses.push(Loss { on: id.clone(), count: 7, ..Loss::default() });
         let user = |(path, amount)| Use::new(Party::Workload(sample::cgroup(path)), amount);
         let users = [("/pod/api", api), ("/pod/batch", batch)].map(user).into();
-        let resource = ResourceUse { limit: limit.clone(), users, ..ResourceUse::new(id) };
+        let resource = ResourceUse { limit: limit(), users, ..ResourceUse::new(id) };
         let mut interval =
             Interval { rows: vec![row], resources: vec![resource], ..Interval::default() };
         attribute(&mut interval);
         let details = &mut interval.rows[0].details;
-        assert_eq!(details.findings_mut().pids_limit, limit);
+        assert_eq!(details.findings_mut().pids_limit, limit());
         let relations = details.related(RelationKind::Pids);
         relations.map(|relation| (relation.workload.name.clone(), relation.count)).collect()
+    }
+
+    #[test]
+    fn zombies_are_a_finding_only_if_they_take_most_of_the_limit() {
+        let found = |zombies| {
+            let mut row = sample::row(sample::cgroup("/pod/api"), &[]);
+            let id = ResourceId::new(ResourceId::PIDS, "/pod");
+            explain(&mut row, &ResourceUse { limit: limit(), zombies, ..ResourceUse::new(id) }, 7);
+            row.details.findings_mut().zombies
+        };
+        assert_eq!([Some(99), Some(3), None].map(found), [Some(99), None, None]);
     }
 
     #[test]

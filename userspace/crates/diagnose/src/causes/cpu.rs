@@ -11,8 +11,7 @@ use crate::cpu_load::confinement_of;
 use crate::intent::{self, Weights};
 use crate::judge::Judge;
 use crate::thresholds::{
-    BRIEF_WAIT_NS, COSTLY, CULPRIT_SHARE, FULL, LEAST_USE, LONG_WAIT_NS, MOST, NOTICEABLE,
-    OVERSUBSCRIBED,
+    BRIEF_WAIT_NS, COSTLY, CULPRIT_SHARE, FULL, LONG_WAIT_NS, MOST, NOTICEABLE, OVERSUBSCRIBED,
 };
 use crate::{Cause, Evidence, State, Verdict};
 
@@ -113,8 +112,8 @@ pub fn neighbour(judge: &Judge<'_>, evidence: &Evidence, crowding: &Crowding) ->
     let mut countings = Vec::new();
     if crowding.is_full() {
         let queued = Queued::of(judge, evidence, BRIEF_WAIT_NS);
-        let keeps_house =
-            evidence.cpus() < LEAST_USE && evidence.total.share(queued.behind_others_ns()) < COSTLY;
+        let keeps_house = rivalry::keeps_house(judge, evidence)
+            && evidence.total.share(queued.behind_others_ns()) < COSTLY;
         if !keeps_house {
             // A service's callers queue up behind each wait, which multiplies it.
             let least = if rivalry::is_batch(judge, evidence) { COSTLY } else { NOTICEABLE };
@@ -161,10 +160,10 @@ fn own_threads(judge: &Judge<'_>, evidence: &Evidence, crowding: &Crowding) -> O
     let cpu_ns = evidence.total.usage.cpu_ns();
     let is_oversubscribed = (own_ns + cpu_ns) as f64 > OVERSUBSCRIBED * cpu_ns as f64;
     let beyond_steal_ns = own_ns.saturating_sub(evidence.findings.wait_under_steal_ns);
-    // A job is pinned to keep it out of the way.
-    let is_pinned_service =
-        crowding.is_confined_needlessly() && !rivalry::is_batch(judge, evidence);
-    let is_trouble = is_oversubscribed || is_pinned_service;
+    // A job that has always been pinned is meant to keep out of the way.
+    let is_pinned_amiss = crowding.is_confined_needlessly()
+        && (!rivalry::is_batch(judge, evidence) || rivalry::has_lost_cpus(judge, evidence));
+    let is_trouble = is_oversubscribed || is_pinned_amiss;
     (is_trouble && is_harm(evidence, beyond_steal_ns, COSTLY))
         .then(|| Cause::new(Verdict::OwnThreads, own_ns, None))
 }

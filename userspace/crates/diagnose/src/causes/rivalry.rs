@@ -3,7 +3,12 @@
 //! On full CPUs everyone waits, and the hog waits most, as it always wants more. So waiting alone
 //! makes no victim.
 
+use std::sync::Arc;
+
+use cgmeter_model::Setup;
+
 use super::cpu::{self, Crowding};
+use crate::cpu_load::confinement_of;
 use crate::intent::{self, Weights};
 use crate::judge::Judge;
 use crate::thresholds::{BATCH_RUN_NS, CLEARLY_MORE, LEAST_LOSS, LEAST_USE, RISE};
@@ -48,6 +53,26 @@ pub fn is_victim(judge: &Judge<'_>, own: &Evidence, cause: &Cause, crowding: &Cr
 /// Whether it is known to have callers.
 pub fn serves(judge: &Judge<'_>, evidence: &Evidence) -> bool {
     evidence.tasks.has_callers || judge.is_called(&evidence.most_harmed)
+}
+
+/// Whether it hardly runs, or has no callers and usually does not, as with a login session. Whatever
+/// it does now and then keeps nobody waiting.
+pub fn keeps_house(judge: &Judge<'_>, evidence: &Evidence) -> bool {
+    let past = judge.usual.of(&evidence.most_harmed);
+    let usual_cpus = past.map_or(f64::MAX, |past| past.level(|then| then.cpus));
+    let is_an_errand = usual_cpus < LEAST_LOSS && evidence.cpus() > CLEARLY_MORE * usual_cpus;
+    evidence.cpus() < LEAST_USE || (is_an_errand && !serves(judge, evidence))
+}
+
+/// Whether it may use fewer CPUs than it did.
+pub fn has_lost_cpus(judge: &Judge<'_>, evidence: &Evidence) -> bool {
+    let Some(now) = confinement_of(&evidence.total) else { return false };
+    let had_more = |setup: &Arc<Setup>| {
+        let is_known = setup.nice.is_some();
+        is_known && setup.confinement.as_ref().is_none_or(|then| then.cpus.len() > now.cpus.len())
+    };
+    let past = judge.usual.of(&evidence.most_harmed);
+    past.is_some_and(|past| past.each().filter_map(|then| then.setup.as_ref()).any(had_more))
 }
 
 /// Whether it works through a job, and so keeps no caller waiting. A service that has fallen behind

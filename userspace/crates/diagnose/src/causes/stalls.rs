@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use cgmeter_model::{Field, RelationKind, Resource, Workload};
 
-use super::is_harm;
+use super::{is_harm, rivalry};
 use crate::judge::Judge;
 use crate::thresholds::{
-    BRIEF_WAIT_NS, COSTLY, CULPRIT_SHARE, LEAST_USE, MOST, NOTICEABLE, RISE, SLOW_REQUEST_NS,
+    BRIEF_WAIT_NS, COSTLY, CULPRIT_SHARE, LEAST_LOSS, LEAST_USE, MOST, NOTICEABLE, RISE,
+    SLOW_REQUEST_NS,
 };
 use crate::usual::{Figures, WorkloadPast};
 use crate::{Cause, Evidence, State, Verdict};
@@ -55,6 +56,16 @@ fn stall(judge: &Judge<'_>, evidence: &Evidence, resource: Resource) -> Option<C
     // Many busy threads can depend on one that a neighbour stalls.
     let is_one_thread_held = culprit.is_some() && total.share(lost_ns) >= COSTLY;
     if !(is_harm(evidence, lost_ns, least_share_awake) || is_one_thread_held || was_killed) {
+        return None;
+    }
+    // Tools sleep in the kernel for a second or two as a matter of course, as each does that detaches a
+    // BPF program or removes a namespace.
+    let is_a_chore = resource == Resource::Kernel
+        && culprit.is_none()
+        && total.share(lost_ns) < MOST
+        && evidence.cpus() < LEAST_LOSS
+        && !rivalry::serves(judge, evidence);
+    if is_a_chore {
         return None;
     }
     let is_disk = resource == Resource::Disk;

@@ -22,6 +22,7 @@ fn expected() -> Vec<Interval> {
     let client = expected[1].rows.iter_mut().find(|row| row.workload.id() == "/client").unwrap();
     client.details.relations[1].count = 0;
     // That release did not record these.
+    expected[1].health.measures_states = false;
     let disk = expected[1].rows[0].details.findings_mut().disk.as_mut().unwrap();
     disk.device = None;
     disk.rival_requests_per_second = None;
