@@ -192,8 +192,8 @@ fn choose_asker(staged: &[Staged], top: &Workload) -> Result<Asker> {
     Ok(Asker { workload })
 }
 
-/// Asks about the host with a past, and about each subject without. The questions start one after
-/// another, so that loading their programs takes at most one CPU from the workloads.
+/// Asks about the host with a past, and as a rule about each subject without. The questions start one
+/// after another, so that loading their programs takes at most one CPU from the workloads.
 fn ask_live(
     asker: &Asker,
     staged: &[Staged],
@@ -202,7 +202,10 @@ fn ask_live(
 ) -> Result<(Answer, Vec<Answer>)> {
     let duration = interval.mul_f64(LIVE_SHARE);
     let about_the_host = asker.start("", duration, past)?;
-    let by_name = staged.iter().map(|staged| asker.start(&staged.subject_path(), duration, None));
+    let by_name = staged.iter().map(|staged| {
+        let past = past.filter(|_| staged.case.is_told_by_its_past);
+        asker.start(&staged.subject_path(), duration, past)
+    });
     let by_name = by_name.collect::<Result<Vec<_>>>()?;
     pause(duration)?;
     let by_name = by_name.into_iter().map(|why| why.wait().map(Answer::json));

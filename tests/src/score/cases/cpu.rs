@@ -104,6 +104,7 @@ pub fn narrowed_cpuset() -> Case {
             stage.workload("render")?.set("cpuset.cpus", host::last_cpu()?)
         }))
     })
+    .told_by_its_past()
     .fitted()
 }
 

@@ -30,6 +30,9 @@ pub struct Case {
     pub needs_a_guest: bool,
     /// Whether a calm interval comes first.
     pub needs_a_past: bool,
+    /// Whether the fault could as well be meant, so that only the past tells. The live question by
+    /// name then gets that past, which it otherwise does without.
+    pub is_told_by_its_past: bool,
     /// Whether the rules of `why` were written or tuned with this case in sight.
     pub is_fitted: bool,
 }
@@ -129,8 +132,13 @@ impl Case {
             group: None,
             needs_a_guest: false,
             needs_a_past: true,
+            is_told_by_its_past: false,
             is_fitted: false,
         }
+    }
+
+    fn told_by_its_past(self) -> Self {
+        Self { is_told_by_its_past: true, ..self }
     }
 
     fn fitted(self) -> Self {

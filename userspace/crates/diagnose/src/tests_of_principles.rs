@@ -259,8 +259,9 @@ fn a_tool_in_an_idle_session_may_wait_and_sleep_a_little() {
     let past = [service("session", 0.005), batch("etl", 1.9)];
     let waiting = |threads| [service("session", 0.08).behind("etl", threads, 3), batch("etl", 1.9)];
     check(&past, &waiting(0.07), &[]);
+    check(&past[1..], &waiting(0.07), &[]);
     check(&past, &waiting(0.8), &["session neighbour etl"]);
-    let asleep = |threads| [service("session", 0.02).with(KernelStallNs, ns(threads))];
+    let asleep = |threads| [service("session", 0.08).with(KernelStallNs, ns(threads))];
     check(&[], &asleep(0.27), &[]);
     check(&[], &asleep(0.9), &["session blocked -"]);
 }

@@ -141,9 +141,15 @@ impl Report<'_> {
             Step::Yield { .. } => {
                 format!("have {name} give way to all others (write 1 to {of_cgroup})")
             }
-            Step::LimitRequests { per_second, device } => format!(
-                "limit the I/O of {name} to {per_second} reads and writes a second on {device} ({of_cgroup})"
-            ),
+            Step::LimitRequests { per_second, device } => {
+                let others = self.changes(advice).into_iter().skip(1);
+                let files =
+                    String::from_iter(others.map(|other| format!("{} and ", other.setting)));
+                format!(
+                    "limit the I/O of {name} to {per_second} reads and writes a second on {device} \
+                     ({files}{of_cgroup})"
+                )
+            }
             Step::Inspect => return None,
         })
     }

@@ -1,7 +1,7 @@
 //! The sentence for a verdict, and for the lack of one.
 
 use cgmeter_collect::probe::host::format_cpus;
-use cgmeter_diagnose::thresholds::LEAST_LOSS;
+use cgmeter_diagnose::thresholds::{COSTLY, LEAST_LOSS};
 use cgmeter_diagnose::{Cause, Diagnosis, Episode, Verdict};
 use cgmeter_model::{Field, Findings, Limit, LimitUnit, Resource, Workload};
 
@@ -26,6 +26,12 @@ impl Report<'_> {
             None if evidence.active_ns() == 0 => "was asleep throughout".to_owned(),
             None if self.diagnosis.crowding.yields => {
                 "is healthy: it gives way to other workloads, as it was set up to".to_owned()
+            }
+            None if evidence.total.share(evidence.total.usage.wait_ns()) >= COSTLY
+                && self.diagnosis.crowding.is_confined_needlessly()
+                && let Some(pinning) = self.setup_to_blame() =>
+            {
+                format!("is healthy if it is meant to be pinned: {pinning}")
             }
             None if evidence
                 .total

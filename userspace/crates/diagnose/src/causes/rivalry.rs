@@ -58,9 +58,12 @@ pub fn serves(judge: &Judge<'_>, evidence: &Evidence) -> bool {
 /// Whether it hardly runs, or has no callers and usually does not, as with a login session. Whatever
 /// it does now and then keeps nobody waiting.
 pub fn keeps_house(judge: &Judge<'_>, evidence: &Evidence) -> bool {
-    let past = judge.usual.of(&evidence.most_harmed);
-    let usual_cpus = past.map_or(f64::MAX, |past| past.level(|then| then.cpus));
-    let is_an_errand = usual_cpus < LEAST_LOSS && evidence.cpus() > CLEARLY_MORE * usual_cpus;
+    // One that the host's past lacks was asleep throughout it, or is new.
+    let usual_cpus = judge.usual.since_unix_ns().map(|_| {
+        judge.usual.of(&evidence.most_harmed).map_or(0.0, |past| past.level(|then| then.cpus))
+    });
+    let is_an_errand = usual_cpus
+        .is_some_and(|usual| usual < LEAST_LOSS && evidence.cpus() > CLEARLY_MORE * usual);
     evidence.cpus() < LEAST_USE || (is_an_errand && !serves(judge, evidence))
 }
 

@@ -7,8 +7,7 @@ use cgmeter_model::{Field, RelationKind, Resource, Workload};
 use super::{is_harm, rivalry};
 use crate::judge::Judge;
 use crate::thresholds::{
-    BRIEF_WAIT_NS, COSTLY, CULPRIT_SHARE, LEAST_LOSS, LEAST_USE, MOST, NOTICEABLE, RISE,
-    SLOW_REQUEST_NS,
+    BRIEF_WAIT_NS, COSTLY, CULPRIT_SHARE, LEAST_USE, MOST, NOTICEABLE, RISE, SLOW_REQUEST_NS,
 };
 use crate::usual::{Figures, WorkloadPast};
 use crate::{Cause, Evidence, State, Verdict};
@@ -62,8 +61,8 @@ fn stall(judge: &Judge<'_>, evidence: &Evidence, resource: Resource) -> Option<C
     // BPF program or removes a namespace.
     let is_a_chore = resource == Resource::Kernel
         && culprit.is_none()
-        && total.share(lost_ns) < MOST
-        && evidence.cpus() < LEAST_LOSS
+        && (lost_ns as f64) < MOST * evidence.judged_ns as f64
+        && evidence.cpus() < COSTLY
         && !rivalry::serves(judge, evidence);
     if is_a_chore {
         return None;
