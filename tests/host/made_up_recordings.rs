@@ -303,7 +303,9 @@ pub fn stored_data_is_filtered_and_a_flag_for_measuring_is_refused() -> Result<(
     stat("--exclude /web/helper")?.said_once(&["--exclude /web/helper matches no workload"])?;
 
     let why = |flags| anyhow::Ok(from(&churn.file, &format!("why {flags}"))?.succeeded()?.stdout);
-    ensure!(why("")?.contains("/web") && why("--exclude /web")?.starts_with("No incident"));
+    let (of_all, of_the_rest) = (why("")?, why("--exclude /web")?);
+    ensure!(of_all.contains("web lost"), "{of_all}");
+    ensure!(of_the_rest.starts_with("No incident"), "{of_the_rest}");
 
     let part = churn.dir.path().join("part.cgmeter");
     from(&churn.file, &format!("save --include /web -o {}", part.display()))?.succeeded()?;

@@ -85,7 +85,11 @@ pub fn optional_programs_may_be_missing() -> Result<()> {
     let answer = why_without(&["list_active"])?;
     ensure!(says(&answer, "`list_active`") && says(&answer, "covers only waits"), "{answer}");
     let answer = why_without(&["sample_stacks"])?;
-    ensure!(says(&answer, "on this host, but not file locks"), "{answer}");
+    ensure!(
+        says(&answer, "calls to workloads on this host. It does not cover: ")
+            && says(&answer, "file locks."),
+        "{answer}"
+    );
     ensure!(answer["evidence"]["blocked_s"].is_null(), "{answer}");
     Ok(())
 }

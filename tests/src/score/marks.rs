@@ -55,7 +55,9 @@ impl<'a> Recording<'a> {
         let middle = time(fault.start_unix_s + fault.seconds() / 2.0);
         let subject = format!("{}/{}", grader.cgroup, grader.expected.subject);
         let mut marks = Vec::new();
-        for (flag, time) in [("--at", middle), ("--since", time(recording_start_unix_s))] {
+        // With no end, the answer would come to note the time since the recording as a gap.
+        let whole = format!("{} --until {}", time(recording_start_unix_s), time(fault.end_unix_s));
+        for (flag, time) in [("--at", middle), ("--since", whole)] {
             let when = format!("{flag} {time} --duration {:.0}ms", 1e3 * fault.seconds());
             let by_name = self.ask(format!("{subject} {when} --format json"))?;
             let about_the_host = self.ask(format!("{when} --format json"))?;

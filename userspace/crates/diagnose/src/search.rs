@@ -70,16 +70,11 @@ impl Search {
         {
             self.busiest = busiest;
         }
-        let mut earlier = Vec::new();
         for late in std::mem::take(&mut interval.late_rows) {
-            if self.window.began_before(&late) {
-                self.window.add_late_row(&late, interval.span, self.query.as_ref());
-            } else {
-                earlier.push(late);
+            self.window.add_late_row(&late, interval.span, self.query.as_ref());
+            if let Some(earlier) = self.window.part_before(late) {
+                self.judge_alone(earlier, &interval);
             }
-        }
-        for late in earlier {
-            self.judge_alone(late, &interval);
         }
         let is_full = self.window.length_ns() + interval.span.ns() / 2 > self.window_ns;
         let follows =

@@ -108,6 +108,21 @@ fn a_search_finds_what_came_in_a_late_row() {
 }
 
 #[test]
+fn a_late_row_that_reaches_into_a_window_counts_there_too() {
+    let young = cgroup("/young");
+    let span = Span { start_mono_ns: 0, end_mono_ns: 40 * SECOND };
+    let mut finder = Search::new(Some("young"), Duration::from_secs(30), Usual::default());
+    (0..4).for_each(|at| finder.add_interval(interval(at, vec![])));
+    finder.add_interval(Interval {
+        late_rows: vec![Row { span, ..busy(&young, 4.0, None) }],
+        ..interval(4, vec![busy(&young, 1.0, Some((&cgroup("/hog"), 0.9)))])
+    });
+    finder.end_window();
+    let total = &finder.conclude().unwrap().diagnoses[0].evidence.total;
+    assert_eq!((total.span.ns(), total.usage.cpu_ns()), (20 * SECOND, 20 * SECOND));
+}
+
+#[test]
 fn a_search_of_endless_jobs_keeps_the_worst_and_says_so() {
     let hog = cgroup("/hog");
     let job = |at: u64| {

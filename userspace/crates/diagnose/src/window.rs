@@ -72,8 +72,16 @@ impl Window {
         }
     }
 
-    pub fn began_before(&self, late: &Row) -> bool {
-        self.start_mono_ns.is_some_and(|start_mono_ns| start_mono_ns <= late.span.start_mono_ns)
+    /// The part of a late row that is from before the window.
+    pub fn part_before(&self, late: Row) -> Option<Row> {
+        match self.start_mono_ns {
+            Some(end_mono_ns) if end_mono_ns < late.span.end_mono_ns => {
+                let is_earlier = late.span.start_mono_ns < end_mono_ns;
+                let part = is_earlier.then(|| late.within(Span { end_mono_ns, ..late.span }))??;
+                Some(Row { ended: false, ..part })
+            }
+            _ => Some(late),
+        }
     }
 
     /// Puts a late row back into the time in which it happened, as far as the window has that. It came
