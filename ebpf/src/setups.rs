@@ -27,10 +27,21 @@ pub fn hash(task: Task) -> u64 {
     if let Some(cpuset) = task.cpuset() {
         hash = mix(hash, cpuset.reference().id);
     }
-    let Some(mut group) = task.task_group() else { return hash };
-    hash = mix(hash, group.id());
+    mix(hash, hash_task_groups(task.plain_address()))
+}
+
+/// This is a global function, so that the verifier checks its loop once, and not on each path to it.
+#[cold]
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn hash_task_groups(task_address: u64) -> u64 {
+    let mut group = TaskAt(task_address).task_group();
+    let mut hash = group.reference().id;
     for _ in 0..MOST_LEVELS {
-        let Some(parent) = group.parent() else { break };
+        let parent = group.parent();
+        if parent.0 == 0 {
+            break;
+        }
         hash = mix(mix(hash, group.scaled_shares()), group.idle().into());
         group = parent;
     }

@@ -24,8 +24,6 @@ pub struct StateOffsets {
     pub css_parent: u32,
     pub css_flags: u32,
     pub task_sched_task_group: u32,
-    pub task_group_cgroup: u32,
-    pub task_group_parent: u32,
     pub task_group_shares: u32,
     pub task_group_idle: u32,
     pub css_set_cpuset: u32,

@@ -12,35 +12,6 @@ const CSS_ONLINE: u32 = 1 << 1;
 /// `CGROUP_FREEZING_SELF` and `CGROUP_FREEZING_PARENT`. They stay set once the group is frozen.
 const CGROUP_FREEZING: u32 = (1 << 1) | (1 << 2);
 
-/// A `task_group`: a group of the `cpu` controller, or an autogroup.
-#[derive(Clone, Copy)]
-pub struct TaskGroup(pub(super) Object);
-
-impl TaskGroup {
-    /// `None` for the root.
-    #[inline(always)]
-    pub fn parent(self) -> Option<Self> {
-        self.0.follow(&STATES.task_group_parent).non_null().map(Self)
-    }
-
-    /// Zero for an autogroup, which has no cgroup.
-    #[inline(always)]
-    pub fn id(self) -> u64 {
-        let cgroup = self.0.follow(&STATES.task_group_cgroup);
-        cgroup.follow(offset!(cgroup_kn)).field(offset!(kernfs_node_id))
-    }
-
-    #[inline(always)]
-    pub fn scaled_shares(self) -> u64 {
-        self.0.field(&STATES.task_group_shares)
-    }
-
-    #[inline(always)]
-    pub fn idle(self) -> u32 {
-        self.0.field(&STATES.task_group_idle)
-    }
-}
-
 /// A task's `cgroup_subsys_state` for one controller.
 #[derive(Clone, Copy)]
 pub struct Css(pub(super) Object);

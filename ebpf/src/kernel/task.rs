@@ -163,12 +163,18 @@ impl Task {
         self.0.field(offset!(task_nr_cpus_allowed))
     }
 
-    /// Where the mask of the CPUs that it may run on is. To the verifier this is a number and no
-    /// pointer, since it has come through a helper, so a global function can take it.
+    /// To the verifier this is a number and no pointer, since it has come through a helper, so a
+    /// global function can take it.
+    #[inline(always)]
+    pub fn plain_address(self) -> u64 {
+        let address = self.address();
+        copy(&raw const address as u64, 0)
+    }
+
+    /// Where the mask of the CPUs that it may run on is, as a plain address.
     #[inline(always)]
     pub fn allowed_cpus_address(self) -> u64 {
-        let address = self.address();
-        copy::<u64>(&raw const address as u64, 0) + u64::from(load(&OFFSETS.task_cpus_mask))
+        self.plain_address() + u64::from(load(&OFFSETS.task_cpus_mask))
     }
 
     /// Reads its kernel stack, without the scheduler's own frames. The task must not be running.

@@ -3,7 +3,7 @@
 
 use cgmeter_abi::states::{paused_by, policy};
 
-use super::group::{Css, GroupAt, STATES, TaskGroup};
+use super::group::{Css, GroupAt, STATES};
 use super::object::{OFFSETS, Object, offset, read};
 use super::task::{Task, TaskAt};
 use crate::config::load;
@@ -61,14 +61,6 @@ impl Task {
         } else {
             paused_by::JOB_CONTROL
         }
-    }
-
-    #[inline(always)]
-    pub fn task_group(self) -> Option<TaskGroup> {
-        if load(&STATES.task_sched_task_group) == 0 {
-            return None;
-        }
-        Some(TaskGroup(self.0.follow(&STATES.task_sched_task_group)))
     }
 
     #[inline(always)]

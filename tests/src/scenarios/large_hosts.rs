@@ -42,6 +42,7 @@ fn check_verifier(agent: &Agent, least_programs: usize) -> Result<()> {
     counts.sort_by(|a, b| b.total_cmp(a));
     println!("the verifier went through {counts:?}");
     ensure!(counts.len() >= least_programs, "some programs are missing: {}", agent.log());
+    ensure!(!agent.log().contains("refuses the program"), "{}", agent.log());
     ensure!(counts[0] <= MOST_INSTRUCTIONS, "that is over {MOST_INSTRUCTIONS}");
     Ok(())
 }

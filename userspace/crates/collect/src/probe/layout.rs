@@ -155,8 +155,6 @@ fn state_offsets(types: &KernelTypes) -> Result<StateOffsets> {
     let cpu = || {
         anyhow::Ok([
             word("task_struct", "sched_task_group")?,
-            word("task_group", "css.cgroup")?,
-            word("task_group", "parent")?,
             word("task_group", "shares")?,
             int("task_group", "idle")?,
         ])
@@ -179,13 +177,7 @@ fn state_offsets(types: &KernelTypes) -> Result<StateOffsets> {
             refusals?,
         ])
     };
-    let [
-        task_sched_task_group,
-        task_group_cgroup,
-        task_group_parent,
-        task_group_shares,
-        task_group_idle,
-    ] = cpu().unwrap_or_default();
+    let [task_sched_task_group, task_group_shares, task_group_idle] = cpu().unwrap_or_default();
     let [css_set_cpuset, cpuset_effective_cpus, is_mask_a_pointer] = cpuset().unwrap_or_default();
     let [css_set_freezer, freezer_state] = freezer().unwrap_or_default();
     let [css_set_pids, pids_counter, pids_limit, pids_refusals] = pids().unwrap_or_default();
@@ -199,8 +191,6 @@ fn state_offsets(types: &KernelTypes) -> Result<StateOffsets> {
         css_parent: word("cgroup_subsys_state", "parent")?,
         css_flags: int("cgroup_subsys_state", "flags")?,
         task_sched_task_group,
-        task_group_cgroup,
-        task_group_parent,
         task_group_shares,
         task_group_idle,
         css_set_cpuset,
