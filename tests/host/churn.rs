@@ -83,7 +83,10 @@ pub fn ten_thousand_brief_cgroups_are_all_named_and_leave_nothing_behind() -> Re
     // A row for each would be 6 MiB, and an account for each 20. A sweep holds two descriptors.
     ensure!(after.resident_mib < before.resident_mib + 5.0);
     ensure!(after.kernel_mib < before.kernel_mib + 1.0);
-    ensure!(after.descriptors <= before.descriptors + 3);
+    // A closer look holds a descriptor for each of its hooks, until it ends.
+    wait_until("no more descriptors than before", || {
+        Ok(agent.descriptors()?.len() <= before.descriptors + 3)
+    })?;
     agent.stop()?;
 
     let store = &receiver.state().store;

@@ -159,7 +159,7 @@ pub fn incidents_are_explained_from_disk_after_the_agent_and_the_cgroups_are_gon
     ensure!(worst["gaps"][0].is_object(), "{worst}");
     ensure!(worst["notes"].to_string().contains("of the 8h asked for"), "{worst}");
     let host = from(folder, "why --since 1h --duration 1s")?.succeeded()?.stdout;
-    ensure!(host.contains("etl takes") && host.contains("CPU quota"), "{host}");
+    ensure!(host.contains("a neighbour, etl") && host.contains("its own CPU quota"), "{host}");
     from(folder, "why web-of-last-night --at 1h")?.refused(1, &["has no data from"])?;
 
     // Times are shown in the reader's time zone, with its name.

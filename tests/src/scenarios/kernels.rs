@@ -143,7 +143,7 @@ pub fn bpf_scheduler() -> Result<()> {
         ("kernel/sched_ext/state", "enabled"),
         ("kernel/sched_ext/root/ops", "simple"),
     ])?;
-    for command in ["doctor", "why / --duration 200ms"] {
+    for command in ["doctor", "why / --duration 200ms --details"] {
         let flags = format!("{command} -e cs --sysfs-root {}", sysfs.path().display());
         let printed = output(&mut cgmeter(&flags))?.succeeded()?.stdout;
         ensure!(printed.contains("`simple` is running under sched_ext"), "{printed}");
