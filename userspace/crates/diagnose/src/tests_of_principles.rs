@@ -255,6 +255,13 @@ fn a_job_is_held_back_by_its_pinning_only_if_that_is_new() {
 }
 
 #[test]
+fn brief_runs_do_not_make_the_root_cgroup_a_service() {
+    let beside = |rival: &str| [batch("job", 1.1).behind(rival, 0.8, 9), service(rival, 0.85)];
+    check(&[], &beside("api"), &[]);
+    assert_eq!(judge(&[], &beside(""))[0].subject.title, "job");
+}
+
+#[test]
 fn a_tool_in_an_idle_session_may_wait_and_sleep_a_little() {
     let past = [service("session", 0.005), batch("etl", 1.9)];
     let waiting = |threads| [service("session", 0.08).behind("etl", threads, 3), batch("etl", 1.9)];

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use cgmeter_model::Setup;
+use cgmeter_model::{CgroupPath, Setup};
 
 use super::cpu::{self, Crowding};
 use crate::cpu_load::confinement_of;
@@ -29,8 +29,10 @@ pub fn is_victim(judge: &Judge<'_>, own: &Evidence, cause: &Cause, crowding: &Cr
     let rival = judge.evidence_of(rival);
     let is_rival_batch = is_batch(judge, &rival);
 
+    // The root cgroup has the kernel's threads, whose brief runs would make any job there seem a service.
+    let is_rival_root = rival.most_harmed.path().is_some_and(CgroupPath::is_root);
     // A job is meant to take what a service leaves, and no more.
-    if is_own_batch && !is_rival_batch && own.cpus() >= others_cpus {
+    if is_own_batch && !is_rival_batch && !is_rival_root && own.cpus() >= others_cpus {
         return false;
     }
     if is_rival_batch && serves(judge, own) {
