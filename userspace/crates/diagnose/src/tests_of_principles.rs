@@ -255,6 +255,13 @@ fn a_job_is_held_back_by_its_pinning_only_if_that_is_new() {
 }
 
 #[test]
+fn a_pipe_to_a_neighbour_does_not_excuse_it_from_holding_back_a_job() {
+    let job = batch("job", 0.5).behind("etl", 0.5, 9);
+    let piping = Load(related(job.0, RelationKind::Call, "/etl", 0));
+    check(&[], &[piping, batch("etl", 1.45)], &["job neighbour etl"]);
+}
+
+#[test]
 fn brief_runs_do_not_make_the_root_cgroup_a_service() {
     let beside = |rival: &str| [batch("job", 1.1).behind(rival, 0.8, 9), service(rival, 0.85)];
     check(&[], &beside("api"), &[]);

@@ -176,9 +176,11 @@ impl Queued {
         let usage = &total.usage;
         let counted_ns = evidence.without_the_agent(evidence.queued_ns_over(shortest_ns));
         let unknown_ns = usage.or_zero(Field::BlameUnknownNs);
-        // A workload that it calls holds the CPU to do its work.
-        let (callees, others): (Vec<_>, Vec<_>) =
-            total.culprits.iter().partition(|rival| calls(evidence, &rival.workload));
+        // A workload that it calls holds the CPU to do its work. A job waits for no replies, though it
+        // may well have a pipe to the reader of its log.
+        let awaits_replies = !rivalry::is_batch(judge, evidence);
+        let is_callee = |rival: &&Culprit| awaits_replies && calls(evidence, &rival.workload);
+        let (callees, others): (Vec<_>, Vec<_>) = total.culprits.iter().partition(is_callee);
         let behind_callees_ns: u64 = callees.iter().map(|callee| callee.wait_ns).sum();
         let known_ns =
             evidence.time_in(State::Waiting).saturating_sub(unknown_ns + behind_callees_ns);
