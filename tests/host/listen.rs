@@ -81,15 +81,20 @@ pub fn scrapes_cause_no_collection() -> Result<()> {
 pub fn stalled_clients_neither_block_nor_exhaust_the_agent() -> Result<()> {
     /// A copy of the page for each client that asks would take 500 MiB.
     const MAX_GROWTH_MIB: f64 = 100.0;
-    /// The agent keeps 32 connections of the 100, and a few other descriptors come and go.
-    const MAX_NEW_DESCRIPTORS: usize = 36;
+    /// The agent keeps 32 connections of the 100, and a few more are being accepted or closed.
+    const MAX_NEW_SOCKETS: usize = 36;
     let (agent, address) = listen("--interval 200ms")?;
     let top = Cgroup::fresh()?;
     // These make a page of ten megabytes, which no socket's buffer holds.
     churn(&top, 1500, 10)?;
     wait_until("every workload", || Ok(get(&address, "/metrics")?.contains("brief-1499")))?;
     let resident_mib = agent.resident_mib()?;
-    let descriptors = agent.descriptors()?.len();
+    // Other descriptors come and go with each closer look.
+    let count_sockets = || {
+        let open = agent.descriptors()?;
+        anyhow::Ok(open.iter().filter(|target| target.starts_with("socket:")).count())
+    };
+    let sockets = count_sockets()?;
     let mut stalled = Vec::new();
     for number in 0..100 {
         let mut socket = TcpStream::connect(&address)?;
@@ -103,9 +108,9 @@ pub fn stalled_clients_neither_block_nor_exhaust_the_agent() -> Result<()> {
     burn(&late, 10)?;
     wait_until("collection to go on", || Ok(get(&address, "/metrics")?.contains(&late.path)))?;
     let growth_mib = agent.resident_mib()? - resident_mib;
-    let new_descriptors = agent.descriptors()?.len() - descriptors;
-    println!("grown by {growth_mib:.1} MiB and {new_descriptors} descriptors");
-    ensure!(growth_mib < MAX_GROWTH_MIB && new_descriptors <= MAX_NEW_DESCRIPTORS);
+    let new_sockets = count_sockets()? - sockets;
+    println!("grown by {growth_mib:.1} MiB and {new_sockets} sockets");
+    ensure!(growth_mib < MAX_GROWTH_MIB && new_sockets <= MAX_NEW_SOCKETS);
     agent.stop()?;
     Ok(())
 }
