@@ -49,7 +49,7 @@ pub fn run(length: Duration, share: f64, interval: Duration, folder: &Path) -> R
     fs::create_dir_all(folder)?;
     let recording = recording_in(folder);
     let top = Workload::top()?;
-    let asker = Asker { workload: top.child("tools")? };
+    let asker = Asker { workload: top.child("tools")?, cpu_group: None };
     let past = questions::has_flag("why", "--usual-from")?.then_some(recording.as_path());
     let mut stage = Stage::new(&top, "calm")?;
     let (mut steering, database) = start_the_mix(&mut stage)?;
@@ -80,7 +80,7 @@ pub fn run(length: Duration, share: f64, interval: Duration, folder: &Path) -> R
     println!(
         "The host was {:.0}% busy without the batch job. Outsiders and steal took {:.0}%.",
         100.0 * shares.iter().sum::<f64>() / shares.len() as f64,
-        100.0 * outsiders.share(&top)?
+        100.0 * outsiders.share(&top)?.max(0.0)
     );
     println!("The chain: {}", steering.chain.figures(period)?);
     println!("PostgreSQL: {}", database.figures(period)?);

@@ -28,6 +28,8 @@ pub enum Answer {
 #[derive(Clone)]
 pub struct Asker {
     pub workload: Workload,
+    /// The group of v1's `cpu` controller that it is in, if that is not its own.
+    pub cpu_group: Option<Workload>,
 }
 
 /// `cgmeter ARGS` with its default budget, even in a guest.
@@ -81,6 +83,9 @@ impl Asker {
             command.arg("--usual-from").arg(past);
         }
         self.workload.admit(&mut command)?;
+        if let Some(cpu_group) = &self.cpu_group {
+            cpu_group.schedule_command(&mut command)?;
+        }
         let mut why = Agent::spawn(&mut command)?;
         crate::wait_until("`why` to start", || {
             super::check_interrupt()?;

@@ -189,7 +189,7 @@ fn choose_asker(staged: &[Staged], top: &Workload) -> Result<Asker> {
     if staged.len() > 1 && host::require_guest().is_err() {
         workload.set("cpu.idle", 1)?;
     }
-    Ok(Asker { workload })
+    Ok(Asker { workload, cpu_group: None })
 }
 
 /// Asks about the host with a past, and as a rule about each subject without. The questions start one

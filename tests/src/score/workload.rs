@@ -103,6 +103,12 @@ impl Workload {
         Ok(())
     }
 
+    /// The same for a command's process, before it is executed.
+    pub fn schedule_command(&self, command: &mut Command) -> Result<()> {
+        let group = self.cgroups.iter().find(|cgroup| cgroup.dir.join("cpu.shares").exists());
+        load::enter(group.context("the cpu controller is not on cgroup v1")?, command).map(drop)
+    }
+
     /// The ids in `cgroup.procs` or `cgroup.threads`.
     pub fn members(&self, file: &str) -> Result<Vec<rustix::process::Pid>> {
         let pid = |id: &str| rustix::process::Pid::from_raw(id.parse().ok()?);

@@ -8,6 +8,7 @@ pub mod manual;
 mod output;
 mod overhead;
 mod past;
+mod priority;
 mod private_file;
 mod progress;
 pub mod report;

@@ -16,7 +16,7 @@ use super::past::{self, Past};
 use super::progress::ProgressBar;
 use super::stored_filter::StoredFilter;
 use super::usual::{self, PendingUsual};
-use super::{BadSettings, StopSignals};
+use super::{BadSettings, StopSignals, priority};
 use crate::cli::{ReportFormat, WhyArgs};
 use crate::view::why::Reports;
 use crate::view::{continuity, folded, times};
@@ -62,6 +62,9 @@ fn render(reports: &Reports, args: &WhyArgs) -> String {
 }
 
 async fn live(args: &WhyArgs, signals: &mut StopSignals) -> Result<Reports> {
+    if let Err(err) = priority::keep_up_with_a_crowd() {
+        info!("{err:#}");
+    }
     let location = match &args.usual_from {
         Some(location) => Some(past::with_token(location, &args.source.past)?),
         None => past::local_recording(),

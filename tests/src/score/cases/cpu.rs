@@ -118,7 +118,8 @@ pub fn crowded_login_shell() -> Case {
             "exec 3<&0; for n in $(seq 300); do (read x <&3; while :; do :; done) & done; wait";
         let mut shell = stage.shell("session", crowd)?;
         stage.spawn(shell.stdin(gate))?;
-        let asker = Asker { workload: stage.workload("session")? };
+        let asker =
+            Asker { workload: stage.workload("session")?, cpu_group: Some(stage.top().clone()) };
         ensure!(
             stage.top().file("cpu.shares").is_some(),
             Unavailable("cpu controller of cgroup v1")
