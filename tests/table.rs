@@ -583,7 +583,7 @@ fn full() -> Vec<Test> {
         Test::guest(
             "isolated_cpus_are_spared_by_looks",
             Guest { flags: "isolcpus=1", ..Guest::new("amd64-6.12", 2) },
-            &["looks_spare_an_isolated_cpu"],
+            &["looks_spare_an_isolated_cpu", "neighbour_beside_an_isolated_cpu"],
         ),
         Test::guest(
             "isolated_cpus_are_followed_as_partitions_change",

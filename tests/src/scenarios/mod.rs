@@ -164,6 +164,7 @@ fn all() -> Vec<Scenario> {
         Scenario::of(memory::deeply_nested_cgroups),
         Scenario::of(incidents::hog_beside_redis),
         Scenario::of(incidents::neighbour_in_bursts),
+        Scenario::of(incidents::neighbour_beside_an_isolated_cpu),
         Scenario::of(incidents::own_quota),
         Scenario::of(incidents::too_many_threads),
         Scenario::of(incidents::one_cpu_taken),

@@ -39,7 +39,7 @@ fn setup(interval: &Interval, setup: &Setup) -> Value {
 }
 
 fn tasks(tasks: &TaskSummary) -> Value {
-    let pause = tasks.pause.map(
+    let pause = tasks.pause.as_ref().map(
         |pause| json!({ "by": pause.by, "threads": pause.threads, "cpu_share": pause.cpu_share }),
     );
     json!({

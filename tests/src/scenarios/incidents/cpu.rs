@@ -61,6 +61,16 @@ pub fn neighbour_in_bursts() -> Result<()> {
     answer.require("two or three bursts", (2..=3).contains(&bursts))
 }
 
+/// The guest has `isolcpus=1`, so every task is confined to CPU 0, beside a CPU that is idle.
+pub fn neighbour_beside_an_isolated_cpu() -> Result<()> {
+    let victim = Cgroup::controlled("cpu")?;
+    let hog = Cgroup::controlled("cpu")?;
+    hog.write("cpu.weight", 1000)?;
+    let _victim = run(&victim, "spin --cpu 0 --burn-us 2000 --sleep-us 4000")?;
+    let _hog = run(&hog, "spin --cpu 0 --threads 3")?;
+    why(&victim)?.is("neighbour", Some(&hog))?.says("/advice/0/setting", "cpu.weight")
+}
+
 pub fn own_quota() -> Result<()> {
     let limited = Cgroup::controlled("cpu")?;
     let _load = run(&limited, "spin")?;

@@ -5,7 +5,7 @@ use rustix::process::Signal;
 
 use super::{Case, Plan, Unavailable};
 use crate::host;
-use crate::score::expected::{Expected, MEMORY_FILES};
+use crate::score::expected::{Detail, Expected, MEMORY_FILES};
 use crate::score::grade::entries;
 use crate::score::meter::Pace::Open;
 use crate::score::stage::Stage;
@@ -21,11 +21,13 @@ pub fn frozen_by_v2() -> Case {
     .fitted()
 }
 
+/// It is the cgroup above it that is frozen.
 pub fn frozen_by_v1() -> Case {
-    Case::new(Expected::cause("cache", &["frozen"]), |stage| {
+    let thaws_the_pod = Detail::Words("next_step", "/pod)");
+    Case::new(Expected::cause("pod/cache", &["frozen"]).with(thaws_the_pod), |stage| {
         ensure!(stage.top().file("freezer.state").is_some(), Unavailable("v1 freezer mounted"));
-        let client = stage.redis_with_client("cache", "client")?;
-        Ok(Plan::fault(client, |stage| stage.workload("cache")?.set("freezer.state", "FROZEN")))
+        let client = stage.redis_with_client("pod/cache", "client")?;
+        Ok(Plan::fault(client, |stage| stage.workload("pod")?.set("freezer.state", "FROZEN")))
     })
     .in_group(STATES)
     .fitted()

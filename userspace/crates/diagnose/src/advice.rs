@@ -7,7 +7,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use cgmeter_model::{
-    CgroupPath, Limit, LimitUnit, PausedBy, RelationKind, Resource, ResourceId, Workload, seconds,
+    CgroupPath, Limit, LimitUnit, Pause, PausedBy, RelationKind, Resource, ResourceId, Workload,
+    seconds,
 };
 
 use super::causes::{self, Crowding};
@@ -48,7 +49,11 @@ pub enum Step {
         cpus: Vec<u32>,
         cpuset: Option<CgroupPath>,
     },
-    Resume(PausedBy),
+    /// With no `frozen_cgroup`, it is the workload that is to be thawed or continued.
+    Resume {
+        by: PausedBy,
+        frozen_cgroup: Option<CgroupPath>,
+    },
     /// Have it give way to any other workload, with `cpu.idle`.
     Yield {
         cgroup: CgroupPath,
@@ -65,7 +70,7 @@ impl Step {
     /// As JSON has it.
     pub fn action(&self) -> &'static str {
         match self {
-            Self::RaiseLimit { .. } | Self::RaiseWeight { .. } | Self::Resume(_) => "relieve",
+            Self::RaiseLimit { .. } | Self::RaiseWeight { .. } | Self::Resume { .. } => "relieve",
             Self::Yield { .. } | Self::LimitRequests { .. } => "restrain",
             Self::UseCpus { .. } => "move",
             Self::Inspect => "inspect",
@@ -83,11 +88,10 @@ pub fn against(judge: &Judge<'_>, evidence: &Evidence, cause: &Cause) -> Vec<Adv
         Vec::from_iter(step.map(|step| Advice { workload: evidence.most_harmed.clone(), step }))
     };
     let advice = match &cause.verdict {
-        Verdict::Frozen => own(evidence
-            .tasks
-            .pause
-            .filter(|pause| pause.by != PausedBy::Tracer)
-            .map(|pause| Step::Resume(pause.by))),
+        Verdict::Frozen => {
+            let pause = evidence.tasks.pause.clone().filter(|pause| pause.by != PausedBy::Tracer);
+            own(pause.map(|Pause { by, frozen_cgroup, .. }| Step::Resume { by, frozen_cgroup }))
+        }
         // More tasks would only feed a leak.
         Verdict::Pids if cause.culprit.is_none() && findings.zombies.is_none() => {
             own(raise_pids(evidence))

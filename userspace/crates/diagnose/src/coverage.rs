@@ -21,6 +21,8 @@ pub struct Coverage {
     pub misses_hard_interrupts: bool,
     /// Whether some workloads were summed as `overflow`, in any of them.
     pub has_overflow: bool,
+    /// Whether the agent dropped anything that a verdict could rest on, in any of them.
+    pub has_dropped: bool,
     /// How much of that time a closer look covered.
     pub looked_ns: u64,
     /// Whether the stacks of sleeping tasks were scanned outside a look, in any of them.
@@ -46,6 +48,7 @@ impl Coverage {
             extended.misses_hard_interrupts |= earlier.misses_hard_interrupts;
             extended.has_scanned_stacks |= earlier.has_scanned_stacks;
             extended.has_overflow |= earlier.has_overflow;
+            extended.has_dropped |= earlier.has_dropped;
             extended.looked_ns += earlier.looked_ns;
             extended.look_gaps = extended.look_gaps.union(earlier.look_gaps);
             extended.is_withheld |= earlier.is_withheld;
@@ -66,6 +69,7 @@ impl Coverage {
             misses_hard_interrupts: health.misses_hard_interrupts,
             has_scanned_stacks: health.has_scanned_stacks,
             has_overflow: has_overflow(interval),
+            has_dropped: health.has_dropped,
             looked_ns: health.looked_ns,
             look_gaps: health.look_gaps,
             no_progress: health.no_progress.clone(),

@@ -15,6 +15,7 @@ pub struct CpuLoad<'a> {
     yielding: Vec<&'a Row>,
     /// The sets of CPUs that cpusets give to some workloads.
     cpusets: BTreeSet<&'a [u32]>,
+    isolated: BTreeSet<u32>,
 }
 
 impl<'a> CpuLoad<'a> {
@@ -32,6 +33,11 @@ impl<'a> CpuLoad<'a> {
             length_ns,
             yielding: rows().filter(|row| intent::yields(row)).collect(),
             cpusets: in_cpusets.map(|confined| confined.cpus.as_slice()).collect(),
+            isolated: window
+                .iter()
+                .flat_map(|interval| &interval.health.isolated_cpus)
+                .copied()
+                .collect(),
         }
     }
 
@@ -52,8 +58,13 @@ impl<'a> CpuLoad<'a> {
         if confinement.cpuset.is_some() && own.workload.attribute("cgmeter.pod.qos").is_some() {
             return Vec::new();
         }
+        // Nothing comes to be on an isolated CPU unless it is meant to stay there.
+        if confinement.cpus.iter().any(|cpu| self.isolated.contains(cpu)) {
+            return Vec::new();
+        }
         let is_apart = |cpus: &&&[u32]| !cpus.iter().any(|cpu| allows(Some(confinement), *cpu));
-        let reserved = BTreeSet::from_iter(self.cpusets.iter().filter(is_apart).copied().flatten());
+        let of_others = self.cpusets.iter().filter(is_apart).copied().flatten();
+        let reserved = BTreeSet::from_iter(of_others.chain(&self.isolated));
         let mut wanted_cpus = own.share(own.usage.cpu_ns());
         let least_spare = wanted_cpus.clamp(1.0 - FULL, MOST);
         let mut spare = Vec::from_iter(self.spare_for(own).into_iter().filter(|(cpu, spare)| {

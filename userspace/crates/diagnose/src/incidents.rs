@@ -10,7 +10,7 @@ use cgmeter_model::{CgroupPath, Key, Period, Resource, Workload};
 use super::cpu_load::confinement_of;
 use super::judge::{Judge, Judged};
 use super::thresholds::{CALM_WINDOWS, MANY, RISE};
-use super::{Coverage, Diagnosis, Severity, Verdict, stable_name};
+use super::{Coverage, Diagnosis, Severity, Verdict, intent, stable_name};
 
 /// These bound the memory. Past twice the first, the mildest incidents are forgotten.
 const MOST_INCIDENTS: usize = 500;
@@ -73,8 +73,8 @@ struct Root {
 enum Source {
     /// The stable name of the culprit, or else of the victim.
     Workload(String),
-    /// The cgroup of a limit that the victims share.
-    Limit(CgroupPath),
+    /// The cgroup of a limit or a freeze that the victims share.
+    Shared(CgroupPath),
     /// Too many workloads are confined to these.
     Cpus(Vec<u32>),
     Host,
@@ -296,9 +296,20 @@ impl Root {
             Verdict::Stall(Resource::Disk) => findings.disk_limit.as_ref(),
             _ => None,
         };
+        let pause =
+            evidence.tasks.pause.as_ref().filter(|_| matches!(cause.verdict, Verdict::Frozen));
+        let frozen_cgroup = pause.and_then(|pause| pause.frozen_cgroup.as_ref());
+        let held_at = limit.map(|limit| &limit.cgroup).or(frozen_cgroup);
         let is_neighbour = matches!(cause.verdict, Verdict::Neighbour { .. });
-        let confinement = confinement_of(&evidence.total)
-            .filter(|_| is_neighbour && !judge.load().spare_elsewhere(&evidence.total).is_empty());
+        // Services that are pinned together take turns as culprit. A job is one wherever its victims run.
+        let is_behind_a_job = cause.culprit.as_ref().is_some_and(|culprit| {
+            let culprit = judge.evidence_of(culprit);
+            super::causes::is_batch(judge, &culprit) || intent::is_real_time(&culprit.total)
+        });
+        let is_pinned_amiss = is_neighbour
+            && !is_behind_a_job
+            && !judge.load().spare_elsewhere(&evidence.total).is_empty();
+        let confinement = confinement_of(&evidence.total).filter(|_| is_pinned_amiss);
         let is_of_the_host = is_neighbour
             || matches!(
                 cause.verdict,
@@ -307,8 +318,8 @@ impl Root {
         let named =
             |workload: &Workload| Source::Workload(stable_name::of(workload, judge.period()));
         let own = &evidence.most_harmed;
-        let source = if let Some(limit) = limit.filter(|limit| own.path() != Some(&limit.cgroup)) {
-            Source::Limit(limit.cgroup.clone())
+        let source = if let Some(cgroup) = held_at.filter(|cgroup| own.path() != Some(cgroup)) {
+            Source::Shared(cgroup.clone())
         } else if let Some(confinement) = confinement {
             Source::Cpus(confinement.cpus.clone())
         } else if let Some(culprit) = cause.culprit.as_ref().filter(|_| !is_mutual) {

@@ -349,12 +349,51 @@ fn a_crash_is_told_from_a_scripts_failures_and_from_a_shutdown() {
 fn a_pause_counts_if_it_stops_the_threads_that_do_the_work() {
     let paused = |by, cpu_share| {
         let mut api = service("api", 0.0);
-        api.0.details.tasks_mut().pause = Some(Pause { by, ns: ns(1.0), threads: 1, cpu_share });
+        api.0.details.tasks_mut().pause =
+            Some(Pause { by, frozen_cgroup: None, ns: ns(1.0), threads: 1, cpu_share });
         [api]
     };
     check(&[], &paused(PausedBy::Sigstop, 0.9), &["api frozen -"]);
     check(&[], &paused(PausedBy::Sigstop, 0.1), &[]);
     check(&[], &paused(PausedBy::JobControl, 0.9), &[]);
+}
+
+#[test]
+fn those_that_are_frozen_together_are_one_incident_and_are_thawed_together() {
+    let (by, frozen_cgroup) = (PausedBy::FreezerV2, Some("/slice".into()));
+    let frozen = ["slice/api", "slice/db"].map(|name| {
+        let mut load = service(name, 0.0);
+        let frozen_cgroup = frozen_cgroup.clone();
+        load.0.details.tasks_mut().pause =
+            Some(Pause { by, frozen_cgroup, ns: ns(1.0), threads: 1, cpu_share: 1.0 });
+        load
+    });
+    assert_eq!(steps(&[], &frozen), [Step::Resume { by, frozen_cgroup }]);
+    let incidents = search(None, [window(0, &frozen)]).incidents;
+    assert_eq!(Vec::from_iter(incidents.iter().map(|incident| incident.victims.len())), [2]);
+}
+
+#[test]
+fn no_advice_moves_a_workload_to_or_from_an_isolated_cpu() {
+    let is_moved = |isolated_cpus: &[u32]| {
+        let api = service("api", 0.3).on_cpu_0().behind("etl", 0.5, 20);
+        let mut window = window(0, &[api, batch("etl", 0.7).on_cpu_0()]);
+        window.health.isolated_cpus = isolated_cpus.to_vec();
+        let answer = search(Some("api"), [window]);
+        matches!(answer.diagnoses[0].advice[0][0].step, Step::UseCpus { .. })
+    };
+    assert_eq!([&[][..], &[0], &[1]].map(is_moved), [true, false, false]);
+}
+
+#[test]
+fn one_job_is_one_incident_whether_or_not_its_victims_are_pinned() {
+    let loads = [
+        service("api", 0.1).on_cpu_0().behind("etl", 0.5, 20),
+        service("web", 0.1).behind("etl", 0.2, 20),
+        batch("etl", 0.85).on_cpu_0(),
+    ];
+    let incidents = search(None, [window(0, &loads)]).incidents;
+    assert_eq!(Vec::from_iter(incidents.iter().map(|incident| incident.victims.len())), [2]);
 }
 
 #[test]

@@ -208,7 +208,7 @@ impl Figures {
             throttled: share(usage.or_zero(Field::BlameThrottledNs)),
             stalled: Resource::ALL.map(|on| share(State::Stalled(on).time_in(usage, blocked_ns))),
             slowed: share(details.slowdowns().map(|slowdown| slowdown.ns).sum()),
-            paused: share(tasks.and_then(|tasks| tasks.pause).map_or(0, |pause| pause.ns)),
+            paused: share(tasks.and_then(|tasks| tasks.pause.as_ref()).map_or(0, |pause| pause.ns)),
             deaths: per_second(deaths.map(|deaths| deaths.count).sum()),
             kills: per_second(usage.or_zero(Field::OomKills)),
             refusals: per_second(details.lost_on(ResourceId::PIDS).1),

@@ -15,6 +15,9 @@ pub struct Health {
     /// For each CPU that was online throughout, in order, its number and how long it was idle. It is
     /// empty if that was not measured.
     pub idle_ns_by_cpu: Vec<(u32, u64)>,
+    /// The CPUs that the kernel or the user sets apart from ordinary work, in order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub isolated_cpus: Vec<u32>,
     pub workloads: usize,
     pub cgroups: usize,
     /// For each event, whether it counted during the interval.
@@ -42,6 +45,9 @@ pub struct Health {
     pub sources: Vec<SourceStatus>,
     /// How much was dropped, by the reasons of `cgmeter.agent.drops`.
     pub drops: BTreeMap<String, u64>,
+    /// Whether anything was dropped in this interval that a verdict could rest on. The notes say what.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_dropped: bool,
     /// Steps of the collection that failed, and were tried again.
     pub errors: u64,
     pub cost: Cost,

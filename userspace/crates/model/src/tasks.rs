@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::CgroupPath;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TaskSummary {
@@ -24,9 +26,12 @@ pub struct TaskSummary {
 }
 
 /// Threads that were frozen or stopped.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pause {
     pub by: PausedBy,
+    /// The cgroup that a freezer was told to freeze, if that was found. It can be an ancestor.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub frozen_cgroup: Option<CgroupPath>,
     /// The longest that any of them was paused within the row's span.
     pub ns: u64,
     pub threads: u32,
@@ -76,9 +81,9 @@ impl TaskSummary {
             *sum = sum.saturating_add(more);
         }
         self.has_callers |= later.has_callers;
-        if let Some(pause) = later.pause {
-            let earlier_ns = self.pause.map_or(0, |earlier| earlier.ns);
-            self.pause = Some(Pause { ns: pause.ns.saturating_add(earlier_ns), ..pause });
+        if let Some(pause) = &later.pause {
+            let earlier_ns = self.pause.as_ref().map_or(0, |earlier| earlier.ns);
+            self.pause = Some(Pause { ns: pause.ns.saturating_add(earlier_ns), ..pause.clone() });
         }
         for more in &later.deaths {
             let is_alike = |known: &&mut Deaths| {

@@ -307,6 +307,7 @@ fn add_health(health: &mut Health, earlier: &Health) {
         }
     }
     health.look_gaps = health.look_gaps.union(earlier.look_gaps);
+    health.has_dropped |= earlier.has_dropped;
     health.has_scanned_stacks |= earlier.has_scanned_stacks;
     health.measures_stalls &= earlier.measures_stalls;
     health.measures_states &= earlier.measures_states;

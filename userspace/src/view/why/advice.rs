@@ -132,12 +132,12 @@ impl Report<'_> {
                 };
                 format!("run {name} on CPU{} {value} ({how})", plural(cpus.len() as u64))
             }
-            Step::Resume(PausedBy::FreezerV1 | PausedBy::FreezerV2) => {
+            Step::Resume { by: PausedBy::FreezerV1 | PausedBy::FreezerV2, .. } => {
                 format!(
                     "unless it was paused on purpose, thaw {name} (write {value} to {of_cgroup})"
                 )
             }
-            Step::Resume(_) => format!("unless it was stopped on purpose, send {name} SIGCONT"),
+            Step::Resume { .. } => format!("unless it was stopped on purpose, send {name} SIGCONT"),
             Step::Yield { .. } => {
                 format!("have {name} give way to all others (write 1 to {of_cgroup})")
             }
@@ -177,9 +177,15 @@ impl Report<'_> {
                 vec![on(cgroup, "cpuset.cpus", format_cpus(cpus))]
             }
             Step::UseCpus { cpus, cpuset: None } => vec![own("affinity", &format_cpus(cpus))],
-            Step::Resume(PausedBy::FreezerV1) => vec![own("freezer.state", "THAWED")],
-            Step::Resume(PausedBy::FreezerV2) => vec![own("cgroup.freeze", "0")],
-            Step::Resume(_) => vec![own("signal", "SIGCONT")],
+            Step::Resume { by, frozen_cgroup } => {
+                let (setting, value) = match by {
+                    PausedBy::FreezerV1 => ("freezer.state", "THAWED"),
+                    PausedBy::FreezerV2 => ("cgroup.freeze", "0"),
+                    _ => ("signal", "SIGCONT"),
+                };
+                let cgroup = frozen_cgroup.as_ref().or(workload.path());
+                vec![Change { cgroup, setting, value: value.to_owned() }]
+            }
             Step::Yield { cgroup } => vec![on(cgroup, "cpu.idle", "1".to_owned())],
             Step::LimitRequests { device, per_second } if v1.io => {
                 let files = ["blkio.throttle.write_iops_device", "blkio.throttle.read_iops_device"];

@@ -63,6 +63,7 @@ impl Reports {
             notes.extend_from_slice(&coverage.notes);
         } else {
             notes.extend_from_slice(&self.caveats);
+            notes.extend(notes::dropped_note(coverage));
         }
         if coverage.has_overflow {
             notes.push(

@@ -69,9 +69,9 @@ impl Reports {
                 return report.to_string();
             }
             let mut lines = vec![report.all_clear_line()];
-            lines.extend(
-                self.caveats.iter().chain(&report.caveats()).map(|note| format!("Note: {note}")),
-            );
+            let notes = self.caveats.iter().cloned().chain(report.caveats());
+            let notes = notes.chain(notes::dropped_note(&self.coverage));
+            lines.extend(notes.map(|note| format!("Note: {note}")));
             lines.iter().map(|line| format!("{}\n", escape_controls(line))).collect()
         };
         self.iter().map(text).collect()

@@ -67,6 +67,12 @@ pub fn no_past_note(coverage: &Coverage) -> Option<&'static str> {
         .then_some("There is no past to compare with. `cgmeter run --record` keeps one.")
 }
 
+/// It stands in for the agent's own notes, where those are left out.
+pub fn dropped_note(coverage: &Coverage) -> Option<String> {
+    let note = "The agent had to drop some of what it measured; --details says what.";
+    coverage.has_dropped.then(|| note.to_owned())
+}
+
 /// Says that the answer is about one of several workloads that the name stands for.
 fn other_matches_note(titles: &[String]) -> Option<String> {
     if titles.is_empty() {
@@ -112,12 +118,12 @@ pub fn no_progress_note(coverage: &Coverage) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use cgmeter_diagnose::Diagnoser;
+    use cgmeter_diagnose::{Diagnoser, Usual};
     use cgmeter_model::Health;
     use cgmeter_testing::history::{busy, interval};
     use cgmeter_testing::sample::container;
 
-    use crate::view::why::json_of;
+    use crate::view::why::{Reports, json_of};
 
     #[test]
     fn an_all_clear_does_not_cover_what_the_agent_could_not_see() {
@@ -136,6 +142,21 @@ mod tests {
         assert_eq!(note(|_| ()).unwrap(), format!("file locks, {calls}"));
         assert!(note(|health| health.measures_states = false).unwrap().starts_with("freezes"));
         assert!(note(|health| health.misses_hard_interrupts = true).unwrap().starts_with("hard"));
+    }
+
+    #[test]
+    fn an_all_clear_is_one_line_unless_something_was_dropped() {
+        for (has_dropped, lines) in [(false, 1), (true, 2)] {
+            let reports = |query| {
+                let mut interval = interval(0, vec![busy(&container("web"), 0.5, None)]);
+                interval.health.has_dropped = has_dropped;
+                let mut diagnoser = Diagnoser::new(query);
+                diagnoser.add_interval(interval);
+                Reports::new(diagnoser.conclude(&Usual::default()).unwrap(), Vec::new(), 5)
+            };
+            assert_eq!(reports(None).of_the_host(false).lines().count(), lines);
+            assert_eq!(reports(Some("web")).of_the_workload(false).lines().count(), lines);
+        }
     }
 
     #[test]

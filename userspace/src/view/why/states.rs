@@ -9,13 +9,22 @@ use crate::view::figures::{count, duration, plural};
 
 impl Report<'_> {
     pub(super) fn describe_pause(&self) -> String {
-        let words = match self.diagnosis.evidence.tasks.pause.map(|pause| pause.by) {
-            Some(PausedBy::FreezerV1) => "is frozen (freezer.state)",
-            Some(PausedBy::FreezerV2) => "is frozen (cgroup.freeze)",
-            Some(PausedBy::Tracer) => "is stopped by a debugger or tracer",
-            Some(PausedBy::Sigstop | PausedBy::JobControl) | None => "is stopped by a signal",
+        let evidence = &self.diagnosis.evidence;
+        let pause = evidence.tasks.pause.as_ref();
+        let file = match pause.map(|pause| pause.by) {
+            Some(PausedBy::FreezerV1) => "freezer.state",
+            Some(PausedBy::FreezerV2) => "cgroup.freeze",
+            Some(PausedBy::Tracer) => return "is stopped by a debugger or tracer".to_owned(),
+            Some(PausedBy::Sigstop | PausedBy::JobControl) | None => {
+                return "is stopped by a signal".to_owned();
+            }
         };
-        words.to_owned()
+        match pause.and_then(|pause| pause.frozen_cgroup.as_ref()) {
+            Some(cgroup) if evidence.most_harmed.path() != Some(cgroup) => {
+                format!("is frozen ({file} of {})", cgroup.name())
+            }
+            _ => format!("is frozen ({file})"),
+        }
     }
 
     pub(super) fn describe_crashes(&self) -> String {
@@ -65,7 +74,7 @@ impl Report<'_> {
                     json!({ "signal": null, "status": status, "count": count })
                 }
             });
-        let pause = evidence.tasks.pause.map(|pause| {
+        let pause = evidence.tasks.pause.as_ref().map(|pause| {
             json!({ "by": pause.by, "seconds": seconds(pause.ns), "threads": pause.threads })
         });
         let zombies = evidence.findings.zombies;

@@ -20,7 +20,7 @@ use self::error_log::ErrorLog;
 use self::timeline::Timeline;
 use self::workloads::Workloads;
 use crate::accounting::Policy;
-use crate::observers::drops::DropContext;
+use crate::observers::drops::{DropContext, Drops};
 use crate::observers::hybrid::HybridWatch;
 use crate::observers::look::{self, LookPlan, LookPolicy};
 use crate::observers::notes::{self, Limitation, uncountable_events};
@@ -493,6 +493,7 @@ impl Collector {
             recording: None,
             no_progress: observers.progress.why_not_sampling(probe),
             v1_controllers: self.v1_controllers,
+            has_dropped: drops.iter().any(Drops::can_hide_a_cause),
             drops: drops.map(|drops| (drops.reason.to_owned(), drops.count)).into(),
             errors: self.errors.failures(),
             workloads: workloads.accounts.workloads(),
@@ -510,6 +511,7 @@ impl Collector {
             has_scanned_stacks: look_time.has_scanned,
             cpus: probe.cpu_count(),
             idle_ns_by_cpu: observers.idle.end_interval(span),
+            isolated_cpus: probe.isolated_cpus().to_vec(),
             host: observers.host.delta(host::totals()),
             sources: workloads.source_statuses(),
         };

@@ -3,6 +3,7 @@
 use cgmeter_abi::Losses;
 
 const REASONS: usize = 10;
+const OVERFLOW: &str = "max_workloads";
 
 #[derive(Default)]
 pub struct DropWatch {
@@ -40,6 +41,12 @@ impl Drops {
     /// What to tell the user, if there were such drops in this interval and they matter.
     pub fn note(&self) -> Option<&'static str> {
         self.warning
+    }
+
+    /// Whether some of what happened in this interval is in no workload's figures. Those that are summed
+    /// as `overflow` are in that row.
+    pub fn can_hide_a_cause(&self) -> bool {
+        self.warning.is_some() && self.reason != OVERFLOW
     }
 }
 
@@ -83,7 +90,7 @@ impl DropWatch {
         };
         [
             Drops {
-                reason: "max_workloads",
+                reason: OVERFLOW,
                 count: context.overflow_charges,
                 warning: Some(
                     "some workloads are reported together as `overflow`; raise --max-workloads",

@@ -5,11 +5,12 @@
 use cgmeter_abi::CgroupId;
 use cgmeter_abi::stalls::ActiveTask;
 use cgmeter_abi::states::paused_by;
-use cgmeter_model::{Pause, PausedBy};
+use cgmeter_model::{CgroupPath, Pause, PausedBy};
 use foldhash::HashMap;
 
 use super::included;
 use crate::probe::Inspect;
+use crate::sources::cgroupfs::FreezerFiles;
 use crate::workload::Tree;
 
 /// While the same threads stay paused, the CPU time of the others is summed again this often. That
@@ -19,20 +20,26 @@ const RECOUNT_PERIOD_NS: u64 = 10_000_000_000;
 /// A share is rounded to this many steps, so that it repeats from row to row.
 const SHARE_STEPS: f64 = 1024.0;
 
-#[derive(Default)]
 pub struct Pauses {
+    freezer: FreezerFiles,
     /// For each workload with paused threads, by its topmost cgroup.
-    runtimes: HashMap<CgroupId, Runtimes>,
+    counted: HashMap<CgroupId, Counted>,
     counted_at_mono_ns: u64,
 }
 
-/// All the CPU time that a workload's living threads have used.
-struct Runtimes {
+/// What is too costly to find out at every reading.
+struct Counted {
+    /// All the CPU time that a workload's paused threads have used, and that all its living ones have.
     paused_ns: u64,
     all_ns: u64,
+    frozen_cgroup: Option<CgroupPath>,
 }
 
 impl Pauses {
+    pub fn new(freezer: FreezerFiles) -> Self {
+        Self { freezer, counted: HashMap::default(), counted_at_mono_ns: 0 }
+    }
+
     /// Takes in the tasks that were listed after `elapsed_ns`. Returns a pause for each workload that
     /// has one, by its topmost cgroup.
     pub fn observe(
@@ -50,10 +57,10 @@ impl Pauses {
             }
         }
         let is_counted = |(owner, threads): (&CgroupId, &Vec<&ActiveTask>)| {
-            self.runtimes.get(owner).is_some_and(|known| known.paused_ns == runtime_ns(threads))
+            self.counted.get(owner).is_some_and(|known| known.paused_ns == runtime_ns(threads))
         };
         if paused.is_empty() {
-            self.runtimes.clear();
+            self.counted.clear();
         } else if !paused.iter().all(is_counted)
             || now_ns >= self.counted_at_mono_ns + RECOUNT_PERIOD_NS
         {
@@ -61,11 +68,12 @@ impl Pauses {
             self.counted_at_mono_ns = now_ns;
         }
         let pause = |(owner, threads): (CgroupId, Vec<&ActiveTask>)| {
-            let Runtimes { paused_ns, all_ns } = self.runtimes[&owner];
+            let Counted { paused_ns, all_ns, ref frozen_cgroup } = self.counted[&owner];
             let share = if paused_ns >= all_ns { 1.0 } else { paused_ns as f64 / all_ns as f64 };
             let (by, ns) = cause_and_time(&threads)?;
             let pause = Pause {
                 by,
+                frozen_cgroup: frozen_cgroup.clone(),
                 ns: ns.min(elapsed_ns),
                 threads: threads.len() as u32,
                 cpu_share: (share * SHARE_STEPS).round() / SHARE_STEPS,
@@ -81,15 +89,19 @@ impl Pauses {
         tree: &Tree,
         paused: &HashMap<CgroupId, Vec<&ActiveTask>>,
     ) {
-        self.runtimes.clear();
+        self.counted.clear();
         for (owner, threads) in paused {
-            self.runtimes.insert(*owner, Runtimes { paused_ns: runtime_ns(threads), all_ns: 0 });
+            let frozen_cgroup = busiest(threads).and_then(|thread| {
+                self.freezer.frozen_cgroup(&tree.get(thread.cgroup)?.path, cause_of(thread))
+            });
+            let counted = Counted { paused_ns: runtime_ns(threads), all_ns: 0, frozen_cgroup };
+            self.counted.insert(*owner, counted);
         }
         for task in kernel.all_tasks() {
             if let Some(cgroup) = included(tree, task.cgroup)
-                && let Some(runtimes) = self.runtimes.get_mut(&cgroup.owner)
+                && let Some(counted) = self.counted.get_mut(&cgroup.owner)
             {
-                runtimes.all_ns += task.runtime_ns;
+                counted.all_ns += task.runtime_ns;
             }
         }
     }
@@ -99,17 +111,25 @@ fn runtime_ns(threads: &[&ActiveTask]) -> u64 {
     threads.iter().map(|thread| thread.runtime_ns).sum()
 }
 
-/// What has paused the thread that has run most, and for how long the threads that it holds have been.
-fn cause_and_time(threads: &[&ActiveTask]) -> Option<(PausedBy, u64)> {
-    let cause = threads.iter().max_by_key(|thread| thread.runtime_ns)?.paused_by;
-    let by = match cause {
+/// The one that has run most stands for them all.
+fn busiest<'a>(threads: &[&'a ActiveTask]) -> Option<&'a ActiveTask> {
+    threads.iter().copied().max_by_key(|thread| thread.runtime_ns)
+}
+
+fn cause_of(thread: &ActiveTask) -> PausedBy {
+    match thread.paused_by {
         paused_by::FREEZER_V1 => PausedBy::FreezerV1,
         paused_by::FREEZER_V2 => PausedBy::FreezerV2,
         paused_by::SIGSTOP => PausedBy::Sigstop,
         paused_by::JOB_CONTROL => PausedBy::JobControl,
         _ => PausedBy::Tracer,
-    };
-    let alike = threads.iter().filter(|thread| thread.paused_by == cause);
+    }
+}
+
+/// What has paused the busiest thread, and for how long the threads that it holds have been.
+fn cause_and_time(threads: &[&ActiveTask]) -> Option<(PausedBy, u64)> {
+    let by = cause_of(busiest(threads)?);
+    let alike = threads.iter().filter(|thread| cause_of(thread) == by);
     let off_cpu_ns = alike.map(|thread| thread.off_cpu_ns);
     // v1's freezer does not wake a sleeping thread, so only the one that ran last tells when it began.
     let ns = if by == PausedBy::FreezerV1 { off_cpu_ns.min() } else { off_cpu_ns.max() };
@@ -139,7 +159,8 @@ mod tests {
             ..Zeroable::zeroed()
         });
         let tree = fake_tree(&["/a"], None);
-        let (_, pause) = Pauses::default().observe(&mut kernel, &tree, &tasks, 1000, 0).pop()?;
+        let mut pauses = Pauses::new(FreezerFiles::default());
+        let (_, pause) = pauses.observe(&mut kernel, &tree, &tasks, 1000, 0).pop()?;
         Some((pause.by, pause.ns, pause.threads, pause.cpu_share))
     }
 

@@ -10,6 +10,7 @@ use super::pids::PidsWatch;
 use super::setups::Setups;
 use crate::accounting::{Accounts, Tasks};
 use crate::probe::{Mishaps, Probe};
+use crate::sources::cgroupfs::CgroupFs;
 use crate::workload::Tree;
 
 pub struct States {
@@ -20,10 +21,10 @@ pub struct States {
 }
 
 impl States {
-    pub fn new(is_cpu_on_v1: bool) -> Self {
+    pub fn new(cgroupfs: &CgroupFs) -> Self {
         Self {
-            setups: Setups::new(is_cpu_on_v1),
-            pauses: Pauses::default(),
+            setups: Setups::new(cgroupfs.v1_controllers().cpu),
+            pauses: Pauses::new(cgroupfs.freezer.clone()),
             deaths: DeathWatch::default(),
             pids: PidsWatch::default(),
         }

@@ -70,7 +70,7 @@ impl Observers {
             frozen: FrozenCounters::default(),
             host: HostWatch::default(),
             idle: IdleCpus::default(),
-            states: States::new(cgroupfs.v1_controllers().cpu),
+            states: States::new(cgroupfs),
             hybrid: HybridWatch::of(hierarchy),
             drops: DropWatch::default(),
             notes: Notes::new(sysfs_root),

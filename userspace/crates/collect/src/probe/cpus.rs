@@ -29,6 +29,8 @@ pub struct Cpus {
     /// The CPUs that must not be interrupted, in order.
     pub quiet: Vec<u32>,
     isolation: Isolation,
+    /// The CPUs that are set apart, whether or not they are quiet.
+    pub isolated: Vec<u32>,
     /// What each CPU's budget is to be charged for the hook on wakeups, at every switch.
     pub wakeup_ns: u64,
     possible: Vec<u32>,
@@ -74,13 +76,15 @@ impl Cpus {
         isolation: Isolation,
     ) -> Result<Self> {
         let slots = (0..SLOTS).map(|slot| programs.take_raw_map(&format!("SLOT_{slot}")));
+        let isolated = isolation.isolated_cpus();
         Ok(Self {
             slots: slots.collect::<Result<_>>()?,
             online_mask: programs.take_raw_map("ONLINE")?,
             states: programs.take_raw_map("CPUS")?,
             plan,
             interrupts,
-            quiet: isolation.quiet_cpus(),
+            quiet: isolation.quiet_among(&isolated),
+            isolated,
             isolation,
             wakeup_ns: 0,
             possible: host::possible_cpus()?,
@@ -151,7 +155,8 @@ impl Cpus {
     /// Starts on the CPUs that have come online, and drops those that have gone. It also follows
     /// which are isolated.
     pub fn follow_hotplug(&mut self, programs: &mut Programs) -> Result<()> {
-        self.quiet = self.isolation.quiet_cpus();
+        self.isolated = self.isolation.isolated_cpus();
+        self.quiet = self.isolation.quiet_among(&self.isolated);
         let online = host::online_cpus()?;
         let mask = mask_of(&online);
         self.online_mask.set(0, bytemuck::bytes_of(&mask)).context("listing the online CPUs")?;

@@ -18,6 +18,7 @@ pub struct QuietSettings {
 #[derive(Default)]
 pub struct Isolation {
     named: Vec<u32>,
+    interrupts_isolated: bool,
     isolated_at_boot: Vec<u32>,
     /// The file that lists the CPUs of isolated cpuset partitions. It exists from Linux 6.8.
     partitions: Option<PathBuf>,
@@ -26,23 +27,29 @@ pub struct Isolation {
 impl Isolation {
     /// `cgroup2` is where the root of that hierarchy is mounted.
     pub fn new(settings: &QuietSettings, cgroup2: Option<&Path>) -> Self {
-        let named = settings.named.clone();
-        if settings.interrupts_isolated {
-            return Self { named, ..Self::default() };
+        Self {
+            named: settings.named.clone(),
+            interrupts_isolated: settings.interrupts_isolated,
+            isolated_at_boot: host::isolated_cpus(),
+            partitions: cgroup2.map(|root| root.join("cpuset.cpus.isolated")),
         }
-        let partitions = cgroup2.map(|root| root.join("cpuset.cpus.isolated"));
-        Self { named, isolated_at_boot: host::isolated_cpus(), partitions }
     }
 
-    /// The CPUs that are quiet now, in order. Partitions come and go.
-    pub fn quiet_cpus(&self) -> Vec<u32> {
+    /// Those of the `isolated` CPUs that are quiet.
+    pub fn quiet_among(&self, isolated: &[u32]) -> Vec<u32> {
+        let is_quiet = |cpu: &u32| !self.interrupts_isolated || self.is_named(*cpu);
+        isolated.iter().copied().filter(is_quiet).collect()
+    }
+
+    /// The CPUs that the kernel or the user sets apart now, in order. Partitions come and go.
+    pub fn isolated_cpus(&self) -> Vec<u32> {
         let listed = self.partitions.as_ref().and_then(|file| fs::read_to_string(file).ok());
-        let mut quiet = listed.and_then(|list| cpu_list(list.trim())).unwrap_or_default();
-        quiet.extend(&self.named);
-        quiet.extend(&self.isolated_at_boot);
-        quiet.sort_unstable();
-        quiet.dedup();
-        quiet
+        let mut isolated = listed.and_then(|list| cpu_list(list.trim())).unwrap_or_default();
+        isolated.extend(&self.named);
+        isolated.extend(&self.isolated_at_boot);
+        isolated.sort_unstable();
+        isolated.dedup();
+        isolated
     }
 
     pub fn is_named(&self, cpu: u32) -> bool {
@@ -62,7 +69,7 @@ mod tests {
             let mut isolation = Isolation::new(&settings, Some(root.path()));
             isolation.isolated_at_boot.clear();
             fs::write(root.path().join("cpuset.cpus.isolated"), partitions).unwrap();
-            isolation.quiet_cpus()
+            isolation.quiet_among(&isolation.isolated_cpus())
         };
         assert_eq!(quiet_with("900-902\n", false), [900, 901, 902]);
         assert_eq!(quiet_with("\n", false), [901]);

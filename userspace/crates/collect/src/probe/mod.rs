@@ -186,6 +186,11 @@ impl Probe {
         self.cpus.count()
     }
 
+    /// The CPUs that the kernel or the user sets apart from ordinary work, in order.
+    pub fn isolated_cpus(&self) -> &[u32] {
+        &self.cpus.isolated
+    }
+
     /// The CPUs that are not interrupted only because they are isolated.
     pub fn spared_cpus(&self) -> Vec<u32> {
         self.cpus.quiet_by_default()

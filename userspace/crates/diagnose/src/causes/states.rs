@@ -13,7 +13,7 @@ const SIGKILL: u8 = 9;
 pub fn causes(judge: &Judge<'_>, evidence: &Evidence) -> Vec<Cause> {
     let mut causes = Vec::new();
     // A job that its user has suspended, or a stopped helper beside a working server, harms nobody.
-    if let Some(pause) = evidence.tasks.pause
+    if let Some(pause) = &evidence.tasks.pause
         && pause.by != PausedBy::JobControl
         && pause.cpu_share >= MOST
         && evidence.total.share(pause.ns) >= LEAST_LOSS

@@ -5,6 +5,7 @@
 //! `None` or nothing, since a cgroup can be removed at any moment.
 
 mod cpu;
+mod freezer;
 mod io;
 mod memory;
 mod pressure;
@@ -14,6 +15,7 @@ use std::path::PathBuf;
 use cgmeter_model::{CgroupPath, Limit, LimitUnit, V1Controllers};
 
 pub use self::cpu::{CpuFiles, Throttling};
+pub use self::freezer::FreezerFiles;
 pub use self::io::{DiskLimit, IoFiles};
 pub use self::memory::{MemoryFiles, MemoryLimit, RefaultTotal, UNLIMITED_BYTES, pages_to_bytes};
 pub use self::pressure::PressureFiles;
@@ -26,6 +28,7 @@ pub struct CgroupFs {
     pub memory: MemoryFiles,
     pub io: IoFiles,
     pub pressure: PressureFiles,
+    pub freezer: FreezerFiles,
 }
 
 impl CgroupFs {
@@ -35,6 +38,7 @@ impl CgroupFs {
             memory: MemoryFiles(hierarchy.controller("memory")),
             io: IoFiles(hierarchy.controller("io")),
             pressure: PressureFiles(hierarchy.unified()),
+            freezer: FreezerFiles { v1: hierarchy.controller("freezer"), v2: hierarchy.unified() },
         }
     }
 
@@ -46,7 +50,8 @@ impl CgroupFs {
             cpu: CpuFiles(controller.clone()),
             memory: MemoryFiles(controller.clone()),
             io: IoFiles(controller.clone()),
-            pressure: PressureFiles(controller),
+            pressure: PressureFiles(controller.clone()),
+            freezer: FreezerFiles { v1: controller.clone(), v2: controller },
         }
     }
 
