@@ -74,8 +74,9 @@ pub fn each_interval_sees_a_throttled_server() -> Result<()> {
     server.limit_cpu(3_000)?;
     for row in default_intervals(&client, &[&client, &server])? {
         let share = expect_waker(&row, &server, true)?;
-        // The sleep in which the look ends is not seen, and can be a fifth of it.
-        ensure!(share > 0.7, "{}", row["sleeps"]);
+        // The sleep in which the look ends is not seen, and can be a fifth of it. The client's own timer
+        // ends two more, 250 ms apart, which can take another three tenths.
+        ensure!(share > 0.45, "{}", row["sleeps"]);
     }
     Ok(())
 }
