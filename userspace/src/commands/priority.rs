@@ -2,9 +2,9 @@
 //! CPUs, it would take two minutes to load its programs.
 
 use std::fs;
-use std::thread::available_parallelism;
 
 use anyhow::{Context, Result};
+use cgmeter_collect::probe::host;
 use rustix::process::{getpriority_process, setpriority_process};
 
 /// It asks for a quarter of one CPU, which is the weight of one rival for every three.
@@ -15,11 +15,11 @@ const NICE_STEP: f64 = 1.25;
 const LEAST_NICE: i32 = -20;
 
 /// Lowers the nice value of this thread and of those that it starts, if the CPUs are crowded. It keeps
-/// one that the user chose.
+/// any but the default.
 pub fn keep_up_with_a_crowd() -> Result<()> {
     let loadavg = fs::read_to_string("/proc/loadavg").context("reading /proc/loadavg")?;
     let runnable = runnable_tasks(&loadavg).context("/proc/loadavg has no count of tasks")?;
-    let nice = nice_among(runnable, available_parallelism()?.get());
+    let nice = nice_among(runnable, host::online_cpus()?.len());
     if nice < 0 && getpriority_process(None)? == 0 {
         setpriority_process(None, nice).with_context(|| {
             format!("{runnable} tasks want a CPU, so this may be slow; grant CAP_SYS_NICE")

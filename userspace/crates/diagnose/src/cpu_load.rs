@@ -58,8 +58,8 @@ impl<'a> CpuLoad<'a> {
         if confinement.cpuset.is_some() && own.workload.attribute("cgmeter.pod.qos").is_some() {
             return Vec::new();
         }
-        // Nothing comes to be on an isolated CPU unless it is meant to stay there.
-        if confinement.cpus.iter().any(|cpu| self.isolated.contains(cpu)) {
+        // One that has only isolated CPUs was put there on purpose.
+        if confinement.cpus.iter().all(|cpu| self.isolated.contains(cpu)) {
             return Vec::new();
         }
         let is_apart = |cpus: &&&[u32]| !cpus.iter().any(|cpu| allows(Some(confinement), *cpu));

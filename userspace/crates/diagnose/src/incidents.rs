@@ -302,7 +302,8 @@ impl Root {
         let held_at = limit.map(|limit| &limit.cgroup).or(frozen_cgroup);
         let is_neighbour = matches!(cause.verdict, Verdict::Neighbour { .. });
         // Services that are pinned together take turns as culprit. A job is one wherever its victims run.
-        let is_behind_a_job = cause.culprit.as_ref().is_some_and(|culprit| {
+        let culprit = cause.culprit.as_ref().filter(|_| !is_mutual);
+        let is_behind_a_job = culprit.is_some_and(|culprit| {
             let culprit = judge.evidence_of(culprit);
             super::causes::is_batch(judge, &culprit) || intent::is_real_time(&culprit.total)
         });
@@ -322,7 +323,7 @@ impl Root {
             Source::Shared(cgroup.clone())
         } else if let Some(confinement) = confinement {
             Source::Cpus(confinement.cpus.clone())
-        } else if let Some(culprit) = cause.culprit.as_ref().filter(|_| !is_mutual) {
+        } else if let Some(culprit) = culprit {
             named(culprit)
         } else if is_of_the_host {
             Source::Host

@@ -374,7 +374,7 @@ fn those_that_are_frozen_together_are_one_incident_and_are_thawed_together() {
 }
 
 #[test]
-fn no_advice_moves_a_workload_to_or_from_an_isolated_cpu() {
+fn a_pinned_workload_is_not_moved_to_or_from_an_isolated_cpu() {
     let is_moved = |isolated_cpus: &[u32]| {
         let api = service("api", 0.3).on_cpu_0().behind("etl", 0.5, 20);
         let mut window = window(0, &[api, batch("etl", 0.7).on_cpu_0()]);

@@ -37,7 +37,7 @@ pub struct SlowdownEstimate {
     pub low: f64,
     pub high: f64,
     pub shared: SharedPart,
-    /// The CPUs on which the neighbour would not share that part.
+    /// The CPUs on which the neighbour would not share that part. Isolated ones are left out.
     pub other_cpus: Vec<u32>,
     /// The neighbour's `llc-misses` in a second of running.
     pub misses_per_second: Option<f64>,

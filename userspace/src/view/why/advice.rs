@@ -133,6 +133,12 @@ impl Report<'_> {
                 format!("run {name} on CPU{} {value} ({how})", plural(cpus.len() as u64))
             }
             Step::Resume { by: PausedBy::FreezerV1 | PausedBy::FreezerV2, .. } => {
+                let name = match cgroup {
+                    Some(cgroup) if workload.path() != Some(cgroup) => {
+                        format!("all of {}", cgroup.name())
+                    }
+                    _ => name,
+                };
                 format!(
                     "unless it was paused on purpose, thaw {name} (write {value} to {of_cgroup})"
                 )

@@ -69,8 +69,9 @@ pub fn no_past_note(coverage: &Coverage) -> Option<&'static str> {
 
 /// It stands in for the agent's own notes, where those are left out.
 pub fn dropped_note(coverage: &Coverage) -> Option<String> {
-    let note = "The agent had to drop some of what it measured; --details says what.";
-    coverage.has_dropped.then(|| note.to_owned())
+    let how = if coverage.is_withheld { "with its token, --details" } else { "--details" };
+    let note = format!("The agent had to drop some of what it measured; {how} says what.");
+    coverage.has_dropped.then_some(note)
 }
 
 /// Says that the answer is about one of several workloads that the name stands for.

@@ -85,7 +85,8 @@ struct RunTotals {
 /// What is known of the workloads on one cache, by the numbers that the estimator calls them.
 struct Evidence<'a> {
     domain: &'a CacheDomain,
-    online_cpus: &'a [u32],
+    /// The online CPUs that are not isolated, to which a neighbour could be moved.
+    ordinary_cpus: &'a [u32],
     workloads: &'a [Option<Arc<PendingWorkload>>],
     totals: Vec<RunTotals>,
     sampled_ns: f64,
@@ -93,11 +94,11 @@ struct Evidence<'a> {
 
 impl Conclusions {
     /// Estimates the slowdowns in `samples`, and replaces what was concluded for their cache.
-    pub fn draw(&mut self, samples: &mut Samples, online_cpus: &[u32], now_ns: u64) {
+    pub fn draw(&mut self, samples: &mut Samples, ordinary_cpus: &[u32], now_ns: u64) {
         let Samples { domain: Some(domain), turns, runs, workloads, .. } = samples else { return };
         let evidence = Evidence {
             domain,
-            online_cpus,
+            ordinary_cpus,
             workloads,
             totals: sum_runs(runs, workloads.len()),
             sampled_ns: turns.iter().map(|turn| turn.length_ns as f64).sum(),
@@ -299,7 +300,7 @@ impl Evidence<'_> {
         }
     }
 
-    /// The online CPUs that do not have the part `shared` in common with any that the victim ran on.
+    /// The ordinary CPUs that do not have the part `shared` in common with any that the victim ran on.
     fn cpus_apart_from(&self, victim: usize, shared: SharedPart) -> Vec<u32> {
         let CacheDomain { cpus, cores, .. } = self.domain;
         let is_victims_core =
@@ -308,7 +309,7 @@ impl Evidence<'_> {
             Ok(position) => shared == SharedPart::Core && !is_victims_core(cores[position]),
             Err(_) => true,
         };
-        self.online_cpus.iter().copied().filter(is_apart).collect()
+        self.ordinary_cpus.iter().copied().filter(is_apart).collect()
     }
 }
 

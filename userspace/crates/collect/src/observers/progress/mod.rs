@@ -205,7 +205,9 @@ impl ProgressTurns {
         self.samples.turns.push(Turn { began_mono_ns, length_ns: mono_ns() - began_mono_ns });
         let stopped = probe.end_progress();
         let stopwatch = Stopwatch::start();
-        self.conclusions.draw(&mut self.samples, &self.online_cpus, mono_ns());
+        let mut ordinary_cpus = self.online_cpus.clone();
+        ordinary_cpus.retain(|cpu| !probe.isolated_cpus().contains(cpu));
+        self.conclusions.draw(&mut self.samples, &ordinary_cpus, mono_ns());
         self.within_duty_mono_ns += REST_AFTER_ESTIMATING * stopwatch.worked().as_nanos() as u64;
         stopped
     }
