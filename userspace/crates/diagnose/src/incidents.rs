@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use cgmeter_model::{CgroupPath, Key, Period, Resource, Workload};
+use cgmeter_model::{CgroupPath, Key, Limit, Period, Resource, Workload};
 
 use super::cpu_load::confinement_of;
 use super::judge::{Judge, Judged};
@@ -289,17 +289,16 @@ impl Root {
         let evidence =
             held_back.map_or(judged.evidence.clone(), |workload| judge.evidence_of(workload));
         let findings = &evidence.findings;
-        let limit = match cause.verdict {
-            Verdict::Quota => findings.cpu_limit.as_ref(),
-            Verdict::Pids => findings.pids_limit.as_ref(),
-            Verdict::Stall(Resource::Memory) => findings.memory_limit.as_ref(),
-            Verdict::Stall(Resource::Disk) => findings.disk_limit.as_ref(),
+        let held_at = match cause.verdict {
+            Verdict::Quota => cgroup_of(&findings.cpu_limit),
+            Verdict::Pids => cgroup_of(&findings.pids_limit),
+            Verdict::Stall(Resource::Memory) => cgroup_of(&findings.memory_limit),
+            Verdict::Stall(Resource::Disk) => cgroup_of(&findings.disk_limit),
+            Verdict::Frozen => {
+                evidence.tasks.pause.as_ref().and_then(|pause| pause.frozen_cgroup.as_ref())
+            }
             _ => None,
         };
-        let pause =
-            evidence.tasks.pause.as_ref().filter(|_| matches!(cause.verdict, Verdict::Frozen));
-        let frozen_cgroup = pause.and_then(|pause| pause.frozen_cgroup.as_ref());
-        let held_at = limit.map(|limit| &limit.cgroup).or(frozen_cgroup);
         let is_neighbour = matches!(cause.verdict, Verdict::Neighbour { .. });
         // Services that are pinned together take turns as culprit. A job is one wherever its victims run.
         let culprit = cause.culprit.as_ref().filter(|_| !is_mutual);
@@ -332,6 +331,10 @@ impl Root {
         };
         Self { verdict: cause.verdict.name(), source }
     }
+}
+
+fn cgroup_of(limit: &Option<Limit>) -> Option<&CgroupPath> {
+    limit.as_ref().map(|limit| &limit.cgroup)
 }
 
 fn severity(judged: &Judged) -> Severity {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::Report;
 use super::settings::{CPU_SET, CPU_WEIGHT, Settings, managed_setting_of, setting_of};
-use super::words::amount;
+use super::words::{amount, name_unless_own};
 use crate::view::figures::plural;
 
 /// The kernel's default, for a recording of version 1, which has no periods.
@@ -60,20 +60,18 @@ impl Report<'_> {
     pub(super) fn advice_json(&self, advice: &[Advice]) -> Value {
         let mut objects = Vec::new();
         for piece @ Advice { workload, step } in advice {
-            let object =
-                |cgroup: Option<&CgroupPath>, setting: Option<&str>, value: Option<String>| {
-                    let name = match cgroup {
-                        Some(cgroup) if workload.path() != Some(cgroup) => cgroup.name(),
-                        _ => workload.title(),
-                    };
-                    json!({
-                        "action": step.action(),
-                        "cgroup": cgroup.map(ToString::to_string),
-                        "name": name,
-                        "setting": setting,
-                        "value": value,
-                    })
-                };
+            let object = |cgroup: Option<&CgroupPath>,
+                          setting: Option<&str>,
+                          value: Option<String>| {
+                let name = name_unless_own(cgroup, workload).unwrap_or_else(|| workload.title());
+                json!({
+                    "action": step.action(),
+                    "cgroup": cgroup.map(ToString::to_string),
+                    "name": name,
+                    "setting": setting,
+                    "value": value,
+                })
+            };
             let changes = self.changes(piece);
             if changes.is_empty() {
                 objects.push(object(workload.path(), None, None));
@@ -95,12 +93,12 @@ impl Report<'_> {
     fn step_in_words(&self, advice: &Advice, with_paths: bool) -> Option<String> {
         let Advice { workload, step } = advice;
         let name = self.title(workload);
-        let Change { cgroup, setting: file, value } = self.changes(advice).into_iter().next()?;
-        let of_cgroup = match cgroup {
-            Some(cgroup) if with_paths => format!("{file} of {cgroup}"),
-            Some(cgroup) if workload.path() != Some(cgroup) => {
-                format!("{file} of {}", cgroup.name())
-            }
+        let mut changes = self.changes(advice).into_iter();
+        let Change { cgroup, setting: file, value } = changes.next()?;
+        let other_cgroup = name_unless_own(cgroup, workload);
+        let of_cgroup = match (cgroup, &other_cgroup) {
+            (Some(cgroup), _) if with_paths => format!("{file} of {cgroup}"),
+            (_, Some(other)) => format!("{file} of {other}"),
             _ => file.to_owned(),
         };
         let managed = |settings: Settings| match settings.of(workload) {
@@ -133,12 +131,7 @@ impl Report<'_> {
                 format!("run {name} on CPU{} {value} ({how})", plural(cpus.len() as u64))
             }
             Step::Resume { by: PausedBy::FreezerV1 | PausedBy::FreezerV2, .. } => {
-                let name = match cgroup {
-                    Some(cgroup) if workload.path() != Some(cgroup) => {
-                        format!("all of {}", cgroup.name())
-                    }
-                    _ => name,
-                };
+                let name = other_cgroup.map_or(name, |other| format!("all of {other}"));
                 format!(
                     "unless it was paused on purpose, thaw {name} (write {value} to {of_cgroup})"
                 )
@@ -148,9 +141,8 @@ impl Report<'_> {
                 format!("have {name} give way to all others (write 1 to {of_cgroup})")
             }
             Step::LimitRequests { per_second, device } => {
-                let others = self.changes(advice).into_iter().skip(1);
                 let files =
-                    String::from_iter(others.map(|other| format!("{} and ", other.setting)));
+                    String::from_iter(changes.map(|other| format!("{} and ", other.setting)));
                 format!(
                     "limit the I/O of {name} to {per_second} reads and writes a second on {device} \
                      ({files}{of_cgroup})"

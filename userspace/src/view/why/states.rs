@@ -5,6 +5,7 @@ use cgmeter_model::{Deaths, Ending, PausedBy, ResourceId, seconds};
 use serde_json::{Value, json};
 
 use super::Report;
+use super::words::name_unless_own;
 use crate::view::figures::{count, duration, plural};
 
 impl Report<'_> {
@@ -19,11 +20,10 @@ impl Report<'_> {
                 return "is stopped by a signal".to_owned();
             }
         };
-        match pause.and_then(|pause| pause.frozen_cgroup.as_ref()) {
-            Some(cgroup) if evidence.most_harmed.path() != Some(cgroup) => {
-                format!("is frozen ({file} of {})", cgroup.name())
-            }
-            _ => format!("is frozen ({file})"),
+        let frozen_cgroup = pause.and_then(|pause| pause.frozen_cgroup.as_ref());
+        match name_unless_own(frozen_cgroup, &evidence.most_harmed) {
+            Some(other) => format!("is frozen ({file} of {other})"),
+            None => format!("is frozen ({file})"),
         }
     }
 

@@ -3,7 +3,7 @@
 use cgmeter_collect::probe::host::format_cpus;
 use cgmeter_diagnose::thresholds::{COSTLY, LEAST_LOSS};
 use cgmeter_diagnose::{Cause, Diagnosis, Episode, Verdict};
-use cgmeter_model::{Field, Findings, Limit, LimitUnit, Resource, Workload};
+use cgmeter_model::{CgroupPath, Field, Findings, Limit, LimitUnit, Resource, Workload};
 
 use super::Report;
 use crate::view::figures::{bytes, count, duration, listed, plural};
@@ -294,4 +294,9 @@ pub fn on_interrupted_cpus(findings: &Findings) -> String {
         return String::new();
     }
     format!(" on CPU{} {}", plural(cpus.len() as u64), format_cpus(cpus))
+}
+
+/// The last part of a cgroup's path, if that cgroup is not the workload's own.
+pub fn name_unless_own(cgroup: Option<&CgroupPath>, workload: &Workload) -> Option<String> {
+    cgroup.filter(|cgroup| workload.path() != Some(cgroup)).map(CgroupPath::name)
 }
