@@ -92,6 +92,7 @@ fn host() -> Vec<Test> {
         Test::function(churn::any_name_stays_plain_text_in_every_output),
         Test::function(commands::stat_measures_a_command_and_returns_its_status),
         Test::function(commands::doctor_passes_and_predicts_the_overhead),
+        Test::function(commands::scanning_stacks_leaves_no_memory_behind),
         Test::function(commands::two_agents_agree_and_a_killed_one_leaves_nothing_in_the_kernel),
         Test::function(connections::a_login_page_is_no_delivery),
         Test::function(containers::tenants_below_one_service_blame_each_other),

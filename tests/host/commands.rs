@@ -8,11 +8,12 @@ use cgmeter_tests::agent::{Agent, Rows, cgmeter, output, with_open_files};
 use cgmeter_tests::cgroup::Cgroup;
 use cgmeter_tests::host::{self, Steal};
 use cgmeter_tests::load::burn;
+use cgmeter_tests::receiver::Mood;
 use cgmeter_tests::{binary, close, wait_until};
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::host::churn::check_cpu;
+use crate::host::churn::{check_cpu, export};
 
 /// The commands of `bpf(2)` that open an object by its id.
 const BPF_PROG_GET_FD_BY_ID: libc::c_int = 13;
@@ -128,6 +129,19 @@ pub fn the_programs_log_only_when_asked() -> Result<()> {
     let line = format!("cgroup {} has a row", rustix::fs::stat(&cgroup.dir)?.st_ino);
     verbose.stop()?.said_once(&[&line])?;
     ensure!(!quiet.stop()?.stderr.contains("has a row"));
+    Ok(())
+}
+
+pub fn scanning_stacks_leaves_no_memory_behind() -> Result<()> {
+    /// Loading the sampler takes about 6 MiB, and the code of a scan well under one.
+    const MOST_KEPT_MIB: f64 = 3.0;
+    let (receiver, scanning) = export("")?;
+    let (_other_receiver, plain) = export("--no-closer-look")?;
+    // The first scan comes within a second.
+    receiver.endure(Mood::Accept, 8)?;
+    let kept_mib = scanning.resident_mib()? - plain.resident_mib()?;
+    println!("an agent that scans keeps {kept_mib:.1} MiB more");
+    ensure!(kept_mib < MOST_KEPT_MIB);
     Ok(())
 }
 

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
@@ -214,8 +215,16 @@ impl Agent {
         wait_until("more intervals", || Ok(self.rows()?.intervals().len() >= wanted))
     }
 
+    /// The memory that the agent keeps. It is the least of a few readings, since the agent has
+    /// megabytes more for the moment in which it loads the sampler of stacks.
     pub fn resident_mib(&self) -> Result<f64> {
-        Ok(host::field(format!("/proc/{}/status", self.process.pid()), "VmRSS:")? / 1024.0)
+        let read_kib = || host::field(format!("/proc/{}/status", self.process.pid()), "VmRSS:");
+        let mut least_kib = read_kib()?;
+        for _ in 0..2 {
+            thread::sleep(Duration::from_millis(100));
+            least_kib = least_kib.min(read_kib()?);
+        }
+        Ok(least_kib / 1024.0)
     }
 
     pub fn peak_resident_mib(&self) -> Result<f64> {

@@ -80,6 +80,7 @@ impl Probe {
     pub fn start(options: &Options<'_>) -> Result<Self> {
         host::check_privileges()?;
         let probe = Self::load(options);
+        sys::unmap_large_blocks();
         sys::trim_heap();
         probe
     }

@@ -235,6 +235,21 @@ pub fn voluntary_switches() -> io::Result<libc::c_long> {
     Ok(usage.ru_nvcsw)
 }
 
+/// Has each large block go back to the kernel as soon as it is freed.
+///
+/// By default glibc raises both thresholds to fit the largest block that it has seen freed, and
+/// [`trim_heap`] does not reach the top of a thread's own arena. The megabytes that it takes to load
+/// the sampler of stacks would then stay resident for good.
+pub fn unmap_large_blocks() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `mallopt` takes the allocator's lock, and affects no block that exists.
+    unsafe {
+        const LARGE_BYTES: libc::c_int = 1 << 20;
+        libc::mallopt(libc::M_MMAP_THRESHOLD, LARGE_BYTES);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 * LARGE_BYTES);
+    }
+}
+
 /// Gives freed memory back to the kernel. Loading programs leaves megabytes.
 pub fn trim_heap() {
     #[cfg(target_env = "gnu")]
