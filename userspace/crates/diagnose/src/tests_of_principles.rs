@@ -299,6 +299,17 @@ fn nobody_is_restrained_who_is_called_is_throttled_or_comes_first() {
 }
 
 #[test]
+fn a_sibling_need_not_use_up_the_quota_in_every_interval() {
+    let app = |sibling_ms| {
+        let app = service("app", 0.1).throttled(0.6);
+        [Load(related(app.0, RelationKind::Quota, "/sidecar", sibling_ms))]
+    };
+    // It has used 70% of the quota in two thirds of the intervals, and then in a fifth.
+    check(&[], &app(2800), &["app quota sidecar"]);
+    check(&[], &app(840), &["app quota -"]);
+}
+
+#[test]
 fn io_at_the_disks_usual_speed_is_work() {
     let db = |threads, each_us| [service("db", 0.1).on_its_disk(threads, each_us)];
     check(&[], &db(0.3, 100), &[]);

@@ -93,8 +93,11 @@ pub fn causes(judge: &Judge<'_>, evidence: &Evidence) -> Vec<Cause> {
 
 fn quota(evidence: &Evidence) -> Option<Cause> {
     let throttled_ns = evidence.without_the_agent(evidence.time_in(State::Throttled));
-    let mut siblings = evidence.total.details.related(RelationKind::Quota);
-    let sibling = siblings.find(|sibling| sibling.ns as f64 >= MOST * throttled_ns as f64);
+    // A sibling has a part only of the intervals in which it used most of the quota.
+    let siblings = evidence.total.details.related(RelationKind::Quota);
+    let sibling = siblings
+        .max_by_key(|sibling| sibling.ns)
+        .filter(|sibling| sibling.ns as f64 >= CULPRIT_SHARE * throttled_ns as f64);
     is_harm(evidence, throttled_ns, NOTICEABLE)
         .then(|| Cause::new(Verdict::Quota, throttled_ns, sibling.map(|sibling| &sibling.workload)))
 }
