@@ -354,6 +354,11 @@ fn lab() -> Vec<Test> {
             ],
         ),
         Test::guest(
+            "a_flood_of_requests_hides_no_victim",
+            with_disks("amd64-6.1-devices"),
+            &["light_readers_are_seen_past_the_budget"],
+        ),
+        Test::guest(
             "the_hosts_memory_and_io_cost_are_seen",
             Guest { memory_mib: 512, ..with_disks("amd64-6.1-devices") },
             &["held_back_by_io_cost", "killed_by_the_host"],

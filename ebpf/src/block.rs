@@ -100,7 +100,7 @@ fn start(bio: Object) {
         // This can allocate, so it is done here and not at completion, which runs in an interrupt.
         usage::create(cgroup);
     }
-    let weight = if is_look() { look::weight_of_request() } else { 1 };
+    let weight = if is_look() { look::weight_of_request(&requests_key(cgroup, bio)) } else { 1 };
     if weight != 0 {
         // If this fails, the completion counts the loss.
         let _ = STARTED.insert(bio.0 as u64, Started { cgroup, mono_ns: now_mono_ns(), weight }, 0);
@@ -116,13 +116,19 @@ fn complete_in_look(bio: Object, bytes: u32) {
     let _ = STARTED.remove(bio.0 as u64);
     // An older entry was left behind by an earlier look.
     if mono_ns >= look::since_mono_ns() {
-        // A path to an NVMe disk is a hidden device, whose number the agent could not look up.
-        let name = copy(disk_of(bio).address(), load(&OFFSETS.disk_name).into());
-        let key = SumKey { words: name, ..SumKey::new(cgroup, SumKey::REQUESTS) };
+        let key = requests_key(cgroup, bio);
         sums::add_detail(&key, weight * now_mono_ns().saturating_sub(mono_ns), weight);
         let key = SumKey { kind: SumKey::REQUEST_BYTES, ..key };
         sums::add_detail(&key, weight * u64::from(bytes), 0);
     }
+}
+
+/// The key under which a look sums a cgroup's requests to the disk of this bio.
+#[inline(always)]
+fn requests_key(cgroup: CgroupId, bio: Object) -> SumKey {
+    // A path to an NVMe disk is a hidden device, whose number the agent could not look up.
+    let name = copy(disk_of(bio).address(), load(&OFFSETS.disk_name).into());
+    SumKey { words: name, ..SumKey::new(cgroup, SumKey::REQUESTS) }
 }
 
 #[inline(always)]

@@ -19,8 +19,12 @@ use crate::{budget, sums};
 
 const NET_RX_SOFTIRQ: u32 = 3;
 
+/// So many of a cgroup's requests to a disk are timed in each second, whatever the budget. It is a
+/// flood of requests that spends the budget, and a sample of those would often miss all of a victim's.
+const ALWAYS_TIMED_REQUESTS: u64 = 32;
+
 // What the hooks cost, in map lookups, beyond the one that `enter` pays for.
-const SKIPPED_REQUEST_LOOKUPS: u64 = 2;
+const SKIPPED_REQUEST_LOOKUPS: u64 = 4;
 const TIMED_REQUEST_LOOKUPS: u64 = 10;
 const TIMED_SOFTIRQ_LOOKUPS: u64 = 4;
 const COUNTED_WAKEUP_LOOKUPS: u64 = 2;
@@ -38,11 +42,14 @@ pub fn since_mono_ns() -> u64 {
 }
 
 /// Pays for the hooks on a block request, and returns how many requests this one stands for. Zero
-/// means that it is not to be timed.
+/// means that it is not to be timed. `sum` is where it would be counted.
 #[inline(always)]
-pub fn weight_of_request() -> u64 {
+pub fn weight_of_request(sum: &SumKey) -> u64 {
     let Some(CpuState { budget, .. }) = enter() else { return 0 };
-    let weight = budget::sample_weight(budget);
+    let mut weight = budget::sample_weight(budget);
+    if weight != 1 && sums::count_of_detail(sum) < ALWAYS_TIMED_REQUESTS {
+        weight = 1;
+    }
     let lookups = if weight == 0 { SKIPPED_REQUEST_LOOKUPS } else { TIMED_REQUEST_LOOKUPS };
     budget::spend_on_lookups(budget, lookups);
     weight

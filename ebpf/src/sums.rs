@@ -65,6 +65,13 @@ pub fn add_detail(key: &SumKey, first: u64, second: u64) {
     }
 }
 
+/// The second sum of a closer look's key, since the agent last took it.
+#[inline(always)]
+pub fn count_of_detail(key: &SumKey) -> u64 {
+    // SAFETY: a preallocated map's values are never freed.
+    unsafe { DETAILS.get(key) }.map_or(0, |[_, count]| *count)
+}
+
 /// Records a wait if it is the cgroup's longest.
 #[cold]
 #[inline(never)]

@@ -176,6 +176,7 @@ fn all() -> Vec<Scenario> {
         Scenario::of(incidents::redis_beside_fio),
         Scenario::of(incidents::asynchronous_reads),
         Scenario::of(incidents::neighbour_on_a_multipath_disk),
+        Scenario::of(incidents::light_readers_are_seen_past_the_budget),
         Scenario::of(incidents::own_io_limit),
         Scenario::of(incidents::page_cache_over_the_limit),
         Scenario::of(incidents::own_memory_high),

@@ -5,8 +5,8 @@ use std::fs;
 
 use anyhow::Result;
 
-use super::{Redis, agent, ask, expect_no_culprit, program, run, shell, why};
-use crate::agent::Agent;
+use super::{Answer, Redis, agent, ask, expect_no_culprit, program, run, shell, why};
+use crate::agent::{Agent, cgmeter, output};
 use crate::cgroup::Cgroup;
 use crate::load::Process;
 use crate::{close, host, wait_until};
@@ -53,6 +53,28 @@ pub fn neighbour_on_a_multipath_disk() -> Result<()> {
     let _scanner = run(&scanner, &format!("seek /dev/{disk} --threads 16"))?;
     let answer = why(&reader)?.is("disk", Some(&scanner))?;
     answer.says("/summary", &format!("the disk {disk}"))
+}
+
+/// Past the budget, one request in 16 would often be none of a light reader's.
+pub fn light_readers_are_seen_past_the_budget() -> Result<()> {
+    let readers = [Cgroup::fresh()?, Cgroup::fresh()?, Cgroup::fresh()?];
+    let scanner = Cgroup::fresh()?;
+    let read = |reader| run(reader, "seek /dev/vdc");
+    let _readers = readers.iter().map(read).collect::<Result<Vec<_>>>()?;
+    let _scanner = run(&scanner, "seek /dev/vdc --threads 24")?;
+    let folder = tempfile::tempdir()?;
+    let recording = folder.path().display();
+    let flags = format!("--record {recording} --interval 4s --duration 8s --overhead-budget 0.01%");
+    output(&mut cgmeter(&format!("run {flags}")))?.succeeded()?;
+    for reader in &readers {
+        let question = format!("why {} --from {recording} --since 1h --format json", reader.path);
+        let json = output(&mut cgmeter(&question))?.succeeded()?.stdout;
+        let answer = Answer::parse(&json)?.is("disk", Some(&scanner))?;
+        // Its one thread always has a request in flight. Those at either end of a look are not seen.
+        let in_flight = answer.0["evidence"]["disk"]["own_in_flight"].as_f64().unwrap_or(0.0);
+        close("requests in flight", in_flight, 1.0, 30.0)?;
+    }
+    Ok(())
 }
 
 pub fn own_io_limit() -> Result<()> {
