@@ -35,8 +35,7 @@ pub fn state_of(number: u32) -> Option<&'static CpuState> {
 /// The moves of a running task that its CPU has yet to charge.
 #[inline(always)]
 pub fn pending_move_of(task: Task) -> Option<&'static MovedRun> {
-    let moved = state_of(task.cfs_rq()?.rq().cpu())?.pending_move()?;
-    if moved.task == task.address() { Some(moved) } else { None }
+    state_of(task.cfs_rq()?.rq().cpu())?.pending_move(task.address())
 }
 
 /// Any CPU's state, to note in it that its task has been moved.

@@ -32,6 +32,7 @@ pub fn switch(mut cpu: ThisCpu, prev: Task, next: Task) {
     // Zero if this switch is not one of those that are timed.
     let began_mono_ns = if budget::is_timed(&cpu.state.budget) { now_mono_ns() } else { 0 };
     let rq_ns = prev.cfs_rq().map_or_else(now_mono_ns, |cfs_rq| cfs_rq.rq().clock_ns());
+    let is_moved = cpu.state.has_move != 0;
     let was_behind = catch_up(&mut cpu, prev, rq_ns);
     // If `prev` has changed cgroup while it ran, what is left to charge is the stored owner's.
     let Some(target) = slice_target(&cpu) else { return };
@@ -39,6 +40,9 @@ pub fn switch(mut cpu: ThisCpu, prev: Task, next: Task) {
     if prev.is_dead() {
         arrivals::forget(prev);
         processes::note_exit(prev);
+    } else if is_moved && !prev.is_idle() {
+        // Its next arrival would do this too, unless the kernel skips that switch.
+        moves::follow(prev, cpu.number);
     }
 
     let weight = budget::next_weight(&mut cpu.state.budget, rq_ns);
@@ -67,6 +71,7 @@ pub fn flush(cpu: &mut ThisCpu, current: Task) {
         let known = if cpu.state.skew.is_set() { cpu.state.skew } else { sweeps::skew() };
         cpu.state.skew = known.or_fresher(Skew::between(mono_ns, cfs_rq.rq().clock_ns()));
         now.rq_ns = cpu.state.skew.rq_ns(mono_ns);
+        cpu.state.rq = cfs_rq.rq().address();
     }
     // The time that the kernel has yet to add to a moved task is not its former cgroup's.
     let is_moved = cpu.state.has_move != 0;

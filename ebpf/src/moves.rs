@@ -11,7 +11,7 @@ use cgmeter_abi::{CgroupId, MovedRun};
 
 use crate::arithmetic::gap;
 use crate::cpu::{self, ThisCpu};
-use crate::kernel::{Task, TaskAt, now_mono_ns};
+use crate::kernel::{Rq, Task, TaskAt, now_mono_ns};
 use crate::task_state::TaskState;
 use crate::verifier::ReturnsNothing;
 use crate::{processes, rows, tasks};
@@ -66,8 +66,10 @@ extern "C" fn note_move_on_group(group: u32, tgid: u32, pid: u32, to: u64) -> u3
 #[unsafe(no_mangle)]
 extern "C" fn note_move_on_cpu(number: u32, tgid: u32, pid: u32, to: u64) -> u32 {
     let Some(state) = cpu::state_for_move(number) else { return 0 };
-    let task = TaskAt(state.task);
-    if state.tgid != u64::from(tgid) || (pid != ANY_PID && task.pid() != pid) {
+    // If the kernel skipped the switch that brought a task in, only the run queue knows of it.
+    let task =
+        if state.tgid == u64::from(tgid) { TaskAt(state.task) } else { Rq::curr_at(state.rq) };
+    if task.tgid() != tgid || (pid != ANY_PID && task.pid() != pid) {
         return 1;
     }
     let runtime_ns = task.runtime_ns();

@@ -20,6 +20,10 @@ const PROG_LOAD: i32 = 5;
 const OBJ_GET_INFO_BY_FD: i32 = 15;
 const RAW_TRACEPOINT_OPEN: i32 = 17;
 
+// Where the name is in a `bpf_map_info`, and in a `bpf_prog_info`.
+const MAP_NAME_OFFSET: usize = 24;
+const PROGRAM_NAME_OFFSET: usize = 64;
+
 /// A program that returns at once: the least that anything on `sched_switch` can cost.
 pub struct EmptyProgram(OwnedFd);
 
@@ -64,9 +68,7 @@ impl AgentPrograms {
         let programs = files.extract_if(.., |(info, _)| attached_ids.contains(&prog_id(info)));
         let programs: Vec<_> = programs.map(|(_, fd)| fd).collect();
         ensure!(!programs.is_empty(), "the agent has no program on the scheduler");
-        let size_line = format!("value_size:\t{}\n", size_of::<CpuState>());
-        let index = files.iter().position(|(info, _)| info.contains(&size_line));
-        let (_, cpus) = files.remove(index.context("the agent has no map of the CPUs")?);
+        let cpus = take_map_of_cpus(&mut files)?;
         let others = files.into_iter().map(|(_, fd)| fd).collect();
         Ok(Self { states: read_states(&cpus), programs, cpus, others, detached_at: Instant::now() })
     }
@@ -96,7 +98,8 @@ impl AgentPrograms {
 
     /// Attaches a program that the agent had loaded but not attached, until the link is dropped.
     pub fn attach_unused(&self, name: &str) -> Result<OwnedFd> {
-        let has_the_name = |fd: &&OwnedFd| program_name(fd).is_ok_and(|found| found == name);
+        let has_the_name =
+            |fd: &&OwnedFd| name_of(fd, PROGRAM_NAME_OFFSET).is_ok_and(|found| found == name);
         let program = self.others.iter().find(has_the_name);
         attach(program.with_context(|| format!("the agent has no unused `{name}`"))?, 0)
     }
@@ -112,6 +115,19 @@ impl AgentPrograms {
         }
         Ok(())
     }
+}
+
+/// How many switches a running agent has missed, on all CPUs.
+pub fn missed_switches(agent: &Agent) -> Result<u64> {
+    let cpus = take_map_of_cpus(&mut copy_bpf_descriptors(agent)?)?;
+    Ok(read_states(&cpus).iter().map(|state| state.missed_switches).sum())
+}
+
+fn take_map_of_cpus(files: &mut Vec<(String, OwnedFd)>) -> Result<OwnedFd> {
+    let index = files.iter().position(|(info, fd)| {
+        info.contains("map_type") && name_of(fd, MAP_NAME_OFFSET).is_ok_and(|name| name == "CPUS")
+    });
+    Ok(files.remove(index.context("the agent has no map of the CPUs")?).1)
 }
 
 /// Duplicates the descriptors of an agent's maps, programs and links, each with its `fdinfo`.
@@ -130,15 +146,15 @@ fn copy_bpf_descriptors(agent: &Agent) -> Result<Vec<(String, OwnedFd)>> {
     Ok(files)
 }
 
-/// A program's name. Given a map, it returns some other part of the map's description, or fails.
-fn program_name(program: &OwnedFd) -> Result<String> {
-    // A `bpf_prog_info` is read only as far as the end of its name.
-    const NAME_OFFSET: usize = 64;
+/// The name of a map or a program, whose description has it at `offset`. Given another kind of
+/// object, it returns some other part of the description, or fails.
+fn name_of(object: &OwnedFd, offset: usize) -> Result<String> {
+    // The description is read only as far as the end of the name.
     const NAME_BYTES: usize = 16;
-    let mut info = [0_u8; NAME_OFFSET + NAME_BYTES];
-    let fd_and_length = pair(program.as_raw_fd() as u32, info.len() as u32);
+    let mut info = vec![0_u8; offset + NAME_BYTES];
+    let fd_and_length = pair(object.as_raw_fd() as u32, info.len() as u32);
     bpf(OBJ_GET_INFO_BY_FD, [fd_and_length, info.as_mut_ptr() as u64, 0])?;
-    Ok(CStr::from_bytes_until_nul(&info[NAME_OFFSET..])?.to_str()?.to_owned())
+    Ok(CStr::from_bytes_until_nul(&info[offset..])?.to_str()?.to_owned())
 }
 
 fn read_states(map: &OwnedFd) -> Vec<CpuState> {

@@ -41,7 +41,6 @@ pub struct Config {
     pub in_iowait_mask: u32,
     /// The bit of `in_memstall` in its word. It is zero without `CONFIG_PSI`.
     pub in_memstall_mask: u32,
-    pub padding: u32,
     pub files: FileOffsets,
 }
 
@@ -97,12 +96,13 @@ pub struct Offsets {
     pub cgroup_root_hierarchy_id: u32,
     pub kernfs_node_id: u32,
     pub kernfs_node_name: u32,
-    /// This and the next four are zero without `CONFIG_FAIR_GROUP_SCHED`.
+    /// This and the next five are zero without `CONFIG_FAIR_GROUP_SCHED`.
     pub task_cfs_rq: u32,
     pub cfs_rq_rq: u32,
     pub rq_clock: u32,
     pub rq_clock_task: u32,
     pub rq_cpu: u32,
+    pub rq_curr: u32,
     /// This and the next are zero without `CONFIG_CFS_BANDWIDTH`.
     pub cfs_rq_throttled_time: u32,
     pub cfs_rq_throttle_count: u32,

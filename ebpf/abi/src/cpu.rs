@@ -64,6 +64,8 @@ pub struct CpuState {
     pub calibrated_ns: u64,
     pub interrupt: InterruptState,
     pub moved: MovedRun,
+    /// The address of the CPU's run queue, or zero if that is not known.
+    pub rq: u64,
     /// Keeps the next CPU's state off this one's cache lines, however the array is aligned.
     pub padding: [u64; 16],
 }
@@ -215,10 +217,10 @@ impl Run {
 }
 
 impl CpuState {
-    /// The moves of the running task, if there have been any since it was last charged.
+    /// The moves of the task at this address, if it has had any here since it was last charged.
     #[inline(always)]
-    pub fn pending_move(&self) -> Option<&MovedRun> {
-        if self.has_move != 0 && self.moved.task == self.task { Some(&self.moved) } else { None }
+    pub fn pending_move(&self, task: u64) -> Option<&MovedRun> {
+        if self.has_move != 0 && self.moved.task == task { Some(&self.moved) } else { None }
     }
 
     /// A CPU that takes the short path whenever it can, so that the path can be timed.

@@ -2,7 +2,8 @@
 
 use aya_ebpf::helpers::bpf_probe_read_kernel;
 
-use super::object::{OFFSETS, Object, offset};
+use super::TaskAt;
+use super::object::{OFFSETS, Object, offset, read};
 use crate::config::load;
 
 /// A `cfs_rq`: where the tasks of one group wait for one CPU.
@@ -58,6 +59,17 @@ impl CfsRq {
 pub struct Rq(Object);
 
 impl Rq {
+    #[inline(always)]
+    pub fn address(self) -> u64 {
+        self.0.address()
+    }
+
+    /// The task that the run queue at `address` is running, or a null one if there is no such queue.
+    #[inline(always)]
+    pub fn curr_at(address: u64) -> TaskAt {
+        TaskAt(read(address, &OFFSETS.rq_curr))
+    }
+
     #[inline(always)]
     pub fn cpu(self) -> u32 {
         self.0.field(offset!(rq_cpu))

@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use crate::agent::{Agent, Rows, cgmeter, output, prompt};
 use crate::cgroup::Cgroup;
 use crate::load::{Process, pin, set_fifo};
-use crate::{close, close_or_above, close_or_off, host, wait_until};
+use crate::{close, close_or_above, close_or_off, hook, host, wait_until};
 
 /// A starved task passes through a cgroup that is then removed, and is killed in a third. Another
 /// then waits in the first.
@@ -55,6 +55,8 @@ pub fn moved_while_starved() -> Result<()> {
 /// The threads of a process run on every CPU, and keep paying a short visit to a second cgroup.
 pub fn moved_again_and_again() -> Result<()> {
     const VISITS: usize = 100;
+    const VISIT_MS: u64 = 2;
+    const HOME_MS: u64 = 7;
     let top = Cgroup::fresh()?;
     let cgroups = [top.child("home")?, top.child("visited")?];
     let agent = Agent::stat("-e cpu-clock")?;
@@ -63,21 +65,28 @@ pub fn moved_again_and_again() -> Result<()> {
         // If the mover is preempted within a move, the kernel tells of that move late.
         set_fifo(1)?;
         for _ in 0..VISITS {
-            for (cgroup, ms) in cgroups.iter().rev().zip([2, 7]) {
+            for (cgroup, ms) in cgroups.iter().rev().zip([VISIT_MS, HOME_MS]) {
                 cgroup.write("cgroup.procs", load.pid())?;
                 thread::sleep(Duration::from_millis(ms));
             }
         }
         anyhow::Ok(())
     };
+    let missed_before = hook::missed_switches(&agent)?;
     thread::scope(|scope| scope.spawn(visit).join()).expect("the moves do not panic")?;
     load.freeze()?;
+    let missed = hook::missed_switches(&agent)? - missed_before;
     let rows = agent.stop()?.rows()?;
 
+    let both_s = cgroups.iter().map(|cgroup| rows.of(&cgroup.path).cpu_s()).sum();
+    close("cpu_s of both", both_s, top.cpu_s()?, 0.1)?;
+    // A thread that is moved as it waits, and whose arrival the kernel then skips, is charged to
+    // the wrong cgroup until the next move.
+    let off_s = host::TICK_S + (missed * HOME_MS) as f64 / 1000.0;
     for cgroup in &cgroups {
         let ours = rows.of(&cgroup.path);
         let path = &cgroup.path;
-        close_or_off(&format!("{path} cpu_s"), ours.cpu_s(), cgroup.cpu_s()?, 0.1, host::TICK_S)?;
+        close_or_off(&format!("{path} cpu_s"), ours.cpu_s(), cgroup.cpu_s()?, 0.1, off_s)?;
         // The list is rounded to 8 significant bits.
         close(&format!("{path} in the list of processes"), listed_cpu_s(&ours), ours.cpu_s(), 1.0)?;
     }

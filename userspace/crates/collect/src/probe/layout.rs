@@ -64,7 +64,7 @@ impl Layout {
         let word = |structure, path: &str| types.offset(structure, path, 8);
         let int = |structure, path| types.offset(structure, path, 4);
         let sched_info = |path| word("task_struct", path).context("it needs CONFIG_SCHED_INFO=y");
-        let [task_cfs_rq, cfs_rq_rq, rq_clock, rq_clock_task, rq_cpu] =
+        let [task_cfs_rq, cfs_rq_rq, rq_clock, rq_clock_task, rq_cpu, rq_curr] =
             queue_offsets(types).unwrap_or_default();
         let features = KernelFeatures::of(types);
         let task_sched_delayed = if features.delayed_dequeue {
@@ -133,6 +133,7 @@ impl Layout {
             rq_clock,
             rq_clock_task,
             rq_cpu,
+            rq_curr,
             cfs_rq_throttled_time,
             cfs_rq_throttle_count,
             states: state_offsets(types)?,
@@ -216,13 +217,14 @@ fn memcg_offsets(types: &KernelTypes) -> Result<[u32; 3]> {
     ])
 }
 
-fn queue_offsets(types: &KernelTypes) -> Result<[u32; 5]> {
+fn queue_offsets(types: &KernelTypes) -> Result<[u32; 6]> {
     Ok([
         types.offset("task_struct", "se.cfs_rq", 8)?,
         types.offset("cfs_rq", "rq", 8)?,
         types.offset("rq", "clock", 8)?,
         types.offset("rq", "clock_task", 8)?,
         types.offset("rq", "cpu", 4)?,
+        types.offset("rq", "curr", 8)?,
     ])
 }
 

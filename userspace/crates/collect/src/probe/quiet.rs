@@ -33,7 +33,7 @@ pub fn uncharged(state: &CpuState, now_ns: u64) -> Vec<Uncharged> {
     let mut add = |owner, ns, task| all.push(Uncharged { owner, ns, task });
     let running_ns = now_ns.saturating_sub(state.skew.mono_ns(state.switched_rq_ns));
     let is_observed = state.is_observed != 0;
-    if let Some(moved) = state.pending_move() {
+    if let Some(moved) = state.pending_move(state.task) {
         if is_observed {
             let before_ns = moved.first_runtime_ns.saturating_sub(state.run.runtime_ns);
             add(state.slice.owner, before_ns.min(running_ns), None);

@@ -125,7 +125,6 @@ impl Probe {
             preempt_rt: kernel.preempt_rt.into(),
             in_iowait_mask: layout.in_iowait_mask,
             in_memstall_mask: layout.in_memstall_mask,
-            padding: 0,
             files: layout.files.as_ref().copied().unwrap_or_default(),
         };
         let max_cgroups = options.max_cgroups.unwrap_or_else(|| {
