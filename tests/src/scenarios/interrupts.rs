@@ -32,25 +32,31 @@ struct Contender {
 
 pub fn interrupts_when_idle() -> Result<()> {
     const INTERVALS: f64 = 3.0;
+    /// This kernel interrupts every CPU so often to load and free the program that scans stacks.
+    const FOR_A_SCAN: f64 = 4.0;
     pin(None, 0)?;
     let alone = Received::over(Duration::from_secs_f64(10.0 * INTERVALS))?;
     println!("no agent: {:.1} a second", alone.per_second());
-    let agent = start("")?;
-    // The reading after the first second is not part of an interval.
-    thread::sleep(Duration::from_secs(4));
-    let received = Received::over(Duration::from_secs_f64(10.0 * INTERVALS))?;
-    let each = received.total() / received.counts.len() as f64 / INTERVALS;
-    println!("idle: {:.1} a second, {each:.2} for each CPU and interval", received.per_second());
-    println!("each CPU in all: {:?}", received.counts);
-    ensure!((0.9..=2.0).contains(&(received.median() / INTERVALS)), "that is not between 1 and 2");
-    // The agent's own count also has the two readings at its start.
-    close(
-        "reads by its own count",
-        sent("read")?,
-        received.counts.len() as f64 * (INTERVALS + 2.0),
-        1.0,
-    )?;
-    agent.stop()?;
+    // Scans come at random moments, so the time may hold one more than it has intervals.
+    for (flags, most_scans) in [("--no-closer-look", 0.0), ("", INTERVALS + 1.0)] {
+        let agent = start(flags)?;
+        // The reading after the first second is not part of an interval.
+        thread::sleep(Duration::from_secs(4));
+        let received = Received::over(Duration::from_secs_f64(10.0 * INTERVALS))?;
+        let cpus = received.counts.len() as f64;
+        println!("idle {flags}: {:.1} a second", received.per_second());
+        println!("each CPU in all: {:?}", received.counts);
+        let allowed = 0.9 * INTERVALS..=2.0 * INTERVALS + most_scans * FOR_A_SCAN;
+        ensure!(allowed.contains(&received.median()), "the median is not in {allowed:?}");
+        // The agent's own count also has the two readings at its start.
+        close("reads by its own count", sent("read")?, cpus * (INTERVALS + 2.0), 1.0)?;
+        if most_scans > 0.0 {
+            let patches = sent("patch")? / cpus;
+            println!("by its own count, each CPU has had {patches:.1} for patches");
+            ensure!(patches >= (INTERVALS - 1.0) * FOR_A_SCAN, "it does not count its scans");
+        }
+        agent.stop()?;
+    }
     Ok(())
 }
 
@@ -74,7 +80,8 @@ pub fn interrupts_for_moves() -> Result<()> {
             })
         };
         let alone = moves()?;
-        let agent = start("--interval 1s")?;
+        // Emulated CPUs are slow enough to call for a look, whose patches are not the moves' doing.
+        let agent = start("--interval 1s --no-closer-look")?;
         let received = moves()?;
         thread::sleep(Duration::from_secs(2));
         let counted = sent("move")?;
@@ -108,7 +115,7 @@ pub fn interrupts_for_turns() -> Result<()> {
     let spin = |cpu| Process::load(&cgroup, &format!("spin --cpu {cpu}"));
     let _loads = (1..=BUSY).map(spin).collect::<Result<Vec<_>>>()?;
     for more in ["", "-e cycles:u,cycles:k,cs,faults,minor-faults,major-faults,cpu-clock"] {
-        let agent = start(&format!("--interval 1s --preset generic {more}"))?;
+        let agent = start(&format!("--interval 1s --no-closer-look --preset generic {more}"))?;
         thread::sleep(Duration::from_secs(3));
         let sums =
             || anyhow::Ok([sent("")?, scraped("cgmeter_agent_interrupt_time_seconds_total", "")?]);
