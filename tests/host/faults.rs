@@ -17,6 +17,8 @@ use crate::host::churn::{check_cpu, export};
 use crate::host::listen::{get, value};
 
 const CPU_TIME: &str = "cgmeter.cpu.time";
+/// A closer look may fail to iterate too. Its warning starts with the name of its own step.
+const READING_FAILED: &str = "warning: iterating over tasks";
 
 pub fn running_out_of_descriptors_for_a_while_loses_nothing() -> Result<()> {
     let (receiver, agent) = export("")?;
@@ -29,12 +31,12 @@ pub fn running_out_of_descriptors_for_a_while_loses_nothing() -> Result<()> {
     wait_until("both errors", || {
         let log = agent.log();
         ensure!(!log.contains("cgmeter: error"), "{log}");
-        Ok(log.contains("iterating over tasks") && log.contains("cpu/online"))
+        Ok(log.contains(READING_FAILED) && log.contains("cpu/online"))
     })?;
     prlimit(pid, Resource::Nofile, usual_limit)?;
     burn(&cgroup, 200)?;
     receiver.endure(Mood::Accept, 2)?;
-    agent.stop()?.said_once(&["iterating over tasks", "Too many open files", "trying again"])?;
+    agent.stop()?.said_once(&[READING_FAILED, "Too many open files", "trying again"])?;
     let store = &receiver.state().store;
     ensure!(store.health("errors") >= Some(2.0), "the errors are not counted");
     check_cpu(store.total(&cgroup.path, CPU_TIME), &cgroup, &steal, 2)?;
