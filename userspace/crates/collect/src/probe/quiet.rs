@@ -6,6 +6,9 @@ use std::collections::HashMap;
 use cgmeter_abi::{CgroupId, CpuState};
 use cgmeter_model::{Field, Usage};
 
+/// A shorter slice that is reported late is off by no more than a tick at 100 Hz.
+const LONG_SLICE_NS: u64 = 10_000_000;
+
 #[derive(Default)]
 pub struct UnflushedTime {
     /// What has been reported for each cgroup, and the kernel has yet to charge.
@@ -31,7 +34,7 @@ pub fn uncharged(state: &CpuState, now_ns: u64) -> Vec<Uncharged> {
         return all;
     }
     let mut add = |owner, ns, task| all.push(Uncharged { owner, ns, task });
-    let running_ns = now_ns.saturating_sub(state.skew.mono_ns(state.switched_rq_ns));
+    let running_ns = since_switch_ns(state, now_ns);
     let is_observed = state.is_observed != 0;
     if let Some(moved) = state.pending_move(state.task) {
         if is_observed {
@@ -45,6 +48,16 @@ pub fn uncharged(state: &CpuState, now_ns: u64) -> Vec<Uncharged> {
         add(state.slice.owner, running_ns, Some(state.task));
     }
     all
+}
+
+/// Whether a CPU has switched between two readings of its state, and so ended a slice that was
+/// already long at `now_ns`.
+pub fn has_long_slice_ended(before: &CpuState, after: &CpuState, now_ns: u64) -> bool {
+    before.switched_rq_ns != after.switched_rq_ns && since_switch_ns(before, now_ns) > LONG_SLICE_NS
+}
+
+fn since_switch_ns(state: &CpuState, now_ns: u64) -> u64 {
+    now_ns.saturating_sub(state.skew.mono_ns(state.switched_rq_ns))
 }
 
 impl UnflushedTime {
@@ -133,6 +146,20 @@ mod tests {
             deltas[&owner].cpu_ns()
         });
         assert_eq!(reported, [50, 100, 100, 50]);
+    }
+
+    #[test]
+    fn only_the_end_of_a_long_slice_calls_for_another_visit_to_the_rows() {
+        let switched_at =
+            |ms: u64| CpuState { switched_rq_ns: ms * 1_000_000, ..Zeroable::zeroed() };
+        let has_ended = |before_ms, after_ms| {
+            has_long_slice_ended(&switched_at(before_ms), &switched_at(after_ms), 1_000_000_000)
+        };
+        assert!(has_ended(800, 1001));
+        assert!(!has_ended(800, 800));
+        assert!(!has_ended(996, 1001));
+        // A slice that began during the first visit belongs to the next interval.
+        assert!(!has_ended(1001, 1002));
     }
 
     #[test]

@@ -15,6 +15,9 @@ use super::quiet::{self, Uncharged};
 use super::sums::Sum;
 use super::{Probe, mono_ns};
 
+/// How often one reading may visit the rows. With many quiet CPUs, some slice may end during each.
+const MOST_VISITS: usize = 3;
+
 /// What happened since the previous reading.
 pub struct Reading {
     /// When the CPUs were flushed.
@@ -35,8 +38,7 @@ impl Probe {
         }
         let mut delta = self.rows.retire(id);
         if !self.cpus.quiet.is_empty() {
-            let states = self.cpus.states();
-            let states = self.or_keep_error(states);
+            let states = self.cpu_states();
             let uncharged = self.uncharged_on_quiet_cpus(&states, mono_ns());
             self.unflushed.retire(id, &mut delta, &uncharged);
         }
@@ -54,11 +56,7 @@ impl Probe {
         self.errors.extend(self.cpus.flush_all(&mut self.programs, Reason::Read).err());
         let mono_ns = mono_ns();
         self.errors.extend(self.sums.begin_reading().err());
-        // The rows are read first, so that a wait or a slice which ends in between is in neither the
-        // rows nor the CPUs' states. In the other order it would be in both.
-        let mut deltas = self.rows.read()?;
-        let states = self.cpus.states();
-        let states = self.or_keep_error(states);
+        let (mut deltas, states) = self.read_rows_and_states(mono_ns)?;
         let mut uncharged = self.uncharged_on_quiet_cpus(&states, mono_ns);
         for part in &mut uncharged {
             part.owner = self.rows.row_charged_for(part.owner);
@@ -141,6 +139,35 @@ impl Probe {
             self.errors.push(err);
             T::default()
         })
+    }
+
+    /// Reads each cgroup's usage since the last reading, and then the CPUs' states.
+    ///
+    /// A slice that ends in between is in neither, and so is reported by the next reading. In the
+    /// other order it would be in both. On a quiet CPU that slice can be a whole interval's CPU time,
+    /// so if a long one has ended, the rows are visited again.
+    fn read_rows_and_states(
+        &mut self,
+        now_ns: u64,
+    ) -> Result<(HashMap<CgroupId, Usage>, Vec<CpuState>)> {
+        let mut states = if self.cpus.has_quiet() { self.cpu_states() } else { Vec::new() };
+        let mut rows = 0;
+        for _ in 0..MOST_VISITS {
+            rows = self.rows.find_changes()?;
+            let before = std::mem::replace(&mut states, self.cpu_states());
+            let quiet_states = |&cpu| Some((before.get(cpu as usize)?, states.get(cpu as usize)?));
+            let mut pairs = self.cpus.quiet.iter().filter_map(quiet_states);
+            if !pairs.any(|(before, after)| quiet::has_long_slice_ended(before, after, now_ns)) {
+                break;
+            }
+        }
+        Ok((self.rows.take_changes(rows), states))
+    }
+
+    /// The CPUs' states, or none if they cannot be read.
+    fn cpu_states(&mut self) -> Vec<CpuState> {
+        let states = self.cpus.states();
+        self.or_keep_error(states)
     }
 
     fn uncharged_on_quiet_cpus(&self, states: &[CpuState], now_ns: u64) -> Vec<Uncharged> {

@@ -114,9 +114,9 @@ impl Rows {
         Ok(ids)
     }
 
-    /// Each cgroup's usage since the last reading, if it had any.
-    pub fn read(&mut self) -> Result<HashMap<CgroupId, Usage>> {
-        let rows = self.find_changes()?;
+    /// Takes the usage that [`find_changes`](Self::find_changes) has found since the last reading.
+    /// `rows` is what that last returned.
+    pub fn take_changes(&mut self, rows: usize) -> HashMap<CgroupId, Usage> {
         let mut deltas = HashMap::with_capacity(self.unreported.len());
         for (id, mut delta) in std::mem::take(&mut self.unreported) {
             self.unreported.extend(delta.take_premature().map(|premature| (id, premature)));
@@ -124,7 +124,7 @@ impl Rows {
         }
 
         self.shard_busiest(&deltas, rows);
-        Ok(deltas)
+        deltas
     }
 
     /// Visits every row, and returns how many there are. The usage that it finds is kept for the next
