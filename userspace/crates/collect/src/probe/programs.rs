@@ -271,7 +271,14 @@ pub fn explain(err: impl Into<anyhow::Error>) -> anyhow::Error {
         debug!("{line}");
     }
     let mut causes = err.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
-    if causes.any(|cause| cause.raw_os_error() == Some(libc::EPERM)) {
+    let errno = causes.find_map(io::Error::raw_os_error);
+    if errno == Some(libc::ENOMEM) {
+        return anyhow!(
+            "the host, or cgmeter's cgroup, has too little free memory for the BPF maps and \
+             programs; try again, or read a running agent's recording with `why --since`"
+        );
+    }
+    if errno == Some(libc::EPERM) {
         return anyhow!(
             "the kernel denies BPF to this process; run it outside any user namespace, and allow \
              bpf(2) in any seccomp, LSM or lockdown policy"
@@ -302,7 +309,18 @@ fn verifier_error(log: &str) -> Option<&str> {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
+    use std::{fs, io};
+
+    use aya::EbpfError;
+    use aya::maps::MapError;
+
+    #[test]
+    fn a_map_that_finds_no_memory_is_explained() {
+        let io_error = io::Error::from_raw_os_error(libc::ENOMEM);
+        let err = MapError::CreateError { name: "NOTICES".to_owned(), io_error };
+        let explained = super::explain(EbpfError::MapError(err)).to_string();
+        assert!(explained.contains("too little free memory"), "{explained}");
+    }
 
     #[test]
     fn a_nap_leaves_the_cpu_even_with_no_timer_slack() {
