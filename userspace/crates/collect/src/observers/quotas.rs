@@ -1,7 +1,9 @@
 //! Follows CPU quotas: how long each workload's own quota throttled it, and which quotas ran out
 //! above a throttled workload.
 
-use cgmeter_model::{CgroupPath, Field, Key, Loss, ResourceId, ResourceUse, Row, Span, rescale};
+use cgmeter_model::{
+    CgroupPath, Field, Key, Limit, Loss, ResourceId, ResourceUse, Row, Span, rescale,
+};
 use foldhash::{HashMap, HashSet};
 
 use super::position_of;
@@ -14,12 +16,15 @@ const LEAST_THROTTLED_PART: u64 = 200;
 /// The most workloads in an interval whose quotas are looked up.
 const MOST_EXPLAINED: usize = 128;
 
+/// Quotas by their cgroups, each with the number of periods in which it has run out.
+type KnownQuotas = HashMap<CgroupPath, (Limit, u64)>;
+
 pub struct Quotas {
     files: CpuFiles,
     /// Each workload's totals when they were last read, or `None` if it had no quota then.
     last: HashMap<CgroupPath, Option<Throttling>>,
-    /// The throttled periods of each quota that was looked up for the last interval.
-    throttled_periods: HashMap<CgroupPath, u64>,
+    /// The quotas that were looked up for the last interval.
+    looked_up: KnownQuotas,
     /// The workloads whose next reading is only a baseline.
     after_gap: HashSet<Key>,
 }
@@ -29,7 +34,7 @@ impl Quotas {
         Self {
             files,
             last: HashMap::default(),
-            throttled_periods: HashMap::default(),
+            looked_up: HashMap::default(),
             after_gap: HashSet::default(),
         }
     }
@@ -99,15 +104,16 @@ impl Quotas {
             .filter(|(throttled_ns, _)| *throttled_ns > span.ns() / LEAST_THROTTLED_PART)
             .collect();
         throttled.sort_unstable();
-        let periods_before = std::mem::take(&mut self.throttled_periods);
+        let before = std::mem::take(&mut self.looked_up);
         let mut quotas = Vec::new();
         for (ns, position) in throttled.into_iter().rev().take(MOST_EXPLAINED) {
             let Some(path) = rows[position].workload.path() else { continue };
             let mut exhausted = Vec::new();
-            for (limit, periods) in self.files.exhausted_quotas(path) {
-                let is_new = self.throttled_periods.insert(limit.cgroup.clone(), periods).is_none();
+            for (limit, periods) in self.quotas_above(path, &before) {
+                let is_new =
+                    self.looked_up.insert(limit.cgroup.clone(), (limit.clone(), periods)).is_none();
                 // A quota whose count has not moved did not run out in this interval.
-                if periods_before.get(&limit.cgroup) != Some(&periods) {
+                if before.get(&limit.cgroup).is_none_or(|(_, earlier)| *earlier != periods) {
                     exhausted.push(limit.cgroup.to_string());
                     if is_new {
                         quotas.push(quota::use_of(rows, limit));
@@ -117,6 +123,21 @@ impl Quotas {
             let instance = if exhausted.len() == 1 { exhausted.remove(0) } else { String::new() };
             let on = ResourceId::new(ResourceId::QUOTA, instance);
             rows[position].details.losses.push(Loss { on, ns, ..Loss::default() });
+        }
+        quotas
+    }
+
+    /// The quotas on `path` and above it that have ever run out. Those of `before` that have been
+    /// lifted are among them, since one can have throttled for most of the interval.
+    fn quotas_above(&self, path: &CgroupPath, before: &KnownQuotas) -> Vec<(Limit, u64)> {
+        let mut quotas = self.files.exhausted_quotas(path);
+        for cgroup in path.ancestors() {
+            if let Some((former, _)) = before.get(&cgroup)
+                && quotas.iter().all(|(limit, _)| limit.cgroup != cgroup)
+                && let Some(throttling) = self.files.throttling(&cgroup)
+            {
+                quotas.push((former.clone(), throttling.throttled_periods));
+            }
         }
         quotas
     }
@@ -217,5 +238,17 @@ mod tests {
             Some(host.exhausted.pop()?.limit?.amount)
         });
         assert_eq!(named, [Some(0.5), None, Some(0.5)]);
+    }
+
+    #[test]
+    fn a_lifted_quota_is_still_named_for_the_interval_in_which_it_last_ran_out() {
+        let mut host = FakeQuota::new();
+        host.close(3, true);
+        write_files(host.dir.path(), &[("a/cpu.max", "max 100000\n")]);
+        let named = [9, 9].map(|total| {
+            host.close(total, true);
+            Some(host.exhausted.pop()?.limit?.amount)
+        });
+        assert_eq!(named, [Some(0.5), None]);
     }
 }
