@@ -95,6 +95,13 @@ impl Cgroup {
         }
     }
 
+    /// The memory that it is charged for, page cache included.
+    pub fn used_mib(&self) -> Result<f64> {
+        let v1 = self.v1_twin.as_ref().map(|twin| twin.join("memory.usage_in_bytes"));
+        let bytes = fs::read_to_string(v1.unwrap_or(self.dir.join("memory.current")))?;
+        Ok(bytes.trim().parse::<f64>()? / BYTES_PER_MIB)
+    }
+
     /// The most memory that it has been charged for, where the kernel says.
     pub fn peak_mib(&self) -> Option<f64> {
         let v1 = self.v1_twin.as_ref().map(|twin| twin.join("memory.max_usage_in_bytes"));

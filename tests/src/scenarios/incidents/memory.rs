@@ -6,6 +6,7 @@ use super::{Answer, agent, expect_no_culprit, run, why};
 use crate::agent::Agent;
 use crate::cgroup::Cgroup;
 use crate::load::Process;
+use crate::wait_until;
 
 const MAX_FILES: [&str; 2] = ["memory.max", "memory.limit_in_bytes"];
 const MIB: f64 = 1_048_576.0;
@@ -23,6 +24,8 @@ pub fn page_cache_over_the_limit() -> Result<()> {
     let _load = Process::load(&reader, "reread /dev/vdc 32")?.ready()?;
     expect_no_culprit(&reader)?.is("none", None)?;
     reader.limit_memory(12)?;
+    // The kernel reclaims far more than a new limit needs, and the slow disk takes seconds to undo that.
+    wait_until("the cache to reach its limit", || Ok(reader.used_mib()? > 11.0))?;
     why(&reader)?.is("memory", None)?.has_limit(&reader, &MAX_FILES, 12.0 * MIB)?;
     Ok(())
 }
