@@ -97,16 +97,18 @@ impl Cgroup {
 
     /// The memory that it is charged for, page cache included.
     pub fn used_mib(&self) -> Result<f64> {
-        let v1 = self.v1_twin.as_ref().map(|twin| twin.join("memory.usage_in_bytes"));
-        let bytes = fs::read_to_string(v1.unwrap_or(self.dir.join("memory.current")))?;
-        Ok(bytes.trim().parse::<f64>()? / BYTES_PER_MIB)
+        self.memory_mib("memory.current", "memory.usage_in_bytes")
     }
 
     /// The most memory that it has been charged for, where the kernel says.
     pub fn peak_mib(&self) -> Option<f64> {
-        let v1 = self.v1_twin.as_ref().map(|twin| twin.join("memory.max_usage_in_bytes"));
-        let bytes = fs::read_to_string(v1.unwrap_or(self.dir.join("memory.peak"))).ok()?;
-        Some(bytes.trim().parse::<f64>().ok()? / BYTES_PER_MIB)
+        self.memory_mib("memory.peak", "memory.max_usage_in_bytes").ok()
+    }
+
+    fn memory_mib(&self, v2_file: &str, v1_file: &str) -> Result<f64> {
+        let v1 = self.v1_twin.as_ref().map(|twin| twin.join(v1_file));
+        let bytes = fs::read_to_string(v1.unwrap_or(self.dir.join(v2_file)))?;
+        Ok(bytes.trim().parse::<f64>()? / BYTES_PER_MIB)
     }
 
     /// All that the kernel has allocated on its processes' behalf.
