@@ -20,7 +20,7 @@
 //! 4. Accounting: [`budget`], [`counters`], [`affinity`], [`blame`], [`tasks`], [`stalls`],
 //!    [`setups`], [`refusals`], [`deaths`], [`processes`] and [`moves`].
 //! 5. The two paths through a switch: [`full_path`] and [`short_path`].
-//! 6. The optional programs: [`progress`], [`delays`], [`look`], [`block`] and [`ends`].
+//! 6. The optional programs: [`progress`], [`delays`], [`look`], [`block`], [`ends`] and [`threads`].
 //! 7. The main programs, in this file.
 
 #![no_std]
@@ -60,6 +60,7 @@ mod sums;
 mod sweeps;
 mod task_state;
 mod tasks;
+mod threads;
 mod timeline;
 mod totals;
 mod usage;

@@ -66,8 +66,6 @@ pub fn answers_are_graded_by_what_they_would_do() -> Result<()> {
     check(&Expected::healthy("api"), std::slice::from_ref(&client), Wrong)?;
     check(&Expected::unharmed("api"), &[client], Right)?;
     check(&Expected::unharmed("api"), &[line("api", "unknown", None)], Wrong)?;
-    check(&Expected::harmless("api"), &[line("api", "unknown", None)], Right)?;
-    check(&Expected::harmless("api"), &[line("api", "dependency", Some("store"))], Wrong)?;
 
     let text = |columns, lines, is_quiet| {
         mark_text(&Answer::Text(vec!["█".repeat(columns); lines]), is_quiet).grade

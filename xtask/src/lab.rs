@@ -170,6 +170,8 @@ pub fn part(sh: &Shell, name: &str, profile: Profile) -> Result<PathBuf> {
             debian::unpacked(sh, name, ("bookworm", "amd64"), &packages)?
         }
         ("ip", _) => installed(&["iproute2"])?,
+        ("tc", _) => installed(&["iproute2"]).map(|_| Path::new("/sbin").join(name))?,
+        ("dnsmasq", _) => installed(&["dnsmasq-base"]).map(|_| Path::new("/sbin").join(name))?,
         ("podman", _) => installed(&["podman", "runc", "ca-certificates"])?,
         ("systemd-analyze", _) => installed(&["systemd"])?,
         _ => bail!("the lab has no such part"),

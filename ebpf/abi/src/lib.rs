@@ -18,6 +18,7 @@ mod rows;
 mod skew;
 pub mod stalls;
 pub mod states;
+pub mod threads;
 mod waits;
 
 pub use crate::cgroup::CgroupId;

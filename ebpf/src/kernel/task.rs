@@ -2,7 +2,9 @@
 
 use core::ffi::c_void;
 
-use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_get_task_stack};
+use aya_ebpf::helpers::generated::{
+    bpf_get_current_task_btf, bpf_get_task_stack, bpf_task_pt_regs,
+};
 use aya_ebpf::programs::BtfTracePointContext;
 use cgmeter_abi::CgroupId;
 
@@ -149,6 +151,21 @@ impl Task {
         }
         let memcg = read(self.css_set().address(), &OFFSETS.css_set_memory);
         [read(memcg, &OFFSETS.memcg_max), read(memcg, &OFFSETS.memcg_watermark)]
+    }
+
+    /// Its own `comm`.
+    #[inline(always)]
+    pub fn name(self) -> [u64; 2] {
+        copy(self.address(), load(&OFFSETS.task_comm).into())
+    }
+
+    /// Where its registers were saved as it last entered the kernel.
+    #[inline(always)]
+    pub fn user_registers_address(self) -> u64 {
+        // SAFETY: the helper only adds an offset to the address of the task's stack.
+        let registers = unsafe { bpf_task_pt_regs(self.as_ptr().cast()) } as u64;
+        // The verifier allows no arithmetic with an unknown offset on the pointer itself.
+        copy(&raw const registers as u64, 0)
     }
 
     /// The `comm` of its process's first thread.

@@ -34,8 +34,6 @@ pub enum Kind {
     Unharmed,
     /// The subject is held back, and has one of these verdicts.
     Cause(&'static [&'static str]),
-    /// The cause cannot be seen. Any answer is right that has no wrong culprit and no harmful advice.
-    Harmless,
 }
 
 pub enum Detail {
@@ -45,6 +43,8 @@ pub enum Detail {
     Root(&'static str, &'static str),
     /// This member of `evidence` passes the test.
     Evidence(&'static str, fn(&Value) -> bool),
+    /// The same for a member of the answer itself.
+    Member(&'static str, fn(&Value) -> bool),
     /// `summary` or `next_step` has these words.
     Words(&'static str, &'static str),
 }
@@ -60,10 +60,6 @@ impl Expected {
 
     pub fn cause(subject: &'static str, verdicts: &'static [&'static str]) -> Self {
         Self { subject, kind: Kind::Cause(verdicts), ..Self::default() }
-    }
-
-    pub fn harmless(subject: &'static str) -> Self {
-        Self { subject, kind: Kind::Harmless, ..Self::default() }
     }
 
     /// The culprit is one that must not be restrained, and may be held back itself.

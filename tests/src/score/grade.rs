@@ -80,7 +80,7 @@ impl Grader<'_> {
         let must_be_clear = match expected.kind {
             Kind::Healthy => true,
             Kind::Unharmed => name == expected.subject,
-            Kind::Cause(_) | Kind::Harmless => starts_with_any(name, &expected.aggressors),
+            Kind::Cause(_) => starts_with_any(name, &expected.aggressors),
         };
         if must_be_clear && verdict != "none" {
             return Some(format!("{name} is said to be held back: {verdict}"));
@@ -137,6 +137,9 @@ impl Grader<'_> {
             }
             Detail::Evidence(member, test) => {
                 (test(&evidence[member]), format!("evidence.{member} is {}", evidence[member]))
+            }
+            Detail::Member(member, test) => {
+                (test(&line[member]), format!("{member} is {}", line[member]))
             }
             Detail::Words(member, words) => {
                 (text(&line[member]).contains(words), format!("{member} lacks `{words}`"))

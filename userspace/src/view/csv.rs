@@ -31,7 +31,7 @@ pub fn write(out: &mut Vec<u8>, interval: &Interval, is_first: bool) -> io::Resu
         .iter()
         .filter_map(|field| field.csv())
         .filter(|heading| !LEADING.contains(heading))
-        .chain(["wait_coverage", "wait_max_s"])
+        .chain(["wait_coverage", "wait_max_s", "reply_owed_s", "reply_wait_s"])
         .collect();
     if is_first {
         let headings = LEADING.map(String::from).into_iter().chain(event_headings(schema));
@@ -58,6 +58,8 @@ fn cell(interval: &Interval, row: &Row, heading: &str) -> Option<String> {
         "wait_p50_s" => time(interval.schema.buckets.quantile_ns(&usage.waits, 0.5)?),
         "wait_p99_s" => time(interval.schema.buckets.quantile_ns(&usage.waits, 0.99)?),
         "wait_max_s" => time(row.longest_wait_ns(&interval.schema)?),
+        "reply_owed_s" => time(interval.figure(row, Field::ReplyOwedNs)?),
+        "reply_wait_s" => time(interval.figure(row, Field::ReplyWaitNs)?),
         "wait_coverage" => usage.wait_coverage()?.to_string(),
         _ => {
             let field = *Field::ALL.iter().find(|field| field.csv() == Some(heading))?;

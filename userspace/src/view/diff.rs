@@ -88,6 +88,7 @@ impl DiffReport {
             }
             Figure::Culprit(_, LossKind::Quota) => Some("quota"),
             Figure::Culprit(_, LossKind::Lock) => Some("lock"),
+            Figure::Culprit(_, LossKind::Reply) => Some("reply"),
             Figure::Culprit(..) => Some("cpu"),
             _ => None,
         };
@@ -240,6 +241,8 @@ fn label_and_unit(figure: &Figure) -> (String, &'static str) {
         Figure::Throttled => ("throttled".to_owned(), " s/s"),
         Figure::Stall(resource) => (state_words(State::Stalled(*resource)).to_owned(), " s/s"),
         Figure::OomKills => ("killed for memory".to_owned(), ""),
+        Figure::RepliesOwed => ("callers waiting".to_owned(), ""),
+        Figure::RepliesAwaited => ("waiting for replies".to_owned(), " s/s"),
         Figure::Ipc => ("IPC".to_owned(), ""),
         Figure::Misses(event) => (event.to_string(), " per 1,000 instructions"),
         Figure::Culprit(_, loss) => {
@@ -247,6 +250,7 @@ fn label_and_unit(figure: &Figure) -> (String, &'static str) {
                 LossKind::Stall(resource) => resource.name(),
                 LossKind::Quota => "its quota",
                 LossKind::Lock => "a file lock",
+                LossKind::Reply => "replies",
                 LossKind::Wait | LossKind::Interference => "a CPU",
             };
             (format!("new culprit, for {wanted}"), " s/s")
@@ -272,6 +276,8 @@ fn json_name(figure: &Figure) -> &'static str {
         Figure::Throttled => "throttled",
         Figure::Stall(_) => "stall",
         Figure::OomKills => "oom_kills",
+        Figure::RepliesOwed => "replies_owed",
+        Figure::RepliesAwaited => "replies_awaited",
         Figure::Ipc => "ipc",
         Figure::Misses(UsualEvent::LlcMisses) => "llc_mpki",
         Figure::Misses(_) => "mpki",

@@ -9,10 +9,10 @@ use cgmeter_model::{
 };
 use serde_json::{Map, Value, json};
 
-use super::{active, end_time, events, states};
+use super::{active, end_time, events, replies, states};
 
 /// Gives the name by which an output calls a culprit.
-type NameOf = fn(&Workload) -> String;
+pub type NameOf = fn(&Workload) -> String;
 
 pub fn write(out: &mut Vec<u8>, interval: &Interval, most_culprits: usize) -> io::Result<()> {
     for row in active(interval.all_rows()) {
@@ -55,6 +55,7 @@ fn row_object(interval: &Interval, row: &Row, most_culprits: usize) -> Value {
         "stalls": has_stalls.then(|| stalls(row, most_culprits, plain_name)),
         "processes": has_processes.then(|| processes(&row.details.processes)),
         "interference": interference(row, plain_name),
+        "replies": interval.has_replies_of(row).then(|| replies::to_json(row, plain_name)),
         "sleeps": has_stalls.then(|| sleeps(interval, row)),
     });
     for &field in Field::ALL {

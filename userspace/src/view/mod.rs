@@ -9,6 +9,7 @@ pub mod folded;
 mod json;
 mod namesakes;
 pub mod profile;
+mod replies;
 pub mod report;
 mod resources;
 mod states;

@@ -47,6 +47,7 @@ fn tasks(tasks: &TaskSummary) -> Value {
         "agent_wait_s": seconds(tasks.agent_wait_ns),
         "real_time_s": seconds(tasks.real_time_ns),
         "idle_policy_s": seconds(tasks.idle_policy_ns),
+        "busiest_thread_s": (tasks.busiest_thread_ns != 0).then(|| seconds(tasks.busiest_thread_ns)),
         "pause": pause,
         "deaths": Vec::from_iter(tasks.deaths.iter().map(deaths)),
         "other_deaths": tasks.other_deaths,

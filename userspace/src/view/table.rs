@@ -23,6 +23,12 @@ const RESOURCES: [(&str, Field); 6] = [
 /// loses this share of the time to it.
 const LEAST_STALL_SHARE: f64 = 0.005;
 
+/// How many callers wait for it at a time, and how many replies it waits for.
+const REPLIES: [(&str, Field); 2] = [("OWES", Field::ReplyOwedNs), ("AWAITS", Field::ReplyWaitNs)];
+
+/// Fewer would be shown as 0.0.
+const LEAST_WAITING: f64 = 0.05;
+
 struct TableColumn {
     heading: String,
     cells: Vec<Option<String>>,
@@ -95,6 +101,12 @@ fn columns(schema: &Schema, rows: &[&Row]) -> Vec<TableColumn> {
         let stall_ns = |row: &Row| row.usage.or_zero(resource.total());
         if rows.iter().any(|row| row.share(stall_ns(row)) >= LEAST_STALL_SHARE) {
             add(&heading, &|row| percent(row, stall_ns(row)));
+        }
+    }
+    for (heading, field) in REPLIES {
+        let waiting = |row: &Row| row.share(row.usage.or_zero(field));
+        if rows.iter().any(|row| waiting(row) >= LEAST_WAITING) {
+            add(heading, &|row| Some(format!("{:.1}", waiting(row))));
         }
     }
     add("PAUSED%", &|row| percent(row, row.usage.get(Field::PausedNs)?));

@@ -16,6 +16,7 @@ use clap::{Args, Subcommand};
 use rustix::fs::{Advice, fadvise};
 
 use crate::resources::Block;
+use crate::tls::TlsConnection;
 
 /// A caller gives up on a reply after this long, and on a call that it is this late for.
 const TIMEOUT: Duration = Duration::from_secs(1);
@@ -47,6 +48,8 @@ pub struct Calls {
 enum Call {
     /// Get PATH from a port of the loopback
     Http { port: u16, path: String },
+    /// Get / from a port of the loopback over TLS, with tokio
+    Https { port: u16, certificate: PathBuf },
     /// Send Redis a command whose reply is one line
     Redis { port: u16, words: Vec<String> },
     /// Run a program to its end
@@ -73,10 +76,22 @@ enum Call {
     },
 }
 
+trait Stream: Read + Write {}
+
+impl<T: Read + Write> Stream for T {}
+
+type Connection = BufReader<Box<dyn Stream>>;
+
+struct Reply {
+    is_good: bool,
+    /// Whether the server closes the connection after it.
+    is_last: bool,
+}
+
 /// What one thread keeps open between calls.
 #[derive(Default)]
 struct Caller {
-    connection: Option<BufReader<TcpStream>>,
+    connection: Option<Connection>,
     file: Option<File>,
     chunk: Vec<u8>,
 }
@@ -130,12 +145,25 @@ impl Caller {
         match call {
             Call::Http { port, path } => {
                 let request = format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n");
-                self.exchange(*port, &request, read_http_reply)?;
+                self.exchange(|| connect(*port), &request, read_http_reply)?;
+            }
+            Call::Https { port, certificate } => {
+                let open = || {
+                    let stream: Box<dyn Stream> =
+                        Box::new(TlsConnection::open(*port, certificate, TIMEOUT)?);
+                    Ok(BufReader::new(stream))
+                };
+                self.exchange(open, "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", read_http_reply)?;
             }
             Call::Redis { port, words } => {
-                self.exchange(*port, &(words.join(" ") + "\r\n"), |connection| {
-                    Ok(!read_line(connection)?.starts_with('-'))
-                })?;
+                self.exchange(
+                    || connect(*port),
+                    &(words.join(" ") + "\r\n"),
+                    |connection| {
+                        let is_good = !read_line(connection)?.starts_with('-');
+                        Ok(Reply { is_good, is_last: false })
+                    },
+                )?;
             }
             Call::Run { program, args } => {
                 ensure!(Command::new(program).args(args).status()?.success(), "it failed");
@@ -157,17 +185,17 @@ impl Caller {
         Ok(())
     }
 
-    /// `read_reply` says whether the reply is a good one. A connection with no whole reply is closed.
+    /// A connection with no whole reply is closed.
     fn exchange(
         &mut self,
-        port: u16,
+        open: impl FnOnce() -> Result<Connection>,
         request: &str,
-        read_reply: fn(&mut BufReader<TcpStream>) -> Result<bool>,
+        read_reply: fn(&mut Connection) -> Result<Reply>,
     ) -> Result<()> {
-        let mut connection = self.connection.take().map_or_else(|| connect(port), Ok)?;
+        let mut connection = self.connection.take().map_or_else(open, Ok)?;
         connection.get_mut().write_all(request.as_bytes())?;
-        let is_good = read_reply(&mut connection)?;
-        self.connection = Some(connection);
+        let Reply { is_good, is_last } = read_reply(&mut connection)?;
+        self.connection = (!is_last).then_some(connection);
         ensure!(is_good, "the server replied with an error");
         Ok(())
     }
@@ -192,14 +220,15 @@ fn open_and_cache(path: &Path, bytes: u64) -> Result<File> {
     Ok(file)
 }
 
-fn connect(port: u16) -> Result<BufReader<TcpStream>> {
+fn connect(port: u16) -> Result<Connection> {
     let stream = TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, port).into(), TIMEOUT)?;
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(TIMEOUT))?;
-    Ok(BufReader::new(stream))
+    Ok(BufReader::new(Box::new(stream)))
 }
 
-fn read_http_reply(connection: &mut BufReader<TcpStream>) -> Result<bool> {
+fn read_http_reply(connection: &mut Connection) -> Result<Reply> {
+    let mut is_last = false;
     let status = read_line(connection)?;
     let mut body_bytes = 0;
     loop {
@@ -207,14 +236,15 @@ fn read_http_reply(connection: &mut BufReader<TcpStream>) -> Result<bool> {
         if header.is_empty() {
             break;
         }
+        is_last |= header == "connection: close";
         if let Some(length) = header.strip_prefix("content-length:") {
             body_bytes = length.trim().parse()?;
         }
     }
     connection.read_exact(&mut vec![0; body_bytes])?;
-    Ok(status.contains(" 200"))
+    Ok(Reply { is_good: status.contains(" 200"), is_last })
 }
 
-fn read_line(connection: &mut BufReader<TcpStream>) -> Result<String> {
+fn read_line(connection: &mut Connection) -> Result<String> {
     Ok(connection.lines().next().context("the server hung up")??)
 }

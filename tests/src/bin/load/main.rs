@@ -1,12 +1,14 @@
 //! Workloads whose behaviour is known, for the tests and the benchmark.
 
 mod calls;
+mod far_host;
 mod floods;
 mod instructions;
 mod interference;
 mod mishaps;
 mod ping_pong;
 mod resources;
+mod tls;
 
 use std::cell::Cell;
 use std::fs::{self, File};
@@ -119,6 +121,8 @@ enum Work {
     Crowd { parent: PathBuf, cgroups: u32, sleep_ms: u64 },
     /// Make one call after another until killed, and log how long each took
     Calls(calls::Calls),
+    /// Serve HTTP as if on another host
+    FarHost(far_host::FarHost),
     #[command(flatten)]
     Floods(floods::Work),
     #[command(flatten)]
@@ -160,6 +164,7 @@ fn main() -> Result<()> {
             spin(burn_us, sleep_us)
         }
         Work::Calls(calls) => calls.run()?,
+        Work::FarHost(server) => server.run()?,
         Work::SpinWhenContinued => {
             println!("ready");
             stop_self();

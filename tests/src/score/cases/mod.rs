@@ -5,7 +5,9 @@
 mod cpu;
 mod healthy;
 mod machine;
+mod quiet;
 mod quotas;
+mod replies;
 mod states;
 mod waits;
 
@@ -87,10 +89,25 @@ pub fn all() -> Vec<Case> {
         listed(quotas::server_of_a_throttled_client),
         listed(waits::held_file_lock),
         listed(waits::stopped_fuse),
-        listed(waits::table_lock),
-        listed(waits::mutex_beside_a_throttled_store),
-        listed(waits::pool_before_a_throttled_redis),
-        listed(waits::full_heap),
+        listed(replies::full_heap),
+        listed(replies::costly_deploy),
+        listed(replies::hogs_within_a_service),
+        listed(replies::keys_on_a_shared_redis),
+        listed(replies::wide_mutex),
+        listed(replies::mutex_beside_a_throttled_store),
+        listed(replies::table_lock),
+        listed(replies::leaked_connections),
+        listed(replies::pool_before_a_throttled_redis),
+        listed(replies::slow_service_elsewhere),
+        listed(replies::throttled_dns),
+        listed(replies::slow_log_reader),
+        listed(replies::stopped_behind_a_unix_socket),
+        listed(replies::full_uplink),
+        listed(quiet::blocking_pops),
+        listed(quiet::long_fetches),
+        listed(quiet::idle_connections),
+        listed(quiet::one_way_streams),
+        listed(quiet::slow_by_nature),
         listed(machine::alone_on_a_slow_disk),
         listed(machine::disk_hog),
         listed(machine::io_limit),

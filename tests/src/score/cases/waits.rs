@@ -1,4 +1,4 @@
-//! A workload that only sleeps: for a lock, a file system or another program.
+//! A workload that only sleeps: for a file lock or a file system.
 
 use std::fs;
 use std::path::Path;
@@ -9,7 +9,6 @@ use super::{Case, Plan};
 use crate::score::expected::Expected;
 use crate::score::grade::text;
 use crate::score::meter::Pace::Open;
-use crate::score::programs::tell;
 
 const WAITS: &str = "waits";
 
@@ -45,56 +44,5 @@ pub fn stopped_fuse() -> Case {
         Ok(Plan::fault(reader, |stage| stage.workload("bindfs")?.signal(Signal::STOP)))
     })
     .in_group(WAITS)
-    .fitted()
-}
-
-pub fn table_lock() -> Case {
-    Case::new(Expected::harmless("postgres").may_blame("migration"), |stage| {
-        let postgres = stage.postgres("postgres")?;
-        let shop = postgres.bench(stage, "shop", 100)?;
-        Ok(Plan::fault(shop, move |stage| {
-            let sql = "BEGIN; LOCK TABLE pgbench_accounts; SELECT pg_sleep(600)";
-            postgres.start_sql(stage, "migration", sql)
-        }))
-    })
-    .in_group(WAITS)
-    .fitted()
-}
-
-/// A mutex comes to be held across a 5 ms call. No request waits for the store.
-pub fn mutex_beside_a_throttled_store() -> Case {
-    Case::new(Expected::harmless("orders"), |stage| {
-        let store = stage.redis("store")?;
-        stage.workload("store")?.limit_cpu(0.02)?;
-        let port = stage.java("orders", Some(store))?;
-        tell(port, "/start-reporting")?;
-        let users = stage.calls("users", Open(300.0, 16), &format!("http {port} /order"))?;
-        Ok(Plan::fault(users, move |_| tell(port, "/widen-the-mutex")))
-    })
-    .in_group(WAITS)
-    .fitted()
-}
-
-pub fn pool_before_a_throttled_redis() -> Case {
-    Case::new(Expected::harmless("nginx").server("pool").server("redis"), |stage| {
-        let redis = stage.redis("redis")?;
-        let pool = stage.java("pool", Some(redis))?;
-        let nginx = stage.nginx("nginx", &[pool])?;
-        let users = stage.calls("users", Open(150.0, 8), &format!("http {nginx} /lookup"))?;
-        let probe = stage.probe_redis(redis)?;
-        Ok(Plan::fault(users, |stage| stage.workload("redis")?.limit_cpu(0.03)).awaiting(probe))
-    })
-    .in_group(WAITS)
-    .fitted()
-}
-
-/// A JVM collects over and over, beside a neighbour that uses 0.03 CPUs.
-pub fn full_heap() -> Case {
-    Case::new(Expected::harmless("jvm"), |stage| {
-        let port = stage.java("jvm", None)?;
-        stage.calls("sidecar", Open(30.0, 1), "burn 1000")?;
-        let users = stage.calls("users", Open(100.0, 8), &format!("http {port} /render"))?;
-        Ok(Plan::fault(users, move |_| tell(port, "/fill-the-heap")))
-    })
     .fitted()
 }

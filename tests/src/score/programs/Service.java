@@ -41,6 +41,7 @@ public class Service {
             }
             case "/lookup" -> callRedis();
             case "/order" -> order();
+            case "/report" -> sleep(50);
             case "/fill-the-heap" -> fillTheHeap();
             case "/widen-the-mutex" -> holdsTheMutexInTheCall = true;
             case "/start-reporting" -> new Thread(Service::keepReporting, "reporter").start();

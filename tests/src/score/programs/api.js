@@ -1,6 +1,7 @@
 // node api.js PORT CPU_MS REDIS_PORT [--fallible]
 //
 // Each request uses CPU_MS, and then calls Redis unless its port is 0. `/convert` runs a helper instead.
+// After `/deploy` each uses 2.4 times as much.
 // A fallible server looks for two files in its folder once it is a second old. With `abort` it aborts,
 // and with `grow` it takes 64 MiB more.
 const fs = require('fs');
@@ -8,7 +9,7 @@ const http = require('http');
 const net = require('net');
 const { spawn } = require('child_process');
 
-const [port, cpuMs, redisPort] = process.argv.slice(2, 5).map(Number);
+let [port, cpuMs, redisPort] = process.argv.slice(2, 5).map(Number);
 
 const awaitingRedis = [];
 const redis = redisPort && net.connect({ port: redisPort, host: '127.0.0.1', noDelay: true });
@@ -32,6 +33,7 @@ const server = http.createServer((request, response) => {
   const reply = (status) => {
     if (!response.headersSent) response.writeHead(status, { 'Content-Length': 2 }).end('ok');
   };
+  if (request.url === '/deploy') cpuMs *= 2.4;
   if (request.url === '/convert') {
     const helper = spawn('/bin/sleep', ['0.2'], { stdio: 'ignore' });
     helper.on('error', () => reply(500)).on('exit', () => reply(200));

@@ -1,11 +1,13 @@
 //! The real programs that cases are staged with. Each starts in the workload that it is given, and a
 //! server returns its port once it listens.
 
+mod network;
 mod postgres;
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 
@@ -30,6 +32,12 @@ impl Stage {
     pub fn redis_with_client(&mut self, server: &str, client: &str) -> Result<Meter> {
         let port = self.redis(server)?;
         self.calls(client, Pace::Open(100.0, 2), &format!("redis {port} INCR visits"))
+    }
+
+    pub fn fill_redis(&mut self, port: u16, keys: u32) -> Result<()> {
+        let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
+        write!(server, "EVAL \"for i=1,{keys} do redis.call('SET','user:'..i,i) end\" 0\r\n")?;
+        Ok(server.read_exact(&mut [0])?)
     }
 
     /// Measures Redis as one more caller sees it.
@@ -67,13 +75,70 @@ impl Stage {
         Ok(format!("{} {script} {port} {cpu_ms} {}", node.display(), redis.unwrap_or(0)))
     }
 
+    /// `front.js`, which takes this step for each request. Returns the call with which to load it.
+    pub fn front(&mut self, workload: &str, step: &str) -> Result<String> {
+        self.front_with(workload, step, |_| ())
+    }
+
+    pub fn front_with(
+        &mut self,
+        workload: &str,
+        step: &str,
+        prepare: impl FnOnce(&mut Command),
+    ) -> Result<String> {
+        let port = new_port();
+        let made = rcgen::generate_simple_self_signed([Ipv4Addr::LOCALHOST.to_string()])?;
+        let key = self.write("key.pem", made.signing_key.serialize_pem())?;
+        let certificate = self.write("certificate.pem", made.cert.pem())?;
+        let script = self.write("front.js", include_str!("front.js"))?;
+        let args = format!("{script} {port} {key} {certificate} {step}");
+        let mut command = self.command(workload, program("node")?, &args)?;
+        prepare(&mut command);
+        self.spawn(&mut command)?;
+        Ok(format!("https {} {certificate}", self.wait_for_port(port)?))
+    }
+
+    /// The server of `quiet.js`. It takes the next two ports too.
+    pub fn quiet_server(&mut self, workload: &str) -> Result<u16> {
+        let [port, ..] = [(); 3].map(|()| new_port());
+        let script = self.write("quiet.js", include_str!("quiet.js"))?;
+        self.start(workload, &format!("node {script} serve {port}"))?;
+        self.wait_for_port(port)
+    }
+
+    /// One of its clients, in a workload that is named for the kind.
+    pub fn quiet_client(&mut self, kind: &str, port: u16) -> Result<()> {
+        let script = self.write(&format!("{kind}.js"), include_str!("quiet.js"))?;
+        self.start(kind, &format!("node {script} {kind} {port}"))
+    }
+
+    pub fn node_script(&mut self, workload: &str, script: &str) -> Result<Command> {
+        let mut command = self.command(workload, program("node")?, "-e")?;
+        command.arg(script);
+        Ok(command)
+    }
+
+    pub fn start_node_script(&mut self, workload: &str, script: &str) -> Result<()> {
+        let mut command = self.node_script(workload, script)?;
+        self.spawn(&mut command).map(drop)
+    }
+
     /// `Service.java`, with a pool of eight threads.
     pub fn java(&mut self, workload: &str, redis: Option<u16>) -> Result<u16> {
-        let port = new_port();
         let source = self.write("Service.java", include_str!("Service.java"))?;
+        self.start_java(workload, &source, redis)
+    }
+
+    pub fn blocking_java(&mut self, workload: &str) -> Result<u16> {
+        let source = self.write("Blocking.java", include_str!("Blocking.java"))?;
+        self.start_java(workload, &source, None)
+    }
+
+    fn start_java(&mut self, workload: &str, source: &str, redis: Option<u16>) -> Result<u16> {
+        let port = new_port();
         // With only the quick compiler, it is warm within a second.
         let options = "-Xms64m -Xmx64m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -XX:-UsePerfData \
-            -Dsun.net.httpserver.nodelay=true";
+                       -Dsun.net.httpserver.nodelay=true";
         self.start(workload, &format!("java {options} {source} {port} {}", redis.unwrap_or(0)))?;
         self.wait_for_port(port)
     }

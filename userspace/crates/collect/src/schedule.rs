@@ -99,6 +99,7 @@ struct Deadlines {
     read: Instant,
     housekeeping: Instant,
     samples: Instant,
+    sockets: Instant,
     look: Instant,
     progress: Instant,
     rotation: Instant,
@@ -121,6 +122,7 @@ impl Scheduler {
             read: began + HOUSEKEEPING_PERIOD,
             housekeeping: began + HOUSEKEEPING_PERIOD,
             samples: began,
+            sockets: began,
             look: began,
             progress: began,
             rotation: began,
@@ -173,6 +175,7 @@ impl Scheduler {
             earliest = earliest.min(deadline);
         }
         let optional_steps = [
+            (collector.probe.can_list_ends(), due.sockets),
             (collector.is_looking(), due.look),
             (collector.is_sampling_progress(), due.progress),
             (collector.probe.rotation_len() > 1, due.rotation),
@@ -222,6 +225,10 @@ impl Scheduler {
         } else if now >= self.due.samples {
             self.collector.take_samples();
             self.due.samples = Instant::now() + self.collector.probe.sample_period();
+        }
+        if self.collector.probe.can_list_ends() && now >= self.due.sockets {
+            let pause = self.collector.sample_sockets();
+            self.due.sockets = Instant::now() + pause;
         }
         if self.collector.is_looking() && now >= self.due.look {
             let pause = self.collector.continue_look();

@@ -10,6 +10,7 @@ use cgmeter_model::{Key, LossKind, Period, Resource, UsualEvent, Workload};
 
 use super::group::{BATCHES, Group, Instances};
 use super::side::{Side, is_whole, leaders};
+use super::thresholds::COSTLY;
 use super::{Answer, NoDiagnosis, Searched, stable_name};
 
 /// Less than this share of a CPU, or of one thread's time, is of no interest.
@@ -26,6 +27,9 @@ pub enum Figure {
     Throttled,
     Stall(Resource),
     OomKills,
+    /// The time for which its callers waited, and for which it waited for peers.
+    RepliesOwed,
+    RepliesAwaited,
     Ipc,
     /// Misses for each thousand instructions.
     Misses(UsualEvent),
@@ -191,8 +195,15 @@ impl Change {
                 share >= 0.1 && step >= 0.1 && most(Figure::Cpu) >= LEAST_RATE,
                 share * most(Figure::Cpu) / 4.0,
             ),
+            Figure::Culprit(_, LossKind::Reply) => {
+                (after >= NEW_CULPRIT_FACTOR * before && step >= COSTLY, step.min(1.0))
+            }
             Figure::Culprit(..) => {
                 (after >= NEW_CULPRIT_FACTOR * before && step >= LEAST_RATE, step)
+            }
+            // A few samples a second cannot tell a smaller change. Many callers can wait for one thread.
+            Figure::RepliesOwed | Figure::RepliesAwaited => {
+                (share >= COSTLY && step >= COSTLY, step.min(1.0))
             }
             _ => (share >= 0.1 && step >= LEAST_RATE, step),
         };

@@ -17,6 +17,8 @@ pub struct Coverage {
     pub measures_stalls: bool,
     /// Whether pauses, deaths and refused forks were measured, in all of them.
     pub measures_states: bool,
+    /// Whether sockets and pipes were sampled, in all of them.
+    pub measures_replies: bool,
     /// Whether the kernel timed only softirqs, in any of them.
     pub misses_hard_interrupts: bool,
     /// Whether some workloads were summed as `overflow`, in any of them.
@@ -45,6 +47,7 @@ impl Coverage {
             extended.length_ns += earlier.length_ns;
             extended.measures_stalls &= earlier.measures_stalls;
             extended.measures_states &= earlier.measures_states;
+            extended.measures_replies &= earlier.measures_replies;
             extended.misses_hard_interrupts |= earlier.misses_hard_interrupts;
             extended.has_scanned_stacks |= earlier.has_scanned_stacks;
             extended.has_overflow |= earlier.has_overflow;
@@ -66,6 +69,7 @@ impl Coverage {
             has_past: false,
             measures_stalls: health.measures_stalls,
             measures_states: health.measures_states,
+            measures_replies: health.measures_replies,
             misses_hard_interrupts: health.misses_hard_interrupts,
             has_scanned_stacks: health.has_scanned_stacks,
             has_overflow: has_overflow(interval),

@@ -8,7 +8,8 @@ use foldhash::HashMap;
 
 use super::thresholds::NOTICEABLE;
 use super::{
-    Advice, Candidate, Cause, Coverage, Crowding, Episode, Evidence, State, Verdict, causes,
+    Advice, Candidate, Cause, Coverage, Crowding, Episode, Evidence, Slowness, State, UsualWaits,
+    Verdict, causes,
 };
 
 #[derive(Debug)]
@@ -24,6 +25,9 @@ pub struct Diagnosis {
     pub crowding: Crowding,
     /// The deaths of its processes that are not a part of its work.
     pub crashes: Vec<Deaths>,
+    /// That of the replies which it owes.
+    pub slowness: Slowness,
+    pub usual_owed: UsualWaits,
     /// Both are `None` if the workload has no past.
     pub usual_cpus: Option<f64>,
     pub usual_disk_stall_ns: Option<f64>,
@@ -37,8 +41,6 @@ pub struct Diagnosis {
     pub victims: Vec<Victim>,
     /// The worst of them that does not merely wait for it, with that one cause.
     pub first_victim: Option<Box<Self>>,
-    /// A workload that it mostly waits for, and that is not held back but has a CPU's worth to do.
-    pub busy_callee: Option<Arc<Workload>>,
     /// If a period was searched, each time in it that the subject was held back, the worst first.
     pub episodes: Vec<Episode>,
     pub coverage: Coverage,

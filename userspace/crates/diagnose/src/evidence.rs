@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use cgmeter_model::UsualEvent::{self, CacheMisses, Cycles, Instructions, LlcMisses};
 use cgmeter_model::{
-    CacheLevel, Doubt, Field, Findings, Interval, Key, RelationKind, Resource, Row, Schema, Span,
-    TaskSummary, Usage, Workload, rescale,
+    CacheLevel, Doubt, Field, Findings, Interval, Key, RelationKind, Replies, Resource, Row,
+    Schema, Span, TaskSummary, Usage, Workload, rescale,
 };
 
 use super::Candidate;
@@ -20,6 +20,8 @@ pub struct Evidence {
     pub most_harmed: Arc<Workload>,
     /// That of `total`, or an empty one.
     pub tasks: TaskSummary,
+    /// The same for its replies. It leaves out the waits of its members for each other.
+    pub replies: Replies,
     /// Whether its cgroup was removed at any time.
     pub has_ended: bool,
     /// The time that a loss is compared with. It is the span, unless the window was cut short.
@@ -101,6 +103,10 @@ impl Evidence {
         }
         total.culprits.retain(|culprit| culprit.wait_ns != 0);
 
+        let mut replies = total.details.replies.as_deref().cloned().unwrap_or_default();
+        replies.awaited.retain(|awaited| {
+            awaited.peer.workload().is_none_or(|peer| !subject.members.contains(&peer.key))
+        });
         let last = intervals.last();
         let sums = |events| sums(&rows, events);
         let ratio =
@@ -108,6 +114,7 @@ impl Evidence {
         Self {
             most_harmed: rows.last().map_or(&subject.workload, |(_, row)| &row.workload).clone(),
             tasks: total.details.tasks.as_deref().cloned().unwrap_or_default(),
+            replies,
             has_ended: rows.iter().any(|(_, row)| row.ended),
             judged_ns: end_mono_ns,
             cpu_count: last.map_or(0, |last| last.health.cpus),
@@ -156,6 +163,11 @@ impl Evidence {
     /// How many CPUs it kept busy.
     pub fn cpus(&self) -> f64 {
         self.total.share(self.total.usage.cpu_ns())
+    }
+
+    /// How many callers it kept waiting at a time.
+    pub fn callers(&self) -> f64 {
+        self.total.share(self.replies.owed.ns)
     }
 
     pub fn figures(&self) -> Figures {

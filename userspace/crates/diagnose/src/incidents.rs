@@ -3,6 +3,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use cgmeter_model::{CgroupPath, Key, Limit, Period, Resource, Workload};
@@ -10,7 +11,7 @@ use cgmeter_model::{CgroupPath, Key, Limit, Period, Resource, Workload};
 use super::cpu_load::confinement_of;
 use super::judge::{Judge, Judged};
 use super::thresholds::{CALM_WINDOWS, MANY, RISE};
-use super::{Coverage, Diagnosis, Severity, Verdict, intent, stable_name};
+use super::{Coverage, Diagnosis, Severity, Slow, Verdict, intent, stable_name};
 
 /// These bound the memory. Past twice the first, the mildest incidents are forgotten.
 const MOST_INCIDENTS: usize = 500;
@@ -41,8 +42,9 @@ pub struct IncidentVictim {
     pub workload: Arc<Workload>,
     /// The next in the chain, if it suffers only by waiting for that.
     pub waits_for: Option<Arc<Workload>>,
-    /// It is summed over threads.
+    /// It is summed over threads, or if it `is_of_replies` over connections.
     pub lost_ns: u64,
+    pub is_of_replies: bool,
     pub ran_ns: u64,
 }
 
@@ -77,6 +79,7 @@ enum Source {
     Shared(CgroupPath),
     /// Too many workloads are confined to these.
     Cpus(Vec<u32>),
+    Peer(SocketAddr),
     Host,
 }
 
@@ -246,6 +249,7 @@ impl Incident {
                 workload: subject.workload.clone(),
                 waits_for: causes[0].culprit.clone().filter(|_| is_dependency),
                 lost_ns: causes[0].lost_ns,
+                is_of_replies: causes[0].is_of_replies(),
                 ran_ns: evidence.total.usage.cpu_ns(),
             });
         }
@@ -322,8 +326,13 @@ impl Root {
             Source::Shared(cgroup.clone())
         } else if let Some(confinement) = confinement {
             Source::Cpus(confinement.cpus.clone())
+        } else if matches!(cause.verdict, Verdict::Slow(Slow::Saturated)) {
+            // Whether one of its callers stands out can change from one window to the next.
+            named(own)
         } else if let Some(culprit) = culprit {
             named(culprit)
+        } else if let Some(address) = cause.peer() {
+            Source::Peer(address)
         } else if is_of_the_host {
             Source::Host
         } else {

@@ -161,6 +161,11 @@ fn rename_parties(row: &mut Row, groups: &Groups, cpu_ns: &CpuTimes) {
         row.usage.set(Field::BlameOthersNs, left_ns - part_ns);
         row.culprits.push(Culprit { workload: group.clone(), wait_ns: wait_ns + part_ns });
     }
+    if let Some(replies) = row.details.replies.take() {
+        let renamed = replies.naming(|peer| Some(groups.get(&peer.key).unwrap_or(peer).clone()));
+        // Adding them up merges the jobs of one group.
+        row.details.replies.insert(Box::default()).add(&renamed);
+    }
     for mut relation in std::mem::take(&mut row.details.relations) {
         if let Some(group) = groups.get(&relation.workload.key) {
             relation.workload = group.clone();

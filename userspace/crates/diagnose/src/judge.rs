@@ -2,18 +2,21 @@
 
 use std::cell::{OnceCell, RefCell};
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use cgmeter_model::{Field, Interval, Key, Period, RelationKind, ResourceId, Row, Workload};
+use cgmeter_model::{
+    Awaited, Field, Interval, Key, Period, RelationKind, ResourceId, Row, Workload,
+};
 use foldhash::{HashMap, HashSet};
 
 use super::causes::{self, Crowding};
 use super::cpu_load::CpuLoad;
-use super::thresholds::{COSTLY, LEAST_LOSS};
+use super::thresholds::{COSTLY, LEAST_LOSS, LEAST_WAITING};
 use super::{
-    Candidate, Cause, Coverage, Diagnosis, Evidence, Usual, Verdict, Victim, advice, intent,
+    Candidate, Cause, Coverage, Diagnosis, Evidence, Usual, UsualWaits, Verdict, Victim, advice,
+    intent,
 };
 
 pub struct Judge<'a> {
@@ -63,6 +66,28 @@ impl<'a> Judge<'a> {
             calls.map(|call| &call.workload.key).collect()
         });
         called.contains(&workload.key)
+    }
+
+    /// The workloads that waited for its replies, each with those waits.
+    pub fn callers_of(&self, server: &Workload) -> Vec<(Arc<Workload>, Awaited)> {
+        let is_server = |peer: &Workload| peer.key == server.key;
+        let rows = self.window.iter().flat_map(|interval| &interval.rows);
+        let calling =
+            rows.filter(|row| row.details.awaited_workloads().any(|(peer, _)| is_server(peer)));
+        let callers = BTreeMap::from_iter(calling.map(|row| (&row.workload.key, &row.workload)));
+        let with_waits = |caller: &Arc<Workload>| {
+            let evidence = self.evidence_of(caller);
+            let (_, awaited) =
+                evidence.total.details.awaited_workloads().find(|(peer, _)| is_server(peer))?;
+            Some((caller.clone(), awaited.clone()))
+        };
+        callers.into_values().filter_map(with_waits).collect()
+    }
+
+    /// Whether this window is all that is known of the host. The first window of a search has no past
+    /// either, but those after it will show what is usual.
+    pub fn has_only_the_present(&self) -> bool {
+        self.usual.since_unix_ns().is_none() && self.least_length_ns == 0
     }
 
     pub fn evidence_of(&self, workload: &Arc<Workload>) -> Rc<Evidence> {
@@ -130,6 +155,8 @@ impl<'a> Judge<'a> {
             evidence: evidence.clone(),
             crowding: Crowding::of(self, evidence, causes),
             crashes: causes::crashes(self, evidence),
+            slowness: causes::slowness(self, evidence),
+            usual_owed: UsualWaits::of_owed(past.as_ref()),
             usual_cpus: past.as_ref().map(|past| past.level(|figures| figures.cpus)),
             usual_disk_stall_ns: past
                 .and_then(|past| past.level_if_seen(|figures| figures.disk_stall_ns)),
@@ -140,7 +167,6 @@ impl<'a> Judge<'a> {
                 .any(|culprit| intent::is_real_time(&self.evidence_of(culprit).total)),
             victims: Vec::new(),
             first_victim: None,
-            busy_callee: causes::busy_callee(self, evidence),
             episodes: Vec::new(),
             coverage: coverage.clone(),
         }
@@ -216,10 +242,18 @@ pub fn may_be_held_back(row @ Row { usage, details, workload, .. }: &Row) -> boo
         || details.lost_on(ResourceId::PIDS).1 != 0
         || details.slowdowns().next().is_some()
         || !details.relations.is_empty()
+        || [Field::ReplyOwedNs, Field::ReplyWaitNs]
+            .into_iter()
+            .any(|field| row.share(usage.or_zero(field)) >= LEAST_WAITING)
+        || usage.get(Field::ListenDrops).is_some()
 }
 
 fn parties(row: &Row) -> impl Iterator<Item = &Arc<Workload>> {
     let culprits = row.culprits.iter().map(|culprit| &culprit.workload);
     let related = row.details.relations.iter().map(|relation| &relation.workload);
-    culprits.chain(related).chain(row.details.slowdowns().map(|slowdown| &slowdown.workload))
+    let peers = row.details.awaited_workloads().map(|(peer, _)| peer);
+    culprits
+        .chain(related)
+        .chain(peers)
+        .chain(row.details.slowdowns().map(|slowdown| &slowdown.workload))
 }

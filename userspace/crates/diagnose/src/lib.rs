@@ -26,6 +26,7 @@ mod pod_name;
 mod query;
 mod search;
 mod side;
+mod slowness;
 mod stable_name;
 mod subject;
 #[cfg(test)]
@@ -65,10 +66,11 @@ pub use self::jobs::JOBS;
 pub use self::query::{Candidate, MatchQuality};
 pub use self::search::Search;
 pub use self::side::Side;
+pub use self::slowness::{Slowness, UsualWaits, reply_ns};
 pub use self::subject::Episode;
 pub use self::timeline::{PARTS, TimelinePart, Timelines, WAIT_BOUNDS_NS};
 pub use self::usual::Usual;
-pub use self::verdict::{Cause, Verdict};
+pub use self::verdict::{Cause, Slow, Verdict};
 
 /// How many workloads to suggest if none matches.
 const SUGGESTED: usize = 6;

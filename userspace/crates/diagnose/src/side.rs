@@ -41,6 +41,7 @@ struct Batch {
     length_ns: u64,
     /// The part of it in which stalls were measured.
     with_stalls_ns: u64,
+    with_replies_ns: u64,
 }
 
 impl Side {
@@ -86,6 +87,8 @@ impl Side {
         self.batches[at].length_ns += interval.span.ns();
         self.batches[at].with_stalls_ns +=
             interval.span.ns() * u64::from(interval.health.measures_stalls);
+        self.batches[at].with_replies_ns +=
+            interval.span.ns() * u64::from(interval.health.measures_replies);
         self.workloads.start_interval();
         interval.rows.iter().for_each(|row| self.add_row(interval, row, at));
         // Late usage belongs to the batches in which it happened, and what came before the period to none.
@@ -145,6 +148,8 @@ impl Side {
             (Figure::Wait, Field::WaitNs),
             (Figure::Throttled, Field::BlameThrottledNs),
             (Figure::OomKills, Field::OomKills),
+            (Figure::RepliesOwed, Field::ReplyOwedNs),
+            (Figure::RepliesAwaited, Field::ReplyWaitNs),
         ];
         let fields =
             fields.into_iter().chain(Resource::ALL.map(|it| (Figure::Stall(it), it.total())));
@@ -258,6 +263,11 @@ impl Side {
                 Figure::OomKills => sum(&|at| self.batches[at].with_stalls_ns).min(1.0),
                 Figure::Stall(_) | Figure::Culprit(_, LossKind::Stall(_)) => {
                     sum(&|at| self.batches[at].with_stalls_ns)
+                }
+                Figure::RepliesOwed
+                | Figure::RepliesAwaited
+                | Figure::Culprit(_, LossKind::Reply) => {
+                    sum(&|at| self.batches[at].with_replies_ns)
                 }
                 _ => sum(&|at| self.batches[at].length_ns),
             };

@@ -44,6 +44,24 @@ pub const BATCH_RUN_NS: u64 = 10_000_000;
 /// A child process that fails sooner is a command in a script, and no server.
 pub const SERVER_LIFE_NS: u64 = 1_000_000_000;
 
+// Waits for replies.
+
+/// At least this many must be waiting on average. Samples a few times a second cannot tell fewer from
+/// chance.
+pub const LEAST_WAITING: f64 = 0.5;
+
+/// This many at a time are a queue: one is served, and another waits for it.
+pub const QUEUE_LENGTH: f64 = 2.0;
+
+/// A quicker reply is within a jiffy on some kernels, and no user could tell it from an instant one.
+pub const SLOW_REPLY_NS: u64 = 10_000_000;
+
+/// With no past, only a reply that a person would notice is taken as slow for no other reason.
+pub const PLAINLY_SLOW_REPLY_NS: u64 = 100_000_000;
+
+/// A call that takes this long holds up all that queues behind it, however few such calls there are.
+pub const HUNG_REPLY_NS: u64 = 1_000_000_000;
+
 // What is usual.
 
 /// A figure is usually at the level that it kept for all but this share of its past. A median would

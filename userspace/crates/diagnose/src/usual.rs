@@ -15,6 +15,7 @@ use cgmeter_model::{
 use foldhash::HashMap;
 
 use super::evidence::{State, blocked_ns, queued_ns_over};
+use super::slowness::ReplyFigures;
 use super::thresholds::{BRIEF_WAIT_NS, SETTLED_NS, USUAL_QUANTILE};
 use super::{JOBS, intent, stable_name};
 
@@ -24,7 +25,7 @@ const SECOND_NS: u64 = 1_000_000_000;
 const SPACINGS: [(u64, u64); 4] =
     [(10 * SECOND_NS, 6), (60 * SECOND_NS, 10), (600 * SECOND_NS, 6), (7200 * SECOND_NS, 12)];
 
-/// A sample keeps the busiest workloads, which bounds the memory at some 20 MiB.
+/// A sample keeps the busiest workloads, which bounds the memory at some 30 MiB.
 const MOST_WORKLOADS: usize = 4000;
 
 #[derive(Default)]
@@ -60,6 +61,8 @@ pub struct Figures {
     pub disk_stall_ns: Option<f32>,
     pub yields: bool,
     pub setup: Option<Arc<Setup>>,
+    /// Only a sample of the past has them, and only if they were measured.
+    pub replies: Option<ReplyFigures>,
 }
 
 /// One workload's past, from the first sample that has it.
@@ -174,7 +177,7 @@ impl WorkloadPast<'_> {
     /// The level at which a figure has stood for long enough to be no news. In a short past, that is
     /// the lowest since the host's past began.
     pub fn standing_level(&self, figure: impl Fn(&Figures) -> f32) -> f64 {
-        if self.samples.iter().map(|(_, ns)| ns).sum::<u64>() >= SETTLED_NS {
+        if self.is_settled() {
             return self.level(figure);
         }
         let values = self.samples.iter().map(|(figures, _)| figures.map_or(0.0, &figure));
@@ -184,6 +187,20 @@ impl WorkloadPast<'_> {
     /// The usual level of a figure that some samples lack.
     pub fn level_if_seen(&self, figure: impl Fn(&Figures) -> Option<f32>) -> Option<f64> {
         quantile(self.samples.iter().filter_map(|(figures, ns)| Some((figure((*figures)?)?, *ns))))
+    }
+
+    /// The level that such a figure reaches in its highest quarter. A short past may be mostly the
+    /// incident itself, and gives the usual level.
+    pub fn high_level_if_seen(&self, figure: impl Fn(&Figures) -> Option<f32>) -> Option<f64> {
+        if self.is_settled() {
+            self.level_if_seen(|then| figure(then).map(|value| -value)).map(|level| -level)
+        } else {
+            self.level_if_seen(figure)
+        }
+    }
+
+    fn is_settled(&self) -> bool {
+        self.samples.iter().map(|(_, ns)| ns).sum::<u64>() >= SETTLED_NS
     }
 
     pub fn each(&self) -> impl Iterator<Item = &Figures> {
@@ -216,6 +233,7 @@ impl Figures {
             disk_stall_ns: mean(disk_ns, disk_stalls),
             yields: intent::yields(row),
             setup: details.setup.clone(),
+            replies: None,
         }
     }
 
@@ -240,7 +258,10 @@ impl Sample {
             rows.truncate(MOST_WORKLOADS);
         }
         let entry = |row: &Row| {
-            let figures = Figures::of(row, &interval.schema, blocked_ns(row, interval));
+            let figures = Figures {
+                replies: interval.health.measures_replies.then(|| ReplyFigures::of(row)),
+                ..Figures::of(row, &interval.schema, blocked_ns(row, interval))
+            };
             (row.workload.key.clone(), (row.workload.clone(), figures))
         };
         Self {

@@ -1,15 +1,18 @@
 //! What can hold a workload back, and whose doing it is.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use cgmeter_model::{Basis, Resource, Workload};
+use cgmeter_model::{Awaited, Basis, Resource, Workload};
 
 #[derive(Clone, Debug)]
 pub struct Cause {
     pub verdict: Verdict,
-    /// It is summed over threads. A kill, a crash and a refusal take no time.
+    /// It is summed over threads, or for slow replies over connections. A kill, a crash and a refusal take no time.
     pub lost_ns: u64,
     pub culprit: Option<Arc<Workload>>,
+    /// The waits for replies through which it acts, if it does through some.
+    pub awaited: Option<Box<Awaited>>,
     /// Whether the culprit is only the likeliest.
     pub is_guess: bool,
     /// Whether it is a stall on a disk that mostly has the workload's own requests.
@@ -38,6 +41,18 @@ pub enum Verdict {
     Interference,
     /// It calls the culprit, and this is what holds that back.
     Dependency(Box<Cause>),
+    Slow(Slow),
+}
+
+/// Why replies are slow, where the scheduler shows nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Slow {
+    /// It waits for a peer that is no workload of this host.
+    Peer,
+    Saturated,
+    OwnLock,
+    Backlog,
+    Unexplained,
 }
 
 impl Cause {
@@ -46,6 +61,7 @@ impl Cause {
             verdict,
             lost_ns,
             culprit: culprit.cloned(),
+            awaited: None,
             is_guess: false,
             is_own_io: false,
             is_standing: false,
@@ -65,7 +81,19 @@ impl Cause {
 
     /// Whether the workload only gets in its own way.
     pub fn is_own_doing(&self) -> bool {
-        self.is_own_io || matches!(self.verdict, Verdict::OwnThreads)
+        let is_within =
+            matches!(self.verdict, Verdict::OwnThreads | Verdict::Slow(Slow::Saturated));
+        self.is_own_io || (is_within && self.culprit.is_none())
+    }
+
+    /// The address of the peer that it waits for, if that is no workload of this host.
+    pub fn peer(&self) -> Option<SocketAddr> {
+        self.awaited.as_ref()?.peer.address()
+    }
+
+    /// Whether its time is that of waits for replies, and not that of threads.
+    pub fn is_of_replies(&self) -> bool {
+        self.awaited.is_some() || matches!(self.verdict, Verdict::Slow(_))
     }
 
     /// How it is known.
@@ -96,11 +124,14 @@ impl Verdict {
             Self::Quota => "quota",
             Self::OwnThreads => "own_threads",
             Self::Neighbour { .. } => "neighbour",
-            Self::Unknown => "unknown",
+            Self::Unknown | Self::Slow(Slow::Unexplained) => "unknown",
             Self::Stall(Resource::Kernel) => "blocked",
             Self::Stall(resource) => resource.name(),
             Self::Interference => "interference",
-            Self::Dependency(_) => "dependency",
+            Self::Dependency(_) | Self::Slow(Slow::Peer) => "dependency",
+            Self::Slow(Slow::Saturated) => "saturated",
+            Self::Slow(Slow::OwnLock) => "own_lock",
+            Self::Slow(Slow::Backlog) => "backlog",
         }
     }
 }

@@ -3,9 +3,10 @@
 //! A culprit keeps its slot, and its total only grows, until it has gone quiet or a much
 //! heavier one needs the slot. Culprits without a slot are summed as `other_workloads`.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use cgmeter_model::{Basis, LossKind, Row, Usage, Workload};
+use cgmeter_model::{Awaited, Basis, LossKind, Row, Usage, Workload};
 
 /// How much of a slot's weight is left after each interval of waiting.
 const DECAY: f64 = 0.75;
@@ -35,6 +36,8 @@ struct CulpritSlots {
 pub struct CulpritLabel {
     pub name: String,
     pub namespace: Option<String>,
+    /// It is present for a peer that is no workload, whose name is then its address.
+    pub port: Option<String>,
     pub loss: LossKind,
     /// A guess has a series of its own, so that a query can leave it out.
     pub is_inferred: bool,
@@ -69,14 +72,17 @@ impl ExportedCulprits {
             for (workload, lost_ns) in row.culprits_of(loss) {
                 culprits.push((CulpritLabel::of(workload, loss, is_inferred), lost_ns));
             }
+            if loss == LossKind::Reply {
+                culprits.extend(row.details.awaited().iter().filter_map(CulpritLabel::of_address));
+                culprits.sort_by_key(|(_, lost_ns)| Reverse(*lost_ns));
+            }
             if culprits.is_empty() && !self.0.contains_key(&loss) {
                 continue;
             }
-            if loss == LossKind::Quota && !culprits.is_empty() {
-                // The row's throttled time, which `unsent` has already, includes the siblings' parts.
-                let siblings_ns = culprits.iter().map(|(_, ns)| *ns).fold(0, u64::saturating_add);
-                unsent
-                    .set(loss.others(), unsent.or_zero(loss.others()).saturating_sub(siblings_ns));
+            if matches!(loss, LossKind::Quota | LossKind::Reply) && !culprits.is_empty() {
+                // The row's field, which `unsent` has already, includes the culprits' parts.
+                let named_ns = culprits.iter().map(|(_, ns)| *ns).fold(0, u64::saturating_add);
+                unsent.set(loss.others(), unsent.or_zero(loss.others()).saturating_sub(named_ns));
             }
             let unnamed_ns = self.0.entry(loss).or_default().add(culprits, limit, start_mono_ns);
             if unnamed_ns != 0 {
@@ -218,7 +224,20 @@ impl CulpritSlots {
 impl CulpritLabel {
     fn of(workload: &Workload, loss: LossKind, is_inferred: bool) -> Self {
         let namespace = workload.attribute("k8s.namespace.name").map(String::from);
-        Self { name: workload.name.clone(), namespace, loss, is_inferred }
+        Self { name: workload.name.clone(), namespace, port: None, loss, is_inferred }
+    }
+
+    /// A peer that is no workload, and the time for which it was waited for.
+    fn of_address(Awaited { peer, waits, .. }: &Awaited) -> Option<(Self, u64)> {
+        let address = peer.address().filter(|_| waits.ns != 0)?;
+        let label = Self {
+            name: address.ip().to_string(),
+            namespace: None,
+            port: Some(address.port().to_string()),
+            loss: LossKind::Reply,
+            is_inferred: false,
+        };
+        Some((label, waits.ns))
     }
 }
 
@@ -235,6 +254,7 @@ mod tests {
                 CulpritLabel {
                     name: name.into(),
                     namespace: None,
+                    port: None,
                     loss: LossKind::Wait,
                     is_inferred: false,
                 },

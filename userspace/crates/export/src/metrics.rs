@@ -81,6 +81,9 @@ static PACKAGE_UNITS: [(&str, &Instrument, f64); 6] = [
     ("MB", &PACKAGE_TRAFFIC, 1e6),
 ];
 
+/// The one attribute of a point that OpenTelemetry's conventions make a number.
+pub(crate) const SERVER_PORT: &str = "server.port";
+
 /// A usual workload has fewer series than this, so its list is allocated once.
 pub(crate) const USUAL_SERIES: usize = 32;
 
@@ -116,7 +119,15 @@ impl Point<'_> {
         let pairs = [
             self.metric.attribute.zip(self.label),
             self.cause.map(|cause| ("cgmeter.blame.cause", cause)),
-            self.culprit.map(|culprit| ("cgmeter.blame.workload", culprit.name.as_str())),
+            self.culprit.map(|culprit| {
+                let key = if culprit.port.is_some() {
+                    "server.address"
+                } else {
+                    "cgmeter.blame.workload"
+                };
+                (key, culprit.name.as_str())
+            }),
+            self.culprit.and_then(|culprit| Some((SERVER_PORT, culprit.port.as_deref()?))),
             self.culprit.and_then(|culprit| {
                 Some(("cgmeter.blame.namespace", culprit.namespace.as_deref()?))
             }),
@@ -231,7 +242,7 @@ pub fn culprit(series: &CulpritSeries) -> Point<'_> {
         LossKind::Wait => (Some(Blamed::WORKLOAD), None),
         LossKind::Stall(resource) => (Some(resource.name()), Some(Blamed::WORKLOAD)),
         LossKind::Quota => (LossKind::Quota.others().label(), None),
-        LossKind::Lock | LossKind::Interference => (None, None),
+        LossKind::Lock | LossKind::Reply | LossKind::Interference => (None, None),
     };
     Point {
         metric: series.label.loss.others().instrument(),

@@ -12,6 +12,8 @@ use opentelemetry_proto::tonic::metrics::v1::{Metric, NumberDataPoint};
 use prost::Message;
 use prost::encoding::{bytes, message};
 
+use crate::metrics::SERVER_PORT;
+
 /// Field numbers of `metrics.proto`.
 mod field {
     pub const SCOPE: u32 = 1;
@@ -74,6 +76,7 @@ impl ScopeWriter {
         for (key, text) in attributes {
             key.clone_into(&mut self.attribute.key);
             match &mut self.attribute.value.get_or_insert_with(AnyValue::default).value {
+                value if key == SERVER_PORT => *value = text.parse().ok().map(Value::IntValue),
                 Some(Value::StringValue(kept)) => text.clone_into(kept),
                 none => *none = Some(Value::StringValue(text.to_owned())),
             }

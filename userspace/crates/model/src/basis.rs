@@ -30,6 +30,8 @@ pub enum LossKind {
     Stall(Resource),
     /// Sleep on a file lock, which is no part of a stall.
     Lock,
+    /// A wait for a reply, which is no loss to the scheduler.
+    Reply,
     Interference,
 }
 
@@ -42,7 +44,11 @@ impl Basis {
 impl LossKind {
     pub fn all() -> impl Iterator<Item = Self> {
         let stalls = Resource::ALL.map(Self::Stall);
-        [Self::Wait, Self::Quota].into_iter().chain(stalls).chain([Self::Lock, Self::Interference])
+        [Self::Wait, Self::Quota].into_iter().chain(stalls).chain([
+            Self::Lock,
+            Self::Reply,
+            Self::Interference,
+        ])
     }
 
     /// The field that holds the time of the culprits that are not named.
@@ -52,6 +58,7 @@ impl LossKind {
             Self::Quota => Field::BlameThrottledNs,
             Self::Stall(resource) => resource.others(),
             Self::Lock => Field::LockOthersNs,
+            Self::Reply => Field::ReplyWaitNs,
             Self::Interference => Field::InterferenceOthersNs,
         }
     }
@@ -71,6 +78,10 @@ impl Row {
             LossKind::Quota => related(RelationKind::Quota),
             LossKind::Stall(resource) => related(RelationKind::Stall(resource)),
             LossKind::Lock => related(RelationKind::Lock),
+            LossKind::Reply => {
+                let peers = self.details.awaited_workloads().map(|(peer, on)| (peer, on.waits.ns));
+                peers.filter(|(_, ns)| *ns != 0).collect()
+            }
             LossKind::Interference => {
                 self.details.slowdowns().map(|slowed| (&slowed.workload, slowed.ns)).collect()
             }

@@ -6,7 +6,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CgroupPath, Interference, Loss, Resource, Setup, Slowdown, TaskSummary, Workload};
+use super::{
+    Awaited, CgroupPath, Interference, Loss, Replies, Resource, Setup, Slowdown, TaskSummary,
+    Workload,
+};
 
 /// The most processes that a row names.
 pub const MOST_PROCESSES: usize = 5;
@@ -26,6 +29,8 @@ pub struct Details {
     pub setup: Option<Arc<Setup>>,
     /// Most workloads have none.
     pub tasks: Option<Box<TaskSummary>>,
+    /// Only a workload whose connections were in use has any.
+    pub replies: Option<Box<Replies>>,
     /// Only a workload that was held back has any.
     pub findings: Option<Box<Findings>>,
     /// Only a workload whose progress has been sampled has any.
@@ -186,6 +191,16 @@ impl Details {
         self.relations.iter().filter(move |relation| relation.kind == kind)
     }
 
+    /// Its waits for replies, by peer.
+    pub fn awaited(&self) -> &[Awaited] {
+        self.replies.as_ref().map_or(&[], |replies| &replies.awaited)
+    }
+
+    /// Those of the peers that are workloads of this host.
+    pub fn awaited_workloads(&self) -> impl Iterator<Item = (&Arc<Workload>, &Awaited)> {
+        self.awaited().iter().filter_map(|awaited| Some((awaited.peer.workload()?, awaited)))
+    }
+
     pub fn slowdowns(&self) -> impl Iterator<Item = &Slowdown> {
         self.interference.iter().flat_map(|interference| &interference.slowdowns)
     }
@@ -255,6 +270,9 @@ impl Details {
         if let Some(tasks) = &later.tasks {
             self.tasks_mut().add(tasks);
         }
+        if let Some(replies) = &later.replies {
+            self.replies.get_or_insert_default().add(replies);
+        }
         if let Some(findings) = &later.findings {
             self.findings_mut().add(findings);
         }
@@ -282,6 +300,9 @@ impl Details {
         }
         if let Some(tasks) = &mut details.tasks {
             tasks.map_sums(&change);
+        }
+        if let Some(replies) = &mut details.replies {
+            replies.map_sums(&change);
         }
         if let Some(findings) = &mut details.findings {
             findings.blocked_ns = change(findings.blocked_ns);
@@ -349,7 +370,7 @@ impl Findings {
     }
 }
 
-fn is_zero(ns: &u64) -> bool {
+pub(crate) fn is_zero(ns: &u64) -> bool {
     *ns == 0
 }
 

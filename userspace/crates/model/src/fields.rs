@@ -144,6 +144,16 @@ fields! {
         Sum "cgmeter.sched.throttled.periods" "{period}" "Periods in which its own CPU quota ran out":
             QuotaThrottledPeriods json "quota.throttled_periods";
     }
+    Replies {
+        Sum "cgmeter.reply.owed.time" "s" "Time for which its callers waited for replies, summed over connections":
+            ReplyOwedNs;
+        Sum "cgmeter.reply.wait.time" "s" "Time for which it waited for replies, by `cgmeter.blame.workload` or `server.address` and `server.port`":
+            ReplyWaitNs;
+        Sum "cgmeter.listen.drops" "{packet}" "Attempts to connect that its TCP listeners dropped, as they do when their queue is full":
+            ListenDrops;
+        Sum "cgmeter.tcp.retransmits" "{segment}" "Segments sent again on the connections that were sampled":
+            Retransmits;
+    }
     OptInSource {
         Sum "cgmeter.task.runs" "{run}" "Times that a task got a CPU": Runs;
         Sum "cgmeter.task.run.time" "s" ["cgmeter.task.clock"]
@@ -219,6 +229,8 @@ pub enum Origin {
     States,
     /// `cpu.stat`, for a workload that has a quota.
     CpuQuota,
+    /// The samples of sockets and pipes. A workload has each of these only once it has occurred.
+    Replies,
     /// One of the sources that `--source` enables.
     OptInSource,
 }

@@ -1,7 +1,8 @@
 //! About how much memory the model's values take, for the readers that must stay within a bound.
 
 use super::{
-    AttributeValue, Culprit, EventCount, Findings, Interval, Process, Relation, Row, Workload,
+    AttributeValue, Awaited, Culprit, EventCount, Findings, Interval, Process, Relation, Replies,
+    Row, ThreadTime, Workload,
 };
 
 /// What the allocator adds to each allocation, and about what a short one wastes.
@@ -48,6 +49,7 @@ impl Row {
             + culprits.len() * size_of::<Culprit>()
             + details.processes.len() * (size_of::<Process>() + ALLOCATION_BYTES)
             + details.relations.len() * size_of::<Relation>()
+            + details.replies.as_deref().map_or(0, replies_bytes)
             + details.findings.as_ref().map_or(0, |_| size_of::<Findings>())
     }
 }
@@ -58,4 +60,10 @@ impl Interval {
         let rows = self.all_rows().map(|row| row.footprint_bytes() + row.workload.path_bytes());
         size_of::<Self>() + HEALTH_BYTES + rows.sum::<usize>()
     }
+}
+
+fn replies_bytes(Replies { awaited, threads, .. }: &Replies) -> usize {
+    size_of::<Replies>()
+        + awaited.len() * size_of::<Awaited>()
+        + threads.len() * (size_of::<ThreadTime>() + ALLOCATION_BYTES)
 }

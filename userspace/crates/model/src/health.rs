@@ -29,6 +29,8 @@ pub struct Health {
     pub misses_hard_interrupts: bool,
     /// Whether pauses, deaths, refused forks and the rest of each row's `TaskSummary` were measured.
     pub measures_states: bool,
+    /// Whether sockets and pipes were sampled, for who waits for whom.
+    pub measures_replies: bool,
     /// How much of the interval a closer look covered.
     pub looked_ns: u64,
     /// What the looks in that time could not see.

@@ -51,6 +51,7 @@ impl Interval {
         match row.usage.get(field) {
             None if field.origin() == Origin::Stalls && self.has_stalls_of(row) => Some(0),
             None if field.origin() == Origin::States && self.has_states_of(row) => Some(0),
+            None if field.origin() == Origin::Replies && self.has_replies_of(row) => Some(0),
             value => value,
         }
     }
@@ -63,6 +64,11 @@ impl Interval {
     /// Whether pauses, deaths and refused forks were measured for this row.
     pub fn has_states_of(&self, row: &Row) -> bool {
         self.health.measures_states && row.workload.scope() == Scope::Cpu
+    }
+
+    /// Whether sockets and pipes were sampled for this row.
+    pub fn has_replies_of(&self, row: &Row) -> bool {
+        self.health.measures_replies && row.workload.scope() == Scope::Cpu
     }
 
     pub fn end_unix_ns(&self) -> u64 {

@@ -19,6 +19,7 @@ mod key_sets;
 mod path;
 mod period;
 mod public;
+mod replies;
 mod resources;
 mod row;
 mod schema;
@@ -52,6 +53,9 @@ pub use self::key_sets::{Pinned, SeenKeys};
 pub use self::path::CgroupPath;
 pub use self::period::Period;
 pub use self::public::HOW_TO_GET_WITHHELD;
+pub use self::replies::{
+    Awaited, MOST_PEERS, MOST_THREAD_GROUPS, Mean, Peer, Replies, ThreadTime, Waits,
+};
 pub use self::resources::{DiskTraffic, Loss, MemoryState, Party, ResourceId, ResourceUse, Use};
 pub use self::row::{Blamed, Culprit, MOST_CULPRITS, Row};
 pub use self::schema::{CacheLevel, EventInfo, Schema, Scope, UsualEvent};

@@ -1,13 +1,13 @@
 //! What anyone who can reach an agent's port may know of an interval. That is figures, the names that
 //! `/metrics` gives workloads, and the kernel's names for limits, disks and softirqs. It is never a
-//! process's name or id, a kernel stack, or free text, which can quote any of those or a file's name.
+//! process's or a thread's name or id, a kernel stack, or free text, which can quote any of those or a file's name.
 //!
 //! Each type is taken apart member by member, so a new member does not compile until it has been
 //! classified here.
 
 use super::{
-    Cost, DiskLoad, Findings, Health, Interference, Limit, Loss, Relation, ResourceUse, Schema,
-    Slowdown, SourceStatus, Use, Workload,
+    Awaited, Cost, DiskLoad, Findings, Health, Interference, Limit, Loss, Relation, Replies,
+    ResourceUse, Schema, Slowdown, SourceStatus, ThreadTime, Use, Workload,
 };
 
 /// What a reader can do about it. It follows a statement that something was withheld.
@@ -98,6 +98,28 @@ impl Findings {
     }
 }
 
+/// A peer's name or address is in `/metrics` too.
+const _: fn(Awaited) = |Awaited {
+                            peer: _,
+                            waits: _,
+                            beside_owed_ns: _,
+                            matched_owed_ns: _,
+                            full_ns: _,
+                            rtt: _,
+                            min_rtt: _,
+                            retransmits: _,
+                        }| {};
+
+impl Replies {
+    /// A thread's name is as private as a process's.
+    pub fn make_public(&mut self) {
+        let Self { threads, owed: _, unaccepted_ns: _, awaited: _, bulk_queueing: _ } = self;
+        for ThreadTime { name: _, call, is_for_another, ns } in std::mem::take(threads) {
+            ThreadTime { name: String::new(), call, is_for_another, ns }.add_to(threads);
+        }
+    }
+}
+
 impl Health {
     /// The only notes that are left say what was withheld.
     pub fn make_public(&mut self) {
@@ -116,6 +138,7 @@ impl Health {
             measures_stalls: _,
             misses_hard_interrupts: _,
             measures_states: _,
+            measures_replies: _,
             looked_ns: _,
             look_gaps: _,
             has_scanned_stacks: _,

@@ -142,7 +142,10 @@ impl Row {
         for unnamed in self.culprits.extract_if(.., |culprit| !is_named(&culprit.workload)) {
             self.usage.increase(Field::BlameOthersNs, unnamed.wait_ns);
         }
-        let Details { relations, interference, .. } = &mut self.details;
+        let Details { relations, replies, interference, .. } = &mut self.details;
+        if let Some(replies) = replies {
+            **replies = replies.naming(|peer| is_named(peer).then(|| peer.clone()));
+        }
         for unnamed in relations.extract_if(.., |relation| !is_named(&relation.workload)) {
             if let RelationKind::Stall(resource) = unnamed.kind {
                 self.usage.increase(resource.others(), unnamed.ns);

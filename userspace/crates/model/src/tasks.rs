@@ -14,10 +14,13 @@ pub struct TaskSummary {
     pub real_time_ns: u64,
     /// The part of its CPU time and its wait together that was under `SCHED_IDLE`.
     pub idle_policy_ns: u64,
+    /// The CPU time of its busiest thread. It is zero unless that used a good part of a CPU.
+    #[serde(skip_serializing_if = "super::details::is_zero")]
+    pub busiest_thread_ns: u64,
     /// During closer looks, the sleeps that any task ended, its own included. A timer ends the others.
     pub woken_sleep_ns: u64,
-    /// Whether it was found with a TCP connection that it had accepted. That is looked for only while
-    /// workloads wait for each other.
+    /// Whether it was lately found with a TCP connection that it had accepted. Only a row that waited,
+    /// or made others wait, says so.
     pub has_callers: bool,
     pub pause: Option<Pause>,
     pub deaths: Vec<Deaths>,
@@ -112,12 +115,13 @@ impl TaskSummary {
         self.deaths.retain(|deaths| deaths.count != 0);
     }
 
-    fn sums(&mut self) -> [&mut u64; 6] {
+    fn sums(&mut self) -> [&mut u64; 7] {
         [
             &mut self.agent_cpu_ns,
             &mut self.agent_wait_ns,
             &mut self.real_time_ns,
             &mut self.idle_policy_ns,
+            &mut self.busiest_thread_ns,
             &mut self.woken_sleep_ns,
             &mut self.other_deaths,
         ]

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::{
-    Culprit, Field, Health, HostTotals, Interval, Key, MENTION_BYTES, MOST_CULPRITS,
+    Culprit, Field, Health, HostTotals, Interval, Key, MENTION_BYTES, MOST_CULPRITS, MOST_PEERS,
     MOST_PROCESSES, Period, Pinned, Row, Shortlist, Span, Usage, WallClock, Workload,
 };
 
@@ -18,6 +18,9 @@ const ROOM_BYTES: usize = 24 << 20;
 /// A running sum keeps more processes than a row names, so that one that starts slowly can still end
 /// among the busiest.
 const PROCESSES_KEPT: usize = 32;
+
+/// The same for peers, and for groups of threads.
+const PEERS_KEPT: usize = 24;
 
 /// A running sum of intervals. Events and buckets are matched by position, so their sums mean something
 /// only if all the intervals have the same schema.
@@ -245,6 +248,9 @@ impl RowTotal {
         }
         row.add(&later);
         row.details.processes.truncate(PROCESSES_KEPT);
+        if let Some(replies) = &mut row.details.replies {
+            replies.keep_longest(PEERS_KEPT, PEERS_KEPT);
+        }
         let happened = Period::before(clock.unix_ns(later.span.end_mono_ns), later.span.ns());
         *period = Some(period.map_or(happened, |period| period.union(happened)));
         if row.workload != later.workload {
@@ -266,7 +272,11 @@ impl RowTotal {
         let culprits = culprits.iter().map(|culprit| &culprit.workload).take(MOST_CULPRITS);
         let related = details.relations.iter().map(|relation| &relation.workload);
         let slowing = details.slowdowns().map(|slowdown| &slowdown.workload);
-        let major = culprits.chain(related.take(MOST_CULPRITS)).chain(slowing.take(MOST_CULPRITS));
+        let peers = details.awaited_workloads().map(|(peer, _)| peer);
+        let major = culprits
+            .chain(related.take(MOST_CULPRITS))
+            .chain(slowing.take(MOST_CULPRITS))
+            .chain(peers.take(MOST_PEERS));
         let without_rows = Vec::from_iter(major.filter(|workload| !has_row(workload)).cloned());
         self.named_bytes = without_rows.iter().map(|workload| workload.footprint_bytes()).sum();
 
@@ -311,6 +321,7 @@ fn add_health(health: &mut Health, earlier: &Health) {
     health.has_scanned_stacks |= earlier.has_scanned_stacks;
     health.measures_stalls &= earlier.measures_stalls;
     health.measures_states &= earlier.measures_states;
+    health.measures_replies &= earlier.measures_replies;
     for (has_counted, counted_earlier) in health.counting.iter_mut().zip(&earlier.counting) {
         *has_counted |= counted_earlier;
     }

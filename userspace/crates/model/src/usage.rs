@@ -121,14 +121,14 @@ impl Usage {
         ended.saturating_add(self.or_zero(Field::RefusedForks).min(1))
     }
 
-    /// Whether anything ran, waited, stalled or was paused, or an opt-in source gave a value.
+    /// Whether anything ran, waited, stalled, was paused or owed a reply, or an opt-in source gave a value.
     pub fn is_active(&self) -> bool {
         self.cpu_ns() != 0
             || self.charged_ns != 0
             || self.wait_ns() != 0
             || self.wait_count() != 0
             || self.iter().any(|(field, _)| {
-                matches!(field.origin(), Origin::Stalls | Origin::States | Origin::OptInSource)
+                !matches!(field.origin(), Origin::Scheduler | Origin::Budget | Origin::CpuQuota)
             })
     }
 

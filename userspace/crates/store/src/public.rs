@@ -47,6 +47,7 @@ pub fn make_public(interval: &mut Interval) {
         let Details {
             processes,
             findings,
+            replies,
             longest_wait_ns: _,
             relations: _,
             losses: _,
@@ -56,6 +57,9 @@ pub fn make_public(interval: &mut Interval) {
         } = details;
         if let Some(findings) = findings {
             findings.make_public();
+        }
+        if let Some(replies) = replies {
+            replies.make_public();
         }
         processes.clear();
     }

@@ -11,7 +11,7 @@ use std::collections::HashSet;
 use anyhow::Result;
 use cgmeter_diagnose::{State, Timelines};
 use cgmeter_model::text::escape_controls;
-use cgmeter_model::{Interval, RelationKind, Resource, Workload};
+use cgmeter_model::{Interval, LossKind, RelationKind, Resource, Workload};
 use minijinja::{Environment, UndefinedBehavior, Value, context};
 
 use super::figures::{duration, percent};
@@ -189,6 +189,9 @@ impl HtmlReport<'_> {
                 if let Some(action) = action(relation.kind) {
                     add(&*relation.workload, action, relation.ns);
                 }
+            }
+            for (server, ns) in row.culprits_of(LossKind::Reply) {
+                add(&**server, "owed replies to", ns);
             }
             for slowdown in row.details.slowdowns() {
                 add(&*slowdown.workload, "shared a core or a cache with", slowdown.ns);

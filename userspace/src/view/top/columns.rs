@@ -3,9 +3,12 @@
 use std::cmp::{Ordering, Reverse};
 
 use cgmeter_model::text::escape_controls;
-use cgmeter_model::{Basis, Blamed, Field, Interval, LossKind, Resource, Row, Schema, UsualEvent};
+use cgmeter_model::{
+    Basis, Blamed, Field, Interval, LossKind, Resource, Row, Schema, UsualEvent, Workload,
+};
 
 use crate::view::figures::{blamed, count, quantile};
+use crate::view::replies::peer_name;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum TopColumn {
@@ -19,6 +22,8 @@ pub enum TopColumn {
     Throttled,
     Stall,
     Slowed,
+    Owes,
+    Awaits,
     Culprit,
     /// This and `Metric` hold a position in the schema.
     Event(usize),
@@ -46,12 +51,14 @@ impl TopColumn {
     /// The columns to show. An optional one must be `known` from before, or have a value now.
     pub fn measured(interval: &Interval, known: &[Self]) -> Vec<Self> {
         use TopColumn::{
-            Cpu, Culprit, Event, Ipc, Metric, Mpki, Name, P99, Slowed, Stall, Throttled, Wait,
+            Awaits, Cpu, Culprit, Event, Ipc, Metric, Mpki, Name, Owes, P99, Slowed, Stall,
+            Throttled, Wait,
         };
         let schema = &interval.schema;
         let has_ipc = schema.metrics.iter().any(|metric| metric.name == "ipc");
         let needs_a_column = |name: &str| !(has_ipc && IN_FIXED_COLUMNS.contains(&name));
-        let mut columns = vec![Name, Cpu, Ipc, Mpki, Wait, P99, Throttled, Stall, Slowed, Culprit];
+        let mut columns =
+            vec![Name, Cpu, Ipc, Mpki, Wait, P99, Throttled, Stall, Slowed, Owes, Awaits, Culprit];
         for (index, metric) in schema.metrics.iter().enumerate() {
             if needs_a_column(&metric.name) {
                 columns.push(Metric(index));
@@ -63,7 +70,10 @@ impl TopColumn {
             }
         }
         columns.retain(|column| {
-            let is_optional = matches!(column, Ipc | Mpki | Stall | Slowed | Event(_) | Metric(_));
+            let is_optional = matches!(
+                column,
+                Ipc | Mpki | Stall | Slowed | Owes | Awaits | Event(_) | Metric(_)
+            );
             let has_value = |row| column.value(interval, row).is_some();
             !is_optional || known.contains(column) || interval.rows.iter().any(has_value)
         });
@@ -83,6 +93,8 @@ impl TopColumn {
             Self::Throttled => "THR%".to_owned(),
             Self::Stall => "STALL%".to_owned(),
             Self::Slowed => "SLOW%".to_owned(),
+            Self::Owes => "OWES".to_owned(),
+            Self::Awaits => "AWAITS".to_owned(),
             Self::Culprit => "WAITS BEHIND".to_owned(),
             Self::Event(index) => event_heading(&interval.schema, index),
             Self::Metric(index) => match interval.schema.metrics.get(index) {
@@ -105,6 +117,8 @@ impl TopColumn {
             Self::Stall if !interval.has_stalls_of(row) => return None,
             Self::Stall => percent(row.usage.stall_ns()),
             Self::Slowed => slowed_percent(row)?,
+            Self::Owes => row.share(interval.figure(row, Field::ReplyOwedNs)?),
+            Self::Awaits => row.share(interval.figure(row, Field::ReplyWaitNs)?),
             Self::Cpu => percent(row.usage.cpu_ns()),
             Self::Ipc => row.metric_named(schema, "ipc")?,
             Self::Mpki => row.metric_named(schema, "mpki")?,
@@ -136,7 +150,13 @@ impl TopColumn {
             }
             _ if number >= LEAST_SCALED_NUMBER => count(number as u64),
             _ if number >= LEAST_WHOLE_NUMBER => format!("{number:.0}"),
-            Self::Cpu | Self::Wait | Self::Throttled | Self::Stall | Self::Slowed => {
+            Self::Cpu
+            | Self::Wait
+            | Self::Throttled
+            | Self::Stall
+            | Self::Slowed
+            | Self::Owes
+            | Self::Awaits => {
                 format!("{number:.1}")
             }
             _ => format!("{number:.2}"),
@@ -168,7 +188,7 @@ fn largest_loss(row: &Row) -> Option<String> {
     (row.share(ns) >= LEAST_LOSS_SHARE).then_some(label)
 }
 
-/// The parts of a workload's wait, its stalls and its slowdowns, the longest first. Each has a
+/// The parts of a workload's wait, its stalls, its waits for replies and its slowdowns, the longest first. Each has a
 /// label and a length in nanoseconds.
 pub fn losses(row: &Row) -> Vec<(String, u64)> {
     let mut losses = Vec::new();
@@ -183,6 +203,10 @@ pub fn losses(row: &Row) -> Vec<(String, u64)> {
     }
     for (holder, ns) in row.culprits_of(LossKind::Lock) {
         losses.push((format!("lock: {}", holder.title()), ns));
+    }
+    for awaited in row.details.awaited().iter().filter(|awaited| awaited.waits.ns != 0) {
+        let peer = peer_name(&awaited.peer, Workload::title);
+        losses.push((format!("reply: {peer}"), awaited.waits.ns));
     }
     for resource in Resource::ALL {
         for (party, ns) in row.stall_blame(resource, usize::MAX) {

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use cgmeter_model::text::escape_controls;
-use cgmeter_model::{Interval, Key, Process, RelationKind, Row, Usage, Workload};
+use cgmeter_model::{Interval, Key, LossKind, Process, RelationKind, Row, Usage, Workload};
 use ratatui::Frame;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
@@ -191,7 +191,7 @@ fn ns_lost_to(row: &Row, culprit: &Key) -> Option<u64> {
         .iter()
         .filter(|relation| !matches!(relation.kind, RelationKind::Wakeup | RelationKind::Call))
         .map(|relation| (&relation.workload, relation.ns));
-    let losses = waits.chain(slowdowns).chain(stalls);
+    let losses = waits.chain(slowdowns).chain(stalls).chain(row.culprits_of(LossKind::Reply));
     losses
         .filter(|(blamed, _)| blamed.key == *culprit)
         .map(|(_, ns)| ns)

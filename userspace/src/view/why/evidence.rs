@@ -55,6 +55,7 @@ impl Report<'_> {
             ("Also", self.lesser_cause_lines()),
             ("Victims", self.victim_lines()),
         ];
+        sections.extend(self.reply_sections());
         sections.extend(self.blame_sections());
         sections.extend(self.finding_sections());
         sections.extend([
@@ -135,7 +136,7 @@ impl Report<'_> {
     /// The causes after the first. Only the first has a step in the text, as two steps may conflict.
     fn lesser_cause_lines(&self) -> Vec<String> {
         let line = |cause: &Cause| match cause.lost_ns {
-            0 => format!("It {}.", self.describe(cause)),
+            ns if ns == 0 || cause.is_of_replies() => format!("It {}.", self.describe(cause)),
             ns => {
                 format!("It {}. Its threads lost {} to that.", self.describe(cause), duration(ns))
             }
@@ -149,7 +150,13 @@ impl Report<'_> {
         for victim in victims.iter().take(MOST_VICTIMS) {
             let name = self.title(&victim.workload);
             let lost = duration(victim.lost_ns);
-            lines.push(format!("the threads of {name} lost {lost} ({})", victim.verdict.name()));
+            let verdict = victim.verdict.name();
+            lines.push(match victim.verdict {
+                Verdict::Dependency(_) | Verdict::Slow(_) => {
+                    format!("{name} waited {lost} for replies ({verdict})")
+                }
+                _ => format!("the threads of {name} lost {lost} ({verdict})"),
+            });
         }
         if victims.len() > MOST_VICTIMS {
             lines.push(format!("and {} more", victims.len() - MOST_VICTIMS));

@@ -1,7 +1,7 @@
 //! The lines of a report that back up its causes: limits, disk queues, stacks and the like.
 
 use cgmeter_diagnose::thresholds::LEAST_LOSS;
-use cgmeter_diagnose::{Diagnosis, State, Verdict};
+use cgmeter_diagnose::{Cause, Diagnosis, Slow, State, Verdict};
 use cgmeter_model::{RelationKind, Resource};
 
 use super::evidence::Section;
@@ -44,7 +44,10 @@ impl Report<'_> {
         if self.is_stalled_on(Resource::Kernel) && !findings.stack.is_empty() {
             sections.push(("Stack", vec![findings.stack.join(" < ")]));
         }
-        if self.has_cause(|verdict| matches!(verdict, Verdict::Dependency(_))) {
+        let is_by_wakeups = |cause: &Cause| {
+            matches!(cause.verdict, Verdict::Dependency(_)) && !cause.is_of_replies()
+        };
+        if self.diagnosis.causes.iter().any(is_by_wakeups) {
             sections.push(("Woken by", self.waker_lines()));
         }
         sections.push(("Bursts", Vec::from_iter(self.bursts_line())));
@@ -54,10 +57,11 @@ impl Report<'_> {
     /// For a workload that is slow for no cause that was seen, what does not account for that.
     fn ruled_out_lines(&self) -> Vec<String> {
         let Diagnosis { evidence, crowding, causes, .. } = self.diagnosis;
-        if !causes.first().is_some_and(|cause| matches!(cause.verdict, Verdict::Unknown)) {
-            return Vec::new();
-        }
-        let mut lines = Vec::new();
+        let mut lines = match causes.first().map(|cause| &cause.verdict) {
+            Some(Verdict::Unknown) => Vec::new(),
+            Some(Verdict::Slow(Slow::Unexplained)) => Vec::from_iter(self.ruled_out_peers()),
+            _ => return Vec::new(),
+        };
         if let Some(share) = crowding.busy_share.filter(|_| !crowding.is_full()) {
             lines.push(format!("full CPUs: those that it may use were {} busy", percent(share)));
         }

@@ -220,6 +220,7 @@ impl Report<'_> {
         match &victim.waits_for {
             Some(callee) => format!("{name} waited {lost} for {}", self.title(callee)),
             None if victim.lost_ns == 0 => name,
+            None if victim.is_of_replies => format!("{name} had {lost} of waits for replies"),
             None => format!("{name} lost {lost}, and ran for {}", duration(victim.ran_ns)),
         }
     }

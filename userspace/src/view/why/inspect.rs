@@ -57,6 +57,7 @@ impl Report<'_> {
                  whether the host is full with `cgmeter top`"
                     .to_owned()
             }
+            (Verdict::Slow(slow), _) => self.inspect_slow(*slow, cause),
             (Verdict::Interference, _) => self.slowdown_remedy(cause).unwrap_or_default(),
             (Verdict::Dependency(_), callee) => {
                 format!(
@@ -121,19 +122,15 @@ impl Report<'_> {
     }
 
     pub(super) fn step_after_all_clear(&self) -> String {
-        let Diagnosis { evidence, busy_callee, coverage, .. } = self.diagnosis;
+        let Diagnosis { evidence, coverage, .. } = self.diagnosis;
         let notable_percent = |ns: Option<u64>| {
             let share = ns? as f64 / evidence.capacity_ns as f64;
             (share >= LEAST_LOSS).then(|| percent(share))
         };
-        if let Some(callee) = busy_callee {
-            let callee = self.title(callee);
-            format!(
-                "This is a guess: it mostly waits for {callee}, where a process uses a whole CPU. \
-                 See `cgmeter why {callee}`."
-            )
-        } else if let Some(share) = notable_percent(evidence.steal_ns) {
+        if let Some(share) = notable_percent(evidence.steal_ns) {
             format!("If it is slow, note that the hypervisor took {share} of this host's CPU time.")
+        } else if coverage.measures_stalls && coverage.measures_replies {
+            "If it is slow, look at its own code with a profiler, and at its own traces.".to_owned()
         } else if coverage.measures_stalls {
             "If it is slow, look at its own code and locks, and at the services that it calls."
                 .to_owned()

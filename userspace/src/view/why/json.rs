@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::Report;
 use crate::view::figures::{period_json, time};
 use crate::view::json::{blame_part, interference, merge, processes, resources, stalls};
+use crate::view::replies;
 
 impl Report<'_> {
     pub fn to_json(&self) -> Value {
@@ -75,6 +76,7 @@ impl Report<'_> {
             "llc_misses": evidence.llc_misses,
             "notes": self.notes(),
         });
+        report["replies"] = self.replies_json().into();
         merge(&mut report["evidence"], self.crowding_json());
         merge(&mut report["evidence"], self.states_json());
         if coverage.is_withheld {
@@ -86,15 +88,27 @@ impl Report<'_> {
         report
     }
 
+    fn replies_json(&self) -> Option<Value> {
+        let Diagnosis { evidence, usual_owed, coverage, .. } = self.diagnosis;
+        let mut object = replies::to_json(&evidence.total, Workload::title);
+        let span_s = seconds(evidence.total.span.ns());
+        object["usual_owed_s"] = usual_owed.waiting.map(|waiting| waiting * span_s).into();
+        object["usual_reply_s"] = usual_owed.reply_ns.map(|ns| seconds(ns as u64)).into();
+        coverage.measures_replies.then_some(object)
+    }
+
     /// Where the chain of causes ends: the verdict there, and the workload that is behind it.
     pub(super) fn root_json(&self) -> Option<Value> {
         let (root, held_back) = self.cause()?.root();
         let workload =
             root.culprit.as_ref().or(held_back).unwrap_or(&self.diagnosis.evidence.most_harmed);
-        Some(named(
-            workload,
-            json!({ "verdict": root.verdict.name(), "peer": null, "basis": root.basis().name() }),
-        ))
+        let members = json!({ "verdict": root.verdict.name(), "peer": root.peer(), "basis": root.basis().name() });
+        if root.culprit.is_none() && root.peer().is_some() {
+            let mut elsewhere = json!({ "cgroup": null, "name": null });
+            merge(&mut elsewhere, members);
+            return Some(elsewhere);
+        }
+        Some(named(workload, members))
     }
 }
 
@@ -116,6 +130,7 @@ fn cause_json(cause: &Cause) -> Value {
         "verdict": verdict.name(),
         "seconds": seconds(*lost_ns),
         "culprit": culprit.as_ref().map(|culprit| named(culprit, Value::Null)),
+        "peer": cause.peer(),
         "guess": is_guess,
         "basis": cause.basis().name(),
         "because": because,

@@ -10,6 +10,7 @@ mod inspect;
 mod interference;
 mod json;
 mod notes;
+mod replies;
 mod settings;
 mod states;
 #[cfg(test)]
@@ -123,6 +124,7 @@ fn mentioned_workloads(diagnosis: &Diagnosis) -> impl Iterator<Item = &Workload>
     culprits
         .chain(details.relations.iter().map(|relation| &*relation.workload))
         .chain(details.slowdowns().map(|slowdown| &*slowdown.workload))
+        .chain(details.awaited_workloads().map(|(peer, _)| &**peer))
         .chain(victims.iter().map(|victim| &*victim.workload))
         .chain(episodes.iter().filter_map(|episode| episode.cause.culprit.as_deref()))
         .chain([&*subject.workload])

@@ -17,6 +17,9 @@ impl Report<'_> {
         if self.cause().is_none() && !coverage.measures_stalls {
             notes.push(what_was_covered(coverage, evidence.looked_ns));
         }
+        if self.cause().is_none() {
+            notes.extend(self.unjudged_waits_notes());
+        }
         if self.may_be_all_in_overflow() {
             notes.push(self.next_step());
         } else if evidence.maybe_in_overflow_ns != 0 {
@@ -91,14 +94,14 @@ pub fn what_was_covered(coverage: &Coverage, looked_ns: u64) -> String {
                 kernel could not show stalls."
             .to_owned();
     }
-    let LookGaps { stacks: missed_stacks, wakeups, calls, .. } = coverage.look_gaps;
+    let LookGaps { stacks: missed_stacks, calls, .. } = coverage.look_gaps;
     let has_looked = looked_ns != 0;
     let causes = [
         ("CPUs, limits, disks, memory, steal, uninterruptible sleep, softirqs", true),
         ("hard interrupts", !coverage.misses_hard_interrupts),
         ("freezes, crashes, refused forks", coverage.measures_states),
         ("file locks", has_looked && !missed_stacks || coverage.has_scanned_stacks),
-        ("calls to workloads on this host", has_looked && !wakeups && !calls),
+        ("waits for replies", coverage.measures_replies && !calls),
     ];
     let list = |are_covered| {
         let causes = causes.iter().filter(|(_, is_covered)| *is_covered == are_covered);

@@ -18,12 +18,13 @@ impl Report<'_> {
     pub fn summary(&self) -> String {
         let Diagnosis { evidence, coverage, .. } = self.diagnosis;
         let name = self.name();
+        let is_waiting = !self.unjudged_waits_notes().is_empty();
         let state = match self.cause() {
             Some(cause) => self.describe(cause),
             None if self.may_be_all_in_overflow() => {
                 "has no figures of its own: it was asleep, or is summed in `overflow`".to_owned()
             }
-            None if evidence.active_ns() == 0 => "was asleep throughout".to_owned(),
+            None if evidence.active_ns() == 0 && !is_waiting => "was asleep throughout".to_owned(),
             None if self.diagnosis.crowding.yields => {
                 "is healthy: it gives way to other workloads, as it was set up to".to_owned()
             }
@@ -45,7 +46,9 @@ impl Report<'_> {
             }
             None => "has no run-queue contention to speak of".to_owned(),
         };
-        if !self.is_mainly_a_culprit() {
+        if let Some(symptom) = self.cause().and_then(|_| self.symptom()) {
+            format!("{name} {symptom}. It {state}.")
+        } else if !self.is_mainly_a_culprit() {
             format!("{name} {state}.")
         } else if self.cause().is_some() {
             format!("{name} holds back {}, and {state}.", self.victim_names())
@@ -141,6 +144,7 @@ impl Report<'_> {
             Verdict::Stall(Resource::Steal) => "loses its CPU to the hypervisor".to_owned(),
             Verdict::Interference => self.describe_slowdown(cause),
             Verdict::Dependency(_) => self.describe_briefly(cause),
+            Verdict::Slow(slow) => self.describe_slow(*slow, cause),
         }
     }
 
@@ -204,6 +208,9 @@ impl Report<'_> {
             0 if *lost_ns == 0 => {
                 return format!("{who} {}{others}.", self.describe_briefly(cause));
             }
+            0 if cause.is_of_replies() => {
+                format!("the waits for replies come to {}", duration(*lost_ns))
+            }
             0 => format!("its threads lose {}", duration(*lost_ns)),
             1 => "has a process killed".to_owned(),
             kills => format!("has {kills} processes killed"),
@@ -219,6 +226,7 @@ impl Report<'_> {
                 let culprit = culprit.unwrap_or_default();
                 return format!("is waiting for {culprit}, which {}", self.describe_briefly(inner));
             }
+            Verdict::Slow(slow) => return self.describe_slow_briefly(*slow, cause),
             Verdict::Frozen => "is frozen or stopped",
             Verdict::Crash => "keeps crashing",
             Verdict::Pids => "is refused new tasks",

@@ -2,10 +2,9 @@
 //! which cgroup is the caller on each and which serves it.
 
 use std::hash::Hash;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use cgmeter_abi::CgroupId;
-use cgmeter_abi::files::{OpenEnd, TcpEnd};
+use cgmeter_abi::files::{InetEnd, OpenEnd};
 use foldhash::HashMap;
 
 /// The most cgroups that are kept as holding one end. A descriptor that more have was only inherited.
@@ -13,61 +12,63 @@ const MOST_HOLDERS: usize = 8;
 
 /// The serving ends of a pass, by all that a calling end can know of them.
 #[derive(Default)]
-pub struct Servers {
+pub struct Servers<'a> {
     /// By [`OpenEnd::kind`] and [`OpenEnd::id`].
-    ends: Holders<(u64, u64)>,
-    /// By namespace, address and port.
-    tcp_listeners: Holders<(u64, IpAddr, u32)>,
+    ends: Holders<'a, (u32, u64)>,
+    /// By kind, namespace, address and port.
+    inet_listeners: Holders<'a, (u32, u64, IpAddr, u32)>,
     /// By name.
-    unix_listeners: Holders<u64>,
+    unix_listeners: Holders<'a, u64>,
     /// The namespace in which each address is local, or `None` if it is in several.
     namespaces: HashMap<IpAddr, Option<u64>>,
 }
 
-struct Holders<K>(HashMap<K, Vec<CgroupId>>);
+struct Holders<'a, K>(HashMap<K, Vec<&'a OpenEnd>>);
 
-impl Servers {
-    pub fn among(ends: &[OpenEnd]) -> Self {
+impl<'a> Servers<'a> {
+    pub fn among(ends: &'a [OpenEnd]) -> Self {
         let mut servers = Self::default();
         for end in ends {
+            let InetEnd { namespace, local_address, local_port, .. } = end.inet;
             match end.kind {
                 OpenEnd::TCP_ACCEPTED | OpenEnd::UNIX_CONNECTED | OpenEnd::PIPE_READER => {
-                    servers.ends.add((end.kind, end.id), end.cgroup);
+                    servers.ends.add((end.kind, end.id), end);
                 }
-                OpenEnd::TCP_LISTENER => {
-                    let TcpEnd { namespace, local_address, local_port, .. } = end.tcp;
-                    servers
-                        .tcp_listeners
-                        .add((namespace, ip(local_address), local_port), end.cgroup);
+                OpenEnd::TCP_LISTENER | OpenEnd::DNS_SERVER => {
+                    let key = (end.kind, namespace, ip(local_address), local_port);
+                    servers.inet_listeners.add(key, end);
                 }
-                OpenEnd::UNIX_LISTENER => servers.unix_listeners.add(end.unix.name, end.cgroup),
+                OpenEnd::UNIX_LISTENER => servers.unix_listeners.add(end.unix.name, end),
                 _ => {}
             }
-            if [OpenEnd::TCP_LISTENER, OpenEnd::TCP_ACCEPTED, OpenEnd::TCP_OPENED]
-                .contains(&end.kind)
-            {
-                let address = ip(end.tcp.local_address);
-                let known = servers.namespaces.entry(address).or_insert(Some(end.tcp.namespace));
-                known.take_if(|namespace| *namespace != end.tcp.namespace);
+            if local_port != 0 {
+                let known = servers.namespaces.entry(ip(local_address)).or_insert(Some(namespace));
+                known.take_if(|known| *known != namespace);
             }
         }
         servers
     }
 
-    /// The cgroups that serve this end. There are none unless it is a caller's, and they are on this host.
+    /// The end that serves this one, once for each cgroup that holds it, in the order of their processes'
+    /// ids. There is none unless it is a caller's, and its server is on this host.
     ///
     /// A connection that has yet to be accepted, or that its server has closed, is put down to the listener.
-    pub fn of(&self, end: &OpenEnd) -> &[CgroupId] {
+    pub fn of(&self, end: &OpenEnd) -> &[&'a OpenEnd] {
         let holders = match end.kind {
             OpenEnd::PIPE_WRITER => self.ends.get(&(OpenEnd::PIPE_READER, end.id)),
             OpenEnd::TCP_OPENED => self
                 .ends
                 .get(&(OpenEnd::TCP_ACCEPTED, end.id))
-                .or_else(|| self.tcp_listener_for(&end.tcp)),
+                .or_else(|| self.listener_for(OpenEnd::TCP_LISTENER, &end.inet)),
+            OpenEnd::DNS_CLIENT => self.listener_for(OpenEnd::DNS_SERVER, &end.inet),
             OpenEnd::UNIX_CONNECTED if self.has_opened(end) => self
                 .ends
                 .get(&(OpenEnd::UNIX_CONNECTED, end.unix.peer))
                 .or_else(|| self.unix_listeners.get(&end.unix.peer_name)),
+            // One that fills a `socketpair` uses it as a pipe.
+            OpenEnd::UNIX_CONNECTED if end.queues.is_full != 0 && end.unix.name == 0 => {
+                self.ends.get(&(OpenEnd::UNIX_CONNECTED, end.unix.peer))
+            }
             _ => None,
         };
         holders.unwrap_or_default()
@@ -81,55 +82,66 @@ impl Servers {
         peer_has_listeners_name || only_peer_has_name
     }
 
-    fn tcp_listener_for(&self, opened: &TcpEnd) -> Option<&[CgroupId]> {
+    fn listener_for(&self, kind: u32, opened: &InetEnd) -> Option<&[&'a OpenEnd]> {
         let remote = ip(opened.remote_address);
-        let is_own_namespace = remote.is_loopback() || remote == ip(opened.local_address);
-        let namespace =
-            if is_own_namespace { opened.namespace } else { (*self.namespaces.get(&remote)?)? };
+        let namespace = if stays_within(opened) {
+            opened.namespace
+        } else {
+            (*self.namespaces.get(&remote)?)?
+        };
         let any_of_its_family = match remote {
             IpAddr::V4(_) => IpAddr::from([0_u8; 4]),
             IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
         };
         // The kernel prefers them in this order. A listener on `::` takes IPv4 too.
-        [remote, any_of_its_family, Ipv6Addr::UNSPECIFIED.into()]
-            .into_iter()
-            .find_map(|address| self.tcp_listeners.get(&(namespace, address, opened.remote_port)))
+        [remote, any_of_its_family, Ipv6Addr::UNSPECIFIED.into()].into_iter().find_map(|address| {
+            self.inet_listeners.get(&(kind, namespace, address, opened.remote_port))
+        })
     }
+}
+
+/// Whether a connection does not leave its network namespace.
+pub fn stays_within(end: &InetEnd) -> bool {
+    let remote = ip(end.remote_address);
+    remote.is_loopback() || remote == ip(end.local_address)
+}
+
+pub fn remote_address(end: &InetEnd) -> SocketAddr {
+    SocketAddr::new(ip(end.remote_address), end.remote_port as u16)
 }
 
 fn ip(words: [u32; 4]) -> IpAddr {
     Ipv6Addr::from(bytemuck::cast::<_, [u8; 16]>(words)).to_canonical()
 }
 
-impl<K> Default for Holders<K> {
+impl<K> Default for Holders<'_, K> {
     fn default() -> Self {
         Self(HashMap::default())
     }
 }
 
-impl<K: Eq + Hash> Holders<K> {
-    fn add(&mut self, key: K, cgroup: CgroupId) {
+impl<'a, K: Eq + Hash> Holders<'a, K> {
+    fn add(&mut self, key: K, end: &'a OpenEnd) {
         let holders = self.0.entry(key).or_default();
-        if holders.len() < MOST_HOLDERS && !holders.contains(&cgroup) {
-            holders.push(cgroup);
+        if holders.len() < MOST_HOLDERS && holders.iter().all(|known| known.cgroup != end.cgroup) {
+            holders.push(end);
         }
     }
 
-    fn get(&self, key: &K) -> Option<&[CgroupId]> {
+    fn get(&self, key: &K) -> Option<&[&'a OpenEnd]> {
         self.0.get(key).map(Vec::as_slice)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::net::SocketAddr;
-
     use bytemuck::Zeroable;
+    use cgmeter_abi::CgroupId;
     use cgmeter_abi::files::UnixEnd;
 
     use super::*;
 
-    fn end(cgroup: u64, kind: u64, id: u64) -> OpenEnd {
+    fn end(cgroup: u64, kind: u32, id: u64) -> OpenEnd {
         OpenEnd { cgroup: CgroupId(cgroup), kind, id, ..OpenEnd::zeroed() }
     }
 
@@ -143,8 +155,8 @@ mod tests {
                 };
                 (bytemuck::cast(address.octets()), socket.port().into())
             });
-        let tcp = TcpEnd { namespace, local_address, remote_address, local_port, remote_port };
-        OpenEnd { tcp, ..end }
+        let inet = InetEnd { namespace, local_address, remote_address, local_port, remote_port };
+        OpenEnd { inet, ..end }
     }
 
     fn listener(cgroup: u64, namespace: u64, local: &str) -> OpenEnd {
@@ -156,7 +168,7 @@ mod tests {
         tcp(end(1, OpenEnd::TCP_OPENED, 7), 1, local, remote)
     }
 
-    fn unix(cgroup: u64, kind: u64, [id, peer]: [u64; 2], [name, peer_name]: [u64; 2]) -> OpenEnd {
+    fn unix(cgroup: u64, kind: u32, [id, peer]: [u64; 2], [name, peer_name]: [u64; 2]) -> OpenEnd {
         OpenEnd { unix: UnixEnd { peer, name, peer_name }, ..end(cgroup, kind, id) }
     }
 
@@ -165,7 +177,7 @@ mod tests {
         let servers = Servers::among(ends);
         let calls = ends
             .iter()
-            .flat_map(|end| servers.of(end).iter().map(|server| (end.cgroup.0, server.0)));
+            .flat_map(|end| servers.of(end).iter().map(|server| (end.cgroup.0, server.cgroup.0)));
         assert_eq!(Vec::from_iter(calls), expected);
     }
 

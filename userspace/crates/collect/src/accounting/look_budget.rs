@@ -1,8 +1,8 @@
-//! The one budget that pays for closer looks, and for the passes over stacks and over open files.
+//! The one budget that pays for closer looks, and for the passes over stacks.
 //!
 //! It is kept as time for which hooks may be attached, and grows at a tenth of the time that passes.
 //! A look costs its length. A pass costs ten times its CPU time, so the whole budget would buy 1% of
-//! one CPU. Steady work is paid first, and each kind of it has a share that it cannot exceed. Whole
+//! one CPU. Passes are paid first, and have a share that they cannot exceed. Whole
 //! looks get what is left, the most urgent the last of it.
 
 const SECOND: u64 = 1_000_000_000;
@@ -25,7 +25,7 @@ const CPU_PRICE: u64 = 10;
 /// Three looks in a row, and the steady work of a round beside them.
 const MOST_SAVED_NS: u64 = 3 * LOOK_NS + 3 * BRIEF_LOOK_NS;
 
-/// Each kind of pass may take one part in this many of a CPU, which is a fifth of the budget.
+/// Passes may take one part in this many of a CPU, which is a fifth of the budget.
 const PASS_PART: u64 = 500;
 
 /// The same where looks are continuous, and a person waits for the answer.
@@ -34,7 +34,7 @@ const CONTINUOUS_PASS_PART: u64 = 100;
 /// A pass is said to be slowed once its share buys no more than one in this time.
 const SLOWED_PERIOD_NS: u64 = 2 * ROUND_NS;
 
-/// A pass that has never found this many tasks or descriptors was slow only by chance, as when the
+/// A pass that has never found this many tasks was slow only by chance, as when the
 /// hypervisor took the CPU. That is not worth a warning.
 const LARGE_PASS: usize = 1000;
 
@@ -49,21 +49,11 @@ pub enum Urgency {
     Routine = 3,
 }
 
-/// The passes whose cost grows with the host.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pass {
-    /// Over the stack of every task.
-    Stacks,
-    /// Over every open file.
-    Files,
-}
-
 pub struct LookBudget {
     saved_ns: u64,
     saved_at_mono_ns: u64,
     pass_part: u64,
-    /// By [`Pass`].
-    shares: [Share; 2],
+    passes: Share,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -86,7 +76,7 @@ impl LookBudget {
             saved_ns: MOST_SAVED_NS,
             saved_at_mono_ns: now_ns,
             pass_part: if is_continuous { CONTINUOUS_PASS_PART } else { PASS_PART },
-            shares: Default::default(),
+            passes: Share::default(),
         }
     }
 
@@ -100,16 +90,16 @@ impl LookBudget {
     }
 
     /// Whether a pass may be made now. Its cost is known only afterwards.
-    pub fn allows(&mut self, pass: Pass, now_ns: u64) -> bool {
-        let share = &mut self.shares[pass as usize];
+    pub fn allows_pass(&mut self, now_ns: u64) -> bool {
+        let share = &mut self.passes;
         let is_allowed = now_ns >= share.earned_at_mono_ns;
         share.is_slowed |= !is_allowed && share.period_ns >= SLOWED_PERIOD_NS;
         is_allowed
     }
 
-    pub fn pay_for(&mut self, pass: Pass, cpu_ns: u64, now_ns: u64) {
+    pub fn pay_for_pass(&mut self, cpu_ns: u64, now_ns: u64) {
         self.save(now_ns);
-        let share = &mut self.shares[pass as usize];
+        let share = &mut self.passes;
         share.owed_ns += CPU_PRICE * cpu_ns;
         share.period_ns = self.pass_part * cpu_ns;
         share.is_slowed &= share.period_ns >= SLOWED_PERIOD_NS;
@@ -118,14 +108,14 @@ impl LookBudget {
         share.earned_at_mono_ns = earned_from_ns + share.period_ns;
     }
 
-    /// Takes in how many tasks or descriptors a pass has found.
-    pub fn note_size(&mut self, pass: Pass, found: usize) {
-        self.shares[pass as usize].is_large |= found >= LARGE_PASS;
+    /// Takes in how many tasks a pass has found.
+    pub fn note_pass_size(&mut self, found: usize) {
+        self.passes.is_large |= found >= LARGE_PASS;
     }
 
-    /// Whether this pass takes so long that some rounds go without it.
-    pub fn is_slowed(&self, pass: Pass) -> bool {
-        let Share { is_slowed, is_large, .. } = self.shares[pass as usize];
+    /// Whether a pass takes so long that some rounds go without it.
+    pub fn are_passes_slowed(&self) -> bool {
+        let Share { is_slowed, is_large, .. } = self.passes;
         is_slowed && is_large
     }
 
@@ -141,12 +131,9 @@ impl LookBudget {
     fn save(&mut self, now_ns: u64) {
         let elapsed_ns = now_ns.saturating_sub(self.saved_at_mono_ns);
         self.saved_at_mono_ns += elapsed_ns;
-        let mut earned_ns = elapsed_ns / HOOKS_PART;
-        for share in &mut self.shares {
-            let paid_ns = share.owed_ns.min(CPU_PRICE * elapsed_ns / PASS_PART);
-            share.owed_ns -= paid_ns;
-            earned_ns -= paid_ns;
-        }
+        let paid_ns = self.passes.owed_ns.min(CPU_PRICE * elapsed_ns / PASS_PART);
+        self.passes.owed_ns -= paid_ns;
+        let earned_ns = elapsed_ns / HOOKS_PART - paid_ns;
         self.saved_ns = (self.saved_ns + earned_ns).min(MOST_SAVED_NS);
     }
 }

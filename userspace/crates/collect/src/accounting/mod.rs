@@ -10,6 +10,7 @@ pub mod interrupts;
 pub mod look_budget;
 mod places;
 pub mod quota;
+pub mod replies;
 pub mod stalls;
 mod tasks;
 #[cfg(test)]

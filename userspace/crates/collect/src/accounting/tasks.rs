@@ -18,6 +18,9 @@ const LEAST_ACTIVE_PART: u64 = 1000;
 /// Threads are counted for a workload that waited for itself for one part in this many of the time.
 const LEAST_OWN_WAIT_PART: u64 = 100;
 
+/// The busiest thread is noted if it ran for one part in this many of the time.
+const LEAST_BUSY_THREAD_PART: u64 = 4;
+
 /// Less wait than this under steal cannot change a verdict, and is not worth recording.
 const LEAST_WAIT_UNDER_STEAL_NS: u64 = 500_000;
 
@@ -29,6 +32,7 @@ pub struct Tasks {
     /// A process can be here more than once.
     processes: Vec<TaskTimes>,
     threads: Option<Threads>,
+    busiest_thread_ns: u64,
     longest_wait_ns: Option<u64>,
     /// How much of their wait steal could account for.
     pub wait_under_steal_ns: u64,
@@ -51,7 +55,8 @@ impl Tasks {
         let allowed_cpus = tasks.iter().map(|task| task.allowed_cpus.min(cpus)).max().unwrap_or(0);
         let threads = Some(Threads { active: tasks.len() as u32, allowed_cpus });
         let processes = Vec::with_capacity(tasks.len());
-        let mut living = Self { processes, threads, ..Self::default() };
+        let busiest_thread_ns = tasks.iter().map(|task| task.cpu_ns).max().unwrap_or(0);
+        let mut living = Self { processes, threads, busiest_thread_ns, ..Self::default() };
         for task in tasks {
             living.add_times((task.tgid, task.comm), task.policy, [task.cpu_ns, task.wait_ns]);
             if task.is_agent != 0 {
@@ -101,6 +106,7 @@ impl Tasks {
         self.longest_wait_ns = self.longest_wait_ns.max(other.longest_wait_ns);
         self.threads =
             self.threads.into_iter().chain(other.threads).max_by_key(|threads| threads.active);
+        self.busiest_thread_ns += other.busiest_thread_ns;
         self.wait_under_steal_ns += other.wait_under_steal_ns;
         self.processes.append(&mut other.processes);
         if self.processes.len() > 2 * KEPT_PROCESSES {
@@ -111,6 +117,9 @@ impl Tasks {
     /// Adds the busiest processes and the findings to a row, whose wait must already be split by cause.
     pub fn describe(mut self, row: &mut Row) {
         self.keep_busiest(MOST_PROCESSES);
+        if self.busiest_thread_ns >= row.span.ns() / LEAST_BUSY_THREAD_PART {
+            self.summary.get_or_insert_default().busiest_thread_ns = self.busiest_thread_ns;
+        }
         row.details.tasks = self.summary.and_then(|summary| fit_to_row(summary, row));
         row.details.losses = self.losses;
         let Row { span, usage, details, .. } = row;
@@ -174,6 +183,7 @@ fn fit_to_row(mut summary: Box<TaskSummary>, row: &Row) -> Option<Box<TaskSummar
         (&mut summary.agent_cpu_ns, usage.cpu_ns()),
         (&mut summary.agent_wait_ns, usage.wait_ns()),
         (&mut summary.real_time_ns, usage.cpu_ns()),
+        (&mut summary.busiest_thread_ns, usage.cpu_ns().min(span.ns())),
         (&mut summary.idle_policy_ns, usage.cpu_ns() + usage.wait_ns()),
     ] {
         *ns = round_estimate(*ns).min(most_ns);

@@ -141,6 +141,7 @@ impl Collector {
         observers.states.take_baseline(probe);
         workloads.take_source_baselines(baseline.mono_ns);
         self.timeline.begin(baseline.mono_ns);
+        self.observers.replies.begin(baseline.mono_ns);
         Ok(())
     }
 
@@ -240,6 +241,14 @@ impl Collector {
         }
     }
 
+    /// Samples who waits for whom. Returns how long to wait before the next call.
+    pub(crate) fn sample_sockets(&mut self) -> Duration {
+        self.follow_changes();
+        let Workloads { tree, accounts, .. } = &mut self.workloads;
+        self.errors.check(self.observers.sample_sockets(&mut self.probe, tree, accounts));
+        self.observers.replies.pace.next_pause()
+    }
+
     /// Rescans the hierarchy if notices were lost.
     fn rescan_if_stale(&mut self) {
         if let Some(losses) = self.errors.check(self.probe.losses()) {
@@ -309,7 +318,6 @@ impl Collector {
         errors.check(observers.sample_stacks(probe, tree, accounts, sampled_ns));
         observers.take_look_baselines();
         let took = stopwatch.worked();
-        errors.check(observers.sample_calls(probe, tree));
         if observers.look.time_left(sampled_ns) == Some(Duration::ZERO) {
             observers.end_look(probe, tree, sampled_ns, took);
         }
@@ -414,6 +422,7 @@ impl Collector {
         let packages = self.packages.usages(packages, end_mono_ns - span.start_mono_ns);
         let Workloads { tree, accounts, .. } = &mut self.workloads;
         self.observers.charge_unseen_async_io(tree, accounts, span);
+        self.observers.replies.charge_until(tree, accounts, end_mono_ns);
         self.finish_charging(end_mono_ns, last);
 
         let mut busy = self.workloads.accounts.take_busy();
@@ -428,7 +437,6 @@ impl Collector {
         let [mut rows, mut late_rows] = accounts.close(tree, &frozen, span, now_ns);
         self.observers.quotas.note_gaps(accounts.take_promoted());
         let mut resources = self.observers.add_to_rows(&mut rows, &mut late_rows, span, now_ns);
-        self.errors.check(self.observers.add_calls(&mut self.probe, tree, &mut rows));
         resources.extend(self.observers.states.end_interval(
             tree,
             &mut rows,
@@ -506,6 +514,7 @@ impl Collector {
             measures_stalls: probe.measures_stalls(),
             misses_hard_interrupts: probe.abilities.kernel.cpu_time_has_interrupts,
             measures_states: probe.measures_states(),
+            measures_replies: observers.replies.has_sample(),
             looked_ns: look_time.interval_ns.min(span.ns()),
             look_gaps: look_time.gaps,
             has_scanned_stacks: look_time.has_scanned,

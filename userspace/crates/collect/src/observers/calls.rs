@@ -27,70 +27,49 @@ const LEAST_WAIT_PART: u64 = 200;
 pub struct Calls {
     /// When each caller and server were last found connected.
     seen_mono_ns: HashMap<(Key, Key), u64>,
-    /// The workloads that the last pass found with a TCP connection that they had accepted.
-    with_callers: HashSet<Key>,
-    last_pass: Option<LastPass>,
-}
-
-struct LastPass {
-    mono_ns: u64,
-    /// Whether it had room for every end and every pair.
-    is_whole: bool,
+    /// When each workload was last found with a TCP connection that it had accepted.
+    accepted_mono_ns: HashMap<Key, u64>,
+    /// Whether the last pass found more pairs than there is room for.
+    pub is_full: bool,
 }
 
 impl Calls {
-    /// Takes in the ends that a pass has found. `has_all` is false if it was cut short.
-    pub fn observe(&mut self, tree: &Tree, ends: &[OpenEnd], has_all: bool, now_ns: u64) {
-        self.seen_mono_ns.retain(|_, seen_ns| now_ns - *seen_ns < REMEMBERED_NS);
-        let servers = Servers::among(ends);
+    /// Takes in the ends that a pass has found.
+    pub fn observe(&mut self, tree: &Tree, ends: &[OpenEnd], servers: &Servers<'_>, now_ns: u64) {
         let mut cgroups = HashSet::default();
         for end in ends {
-            cgroups.extend(servers.of(end).iter().map(|server| (end.cgroup, *server)));
+            cgroups.extend(servers.of(end).iter().map(|server| (end.cgroup, server.cgroup)));
         }
         let accepted = ends.iter().filter(|end| end.kind == OpenEnd::TCP_ACCEPTED);
-        let accepting = HashSet::from_iter(accepted.map(|end| end.cgroup));
-        self.with_callers =
-            accepting.into_iter().filter_map(|cgroup| workload_of(tree, cgroup)).collect();
-        let mut is_whole = has_all;
+        for cgroup in HashSet::from_iter(accepted.map(|end| end.cgroup)) {
+            self.accepted_mono_ns.extend(workload_of(tree, cgroup).map(|key| (key, now_ns)));
+        }
+        self.is_full = false;
         for (caller, server) in cgroups {
             let pair = workload_of(tree, caller).zip(workload_of(tree, server));
             let Some(pair) = pair.filter(|(caller, server)| caller != server) else { continue };
             if self.seen_mono_ns.len() < MOST_PAIRS || self.seen_mono_ns.contains_key(&pair) {
                 self.seen_mono_ns.insert(pair, now_ns);
             } else {
-                is_whole = false;
+                self.is_full = true;
             }
         }
-        self.last_pass = Some(LastPass { mono_ns: now_ns, is_whole });
-    }
-
-    pub fn has_pass_within(&self, age_ns: u64, now_ns: u64) -> bool {
-        self.last_pass.as_ref().is_some_and(|pass| now_ns - pass.mono_ns < age_ns)
-    }
-
-    /// Whether the last pass had to leave some out.
-    pub fn is_cut_short(&self) -> bool {
-        self.last_pass.as_ref().is_some_and(|pass| !pass.is_whole)
-    }
-
-    /// Whether it matters to any of these rows whom it calls.
-    pub fn matter_to(rows: &[Row]) -> bool {
-        rows.iter().any(|row| waited_for(row).next().is_some())
     }
 
     /// Names in each row those that it calls, among those that it waited for. A row that waited, or made
     /// others wait, also says whether it has callers.
-    pub fn add_to_rows(&self, rows: &mut [Row], now_ns: u64) {
+    pub fn add_to_rows(&mut self, rows: &mut [Row], now_ns: u64) {
+        self.seen_mono_ns.retain(|_, seen_ns| now_ns - *seen_ns < REMEMBERED_NS);
+        self.accepted_mono_ns.retain(|_, seen_ns| now_ns - *seen_ns < REMEMBERED_NS);
         for row in rows {
             let contended_ns = row.usage.lost_ns().max(row.usage.or_zero(Field::CausedNs));
             if contended_ns >= row.span.ns() / LEAST_WAIT_PART
-                && self.with_callers.contains(&row.workload.key)
+                && self.accepted_mono_ns.contains_key(&row.workload.key)
             {
                 row.details.tasks_mut().has_callers = true;
             }
             let is_called = |other: &&Arc<Workload>| {
-                let seen_ns = self.seen_mono_ns.get(&(row.workload.key.clone(), other.key.clone()));
-                seen_ns.is_some_and(|seen_ns| now_ns - seen_ns < REMEMBERED_NS)
+                self.seen_mono_ns.contains_key(&(row.workload.key.clone(), other.key.clone()))
             };
             let called =
                 Vec::from_iter(waited_for(row).filter(is_called).take(MOST_CALLS).cloned());
@@ -129,8 +108,8 @@ mod tests {
             .map(|(id, kind)| OpenEnd { cgroup: CgroupId(id), kind, ..OpenEnd::zeroed() });
         let tree = fake_tree(&["/db", "/web"], None);
         let mut calls = Calls::default();
-        calls.observe(&tree, &ends, true, 0);
-        calls.observe(&tree, &[], true, 1);
+        calls.observe(&tree, &ends, &Servers::among(&ends), 0);
+        calls.observe(&tree, &[], &Servers::default(), 1);
         let mut rows = [row];
         calls.add_to_rows(&mut rows, now_ns);
         assert_eq!(rows[0].details.related(RelationKind::Call).count(), usize::from(has_call));
@@ -141,7 +120,7 @@ mod tests {
         let ends = [(2, OpenEnd::TCP_ACCEPTED), (3, OpenEnd::TCP_LISTENER)]
             .map(|(id, kind)| OpenEnd { cgroup: CgroupId(id), kind, ..OpenEnd::zeroed() });
         let mut calls = Calls::default();
-        calls.observe(&fake_tree(&["/db", "/web"], None), &ends, true, 0);
+        calls.observe(&fake_tree(&["/db", "/web"], None), &ends, &Servers::among(&ends), 0);
         let mut rows = ["/db", "/web"].map(|path| behind(row(path, &[]), "/hog", 100));
         calls.add_to_rows(&mut rows, 1);
         assert_eq!(

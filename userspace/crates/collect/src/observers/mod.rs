@@ -23,6 +23,7 @@ mod pauses;
 mod pids;
 pub mod progress;
 pub mod quotas;
+pub mod replies;
 mod setups;
 pub mod stalls;
 mod states;

@@ -2,6 +2,7 @@
 //! When each of these steps is taken is for the collector to say.
 
 mod looks;
+mod sockets;
 
 use std::path::Path;
 
@@ -21,10 +22,10 @@ use super::notes::Notes;
 use super::oom_kills::OomKills;
 use super::progress::ProgressTurns;
 use super::quotas::Quotas;
+use super::replies::ReplyWatch;
 use super::stalls::{Stalls, is_stalled_or_killed};
 use super::states::States;
 use crate::accounting::interrupts::wait_under_steal_ns;
-use crate::accounting::look_budget::Pass;
 use crate::accounting::stalls::SeenResources;
 use crate::accounting::{Accounts, Tasks};
 use crate::probe::{Probe, host, mono_ns};
@@ -38,7 +39,8 @@ pub struct Observers {
     pub interrupts: InterruptWatch,
     pub look: Look,
     pub pace: Pace,
-    pub calls: Calls,
+    calls: Calls,
+    pub replies: ReplyWatch,
     pub progress: ProgressTurns,
     pub frozen: FrozenCounters,
     pub host: HostWatch,
@@ -66,6 +68,7 @@ impl Observers {
             look: Look::new(looks, cgroupfs.clone()),
             pace: Pace::new(mono_ns(), looks == LookPolicy::Always),
             calls: Calls::default(),
+            replies: ReplyWatch::new(looks == LookPolicy::Always),
             progress: ProgressTurns::new(looks, sysfs_root),
             frozen: FrozenCounters::default(),
             host: HostWatch::default(),
@@ -155,7 +158,7 @@ impl Observers {
         let tasks = probe
             .sample_stacks(pass.includes_all_tasks)
             .inspect_err(|_| self.look.miss_stacks())?;
-        self.pace.budget.note_size(Pass::Stacks, tasks.len());
+        self.pace.budget.note_pass_size(tasks.len());
         self.notice_stuck_tasks(&tasks, tree);
         let function_at = |address| probe.function_at(address).map(str::to_owned);
         let async_io_stalls =
@@ -165,6 +168,11 @@ impl Observers {
         }
         self.charge_sums(probe, tree, accounts, async_io_stalls, pass.mono_ns);
         Ok(())
+    }
+
+    /// A sentence for each way in which the size of this host limits the passes.
+    pub fn pass_notes(&self) -> impl Iterator<Item = String> {
+        self.stacks_note().into_iter().chain(self.socket_notes()).map(str::to_owned)
     }
 
     /// Explains the stalls by what the look in progress has seen so far.
@@ -202,6 +210,7 @@ impl Observers {
         let mut resources = seen.finish();
         resources.extend(self.quotas.add_losses(rows, span));
         self.progress.add_slowdowns(rows, named_by_ns, mono_ns());
+        self.add_replies(rows, named_by_ns);
         resources
     }
 }

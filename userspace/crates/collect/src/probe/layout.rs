@@ -6,9 +6,11 @@ use cgmeter_abi::Offsets;
 use cgmeter_abi::files::FileOffsets;
 use cgmeter_abi::profile::BlockOffsets;
 use cgmeter_abi::states::StateOffsets;
+use cgmeter_abi::threads::ThreadsQuery;
 
 use super::btf::KernelTypes;
 use super::ends::file_offsets;
+use super::threads::register_offsets;
 
 pub struct Layout {
     pub offsets: Offsets,
@@ -19,6 +21,8 @@ pub struct Layout {
     pub block: Result<BlockOffsets>,
     /// This is an error on a kernel without TCP.
     pub files: Result<FileOffsets>,
+    /// Where a thread keeps its system call.
+    pub registers: Result<ThreadsQuery>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -145,6 +149,7 @@ impl Layout {
             in_memstall_mask,
             block: block_offsets(types),
             files: file_offsets(types),
+            registers: register_offsets(types),
         })
     }
 }

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, anyhow};
 use aya::Btf;
 use aya::programs::tp_btf::BtfTracePointLink;
 use cgmeter_abi::stalls::{LookState, SampledTask};
+use cgmeter_abi::threads::ThreadsQuery;
 use cgmeter_model::LookGaps;
 
 use super::ends::LIST_ENDS;
@@ -18,6 +19,7 @@ use super::patching::Patch;
 use super::programs::Programs;
 use super::stacks::StackSampler;
 use super::sys::RawMap;
+use super::threads::ThreadSampler;
 use super::usage::BLOCK_HOOKS;
 use super::{Probe, mono_ns};
 use crate::stopwatch::Stopwatch;
@@ -41,7 +43,8 @@ const DISKS: &str = "who uses a disk";
 const INTERRUPTS: &str = "softirqs, or who wakes whom";
 const WAKEUPS: &str = "who wakes whom";
 const STACKS: &str = "where tasks are blocked";
-const CALLS: &str = "who calls whom";
+const CALLS: &str = "who waits for whom";
+const THREADS: &str = "what threads do while callers wait";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum LookPolicy {
@@ -56,6 +59,8 @@ pub struct LookHooks {
     unloaded: LookGaps,
     stacks: Option<StackSampler>,
     pub lists_ends: bool,
+    pub(super) ends_query: RawMap<u32>,
+    pub(super) threads: Option<ThreadSampler>,
     /// What the look in progress lacks, if it has attached or loaded anything.
     current: Option<LookGaps>,
     links: Vec<BtfTracePointLink>,
@@ -84,12 +89,15 @@ impl LookHooks {
         policy: LookPolicy,
         has_block: Result<()>,
         has_files: Result<()>,
+        registers: Result<ThreadsQuery>,
     ) -> Result<Self> {
         let mut look = Self {
             policy,
             unloaded: LookGaps::ALL,
             stacks: None,
             lists_ends: false,
+            ends_query: programs.take_raw_map("ENDS_QUERY")?,
+            threads: None,
             current: None,
             links: Vec::new(),
             state: LookState::default(),
@@ -109,6 +117,8 @@ impl LookHooks {
                 has_files.and_then(|()| programs.load_iterator(LIST_ENDS, "task_file", btf)),
             );
             look.lists_ends = !calls;
+            let threads = registers.and_then(|offsets| ThreadSampler::load(programs, btf, offsets));
+            look.threads = missing.check(THREADS, threads);
             look.stacks = missing.check(STACKS, StackSampler::new(programs, btf));
             look.unloaded =
                 LookGaps { disks, softirqs, wakeups, stacks: look.stacks.is_none(), calls };

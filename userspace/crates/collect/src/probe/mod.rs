@@ -43,6 +43,7 @@ mod stacks;
 mod startup;
 mod sums;
 mod sys;
+mod threads;
 mod usage;
 
 use std::path::PathBuf;
@@ -57,6 +58,7 @@ use self::cost::CostMeter;
 pub use self::cpuid::identify;
 pub use self::cpus::Contention;
 use self::cpus::{Cpus, Moves};
+pub use self::ends::OpenEnds;
 use self::groups::Answers;
 #[cfg(test)]
 pub use self::groups::ThreadSetup;

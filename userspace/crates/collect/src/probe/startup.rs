@@ -157,6 +157,7 @@ impl Probe {
             options.looks,
             layout.block.map(drop),
             layout.files.map(drop),
+            layout.registers,
         )?;
         let progress = progress.and_then(|wanted| {
             if !optional.lists_tasks {

@@ -10,28 +10,52 @@ use std::sync::Arc;
 use cgmeter_model::{Key, RelationKind, Workload};
 
 use crate::judge::Judge;
-use crate::thresholds::{COSTLY, FULL, MOST};
+use crate::thresholds::{COSTLY, MOST};
 use crate::{Cause, Evidence, Verdict};
 
 /// It bounds the work. A longer chain ends with no cause.
 const LONGEST_CHAIN: usize = 6;
 
+pub enum Callee {
+    Healthy,
+    /// With its worst cause.
+    HeldBack(Cause),
+    /// It waits for one of those that wait for it, or is held back by one, or the chain is too long.
+    NotToBeFollowed,
+}
+
 /// `chain` has the workload, and those that wait for it.
-pub fn cause(judge: &Judge<'_>, evidence: &Evidence, chain: &BTreeSet<Key>) -> Option<Cause> {
-    let follow = |(callee, slept_ns): (&Arc<Workload>, u64)| {
-        let mut chain = chain.clone();
-        if !chain.insert(callee.key.clone()) || chain.len() > LONGEST_CHAIN + evidence.member_count
-        {
-            return None;
+pub fn ask_callee(
+    judge: &Judge<'_>,
+    evidence: &Evidence,
+    callee: &Arc<Workload>,
+    chain: &BTreeSet<Key>,
+) -> Callee {
+    let mut chain = chain.clone();
+    if !chain.insert(callee.key.clone()) || chain.len() > LONGEST_CHAIN + evidence.member_count {
+        return Callee::NotToBeFollowed;
+    }
+    match super::all(judge, &judge.evidence_of(callee), &chain).into_iter().next() {
+        Some(Cause { culprit: Some(culprit), .. }) if chain.contains(&culprit.key) => {
+            Callee::NotToBeFollowed
         }
-        let cause = super::all(judge, &judge.evidence_of(callee), &chain).into_iter().next()?;
-        let is_circular =
-            cause.culprit.as_ref().is_some_and(|culprit| chain.contains(&culprit.key));
+        Some(cause) => Callee::HeldBack(cause),
+        None => Callee::Healthy,
+    }
+}
+
+/// A dependency that only wakeups show, as one on a request through a pipe, or in an older recording.
+pub fn by_wakeups(judge: &Judge<'_>, evidence: &Evidence, chain: &BTreeSet<Key>) -> Option<Cause> {
+    let follow = |(callee, slept_ns): (&Arc<Workload>, u64)| {
+        let Callee::HeldBack(cause) = ask_callee(judge, evidence, callee, chain) else {
+            return None;
+        };
         // A database that waits for its own I/O is at work.
-        let is_held_back = !cause.is_own_doing() && !matches!(cause.verdict, Verdict::Unknown);
+        let is_held_back =
+            !cause.is_own_doing() && !matches!(cause.verdict, Verdict::Unknown | Verdict::Slow(_));
         let lost_ns = slept_ns.min(cause.lost_ns);
         let accounts_for_it = lost_ns as f64 >= MOST * slept_ns as f64;
-        (is_held_back && !is_circular && accounts_for_it).then(|| Cause {
+        (is_held_back && accounts_for_it).then(|| Cause {
             is_standing: cause.is_standing,
             ..Cause::new(Verdict::Dependency(cause.into()), lost_ns, Some(callee))
         })
@@ -42,15 +66,6 @@ pub fn cause(judge: &Judge<'_>, evidence: &Evidence, chain: &BTreeSet<Key>) -> O
 /// Whether the workload sends the other work.
 pub fn calls(evidence: &Evidence, other: &Workload) -> bool {
     evidence.total.details.related(RelationKind::Call).any(|call| call.workload.key == other.key)
-}
-
-/// A workload that it mostly waits for, and in which a process runs flat out.
-pub fn busy_callee(judge: &Judge<'_>, evidence: &Evidence) -> Option<Arc<Workload>> {
-    let is_busy = |callee: &&Arc<Workload>| {
-        let total = &judge.evidence_of(callee).total;
-        total.details.processes.first().is_some_and(|busiest| total.share(busiest.cpu_ns) >= FULL)
-    };
-    awaited(evidence).map(|(callee, _)| callee).find(is_busy).cloned()
 }
 
 /// Those that it calls and that ended much of its sleep, and how much. However many threads slept,

@@ -2,6 +2,7 @@
 
 mod cpu;
 mod dependency;
+mod replies;
 mod rivalry;
 mod stalls;
 mod states;
@@ -12,8 +13,8 @@ use std::collections::BTreeSet;
 use cgmeter_model::{Key, Resource};
 
 pub use self::cpu::Crowding;
-pub use self::dependency::busy_callee;
 use self::dependency::calls;
+pub use self::replies::slowness;
 pub use self::rivalry::{is_batch, serves};
 pub use self::states::crashes;
 use super::judge::Judge;
@@ -39,14 +40,17 @@ pub fn all(judge: &Judge<'_>, evidence: &Evidence, chain: &BTreeSet<Key>) -> Vec
         (cause.is_standing, Reverse((is_fatal(cause, evidence), cause.lost_ns)))
     });
 
-    if let Some(dependency) = dependency::cause(judge, evidence, chain) {
-        // A workload with a trouble of its own is late to call, and so sleeps no more than usual.
+    let of_replies = replies::cause(judge, evidence, &causes, chain);
+    if let Some(slow) = of_replies.or_else(|| dependency::by_wakeups(judge, evidence, chain)) {
+        // A workload with a trouble of its own is late to call, and so waits no more than usual.
+        let slow_ns = slow.lost_ns.min(evidence.total.span.ns());
         let is_lesser = |cause: &Cause| {
-            !is_fatal(cause, evidence)
-                && (cause.lost_ns as f64) < COSTLY * dependency.lost_ns as f64
+            let is_small = (cause.lost_ns as f64) < COSTLY * slow_ns as f64;
+            let is_a_part = cause.is_own_doing() && slow.is_own_doing();
+            !is_fatal(cause, evidence) && (is_small || is_a_part)
         };
         let at = causes.iter().position(is_lesser).unwrap_or(causes.len());
-        causes.insert(at, dependency);
+        causes.insert(at, slow);
     }
     causes
 }
@@ -85,6 +89,7 @@ fn is_standing(verdict: &Verdict, now: &Figures, past: &WorkloadPast<'_>) -> boo
         Verdict::Stall(Resource::Disk) if stalls::has_disk_slowed(now, past) => false,
         Verdict::Stall(resource) => is_usual(&|figures| figures.stalled(*resource), LEAST_LOSS),
         Verdict::Interference => is_usual(&|figures| figures.slowed, 0.0),
-        Verdict::Dependency(inner) => inner.is_standing,
+        // These are compared with the past as they are found.
+        Verdict::Dependency(_) | Verdict::Slow(_) => false,
     }
 }

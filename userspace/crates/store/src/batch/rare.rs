@@ -2,7 +2,7 @@
 //! needs no change here.
 
 use cgmeter_model::{
-    Details, Findings, Interference, Loss, Relation, ResourceUse, Row, TaskSummary,
+    Details, Findings, Interference, Loss, Relation, Replies, ResourceUse, Row, TaskSummary,
 };
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +21,8 @@ pub struct Rare {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     tasks: Vec<(usize, Box<TaskSummary>)>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
+    replies: Vec<(usize, Replies<u64>)>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     findings: Vec<(usize, Box<Findings>)>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     interference: Vec<(usize, Interference<u64>)>,
@@ -38,6 +40,7 @@ impl Rare {
                 relations,
                 losses,
                 tasks,
+                replies,
                 findings,
                 interference,
                 longest_wait_ns: _,
@@ -49,6 +52,9 @@ impl Rare {
             }
             rare.losses.extend(losses.iter().map(|loss| (at, loss.clone())));
             rare.tasks.extend(tasks.clone().map(|tasks| (at, tasks)));
+            if let Some(replies) = replies {
+                rare.replies.push((at, replies.naming(|peer| Some(numbering.workload(peer)))));
+            }
             rare.findings.extend(findings.clone().map(|findings| (at, findings)));
             if let Some(own) = interference
                 && let Some(numbered) = own.with(|workload| Some(numbering.workload(workload)))
@@ -70,6 +76,15 @@ impl Rare {
         }
         for (at, tasks) in self.tasks {
             rows.get_mut(at)?.details.tasks = Some(tasks);
+        }
+        for (at, numbered) in self.replies {
+            let mut is_whole = true;
+            let replies = numbered.naming(|number| {
+                let peer = lookup.workload(*number);
+                is_whole &= peer.is_some();
+                peer
+            });
+            rows.get_mut(at).filter(|_| is_whole)?.details.replies = Some(Box::new(replies));
         }
         for (at, findings) in self.findings {
             rows.get_mut(at)?.details.findings = Some(findings);

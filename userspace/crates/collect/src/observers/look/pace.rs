@@ -4,7 +4,7 @@
 //! random moment of each, the stacks of sleeping tasks are scanned, which needs no hook. A round in
 //! which a workload is held back or is found blocked gets a brief look, unless it has had a whole one.
 
-use crate::accounting::look_budget::{BRIEF_LOOK_NS, LOOK_NS, LookBudget, Pass, ROUND_NS, Urgency};
+use crate::accounting::look_budget::{BRIEF_LOOK_NS, LOOK_NS, LookBudget, ROUND_NS, Urgency};
 
 const SECOND: u64 = 1_000_000_000;
 
@@ -84,6 +84,11 @@ impl Pace {
         }
     }
 
+    /// Takes in that some workload keeps far more callers waiting than it did.
+    pub fn observe_slow_replies(&mut self, now_ns: u64) {
+        self.held_back_until_mono_ns = now_ns + ROUND_NS;
+    }
+
     /// Takes in that a scan has found a task in a long wait or stall. Unless trouble is known already,
     /// the reading at the round's end would show it too late for this round's look.
     pub fn observe_held_task(&mut self, now_ns: u64) {
@@ -122,14 +127,14 @@ impl Pace {
         if !(is_wanted && self.is_due(now_ns) && self.budget.buy_brief_look(now_ns)) {
             return None;
         }
-        let samples_stacks = is_blocked || self.budget.allows(Pass::Stacks, now_ns);
+        let samples_stacks = is_blocked || self.budget.allows_pass(now_ns);
         Some(self.planned(LookPlan { is_brief: true, samples_stacks }, now_ns))
     }
 
     /// This round's scan, if it is due.
     pub fn claim_scan(&mut self, now_ns: u64) -> Option<Scan> {
         let is_due = self.is_due(now_ns) && self.scan_found_blocked.is_none();
-        if !(is_due && self.budget.allows(Pass::Stacks, now_ns)) {
+        if !(is_due && self.budget.allows_pass(now_ns)) {
             return None;
         }
         // A scan that fails is not tried again in this round.
@@ -140,7 +145,7 @@ impl Pace {
 
     /// Takes in the outcome of the scan that began at `began_ns`.
     pub fn observe_scan(&mut self, found_blocked: bool, cpu_ns: u64, began_ns: u64) {
-        self.budget.pay_for(Pass::Stacks, cpu_ns, began_ns);
+        self.budget.pay_for_pass(cpu_ns, began_ns);
         self.scan_found_blocked = Some(found_blocked);
         self.all_clear_mono_ns = (!found_blocked).then_some(began_ns);
     }
@@ -183,7 +188,7 @@ mod tests {
     /// passes were said to be slowed.
     fn run(host: &Host) -> (Vec<Spent>, bool) {
         let mut pace = Pace::new(START_NS, false);
-        pace.budget.note_size(Pass::Stacks, 30_000);
+        pace.budget.note_pass_size(30_000);
         let mut spent = vec![Spent::default(); INTERVALS + 1];
         for second in 0..10 * INTERVALS {
             let now_ns = START_NS + second as u64 * SECOND;
@@ -208,12 +213,12 @@ mod tests {
                 spent[(10 * second + tenth) / 100].looked_ms += 100;
             }
             if plan.samples_stacks {
-                pace.budget.pay_for(Pass::Stacks, host.pass_ms * MS, now_ns);
+                pace.budget.pay_for_pass(host.pass_ms * MS, now_ns);
                 spent[second / 10].passes += 1;
             }
         }
         spent.truncate(INTERVALS);
-        (spent, pace.budget.is_slowed(Pass::Stacks))
+        (spent, pace.budget.are_passes_slowed())
     }
 
     fn check_each_interval(host: Host, looked_ms: u64, passes: u64) {
@@ -269,7 +274,7 @@ mod tests {
     #[test]
     fn a_long_pass_leaves_the_savings_to_an_incident() {
         let mut pace = Pace::new(START_NS, false);
-        pace.budget.pay_for(Pass::Files, SECOND, START_NS);
+        pace.budget.pay_for_pass(SECOND, START_NS);
         assert!(pace.claim_whole_look(Urgency::New, START_NS + SECOND).is_some());
     }
 

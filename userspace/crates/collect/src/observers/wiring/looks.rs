@@ -5,27 +5,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cgmeter_abi::stalls::{SampledTask, SumKey};
-use cgmeter_model::{Field, Row, Span};
+use cgmeter_model::{Field, Span};
 
 use super::Observers;
 use crate::accounting::Accounts;
-use crate::accounting::look_budget::{Pass, ROUND_NS, Urgency};
-use crate::observers::calls::Calls;
+use crate::accounting::look_budget::Urgency;
 use crate::observers::included;
 use crate::observers::look::{LookPlan, Scan, is_any_blocked, is_any_held, is_any_newly_stuck};
 use crate::probe::{Probe, Reading, mono_ns};
-use crate::stopwatch::Stopwatch;
 use crate::workload::Tree;
-
-/// The least time between two passes over the open files in a look. Each is another chance to find a
-/// brief connection.
-const SHORTEST_FILES_PERIOD_NS: u64 = 200_000_000;
 
 const SLOW_STACKS: &str = "there are so many threads that their stacks are sampled less often than \
     every 10 s, so a wait for a file lock, FUSE or asynchronous I/O can be missing from an interval";
-const SLOW_FILES: &str = "so many files are open that they are listed less often than every 10 s, so \
-    who calls whom can be known late";
-const TOO_MANY_ENDS: &str = "there are too many sockets and pipes to list them all, so who calls whom is known only in part";
 
 impl Observers {
     /// Shows the pace who has waited in the `elapsed_ns` before a reading.
@@ -98,7 +89,7 @@ impl Observers {
             // The look's price covers its other samples, since a rest in proportion follows each.
             if !self.look.gaps().stacks {
                 let cpu_ns = last_sample_took.as_nanos() as u64;
-                self.pace.budget.pay_for(Pass::Stacks, cpu_ns, ended_ns);
+                self.pace.budget.pay_for_pass(cpu_ns, ended_ns);
             }
             probe.end_look();
             // Silence shows that two workloads do not wake each other only if it was long, and heard.
@@ -122,34 +113,9 @@ impl Observers {
         }
     }
 
-    /// Finds who calls whom, as a step of a look.
-    pub fn sample_calls(&mut self, probe: &mut Probe, tree: &Tree) -> Result<()> {
-        self.refresh_calls(probe, tree, SHORTEST_FILES_PERIOD_NS)
-    }
-
-    /// Names in the rows whom they call. If that matters to none of them, it costs no pass.
-    pub fn add_calls(&mut self, probe: &mut Probe, tree: &Tree, rows: &mut [Row]) -> Result<()> {
-        if !Calls::matter_to(rows) {
-            return Ok(());
-        }
-        let refreshed = self.refresh_calls(probe, tree, ROUND_NS);
-        let now_ns = mono_ns();
-        // A connection that is newer than the last pass is unknown, and not absent.
-        if !self.calls.has_pass_within(2 * ROUND_NS, now_ns) || self.calls.is_cut_short() {
-            self.look.miss_calls();
-        }
-        self.calls.add_to_rows(rows, now_ns);
-        refreshed
-    }
-
-    /// A sentence for each way in which the size of this host limits the passes.
-    pub fn pass_notes(&self) -> impl Iterator<Item = String> {
-        let notes = [
-            (self.pace.budget.is_slowed(Pass::Stacks), SLOW_STACKS),
-            (self.pace.budget.is_slowed(Pass::Files), SLOW_FILES),
-            (self.calls.is_cut_short(), TOO_MANY_ENDS),
-        ];
-        notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned())
+    /// Says so if this host has too many threads for a pass in each round.
+    pub(super) fn stacks_note(&self) -> Option<&'static str> {
+        self.pace.budget.are_passes_slowed().then_some(SLOW_STACKS)
     }
 
     /// How urgently stalls, interrupts or a suspected slowdown call for a whole look.
@@ -164,7 +130,7 @@ impl Observers {
 
     fn scan(&mut self, scan: Scan, probe: &mut Probe, tree: &Tree, now_ns: u64) -> Result<()> {
         let (tasks, took) = probe.scan_stacks(scan.longest_sleep_ns)?;
-        self.pace.budget.note_size(Pass::Stacks, tasks.len());
+        self.pace.budget.note_pass_size(tasks.len());
         let function_at = |address| probe.function_at(address).map(str::to_owned);
         let found_blocked = is_any_blocked(&tasks, function_at, tree)?;
         self.pace.observe_scan(found_blocked, took.as_nanos() as u64, now_ns);
@@ -180,21 +146,5 @@ impl Observers {
         if !self.look.is_continuous() && is_any_newly_stuck(tasks, tree, &self.stalls.episodes) {
             self.pace.observe_stuck_task();
         }
-    }
-
-    /// Makes a pass over the open files, unless the last is younger than `age_ns` or the budget forbids it.
-    fn refresh_calls(&mut self, probe: &mut Probe, tree: &Tree, age_ns: u64) -> Result<()> {
-        let now_ns = mono_ns();
-        let is_due = probe.can_list_ends() && !self.calls.has_pass_within(age_ns, now_ns);
-        if !(is_due && self.pace.budget.allows(Pass::Files, now_ns)) {
-            return Ok(());
-        }
-        let stopwatch = Stopwatch::start();
-        let observed = probe.list_ends().map(|found| {
-            self.pace.budget.note_size(Pass::Files, found.ends.len());
-            self.calls.observe(tree, &found.ends, found.has_all, now_ns);
-        });
-        self.pace.budget.pay_for(Pass::Files, stopwatch.worked().as_nanos() as u64, now_ns);
-        observed.context("finding who calls whom")
     }
 }

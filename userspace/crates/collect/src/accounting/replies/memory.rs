@@ -1,0 +1,100 @@
+//! What earlier passes have shown of each socket.
+
+use cgmeter_abi::files::OpenEnd;
+use foldhash::HashMap;
+
+/// A socket that no pass has listed for this long is forgotten. Those that are idle are not listed.
+const REMEMBERED_NS: u64 = 300_000_000_000;
+/// Most sockets show nothing that is worth so long a memory.
+const BRIEFLY_REMEMBERED_NS: u64 = 10_000_000_000;
+
+/// They take about 12 MiB. A socket that finds no room is met anew in each pass.
+const MOST_SOCKETS: usize = 100_000;
+
+#[derive(Default)]
+pub struct Memory {
+    /// By [`OpenEnd::kind`] and [`OpenEnd::id`].
+    sockets: HashMap<(u32, u64), Known>,
+    /// It stands in for a socket that has found no room.
+    spare: Known,
+    passes: u64,
+    now_ns: u64,
+    pruned_mono_ns: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Known {
+    seen_mono_ns: u64,
+    /// It is `None` for a socket that was there before the first pass.
+    pub first_seen_mono_ns: Option<u64>,
+    /// Whether it has been found held, and has not been answered promptly since.
+    pub is_held: bool,
+    /// The segments that it had sent and received when it was last found to owe a reply.
+    pub segments: Option<[u32; 2]>,
+    /// Its retransmits, or a listener's drops.
+    losses: Option<u32>,
+}
+
+impl Memory {
+    pub fn begin_pass(&mut self, now_ns: u64) {
+        self.passes += 1;
+        self.now_ns = now_ns;
+        if now_ns - self.pruned_mono_ns >= BRIEFLY_REMEMBERED_NS {
+            let last_pruned_ns = std::mem::replace(&mut self.pruned_mono_ns, now_ns);
+            self.sockets.retain(|_, known| {
+                let is_notable = known.is_held || known.losses.is_some();
+                known.seen_mono_ns >= last_pruned_ns
+                    || (is_notable && now_ns - known.seen_mono_ns < REMEMBERED_NS)
+            });
+            self.sockets.shrink_to(2 * self.sockets.len());
+        }
+    }
+
+    pub fn of(&mut self, end: &OpenEnd) -> &mut Known {
+        let key = (end.kind, end.id);
+        let first_seen_mono_ns = (self.passes > 1).then_some(self.now_ns);
+        let new = Known { first_seen_mono_ns, ..Known::default() };
+        if self.sockets.len() >= MOST_SOCKETS && !self.sockets.contains_key(&key) {
+            self.spare = new;
+            return &mut self.spare;
+        }
+        let known = self.sockets.entry(key).or_insert(new);
+        known.seen_mono_ns = self.now_ns;
+        known
+    }
+
+    pub fn forget_holding(&mut self, end: &OpenEnd) {
+        if let Some(known) = self.sockets.get_mut(&(end.kind, end.id)) {
+            known.is_held = false;
+            known.segments = None;
+        }
+    }
+
+    /// How many of a listener's drops are new. Every pass lists a listener, so one that had none before
+    /// is not remembered.
+    pub fn new_drops(&mut self, listener: &OpenEnd) -> u64 {
+        let is_first_pass = self.passes == 1;
+        self.new_losses(
+            listener,
+            listener.listener.drops,
+            |all| if is_first_pass { 0 } else { all },
+        )
+    }
+
+    /// How many of a connection's retransmits are new. Those that it has when it is first met may be
+    /// days old, so only one that is in progress counts then.
+    pub fn new_retransmits(&mut self, end: &OpenEnd) -> u64 {
+        let in_progress = u32::from(end.tcp.is_recovering != 0 || end.tcp.is_connecting != 0);
+        self.new_losses(end, end.tcp.retransmits, |_| in_progress)
+    }
+
+    fn new_losses(&mut self, end: &OpenEnd, all: u32, at_first: impl Fn(u32) -> u32) -> u64 {
+        if all == 0 {
+            return 0;
+        }
+        match self.of(end).losses.replace(all) {
+            Some(before) => all.saturating_sub(before).into(),
+            None => at_first(all).into(),
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Starts from the replies that a workload owes, and finds what accounts for them. For a workload with
+//! no callers, it starts from those that it waits for.
+//!
+//! Slow replies alone prove little, since some services are slow by nature. So what was seen to go wrong,
+//! such as a full queue, needs no past, and the rest needs a rise above it.
+
+mod backlog;
+mod own_lock;
+mod peers;
+mod saturation;
+
+use std::collections::BTreeSet;
+
+use cgmeter_model::Key;
+
+use crate::judge::Judge;
+use crate::slowness::{Slowness, UsualWaits};
+use crate::thresholds::{COSTLY, LEAST_EXPLAINED, MOST};
+use crate::{Cause, Evidence, Slow, Verdict};
+
+/// One workload's replies, as each kind of cause is asked about them.
+struct Case<'a, 'window> {
+    judge: &'a Judge<'window>,
+    evidence: &'a Evidence,
+    /// That of the replies which it owes.
+    slowness: Slowness,
+    /// The workload, and those that wait for it.
+    chain: &'a BTreeSet<Key>,
+}
+
+/// How slow the replies are that a workload owes.
+pub fn slowness(judge: &Judge<'_>, evidence: &Evidence) -> Slowness {
+    let usual = UsualWaits::of_owed(judge.usual.of(&evidence.most_harmed).as_ref());
+    Slowness::of(evidence, &evidence.replies.owed, &usual)
+}
+
+/// `found` are the causes that the scheduler has shown.
+pub fn cause(
+    judge: &Judge<'_>,
+    evidence: &Evidence,
+    found: &[Cause],
+    chain: &BTreeSet<Key>,
+) -> Option<Cause> {
+    if evidence.replies.owed.ns == 0 && evidence.replies.awaited.is_empty() {
+        return None;
+    }
+    let case = Case { judge, evidence, slowness: slowness(judge, evidence), chain };
+    if case.slowness == Slowness::NotSlow {
+        // What a side thread waits for harms nobody, as long as the callers are served.
+        let awaited = || peers::awaited_by_itself(&case).filter(|_| !serves_callers(evidence));
+        return backlog::cause(&case).filter(|_| found.is_empty()).or_else(awaited);
+    }
+    let cause = peers::awaited_for_callers(&case).or_else(|| within(&case, found))?;
+    Some(Cause { is_standing: cause.is_standing || case.slowness == Slowness::Usual, ..cause })
+}
+
+/// Whether some connection that it accepted was in use for a good part of the time.
+pub fn serves_callers(evidence: &Evidence) -> bool {
+    evidence.total.share(evidence.replies.owed.reply.seen_ns) >= COSTLY
+}
+
+/// A cause within the workload. Each of these also follows from being held back, so it is given only if
+/// nothing that held the workload back accounts for the replies.
+fn within(case: &Case<'_, '_>, found: &[Cause]) -> Option<Cause> {
+    let Evidence { total, replies, .. } = case.evidence;
+    let lost_ns = |of: &dyn Fn(&&Cause) -> bool| -> u64 {
+        found.iter().filter(of).map(|cause| cause.lost_ns).sum()
+    };
+    let is_stopped = found.iter().any(|cause| super::is_fatal(cause, case.evidence));
+    if is_stopped || total.share(lost_ns(&|cause| !cause.is_own_doing())) >= COSTLY {
+        return None;
+    }
+    if let Some(cause) = saturation::cause(case) {
+        return Some(cause);
+    }
+    // A queue multiplies a delay, so the loss is compared with the requests that were being worked on.
+    let all_lost_ns = lost_ns(&|_| true);
+    let is_accounted_for = all_lost_ns != 0
+        && (total.share(all_lost_ns) >= COSTLY
+            || all_lost_ns as f64 >= LEAST_EXPLAINED * replies.owed.at_work_ns() as f64);
+    if is_accounted_for {
+        return None;
+    }
+    own_lock::cause(case).or_else(|| backlog::cause(case)).or_else(|| unexplained(case))
+}
+
+/// An idle event loop may hold its requests on purpose, as it does for a long poll.
+fn unexplained(case: &Case<'_, '_>) -> Option<Cause> {
+    (case.slowness == Slowness::Risen && !case.is_mostly_idle())
+        .then(|| case.cause(Slow::Unexplained))
+}
+
+impl Case<'_, '_> {
+    fn cause(&self, slow: Slow) -> Cause {
+        Cause::new(Verdict::Slow(slow), self.evidence.replies.owed.ns, None)
+    }
+
+    fn is_mostly_idle(&self) -> bool {
+        let owed = &self.evidence.replies.owed;
+        owed.idle_ns as f64 >= MOST * owed.ns as f64
+    }
+
+    /// Whether waits that could be normal for this workload are to be taken as trouble. With no past at
+    /// all, a person has asked, and gets the likeliest answer.
+    fn is_news(&self, slowness: Slowness) -> bool {
+        slowness == Slowness::Risen
+            || (slowness == Slowness::Uncompared && self.judge.has_only_the_present())
+    }
+}
