@@ -52,6 +52,7 @@ pub enum Slow {
     Saturated,
     OwnLock,
     Backlog,
+    Network,
     Unexplained,
 }
 
@@ -132,6 +133,7 @@ impl Verdict {
             Self::Slow(Slow::Saturated) => "saturated",
             Self::Slow(Slow::OwnLock) => "own_lock",
             Self::Slow(Slow::Backlog) => "backlog",
+            Self::Slow(Slow::Network) => "network",
         }
     }
 }

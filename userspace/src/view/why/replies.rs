@@ -76,6 +76,23 @@ impl Report<'_> {
                 }
                 words
             }
+            Slow::Network => {
+                let awaited = cause.awaited.as_deref();
+                let retransmits = awaited
+                    .map_or(evidence.total.usage.or_zero(Field::Retransmits), |on| on.retransmits);
+                let rtts = awaited.and_then(|on| on.rtt.get().zip(on.min_rtt.get()));
+                let mut words = self.describe_slow_briefly(slow, cause);
+                if let Some([rtt, least]) =
+                    rtts.map(|(rtt_ns, least_ns)| [rtt_ns, least_ns].map(duration))
+                {
+                    words += &format!(": the round trip is {rtt}, and {least} at best");
+                }
+                if retransmits != 0 {
+                    words +=
+                        &format!(", with {} retransmit{}", count(retransmits), plural(retransmits));
+                }
+                words
+            }
             Slow::Unexplained => self.describe_slow_briefly(slow, cause),
         }
     }
@@ -90,6 +107,15 @@ impl Report<'_> {
             },
             Slow::OwnLock => "waits within itself".to_owned(),
             Slow::Backlog => "does not accept connections as fast as they come".to_owned(),
+            Slow::Network => {
+                let filled =
+                    self.culprit_title(cause).map(|by| format!(", which {by} probably fills"));
+                format!(
+                    "loses time on the network to {}{}",
+                    self.peer_of(cause),
+                    filled.unwrap_or_default()
+                )
+            }
             Slow::Unexplained => "is slow for no cause that was seen".to_owned(),
         }
     }
@@ -121,6 +147,16 @@ impl Report<'_> {
                 "see what keeps the workers of {name} from accepting: they may all be busy, or hold \
                  connections that were never closed (`ss -tnp`)"
             ),
+            Slow::Network => match self.culprit_title(cause) {
+                Some(culprit) => format!(
+                    "see whether what {culprit} sends can wait, or give each flow its share of the link \
+                     (`tc -s qdisc`, fq_codel)"
+                ),
+                None => format!(
+                    "look for drops and queues on the way to {} (`tc -s qdisc`, `ss -ti`, `mtr`)",
+                    self.peer_of(cause)
+                ),
+            },
             Slow::Unexplained => format!(
                 "see where the threads of {name} sleep, with an off-CPU profile or its own traces"
             ),

@@ -5,6 +5,7 @@
 //! such as a full queue, needs no past, and the rest needs a rise above it.
 
 mod backlog;
+mod network;
 mod own_lock;
 mod peers;
 mod saturation;
@@ -50,7 +51,9 @@ pub fn cause(
         let awaited = || peers::awaited_by_itself(&case).filter(|_| !serves_callers(evidence));
         return backlog::cause(&case).filter(|_| found.is_empty()).or_else(awaited);
     }
-    let cause = peers::awaited_for_callers(&case).or_else(|| within(&case, found))?;
+    let cause = network::on_the_way_to_callers(&case)
+        .or_else(|| peers::awaited_for_callers(&case))
+        .or_else(|| within(&case, found))?;
     Some(Cause { is_standing: cause.is_standing || case.slowness == Slowness::Usual, ..cause })
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cgmeter_model::{Awaited, Waits, Workload};
 
-use super::Case;
+use super::{Case, network};
 use crate::causes::dependency::{Callee, ask_callee};
 use crate::slowness::{Slowness, UsualWaits, reply_ns};
 use crate::thresholds::{
@@ -84,6 +84,7 @@ fn is_idle_for(case: &Case<'_, '_>, awaited: &Awaited) -> bool {
 fn follow(case: &Case<'_, '_>, peer: &PeerWaits<'_>, is_for_callers: bool) -> Option<Cause> {
     let awaited = peer.awaited;
     let cause = match awaited.peer.workload() {
+        _ if let Some(cause) = network::on_the_way_to(case, peer) => cause,
         Some(callee) => {
             let inner = match ask_callee(case.judge, case.evidence, callee, case.chain) {
                 Callee::HeldBack(inner) if accounts_for(&inner, peer) => inner,
