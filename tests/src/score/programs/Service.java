@@ -37,7 +37,7 @@ public class Service {
     static void serve(HttpExchange exchange) throws IOException {
         switch (exchange.getRequestURI().getPath()) {
             case "/render" -> {
-                for (int part = 0; part < 20; part++) page = new byte[8 << 10];
+                for (int part = 0; part < 60; part++) page = new byte[8 << 10];
             }
             case "/lookup" -> callRedis();
             case "/order" -> order();

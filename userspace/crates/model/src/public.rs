@@ -113,7 +113,14 @@ const _: fn(Awaited) = |Awaited {
 impl Replies {
     /// A thread's name is as private as a process's.
     pub fn make_public(&mut self) {
-        let Self { threads, owed: _, unaccepted_ns: _, awaited: _, bulk_queueing: _ } = self;
+        let Self {
+            threads,
+            threads_seen_ns: _,
+            owed: _,
+            unaccepted_ns: _,
+            awaited: _,
+            bulk_queueing: _,
+        } = self;
         for ThreadTime { name: _, call, is_for_another, ns } in std::mem::take(threads) {
             ThreadTime { name: String::new(), call, is_for_another, ns }.add_to(threads);
         }

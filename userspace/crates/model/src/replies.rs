@@ -31,6 +31,9 @@ pub struct Replies<W = Arc<Workload>> {
     /// Those of the processes that owed replies, while they did. The longest comes first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub threads: Vec<ThreadTime>,
+    /// For how long that was.
+    #[serde(skip_serializing_if = "is_default")]
+    pub threads_seen_ns: u64,
     /// While it sent in bulk to another host, by how much its round trip was over the least.
     #[serde(skip_serializing_if = "is_default")]
     pub bulk_queueing: Mean,
@@ -128,6 +131,7 @@ impl<W> Default for Replies<W> {
             unaccepted_ns: 0,
             awaited: Vec::new(),
             threads: Vec::new(),
+            threads_seen_ns: 0,
             bulk_queueing: Mean::default(),
         }
     }
@@ -145,6 +149,7 @@ impl<W: Clone> Replies<W> {
     pub fn add_by(&mut self, later: &Self, is_same: impl Fn(&W, &W) -> bool) {
         self.owed.add(&later.owed);
         self.unaccepted_ns = self.unaccepted_ns.saturating_add(later.unaccepted_ns);
+        self.threads_seen_ns = self.threads_seen_ns.saturating_add(later.threads_seen_ns);
         self.bulk_queueing.add(later.bulk_queueing);
         for more in &later.awaited {
             self.add_awaited(more, &is_same);
@@ -156,12 +161,13 @@ impl<W: Clone> Replies<W> {
 
     /// The same with each workload in another form. One for which `convert` fails joins [`Peer::Others`].
     pub fn naming<T: Clone>(&self, mut convert: impl FnMut(&W) -> Option<T>) -> Replies<T> {
-        let Self { owed, unaccepted_ns, awaited, threads, bulk_queueing } = self;
+        let Self { owed, unaccepted_ns, awaited, threads, threads_seen_ns, bulk_queueing } = self;
         let mut named = Replies {
             owed: *owed,
             unaccepted_ns: *unaccepted_ns,
             awaited: Vec::with_capacity(awaited.len()),
             threads: threads.clone(),
+            threads_seen_ns: *threads_seen_ns,
             bulk_queueing: *bulk_queueing,
         };
         for awaited in awaited {
@@ -207,7 +213,8 @@ impl<W: Clone> Replies<W> {
 
     /// Applies `change` to every sum of time.
     pub fn map_times(&mut self, change: impl Fn(u64) -> u64) {
-        let own = [&mut self.unaccepted_ns, &mut self.bulk_queueing.seen_ns];
+        let own =
+            [&mut self.unaccepted_ns, &mut self.threads_seen_ns, &mut self.bulk_queueing.seen_ns];
         let of_peers = self.awaited.iter_mut().flat_map(|awaited| {
             let Awaited { waits, beside_owed_ns, matched_owed_ns, full_ns, rtt, min_rtt, .. } =
                 awaited;

@@ -231,7 +231,7 @@ impl Report<'_> {
         let is_among_them =
             evidence.total.share(evidence.total.usage.or_zero(Field::BlameSelfNs)) < MOST;
         let mut words = match evidence.total.details.processes.first() {
-            _ if is_among_them && busiest >= MOST && busiest >= MOST * evidence.cpus() => {
+            _ if is_among_them && busiest >= MOST * evidence.cpus() => {
                 let how_much = if busiest >= FULL {
                     "flat out".to_owned()
                 } else {

@@ -83,7 +83,10 @@ impl Sample {
         awaited.waits.reply.add(took_ns.map(once).unwrap_or_default());
         if tcp.rtt_us != 0 {
             awaited.rtt.add(once(1000 * u64::from(tcp.rtt_us)));
-            awaited.min_rtt.add(once(1000 * u64::from(tcp.min_rtt_us)));
+            // A connection that was opened behind a queue has never seen the path without it.
+            let min_rtt_ns = 1000 * u64::from(tcp.min_rtt_us);
+            awaited.min_rtt =
+                once(awaited.min_rtt.get().map_or(min_rtt_ns, |ns| ns.min(min_rtt_ns)));
         }
     }
 

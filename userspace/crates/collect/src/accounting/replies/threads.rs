@@ -26,7 +26,8 @@ impl Sample {
 
     pub fn add_threads(&mut self, threads: &[SampledThread]) {
         let mut owing = HashMap::default();
-        for (id, own) in &self.workloads {
+        for (id, own) in self.workloads.iter_mut().filter(|(_, own)| own.slow_replies != 0) {
+            own.replies.threads_seen_ns = ONE;
             owing.extend(own.owing.iter().map(|tgid| (*tgid, *id)));
         }
         for thread in threads {

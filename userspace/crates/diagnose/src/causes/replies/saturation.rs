@@ -17,8 +17,12 @@ pub fn cause(case: &Case<'_, '_>) -> Option<Cause> {
         .busy_and_allowed(total)
         .map_or(evidence.cpu_count, |(_, allowed)| allowed);
     let fills_its_cpus = evidence.cpus() >= FULL * allowed_cpus as f64;
-    // A collector that stops the world for half of the time is enough to make callers queue.
-    let has_a_busy_thread = total.share(tasks.busiest_thread_ns) >= MOST;
+    // A collector that stops the world for a quarter of the time has all callers queue for each pause.
+    let runs_while_they_wait = replies.threads.iter().any(|threads| {
+        threads.call.is_none() && threads.ns as f64 >= MOST * replies.threads_seen_ns as f64
+    });
+    let least_share = if runs_while_they_wait { COSTLY } else { MOST };
+    let has_a_busy_thread = total.share(tasks.busiest_thread_ns) >= least_share;
     // Requests that each have a running thread to themselves are just being computed.
     let has_a_queue = total.share(replies.owed.ns) >= QUEUE_LENGTH * evidence.cpus().max(1.0);
     let has_risen = case.slowness == Slowness::Risen;
