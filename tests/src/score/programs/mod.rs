@@ -137,7 +137,7 @@ impl Stage {
     fn start_java(&mut self, workload: &str, source: &str, redis: Option<u16>) -> Result<u16> {
         let port = new_port();
         // With only the quick compiler, it is warm within a second.
-        let options = "-Xms64m -Xmx64m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -XX:-UsePerfData \
+        let options = "-Xms256m -Xmx256m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -XX:-UsePerfData \
                        -Dsun.net.httpserver.nodelay=true";
         self.start(workload, &format!("java {options} {source} {port} {}", redis.unwrap_or(0)))?;
         self.wait_for_port(port)

@@ -17,6 +17,9 @@ use super::{Coverage, Diagnosis, Severity, Slow, Verdict, intent, stable_name};
 const MOST_INCIDENTS: usize = 500;
 const MOST_VICTIMS: usize = 50;
 
+/// Windows differ in length, and in where they meet, by less than this.
+const SLACK_NS: u64 = 500_000_000;
+
 #[derive(Debug)]
 pub struct Incident {
     pub period: Period,
@@ -133,6 +136,7 @@ impl Incidents {
     /// In the order in which they began.
     pub fn finish(self) -> Vec<Incident> {
         let Self { mut all, first_window, last_window, .. } = self;
+        explain_by_their_neighbours(&mut all);
         let is_one_window = first_window == Some(last_window);
         let mut lengths_ns = BTreeMap::<Root, Vec<u64>>::new();
         for incident in &mut all {
@@ -191,6 +195,37 @@ impl Incidents {
             self.has_forgotten = true;
         }
     }
+}
+
+/// The window in which slow replies begin or end can have too little of them to show their cause. Such an
+/// unexplained incident is a part of a longer one that it touches, and that has the same victim.
+fn explain_by_their_neighbours(all: &mut Vec<Incident>) {
+    let is_unexplained = |incident: &Incident| {
+        matches!(incident.worst.causes[0].root().0.verdict, Verdict::Slow(Slow::Unexplained))
+    };
+    for at in (0..all.len()).rev() {
+        let edge = &all[at];
+        let explains = |other: &Incident| {
+            let touches = other.period.start_unix_ns <= edge.period.end_unix_ns + SLACK_NS
+                && edge.period.start_unix_ns <= other.period.end_unix_ns + SLACK_NS;
+            let subject = &edge.worst.subject.workload.key;
+            touches
+                && !std::ptr::eq(other, edge)
+                && !other.is_baseline
+                && other.period.ns() + SLACK_NS >= edge.period.ns()
+                && other.victims.iter().any(|victim| victim.workload.key == *subject)
+                && (!is_unexplained(other) || other.worst.subject.workload.key != *subject)
+        };
+        if is_unexplained(edge)
+            && let Some(whole) = all.iter().position(explains)
+        {
+            let edge = all.remove(at);
+            let whole = &mut all[if whole > at { whole - 1 } else { whole }];
+            whole.period = whole.period.union(edge.period);
+            edge.victims.into_iter().for_each(|victim| whole.add_victim(victim));
+        }
+    }
+    all.sort_by_key(|incident| incident.period.start_unix_ns);
 }
 
 /// Whether `window` comes soon enough after `earlier` to be a part of the same trouble.

@@ -9,7 +9,7 @@ use crate::{Cause, Evidence, Slow};
 pub fn cause(case: &Case<'_, '_>) -> Option<Cause> {
     let Evidence { total, replies, judged_ns, .. } = case.evidence;
     let unaccepted_ns = replies.unaccepted_ns as f64;
-    let has_a_queue = unaccepted_ns >= QUEUE_LENGTH * *judged_ns as f64
+    let has_a_queue = unaccepted_ns >= QUEUE_LENGTH * total.span.ns() as f64
         && unaccepted_ns >= MOST * replies.owed.ns as f64;
     // A caller tries again only after a second, so one drop in each second keeps one waiting.
     let drops = total.usage.or_zero(Field::ListenDrops) as f64;

@@ -18,7 +18,7 @@ struct Pool {
 }
 
 pub fn cause(case: &Case<'_, '_>) -> Option<Cause> {
-    let Evidence { replies, judged_ns, .. } = case.evidence;
+    let Evidence { replies, .. } = case.evidence;
     let mut pools = BTreeMap::<&str, Pool>::new();
     for threads in &replies.threads {
         let pool = pools.entry(&threads.name).or_default();
@@ -30,7 +30,7 @@ pub fn cause(case: &Case<'_, '_>) -> Option<Cause> {
         pools.values().any(|pool| pool.working_ns as f64 >= FULL * taken_ns as f64);
     let stuck = |pool: &Pool| pool.waiting_ns.min(taken_ns.saturating_sub(pool.working_ns));
     let stuck_ns = pools.values().map(stuck).max()? as f64;
-    let is_most =
-        stuck_ns >= MOST * taken_ns as f64 && stuck_ns >= QUEUE_LENGTH * *judged_ns as f64;
+    let is_most = stuck_ns >= MOST * taken_ns as f64
+        && stuck_ns >= QUEUE_LENGTH * replies.threads_seen_ns as f64;
     (is_most && !are_all_in_hand && case.is_news(case.slowness)).then(|| case.cause(Slow::OwnLock))
 }
