@@ -21,6 +21,13 @@ const ARM_FILTERED: &str = "-M virt -cpu neoverse-v1,pauth=off,sve=off -icount s
 /// The real programs with which incidents are staged in a guest.
 const REDIS_AND_FIO: &[&str] = &["redis-check-rdb", "redis-benchmark", "fio"];
 
+const WAITS: &[&str] = &[
+    "each_kind_of_wait_names_its_peer",
+    "keepalives_are_no_requests",
+    "a_hung_call_outlasts_its_keepalives",
+];
+const TIME_OWED: &[&str] = &["time_owed_agrees_over_thirty_seconds"];
+
 pub fn tests_of(tier: Tier) -> Vec<Test> {
     match tier {
         Tier::Host => host(),
@@ -81,6 +88,10 @@ fn host() -> Vec<Test> {
         Test::scenario("paused_workloads_have_rows").side_by_side(),
         Test::scenario("deaths_are_counted_once").side_by_side(),
         Test::scenario("refused_forks_name_the_limit").side_by_side(),
+        Test::scenario("each_kind_of_wait_names_its_peer").side_by_side(),
+        Test::scenario("keepalives_are_no_requests").side_by_side(),
+        Test::scenario("a_hung_call_outlasts_its_keepalives").side_by_side(),
+        Test::scenario("time_owed_agrees_with_the_callers"),
         // Figures, through each command and output.
         Test::function(churn::a_minimum_lifetime_folds_brief_cgroups_into_their_parent),
         Test::function(churn::a_path_that_is_made_again_never_doubles_or_falls),
@@ -314,6 +325,7 @@ fn lab() -> Vec<Test> {
             Guest::new("amd64-6.1", 1),
             &["bpf_scheduler", "container_only_in_v1", "lockdown"],
         ),
+        Test::guest("linux_6_1_shows_who_waits_for_whom", Guest::new("amd64-6.1", 1), WAITS),
         Test::guest(
             "v2_hybrid_and_v1_hosts_are_followed",
             Guest::new("amd64-6.1", 1),
@@ -523,6 +535,13 @@ fn full() -> Vec<Test> {
                 "own_threads",
             ],
         ),
+        Test::scenario("time_owed_agrees_over_thirty_seconds"),
+        Test::guest("time_owed_is_right_at_250_hz", Guest::new("amd64-6.12", 2), TIME_OWED),
+        Test::guest("time_owed_is_right_at_1000_hz", Guest::new("amd64-7", 2), TIME_OWED),
+        Test::guest("linux_6_12_shows_who_waits_for_whom", Guest::new("amd64-6.12", 1), WAITS),
+        Test::guest("arm64_shows_who_waits_for_whom", Guest::new("arm64-6.1", 1), WAITS),
+        Test::guest("power_shows_who_waits_for_whom", Guest::new("ppc64el-6.12", 1), WAITS),
+        Test::guest("s390x_shows_who_waits_for_whom", Guest::new("s390x-6.12", 1), WAITS),
         Test::guest(
             "linux_7_is_accurate",
             Guest::new("amd64-7", 2),
@@ -650,6 +669,7 @@ fn given_kernel() -> Vec<Test> {
     vec![
         Test::function(given_kernel::it_is_accurate),
         Test::function(given_kernel::it_places_blame),
+        Test::function(given_kernel::it_shows_who_waits_for_whom),
         Test::function(given_kernel::it_comes_to_no_harm),
     ]
 }

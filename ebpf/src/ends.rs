@@ -8,6 +8,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use cgmeter_abi::files::{DNS_PORT, EndsQuery, OpenEnd, Queues, last};
 
+use crate::idle_loops;
 use crate::kernel::{File, FileIter, Pipe, Sock, Task, TcpSock, jiffies};
 
 /// An idle server that has held a connection for this long is not asked about it again.
@@ -57,6 +58,7 @@ fn describe_pipe(file: File, pipe: Pipe, query: &EndsQuery, end: &mut OpenEnd) {
         return;
     }
     end.id = pipe.0;
+    end.taken_bytes = pipe.taken_bytes();
     end.queues.is_full = is_full.into();
     // A FIFO's reader often opens it for writing too, so as never to see its end.
     if file.is_readable() {
@@ -96,11 +98,14 @@ fn describe_tcp(tcp: TcpSock, query: &EndsQuery, end: &mut OpenEnd) {
             return;
         }
     }
-    end.queues = tcp.queues();
+    let reader =
+        idle_loops::reader_since(sock.reader(), traffic.now_jiffies, traffic.received_jiffies_ago);
+    end.queues = tcp.queues(reader);
     if was_accepted && is_long_held && end.queues.is_idle() {
         return;
     }
     end.inet = sock.inet_end();
+    end.taken_bytes = tcp.taken_bytes();
     end.tcp = tcp.describe(state, traffic, did_last);
     let id = |callers: u32, servers: u32| u64::from(callers) << u32::BITS | u64::from(servers);
     if was_accepted {
@@ -125,7 +130,9 @@ fn describe_unix(sock: Sock, query: &EndsQuery, end: &mut OpenEnd) {
         end.listener.length = sock.messages_received();
     } else if let Some(peer) = sock.unix_peer() {
         let (own, other) = (sock.unix_queues(), peer.unix_queues());
-        let may_wait = |one: Queues, other: Queues| one.is_full != 0 || one.waits_for(other);
+        let may_wait = |one: Queues, other: Queues| {
+            one.is_full != 0 || one.waits_for(other) || one.is_held_by(other)
+        };
         if query.lists_idle != 0 || may_wait(own, other) || may_wait(other, own) {
             end.kind = OpenEnd::UNIX_CONNECTED;
             end.queues = own;
@@ -146,7 +153,8 @@ fn describe_udp(sock: Sock, end: &mut OpenEnd) {
     } else {
         return;
     }
-    end.id = sock.0;
+    // The next query's socket often gets the same memory, but seldom the same port.
+    end.id = sock.0 ^ u64::from(sock.local_port()) << 48;
     end.inet = sock.inet_end();
     end.queues = sock.datagram_queues();
 }

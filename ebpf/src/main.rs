@@ -20,7 +20,8 @@
 //! 4. Accounting: [`budget`], [`counters`], [`affinity`], [`blame`], [`tasks`], [`stalls`],
 //!    [`setups`], [`refusals`], [`deaths`], [`processes`] and [`moves`].
 //! 5. The two paths through a switch: [`full_path`] and [`short_path`].
-//! 6. The optional programs: [`progress`], [`delays`], [`look`], [`block`], [`ends`] and [`threads`].
+//! 6. The optional programs: [`progress`], [`delays`], [`look`], [`block`], [`idle_loops`],
+//!    [`ends`] and [`threads`].
 //! 7. The main programs, in this file.
 
 #![no_std]
@@ -41,6 +42,7 @@ mod deaths;
 mod delays;
 mod ends;
 mod full_path;
+mod idle_loops;
 mod kernel;
 mod look;
 mod losses;

@@ -37,6 +37,18 @@ pub fn it_places_blame() -> Result<()> {
     run(2, &["blame_follows_cpu_time", "quota_alone", "quota_beside_a_neighbour", "own_threads"])
 }
 
+pub fn it_shows_who_waits_for_whom() -> Result<()> {
+    run(
+        2,
+        &[
+            "each_kind_of_wait_names_its_peer",
+            "keepalives_are_no_requests",
+            "a_hung_call_outlasts_its_keepalives",
+            "time_owed_agrees_over_thirty_seconds",
+        ],
+    )
+}
+
 pub fn it_comes_to_no_harm() -> Result<()> {
     run(2, &["no_false_warnings", "late_cpu", "starts_in_48_mib"])?;
     run(1, &["verifies_itself", "full_memory"])

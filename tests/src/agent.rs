@@ -59,6 +59,8 @@ pub struct Row {
     pub quota: Option<BTreeMap<String, f64>>,
     pub stalls: Option<Vec<Stall>>,
     pub processes: Option<Vec<ListedProcess>>,
+    #[serde(default)]
+    pub replies: serde_json::Value,
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -159,7 +159,7 @@ pub fn part(sh: &Shell, name: &str, profile: Profile) -> Result<PathBuf> {
         ("make", _) => installed(&["make", "gcc", "libc6-dev"])?,
         ("node", _) => installed(&["nodejs"])?,
         ("java", _) => installed(&["openjdk-17-jdk-headless"])?,
-        ("dmsetup", _) => installed(&[name]).map(|_| Path::new("/sbin").join(name))?,
+        ("dmsetup" | "iptables", _) => installed(&[name]).map(|_| Path::new("/sbin").join(name))?,
         ("nginx", _) => {
             debian::install(sh, &["libpcre2-8-0", "libssl3"])?;
             unpacked(name, "bookworm")?.with_file_name("sbin").join(name)

@@ -29,7 +29,7 @@ pub struct EndsQuery {
 pub struct OpenEnd {
     pub cgroup: CgroupId,
     /// For a TCP connection, the initial sequence numbers of both directions, which are the same at
-    /// both ends whatever translates their addresses. For anything else, its address.
+    /// both ends whatever translates their addresses. For anything else, it is made of its address.
     pub id: u64,
     /// One of the constants below.
     pub kind: u32,
@@ -41,6 +41,9 @@ pub struct OpenEnd {
     pub unix: UnixEnd,
     pub tcp: TcpState,
     pub listener: ListenQueue,
+    /// How much the other end of a pipe or a TCP connection has taken, from some arbitrary start.
+    pub taken_bytes: u32,
+    pub padding: u32,
 }
 
 impl OpenEnd {
@@ -80,6 +83,19 @@ pub mod reader {
 }
 
 impl Queues {
+    #[inline(always)]
+    pub fn new(reader: u8, has_unread: bool, is_full: bool) -> Self {
+        Self { reader, has_unread: has_unread.into(), is_full: is_full.into(), padding: 0 }
+    }
+
+    /// Whether a caller blocks on a Unix socket while its server's event loop sleeps, as in a long poll.
+    #[inline(always)]
+    pub fn is_held_by(self, server: Self) -> bool {
+        self.reader == reader::THREAD
+            && server.reader == reader::IDLE_EPOLL
+            && server.has_unread == 0
+    }
+
     /// Whether its owner has read all that came, and sleeps until more does.
     #[inline(always)]
     pub fn is_idle(self) -> bool {
@@ -228,6 +244,10 @@ pub struct FileOffsets {
     pub tcp_retrans_out: u32,
     pub tcp_srtt_us: u32,
     pub tcp_rtt_min: u32,
+    pub tcp_first_tx_mstamp: u32,
+    pub tcp_delivered_mstamp: u32,
+    /// Zero without `CONFIG_MPTCP`.
+    pub mptcp_first: u32,
     /// This and the next are zero unless Unix sockets are built in.
     pub unix_peer: u32,
     pub unix_addr: u32,
@@ -240,5 +260,4 @@ pub struct FileOffsets {
     pub epitem_events: u32,
     pub eventpoll_sleepers_list: u32,
     pub eventpoll_pollers_list: u32,
-    pub padding: u32,
 }

@@ -54,6 +54,12 @@ impl File {
 }
 
 impl Pipe {
+    /// About how many bytes have been read from it, which wraps. Each of its buffers holds up to a page.
+    #[inline(always)]
+    pub fn taken_bytes(self) -> u32 {
+        read::<u32>(self.0, &CONFIG.files.pipe_tail).wrapping_mul(4096)
+    }
+
     /// Whether it is full, and somebody waits for room.
     #[inline(always)]
     pub fn holds_up_a_writer(self) -> bool {

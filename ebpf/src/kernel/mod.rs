@@ -30,6 +30,7 @@ pub use self::run_queue::{CfsRq, Rq};
 pub use self::sock::Sock;
 pub use self::task::{Task, TaskAt};
 pub use self::tcp::TcpSock;
+pub use self::wait_queue::Reader;
 
 /// The time by the monotonic clock.
 #[inline(always)]

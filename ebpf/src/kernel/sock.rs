@@ -3,7 +3,7 @@
 use cgmeter_abi::files::{InetEnd, Queues};
 
 use super::object::read;
-use super::wait_queue::WaitQueue;
+use super::wait_queue::{Reader, WaitQueue};
 use crate::config::{CONFIG, load};
 
 // These are macros, so BTF does not have them. They are the same on every supported architecture.
@@ -15,6 +15,7 @@ const SOCK_DGRAM: u16 = 2;
 const SOCK_SEQPACKET: u16 = 5;
 const IPPROTO_TCP: u16 = 6;
 const IPPROTO_UDP: u16 = 17;
+const IPPROTO_MPTCP: u16 = 262;
 const TCP_ESTABLISHED: u8 = 1;
 const TCP_SYN_SENT: u8 = 2;
 const TCP_CLOSE: u8 = 7;
@@ -37,9 +38,17 @@ impl Sock {
         load(&CONFIG.files.unix_peer) != 0 && self.family() == AF_UNIX
     }
 
+    /// Itself, if it is TCP. For MPTCP, with which Go listens by default, it is its first subflow.
     #[inline(always)]
-    pub(super) fn is_tcp(self) -> bool {
-        self.is_inet(IPPROTO_TCP, SOCK_STREAM)
+    pub(super) fn tcp_flow(self) -> Option<Self> {
+        if self.is_inet(IPPROTO_TCP, SOCK_STREAM) {
+            return Some(self);
+        }
+        if load(&CONFIG.files.mptcp_first) == 0 || !self.is_inet(IPPROTO_MPTCP, SOCK_STREAM) {
+            return None;
+        }
+        let first = read(self.0, &CONFIG.files.mptcp_first);
+        (first != 0).then_some(Self(first))
     }
 
     #[inline(always)]
@@ -100,24 +109,23 @@ impl Sock {
     #[inline(always)]
     pub fn unix_queues(self) -> Queues {
         let is_full = self.bytes_on_their_way() >= read(self.0, &CONFIG.files.sock_sndbuf);
-        self.queues(self.messages_received() != 0, is_full)
+        Queues::new(self.reader().kind, self.messages_received() != 0, is_full)
     }
 
     /// UDP moves what it has received to a second queue, so only the memory tells.
     #[inline(always)]
     pub fn datagram_queues(self) -> Queues {
-        self.queues(read::<u32>(self.0, &CONFIG.files.sock_rmem_alloc) != 0, false)
+        Queues::new(
+            self.reader().kind,
+            read::<u32>(self.0, &CONFIG.files.sock_rmem_alloc) != 0,
+            false,
+        )
     }
 
     #[inline(always)]
-    pub(super) fn queues(self, has_unread: bool, is_full: bool) -> Queues {
+    pub fn reader(self) -> Reader {
         let socket_wq = read(self.0, &CONFIG.files.sock_wq);
-        Queues {
-            reader: WaitQueue::within(socket_wq, &CONFIG.files.socket_wq_list).reader(),
-            has_unread: has_unread.into(),
-            is_full: is_full.into(),
-            padding: 0,
-        }
+        WaitQueue::within(socket_wq, &CONFIG.files.socket_wq_list).reader()
     }
 
     /// The memory of the packets that it has sent and that this host still holds. The count starts at 1.

@@ -17,7 +17,7 @@ pub struct TcpSock(pub Sock);
 /// How long ago a connection last carried data each way. Keepalives and acknowledgements do not count.
 #[derive(Clone, Copy)]
 pub struct Traffic {
-    now_jiffies: u32,
+    pub now_jiffies: u32,
     pub sent_jiffies_ago: u32,
     pub received_jiffies_ago: u32,
 }
@@ -25,7 +25,7 @@ pub struct Traffic {
 impl Sock {
     #[inline(always)]
     pub fn tcp(self) -> Option<TcpSock> {
-        self.is_tcp().then_some(TcpSock(self))
+        self.tcp_flow().map(TcpSock)
     }
 }
 
@@ -93,9 +93,21 @@ impl TcpSock {
             last::SENT
         } else if self.word(&FIELDS.tcp_copied_seq) != rcv_nxt {
             last::RECEIVED
+        } else if self.was_acknowledged_late() {
+            last::SENT
         } else {
             last::UNKNOWN
         }
+    }
+
+    /// Whether what it last sent was acknowledged after more than the longest jiffy. In a tie, no data
+    /// can have come with that. Keepalives leave both times alone.
+    #[inline(always)]
+    fn was_acknowledged_late(self) -> bool {
+        const TWO_LONGEST_JIFFIES_US: u64 = 20_000;
+        let sent_us: u64 = read(self.0.0, &FIELDS.tcp_first_tx_mstamp);
+        read::<u64>(self.0.0, &FIELDS.tcp_delivered_mstamp).saturating_sub(sent_us)
+            > TWO_LONGEST_JIFFIES_US
     }
 
     /// Whether the caller has sent only a handshake and a request, and the server's last words followed
@@ -118,10 +130,10 @@ impl TcpSock {
     }
 
     #[inline(always)]
-    pub fn queues(self) -> Queues {
+    pub fn queues(self, reader: u8) -> Queues {
         let has_unread = self.word(&FIELDS.tcp_copied_seq) != self.word(&FIELDS.tcp_rcv_nxt);
         let has_unsent = self.word(&FIELDS.tcp_write_seq) != self.word(&FIELDS.tcp_snd_nxt);
-        self.0.queues(has_unread, has_unsent && self.word(&FIELDS.tcp_snd_wnd) == 0)
+        Queues::new(reader, has_unread, has_unsent && self.word(&FIELDS.tcp_snd_wnd) == 0)
     }
 
     #[inline(always)]
@@ -142,6 +154,12 @@ impl TcpSock {
             min_rtt_us: if min_rtt_us == u32::MAX { 0 } else { min_rtt_us },
             padding: 0,
         }
+    }
+
+    /// The count of bytes that have been acknowledged, which wraps.
+    #[inline(always)]
+    pub fn taken_bytes(self) -> u32 {
+        self.word(&FIELDS.tcp_snd_una)
     }
 
     /// The sequence number from which `bytes_acked` counts. That of an accepted socket leaves out
@@ -166,11 +184,13 @@ impl TcpSock {
         self.word(&FIELDS.tcp_write_seq).wrapping_sub(snd_una)
     }
 
-    /// The time can be a jiffy later than `now_jiffies`, which was read before it.
+    /// The time can be later than `now_jiffies`, which was read before it, and the agent may have lost its
+    /// CPU in between.
     #[inline(always)]
     fn age(self, time: &'static u32, now_jiffies: u32) -> u32 {
         let age = now_jiffies.wrapping_sub(self.word(time));
-        if age == u32::MAX { 0 } else { age }
+        const MOST_JIFFIES_AHEAD: u32 = 100_000;
+        if age > u32::MAX - MOST_JIFFIES_AHEAD { 0 } else { age }
     }
 
     #[inline(always)]

@@ -12,6 +12,14 @@ const EPOLLIN: u32 = 1;
 #[derive(Clone, Copy)]
 pub struct WaitQueue(u64);
 
+#[derive(Clone, Copy)]
+pub struct Reader {
+    /// One of [`reader`].
+    pub kind: u8,
+    /// The address of its `eventpoll`, or zero.
+    pub epoll_set: u64,
+}
+
 impl WaitQueue {
     #[inline(always)]
     pub fn within(address: u64, offset: &'static u32) -> Self {
@@ -23,27 +31,29 @@ impl WaitQueue {
         self.first_link().is_none()
     }
 
-    /// One of [`reader`], by the first entry. A thread that goes to sleep on a socket puts its entry
+    /// It goes by the first entry. A thread that goes to sleep on a socket puts its entry
     /// before that of any epoll set.
     #[inline(always)]
-    pub fn reader(self) -> u8 {
+    pub fn reader(self) -> Reader {
+        let no_loop = |kind| Reader { kind, epoll_set: 0 };
         let files = &CONFIG.files;
-        let Some(link) = self.first_link() else { return reader::NOBODY };
+        let Some(link) = self.first_link() else { return no_loop(reader::NOBODY) };
         let entry = link.wrapping_sub(load(&files.wait_entry_link).into());
         // An epoll set's entry has a function to call, and nothing private.
         if read::<u64>(entry, &files.wait_entry_private) != 0 {
-            return reader::THREAD;
+            return no_loop(reader::THREAD);
         }
         let eppoll_entry = entry.wrapping_sub(load(&files.eppoll_entry_wait).into());
         let item = read(eppoll_entry, &files.eppoll_entry_item);
         if read::<u32>(item, &files.epitem_events) & EPOLLIN == 0 {
-            return reader::NOBODY;
+            return no_loop(reader::NOBODY);
         }
         let set = read(item, &files.epitem_ep);
         // A set can itself be polled, by a loop that is embedded in another.
         let has_no_sleeper = Self::within(set, &files.eventpoll_sleepers_list).is_empty()
             && Self::within(set, &files.eventpoll_pollers_list).is_empty();
-        if has_no_sleeper { reader::BUSY_EPOLL } else { reader::IDLE_EPOLL }
+        let kind = if has_no_sleeper { reader::BUSY_EPOLL } else { reader::IDLE_EPOLL };
+        Reader { kind, epoll_set: set }
     }
 
     /// A bad address reads as zero, and so as an empty queue.

@@ -85,6 +85,9 @@ pub fn every_query_answers_on_pushed_and_on_scraped_data() -> Result<()> {
             containers.push((Process::load(&cgroup, "spin --cpu 0")?, cgroup));
         }
         let _slowed = cgmeter_tests::scenarios::interference::Stage::slowed_by(50)?;
+        let [server, caller] = [node.top.child("server")?, node.top.child("caller")?];
+        let _server = Process::load(&server, "reply 127.0.0.1:8080 100")?.ready()?;
+        let _caller = Process::load(&caller, "ask 127.0.0.1:8080 3 600")?;
         let _agent = Agent::start(&mut cgmeter(&format!(
             "run --interval 300ms -e cpu-clock --progress-event page-faults --node-name n1 --listen 127.0.0.1:9464 \
              --otlp-endpoint {}",
@@ -156,6 +159,10 @@ fn check_panel_query(backend: &str, title: &str, expr: &str) -> Result<()> {
                 Ok(series.len() == 1 && series[0]["metric"]["cgmeter_cache_level"] == "L1D")
             })
         }
+        "Replies awaited" => wait_until("the server to be named", || {
+            let names_it = |row: &Value| row["metric"]["cgmeter_blame_workload"] == "server";
+            Ok(answer(EVERYTHING)?.iter().any(names_it))
+        }),
         "Who waits on whom" => wait_until("the hog to be blamed", || {
             let rows = answer(["n1", "shop", "web-0/victim"])?;
             Ok(rows.iter().any(|row| {

@@ -19,6 +19,7 @@ mod memory;
 mod moves;
 mod profile;
 mod recording;
+mod replies;
 mod rivals;
 mod states;
 mod storms;
@@ -87,6 +88,11 @@ fn all() -> Vec<Scenario> {
         Scenario::of(states::refused_forks_name_the_limit),
         Scenario::of(states::idle_time_by_cpu_agrees_with_the_switches),
         Scenario::of(states::with_v1_freezer_and_limits),
+        Scenario::of(replies::time_owed_agrees_with_the_callers),
+        Scenario::of(replies::time_owed_agrees_over_thirty_seconds),
+        Scenario::of(replies::each_kind_of_wait_names_its_peer),
+        Scenario::of(replies::keepalives_are_no_requests),
+        Scenario::of(replies::a_hung_call_outlasts_its_keepalives),
         Scenario::of(storms::totals_in_a_storm),
         Scenario::of(storms::samples_in_a_storm),
         Scenario::of(storms::long_waits_in_a_storm),

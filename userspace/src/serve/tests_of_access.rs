@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use cgmeter_diagnose::Diagnoser;
-use cgmeter_model::{Field, Source, SourceState, SourceStatus};
+use cgmeter_model::{Field, Source, SourceState, SourceStatus, ThreadTime};
 use cgmeter_store::{Access, Archive, Credential, Location, RemoteAgent, Token};
 use cgmeter_testing::incidents;
 use http::header::{AUTHORIZATION, LOCATION};
@@ -20,13 +20,16 @@ use crate::view::{Format, Printer, why};
 
 /// Every secret has this in it.
 const PLANTED: &str = "xyzzy";
-const SECRETS: [&str; 5] = ["xyzzy-comm", "xyzzy_stack", "xyzzy note", "xyzzy pmu", "xyzzy socket"];
+const SECRETS: [&str; 6] =
+    ["xyzzy-comm", "xyzzy-thread", "xyzzy_stack", "xyzzy note", "xyzzy pmu", "xyzzy socket"];
 
 fn with_secrets() -> Interval {
-    let [comm, function, note, no_progress, detail] = SECRETS.map(String::from);
+    let [comm, name, function, note, no_progress, detail] = SECRETS.map(String::from);
     let mut interval = incidents::interval();
     interval.rows[0].details.processes[0].comm = comm;
     interval.rows[0].details.findings_mut().stack = vec![function];
+    let threads = ThreadTime { name, call: None, is_for_another: false, ns: 1 };
+    interval.rows[0].details.replies.get_or_insert_default().threads.push(threads);
     interval.late_rows.push(interval.rows[0].clone());
     interval.health.notes.push(note);
     interval.health.no_progress = Some(no_progress);

@@ -8,6 +8,7 @@ mod readers;
 mod recording;
 mod rounds;
 mod service;
+mod sockets;
 mod switch;
 
 use anyhow::Result;
@@ -41,6 +42,8 @@ enum Case {
     Redis,
     /// The agent's CPU time and memory with 1,000 and 10,000 active workloads
     Agent,
+    /// What sampling 1,000 and 200,000 sockets costs the agent
+    Sockets,
     /// Kernel memory, against its formula
     Memory,
     /// The agent's CPU time with the VM profile of 200 workloads each second
@@ -70,6 +73,7 @@ fn main() -> Result<()> {
             Case::Budget => budget::at_each_rate(rounds),
             Case::Redis => service::redis(rounds),
             Case::Agent => footprint::exports(),
+            Case::Sockets => sockets::cost(),
             Case::Memory => memory::against_the_formula(),
             Case::Profile => footprint::profile(),
             Case::Record => recording::size_and_speed(rounds, &atop),

@@ -8,6 +8,7 @@ mod interference;
 mod mishaps;
 mod ping_pong;
 mod resources;
+mod talk;
 mod tls;
 
 use std::cell::Cell;
@@ -128,6 +129,8 @@ enum Work {
     #[command(flatten)]
     Mishaps(mishaps::Work),
     #[command(flatten)]
+    Talk(talk::Work),
+    #[command(flatten)]
     Resources(resources::Work),
     #[command(flatten)]
     Interference(interference::Work),
@@ -233,6 +236,7 @@ fn main() -> Result<()> {
         }
         Work::Floods(work) => work.run()?,
         Work::Mishaps(work) => work.run()?,
+        Work::Talk(work) => work.run()?,
         Work::Resources(work) => work.run()?,
         Work::Interference(work) => work.run()?,
     }

@@ -102,6 +102,7 @@ pub fn all() -> Vec<Case> {
         listed(replies::throttled_dns),
         listed(replies::slow_log_reader),
         listed(replies::stopped_behind_a_unix_socket),
+        listed(replies::frozen_behind_a_service_address),
         listed(replies::full_uplink),
         listed(quiet::blocking_pops),
         listed(quiet::long_fetches),

@@ -201,6 +201,19 @@ pub fn stopped_behind_a_unix_socket() -> Case {
     .fitted()
 }
 
+/// A pod behind a veth and a translated address is frozen.
+pub fn frozen_behind_a_service_address() -> Case {
+    let expected = Expected::cause("api", &["dependency"]).culprit("pod");
+    Case::new(expected.with(Detail::Root("pod", "frozen")), |stage| {
+        let service = stage.pod("pod")?;
+        let api = stage.front("api", &format!("get http://{service}/"))?;
+        let users = stage.calls("users", Open(50.0, 8), &api)?;
+        Ok(Plan::fault(users, |stage| stage.workload("pod")?.set("cgroup.freeze", 1)))
+    })
+    .in_group(LOCKS)
+    .fitted()
+}
+
 /// A backup fills the link to the host that a service calls.
 pub fn full_uplink() -> Case {
     Case::new(Expected::cause("api", &["network"]).because_of("backup"), |stage| {

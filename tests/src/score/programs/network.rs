@@ -19,33 +19,58 @@ pub struct FarHost {
     delay_file: String,
 }
 
+/// Our end of a veth, and the addresses of the server behind it.
+struct Link {
+    name: String,
+    v4: SocketAddr,
+    v6: SocketAddr,
+}
+
 impl Stage {
     /// It replies in 1 ms.
     pub fn far_host(&mut self) -> Result<FarHost> {
         let port = new_port();
-        let subnet = port % 256;
-        let far = FarHost {
-            v4: format!("10.0.{subnet}.7:{port}").parse()?,
-            v6: format!("[fd00:{subnet}::7]:{port}").parse()?,
-            link: format!("uplink{subnet}"),
-            delay_file: self.write("delay", "1")?,
-        };
-        let args = format!("--net {} far-host {port} {}", binary("load").display(), far.delay_file);
-        let mut server = self.command("elsewhere", "unshare", &args)?;
+        let delay_file = self.write("delay", "1")?;
+        let Link { name, v4, v6 } =
+            self.start_apart("elsewhere", port, &format!("far-host {port} {delay_file}"))?;
+        Ok(FarHost { v4, v6, link: name, delay_file })
+    }
+
+    /// A server that replies in 1 ms, in a network namespace of its own. As in Kubernetes, it is called at
+    /// an address that is translated, which this returns.
+    pub fn pod(&mut self, workload: &str) -> Result<SocketAddr> {
+        let port = new_port();
+        let Link { name, v4, .. } =
+            self.start_apart(workload, port, &format!("reply 0.0.0.0:{port} 1"))?;
+        let service = SocketAddr::from(([10, 96, 0, 1], port));
+        run(&format!("{} route add {} dev {name}", program("ip")?.display(), service.ip()))?;
+        let rule =
+            format!("-p tcp -d {} --dport {port} -j DNAT --to-destination {v4}", service.ip());
+        run(&format!("{} -t nat -A OUTPUT {rule}", program("iptables")?.display()))?;
+        Ok(service)
+    }
+
+    /// Starts `load ARGS` behind a veth. It is to listen on `port`.
+    fn start_apart(&mut self, workload: &str, port: u16, args: &str) -> Result<Link> {
+        let args = format!("--net {} {args}", binary("load").display());
+        let mut server = self.command(workload, "unshare", &args)?;
         let pid = self.spawn(&mut server)?;
         let own_namespace = fs::read_link("/proc/self/ns/net")?;
         let is_apart =
             || fs::read_link(format!("/proc/{pid}/ns/net")).is_ok_and(|its| its != own_namespace);
         self.wait_until("another namespace", is_apart)?;
+        let subnet = port % 256;
+        let name = format!("uplink{subnet}");
         let ip = program("ip")?.display().to_string();
-        run(&format!("{ip} link add {} type veth peer name eth0 netns {pid}", far.link))?;
+        run(&format!("{ip} link add {name} type veth peer name eth0 netns {pid}"))?;
         let there = format!("nsenter --target {pid} --net {ip}");
-        for (ip, link, host) in [(&ip, &*far.link, 1), (&there, "eth0", 7)] {
+        for (ip, link, host) in [(&ip, &*name, 1), (&there, "eth0", 7)] {
             run(&format!("{ip} address add 10.0.{subnet}.{host}/24 dev {link}"))?;
             run(&format!("{ip} address add fd00:{subnet}::{host}/64 dev {link} nodad"))?;
             run(&format!("{ip} link set {link} up"))?;
         }
-        Ok(far)
+        let v4 = format!("10.0.{subnet}.7:{port}").parse()?;
+        Ok(Link { name, v4, v6: format!("[fd00:{subnet}::7]:{port}").parse()? })
     }
 
     /// dnsmasq, which every process of this run then asks. It knows `db.test`.

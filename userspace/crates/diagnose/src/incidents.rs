@@ -33,6 +33,8 @@ pub struct Incident {
     pub victims: Vec<IncidentVictim>,
     pub has_more_victims: bool,
     root: Root,
+    /// The length of the windows that showed it, without the calm ones between them.
+    shown_ns: u64,
     /// Whether it was there in the first window, with no past to tell when it began.
     began_unseen: bool,
     /// Whether it was usual while it went on, so that a rise above it is another incident. It is
@@ -212,7 +214,7 @@ fn explain_by_their_neighbours(all: &mut Vec<Incident>) {
             touches
                 && !std::ptr::eq(other, edge)
                 && !other.is_baseline
-                && other.period.ns() + SLACK_NS >= edge.period.ns()
+                && other.shown_ns + SLACK_NS >= edge.shown_ns
                 && other.victims.iter().any(|victim| victim.workload.key == *subject)
                 && (!is_unexplained(other) || other.worst.subject.workload.key != *subject)
         };
@@ -260,6 +262,7 @@ impl Incident {
             victims: Vec::new(),
             has_more_victims: false,
             root,
+            shown_ns: 0,
             is_baseline: worst.causes[0].is_standing,
             began_unseen: judge.usual.since_unix_ns().is_none(),
         }
@@ -273,6 +276,7 @@ impl Incident {
         coverage: &Coverage,
     ) {
         self.period = self.period.union(judge.period());
+        self.shown_ns += judge.period().ns();
         let is_worse = severity(worst).regardless_of_the_past()
             > self.worst.severity().regardless_of_the_past();
         if is_worse && worst.causes[0].root().1.is_none() {

@@ -15,8 +15,8 @@ use super::causes::{self, Crowding};
 use super::cpu_load::CpuLoad;
 use super::thresholds::{COSTLY, LEAST_LOSS, LEAST_WAITING};
 use super::{
-    Candidate, Cause, Coverage, Diagnosis, Evidence, Usual, UsualWaits, Verdict, Victim, advice,
-    intent,
+    Candidate, Cause, Coverage, Diagnosis, Evidence, Slow, Usual, UsualWaits, Verdict, Victim,
+    advice, intent,
 };
 
 pub struct Judge<'a> {
@@ -28,6 +28,8 @@ pub struct Judge<'a> {
     load: OnceCell<CpuLoad<'a>>,
     called: OnceCell<HashSet<&'a Key>>,
     evidence_by_key: RefCell<HashMap<Key, Rc<Evidence>>>,
+    /// The worst cause of each callee so far. Without it, a mesh of services would be followed down every path.
+    pub(crate) callee_causes: RefCell<HashMap<Key, Option<Cause>>>,
 }
 
 /// A workload, or a pod, with what held it back.
@@ -47,6 +49,7 @@ impl<'a> Judge<'a> {
             load: OnceCell::new(),
             called: OnceCell::new(),
             evidence_by_key: RefCell::default(),
+            callee_causes: RefCell::default(),
         }
     }
 
@@ -109,6 +112,11 @@ impl<'a> Judge<'a> {
     /// for a CPU behind one whose disk or memory it takes.
     pub fn host(&self) -> Vec<Judged> {
         let mut held_back = self.held_back_among(may_be_held_back);
+        // Nobody is paged for what may be a long poll, though a question about that workload gets the guess.
+        held_back.retain(|Judged { causes, .. }| {
+            let (root, _) = causes[0].root();
+            !(root.is_guess && matches!(root.verdict, Verdict::Slow(Slow::Peer)))
+        });
         let mut depended_on = HashSet::default();
         let mut culprits = HashSet::default();
         let mut culprits_and_stalled = HashSet::default();

@@ -38,6 +38,8 @@ mod tests_of_names;
 #[cfg(test)]
 mod tests_of_principles;
 #[cfg(test)]
+mod tests_of_replies;
+#[cfg(test)]
 mod tests_of_the_past;
 pub mod thresholds;
 mod timeline;

@@ -51,7 +51,7 @@ pub struct UsualWaits {
     waiting_per_cpu: Option<f64>,
     pub reply_ns: Option<f64>,
     /// How long replies take in the slowest quarter of a long past.
-    pub slow_reply_ns: Option<f64>,
+    slow_reply_ns: Option<f64>,
     pub rtt_ns: Option<f64>,
 }
 
@@ -98,6 +98,11 @@ impl UsualWaits {
             let found = replies.awaited.iter().find(|(peer, _)| *peer == wanted);
             found.map(|(_, figures)| *figures).unwrap_or_default()
         })
+    }
+
+    /// Whether these waits are far longer than even those of the slower times in the past.
+    pub fn is_unlike_its_slow_times(&self, waits: &Waits) -> bool {
+        reply_ns(waits).zip(self.slow_reply_ns).is_none_or(|(now, slow)| now as f64 >= RISE * slow)
     }
 
     fn of(past: Option<&WorkloadPast<'_>>, pick: impl Fn(&ReplyFigures) -> WaitFigures) -> Self {

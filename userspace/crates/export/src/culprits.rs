@@ -22,6 +22,10 @@ const QUIET_NS: f64 = 100.0;
 /// those up, all the slots together are at most this many times the limit.
 const MOST_SLOTS_FACTOR: usize = 2;
 
+/// A sample now and then finds every peer of a healthy service. Only one that is waited for during this
+/// share of an interval is worth a series.
+const LEAST_REPLY_SHARE: f64 = 0.1;
+
 /// One workload's culprits, for each kind of time that it has lost.
 #[derive(Default)]
 pub struct ExportedCulprits(BTreeMap<LossKind, CulpritSlots>);
@@ -74,6 +78,7 @@ impl ExportedCulprits {
             }
             if loss == LossKind::Reply {
                 culprits.extend(row.details.awaited().iter().filter_map(CulpritLabel::of_address));
+                culprits.retain(|(_, lost_ns)| row.share(*lost_ns) >= LEAST_REPLY_SHARE);
                 culprits.sort_by_key(|(_, lost_ns)| Reverse(*lost_ns));
             }
             if culprits.is_empty() && !self.0.contains_key(&loss) {
@@ -326,5 +331,22 @@ mod tests {
         }
         check(slots, &[], 0, &["a 1 stale"]);
         check(slots, &[], 0, &[]);
+    }
+
+    #[test]
+    fn a_peer_elsewhere_has_a_series_by_its_address_and_is_not_counted_twice() {
+        let row = &cgmeter_testing::incidents::waiting_for_a_peer().rows[0];
+        let mut unsent = row.usage.clone();
+        let mut culprits = ExportedCulprits::default();
+        culprits.add(row, 5, 0, &mut unsent);
+        assert_eq!(unsent.get(Field::ReplyWaitNs), Some(0));
+        let series = &culprits.series()[0];
+        let point = crate::metrics::culprit(series);
+        assert_eq!(
+            (point.metric.name, series.total_ns),
+            ("cgmeter.reply.wait.time", 7_000_000_000)
+        );
+        let expected = [("server.address", "10.0.3.7"), ("server.port", "5432")];
+        assert_eq!(Vec::from_iter(point.attributes()), expected);
     }
 }

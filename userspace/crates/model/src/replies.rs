@@ -17,6 +17,8 @@ use super::{Workload, rescale, round_estimate};
 pub const MOST_PEERS: usize = 8;
 pub const MOST_THREAD_GROUPS: usize = 12;
 
+const DNS_PORT: u16 = 53;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, bound(deserialize = "W: Deserialize<'de>"))]
 pub struct Replies<W = Arc<Workload>> {
@@ -290,6 +292,10 @@ impl<W> Awaited<W> {
             min_rtt: Mean::default(),
             retransmits: 0,
         }
+    }
+
+    pub fn is_dns(&self) -> bool {
+        self.peer.address().is_some_and(|address| address.port() == DNS_PORT)
     }
 
     /// The round trip of the network alone. A peer that acknowledges at once and replies later has shown

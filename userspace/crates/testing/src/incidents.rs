@@ -2,8 +2,9 @@
 
 use cgmeter_model::Field::{self, *};
 use cgmeter_model::{
-    Culprit, DiskLoad, Doubt, Health, Interference, Interval, Limit, LimitUnit, Process, Relation,
-    RelationKind, Resource, Row, SharedPart, Slowdown, SlowdownEstimate,
+    Awaited, Culprit, DiskLoad, Doubt, Health, Interference, Interval, Limit, LimitUnit, Mean,
+    Peer, Process, Relation, RelationKind, Replies, Resource, Row, SharedPart, Slowdown,
+    SlowdownEstimate, ThreadTime, Waits,
 };
 
 use super::sample::{self, cgroup};
@@ -44,12 +45,42 @@ pub fn behind(mut row: Row, path: &str, ms: u64) -> Row {
     row
 }
 
+/// `/api` keeps seven callers waiting, for 200 ms each, and waits as long for 10.0.3.7:5432.
+pub fn waiting_for_a_peer() -> Interval {
+    let mean = |ns| Mean { ns, seen_ns: 7000 * MS };
+    let waits = Waits { ns: 7000 * MS, reply: mean(200 * MS), ..Waits::default() };
+    let awaited = Awaited {
+        waits,
+        beside_owed_ns: waits.ns,
+        matched_owed_ns: waits.ns,
+        rtt: mean(4 * MS),
+        min_rtt: mean(MS * 3 / 10),
+        ..Awaited::new(Peer::Address(([10, 0, 3, 7], 5432).into()))
+    };
+    let threads = ThreadTime {
+        name: "pool-*".into(),
+        call: Some("read".into()),
+        is_for_another: false,
+        ns: waits.ns,
+    };
+    let mut api = row("/api", &[(CpuNs, 20), (ReplyOwedNs, 7000), (ReplyWaitNs, 7000)]);
+    let replies = Replies {
+        owed: waits,
+        awaited: vec![awaited],
+        threads: vec![threads],
+        ..Replies::default()
+    };
+    api.details.replies = Some(replies.into());
+    of(vec![api])
+}
+
 /// An interval of these rows, all of which a closer look covered.
 pub fn of(rows: Vec<Row>) -> Interval {
     let health = Health {
         cpus: 4,
         measures_stalls: true,
         measures_states: true,
+        measures_replies: true,
         looked_ns: 1000 * MS,
         ..Health::default()
     };

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use cgmeter_diagnose::{Cause, Diagnosis, Evidence, Verdict};
+use cgmeter_diagnose::{Cause, Diagnosis, Evidence, Slow, Verdict};
 use cgmeter_model::text::escape_controls;
 use cgmeter_model::{Blamed, CacheLevel, Process, Resource};
 
@@ -28,7 +28,13 @@ pub(super) type Section = (&'static str, Vec<String>);
 impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}\n", escape_controls(&self.summary()))?;
-        self.write_bar(f)?;
+        // The bar is of its time awake, which says nothing of a workload that is slow while it sleeps.
+        let is_slow_asleep = self.cause().is_some_and(|cause| {
+            cause.is_of_replies() && !matches!(cause.verdict, Verdict::Slow(Slow::Saturated))
+        });
+        if !is_slow_asleep {
+            self.write_bar(f)?;
+        }
         let mut sections = self.sections();
         sections.push(("Episodes", self.episodes(MOST_EPISODES)));
         for note in self.notes() {

@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 
 use cgmeter_diagnose::thresholds::MOST;
-use cgmeter_diagnose::{Incident, IncidentVictim, JOBS, Verdict};
+use cgmeter_diagnose::{Cause, Incident, IncidentVictim, JOBS, Verdict};
 use cgmeter_model::text::escape_controls;
 use cgmeter_model::{Period, Resource, seconds};
 use serde_json::{Value, json};
@@ -74,7 +74,8 @@ impl Reports {
         if !self.incidents.is_empty() {
             notes.extend(notes::no_past_note(coverage).map(str::to_owned));
             notes.push(
-                "Times are summed over threads. `cgmeter why NAME` has the evidence.".to_owned(),
+                "Times are summed over threads or callers. `cgmeter why NAME` has the evidence."
+                    .to_owned(),
             );
             text.push('\n');
         }
@@ -220,7 +221,10 @@ impl Report<'_> {
         match &victim.waits_for {
             Some(callee) => format!("{name} waited {lost} for {}", self.title(callee)),
             None if victim.lost_ns == 0 => name,
-            None if victim.is_of_replies => format!("{name} had {lost} of waits for replies"),
+            None if victim.is_of_replies => match self.cause().and_then(Cause::peer) {
+                Some(peer) => format!("{name} waited {lost} for {peer}"),
+                None => format!("{name} kept callers waiting for {lost}"),
+            },
             None => format!("{name} lost {lost}, and ran for {}", duration(victim.ran_ns)),
         }
     }

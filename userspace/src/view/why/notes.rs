@@ -133,6 +133,7 @@ mod tests {
     fn an_all_clear_does_not_cover_what_the_agent_could_not_see() {
         let note = |change: fn(&mut Health)| {
             let mut interval = interval(0, vec![busy(&container("web"), 0.5, None)]);
+            interval.health.measures_replies = true;
             change(&mut interval.health);
             let mut diagnoser = Diagnoser::new(Some("web"));
             diagnoser.add_interval(interval);
@@ -141,9 +142,10 @@ mod tests {
             note.split_once("It does not cover: ").map(|(_, missed)| missed.to_owned())
         };
         assert_eq!(note(|health| health.looked_ns = 1), None);
-        let calls = "calls to workloads on this host.";
-        assert_eq!(note(|health| health.has_scanned_stacks = true).unwrap(), calls);
-        assert_eq!(note(|_| ()).unwrap(), format!("file locks, {calls}"));
+        assert_eq!(note(|health| health.has_scanned_stacks = true), None);
+        assert_eq!(note(|_| ()).unwrap(), "file locks.");
+        let without_sockets = note(|health| health.measures_replies = false);
+        assert_eq!(without_sockets.unwrap(), "file locks, waits for replies.");
         assert!(note(|health| health.measures_states = false).unwrap().starts_with("freezes"));
         assert!(note(|health| health.misses_hard_interrupts = true).unwrap().starts_with("hard"));
     }

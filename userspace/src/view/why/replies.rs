@@ -1,7 +1,7 @@
 //! What is said of a workload that keeps callers waiting, or waits for replies.
 
 use cgmeter_diagnose::thresholds::{COSTLY, FULL, LEAST_WAITING, MOST, SLOW_REPLY_NS};
-use cgmeter_diagnose::{Cause, Diagnosis, Evidence, Slow, Slowness, reply_ns};
+use cgmeter_diagnose::{Cause, Diagnosis, Evidence, Slow, Slowness, Verdict, reply_ns};
 use cgmeter_model::{Awaited, Field, ThreadTime, Waits};
 
 use super::Report;
@@ -34,7 +34,7 @@ impl Report<'_> {
             (_, Some(_), Some((now_ns, usual_ns))) => format!(
                 "{callers}, for {} each where it usually takes {}",
                 duration(now_ns),
-                duration(usual_ns as u64)
+                usual_length(usual_ns)
             ),
             (_, Some(usual), None) => {
                 format!("{callers}, where it usually keeps {}", how_many(usual))
@@ -58,7 +58,7 @@ impl Report<'_> {
             }
             Slow::OwnLock => match longest(evidence, |threads| threads.is_for_another) {
                 Some(threads) => format!(
-                    "waits within itself: {} of its threads {}sleep {}",
+                    "waits within itself, as for a lock or a pool: {} of its threads {}sleep {}",
                     how_many(evidence.total.share(threads.ns)),
                     named(threads),
                     doing(threads)
@@ -105,7 +105,7 @@ impl Report<'_> {
                 Some(culprit) => format!("is saturated, probably by {culprit}"),
                 None => "is saturated".to_owned(),
             },
-            Slow::OwnLock => "waits within itself".to_owned(),
+            Slow::OwnLock => "waits within itself, as for a lock or a pool".to_owned(),
             Slow::Backlog => "does not accept connections as fast as they come".to_owned(),
             Slow::Network => {
                 let filled =
@@ -140,8 +140,8 @@ impl Report<'_> {
                 ),
             },
             Slow::OwnLock => format!(
-                "find the lock and its holder, in a dump of the threads of {name} or in its own view of \
-                 locks (`jstack`, `pg_locks`)"
+                "find the lock or the pool that they wait for, and who holds it, in a dump of the threads of \
+                 {name} or in its own view of locks (`jstack`, `pg_locks`)"
             ),
             Slow::Backlog => format!(
                 "see what keeps the workers of {name} from accepting: they may all be busy, or hold \
@@ -259,9 +259,7 @@ impl Report<'_> {
         let mut line = format!("{} waiting at a time", how_many(evidence.callers()));
         if let Some(ns) = reply_ns(owed) {
             line += &format!(", about {} for each reply", duration(ns));
-            line.extend(
-                usual_owed.reply_ns.map(|ns| format!(" (usually {})", duration(ns as u64))),
-            );
+            line.extend(usual_owed.reply_ns.map(|ns| format!(" (usually {})", usual_length(ns))));
         }
         let unaccepted_ns = evidence.replies.unaccepted_ns;
         let parts = [
@@ -324,6 +322,7 @@ fn why_the_peer(cause: &Cause) -> String {
     let is_most = |ns: u64| ns as f64 >= MOST * waits.ns as f64;
     match awaited.network_rtt_ns().map(duration) {
         _ if is_most(awaited.full_ns) => ", which does not read as fast as it writes".to_owned(),
+        _ if awaited.is_dns() => "; its DNS queries are answered late, or are lost".to_owned(),
         Some(rtt) if is_most(waits.unacknowledged_ns) => format!(
             "; the round trip is {rtt} with the server's own time in it, so which of them is slow is not known"
         ),
@@ -352,6 +351,18 @@ fn doing(threads: &ThreadTime) -> String {
         Some(call) if threads.is_for_another => format!("in {call} with no timeout"),
         Some(call) => format!("in {call}"),
     }
+}
+
+/// Times are kept in jiffies, so a mean of quick replies is rough, and can be zero.
+fn usual_length(ns: f64) -> String {
+    if ns < 1e6 { "under 1ms".to_owned() } else { duration(ns as u64) }
+}
+
+/// Whether a callee in which nothing was found takes too little of what it is sent.
+pub fn is_a_slow_reader(cause: &Cause, inner: &Cause) -> bool {
+    let is_full = |awaited: &Awaited| awaited.full_ns as f64 >= MOST * awaited.waits.ns as f64;
+    matches!(inner.verdict, Verdict::Slow(Slow::Unexplained))
+        && cause.awaited.as_deref().is_some_and(is_full)
 }
 
 fn callers(waiting: f64) -> String {

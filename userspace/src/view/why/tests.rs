@@ -40,6 +40,27 @@ fn a_slowdown_matches_its_golden_file() {
 }
 
 #[test]
+fn a_slow_peer_matches_its_golden_file() {
+    let text = text("api", incidents::waiting_for_a_peer());
+    let json = self::json("api", incidents::waiting_for_a_peer());
+    assert_golden("why-replies.txt", &format!("{text}{}\n{}\n", json["root"], json["replies"]));
+}
+
+#[test]
+fn a_workload_that_only_waits_for_a_reply_does_not_look_idle() {
+    let mut interval = incidents::waiting_for_a_peer();
+    let client = &mut interval.rows[0];
+    client.usage.set(Field::CpuNs, 0);
+    client.usage.set(Field::ReplyOwedNs, None);
+    client.details.replies.as_mut().unwrap().owed = Default::default();
+    let answer = reports(Some("api"), interval).of_the_workload(false);
+    assert!(
+        !answer.contains("asleep") && answer.contains("It waits for 10.0.3.7:5432"),
+        "{answer}"
+    );
+}
+
+#[test]
 fn a_quantile_beyond_the_buckets_is_worded_as_a_bound() {
     let interval = crate::testing::with_extreme_waits();
     let text = text(&interval.rows[0].workload.id(), interval);

@@ -6,6 +6,7 @@ use cgmeter_diagnose::{Cause, Diagnosis, Episode, Verdict};
 use cgmeter_model::{CgroupPath, Field, Findings, Limit, LimitUnit, Resource, Workload};
 
 use super::Report;
+use super::replies::is_a_slow_reader;
 use crate::view::figures::{bytes, count, duration, listed, plural};
 
 /// The most victims to name in a sentence.
@@ -224,6 +225,11 @@ impl Report<'_> {
         let state = match &cause.verdict {
             Verdict::Dependency(inner) => {
                 let culprit = culprit.unwrap_or_default();
+                if is_a_slow_reader(cause, inner) {
+                    return format!(
+                        "is waiting for {culprit}, which does not empty its pipe or socket fast enough"
+                    );
+                }
                 return format!("is waiting for {culprit}, which {}", self.describe_briefly(inner));
             }
             Verdict::Slow(slow) => return self.describe_slow_briefly(*slow, cause),

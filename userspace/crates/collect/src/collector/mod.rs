@@ -514,7 +514,7 @@ impl Collector {
             measures_stalls: probe.measures_stalls(),
             misses_hard_interrupts: probe.abilities.kernel.cpu_time_has_interrupts,
             measures_states: probe.measures_states(),
-            measures_replies: observers.replies.has_sample(),
+            measures_replies: observers.replies.end_interval(),
             looked_ns: look_time.interval_ns.min(span.ns()),
             look_gaps: look_time.gaps,
             has_scanned_stacks: look_time.has_scanned,

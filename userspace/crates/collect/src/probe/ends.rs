@@ -10,7 +10,7 @@ use super::btf::KernelTypes;
 
 pub const LIST_ENDS: &str = "list_ends";
 
-/// A pass stops at this many, which take 15 MiB.
+/// A pass stops at this many, which take 16 MiB.
 const MOST_ENDS: usize = 100_000;
 
 const SECOND_NS: u64 = 1_000_000_000;
@@ -97,6 +97,9 @@ pub fn file_offsets(types: &KernelTypes) -> Result<FileOffsets> {
         tcp_srtt_us: tcp("srtt_us")?,
         tcp_lrcvtime: tcp("inet_conn.icsk_ack.lrcvtime")?,
         tcp_rtt_min: tcp("rtt_min.s[0].v")?,
+        tcp_first_tx_mstamp: types.offset("tcp_sock", "first_tx_mstamp", 8)?,
+        tcp_delivered_mstamp: types.offset("tcp_sock", "delivered_mstamp", 8)?,
+        mptcp_first: types.offset("mptcp_sock", "first", 8).unwrap_or(0),
         tcp_bytes_acked: types.offset("tcp_sock", "bytes_acked", 8)?,
         tcp_bytes_received: types.offset("tcp_sock", "bytes_received", 8)?,
         unix_peer: unix("peer").unwrap_or(0),
@@ -110,6 +113,5 @@ pub fn file_offsets(types: &KernelTypes) -> Result<FileOffsets> {
         epitem_events: types.offset("epitem", "event.events", 4)?,
         eventpoll_sleepers_list: list("eventpoll", "wq")?,
         eventpoll_pollers_list: list("eventpoll", "poll_wait")?,
-        padding: 0,
     })
 }

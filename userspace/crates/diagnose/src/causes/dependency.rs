@@ -35,7 +35,13 @@ pub fn ask_callee(
     if !chain.insert(callee.key.clone()) || chain.len() > LONGEST_CHAIN + evidence.member_count {
         return Callee::NotToBeFollowed;
     }
-    match super::all(judge, &judge.evidence_of(callee), &chain).into_iter().next() {
+    let known = judge.callee_causes.borrow().get(&callee.key).cloned();
+    let worst = known.unwrap_or_else(|| {
+        let worst = super::all(judge, &judge.evidence_of(callee), &chain).into_iter().next();
+        judge.callee_causes.borrow_mut().insert(callee.key.clone(), worst.clone());
+        worst
+    });
+    match worst {
         Some(Cause { culprit: Some(culprit), .. }) if chain.contains(&culprit.key) => {
             Callee::NotToBeFollowed
         }

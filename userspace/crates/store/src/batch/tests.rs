@@ -50,6 +50,15 @@ fn with_observations() -> Interval {
     let details = &mut interval.rows[1].details;
     details.losses.push(Loss { on: disk, ns: 7, ..Loss::default() });
     details.tasks_mut().agent_cpu_ns = 3;
+    let replies = serde_json::json!({
+        "owed": { "ns": 8, "reply": { "ns": 2, "seen_ns": 9 } },
+        "awaited": [
+            { "peer": { "workload": sample::cgroup("/only-a-peer") }, "waits": { "ns": 5 } },
+            { "peer": { "address": "[2001:db8::7]:5432" }, "waits": { "ns": 3 }, "retransmits": 1 },
+        ],
+        "threads": [{ "name": "pool-*", "call": "futex", "is_for_another": true, "ns": 4 }],
+    });
+    details.replies = serde_json::from_value(replies).unwrap();
     details.setup = Some(Arc::default());
     interval.late_rows.push(interval.rows[1].clone());
     interval.health.idle_ns_by_cpu = vec![(0, 11), (3, 13)];

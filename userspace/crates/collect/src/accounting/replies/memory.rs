@@ -1,6 +1,7 @@
 //! What earlier passes have shown of each socket.
 
 use cgmeter_abi::files::OpenEnd;
+use cgmeter_model::rescale;
 use foldhash::HashMap;
 
 /// A socket that no pass has listed for this long is forgotten. Those that are idle are not listed.
@@ -8,7 +9,7 @@ const REMEMBERED_NS: u64 = 300_000_000_000;
 /// Most sockets show nothing that is worth so long a memory.
 const BRIEFLY_REMEMBERED_NS: u64 = 10_000_000_000;
 
-/// They take about 12 MiB. A socket that finds no room is met anew in each pass.
+/// They take about 13 MiB. A socket that finds no room is met anew in each pass.
 const MOST_SOCKETS: usize = 100_000;
 
 #[derive(Default)]
@@ -31,6 +32,8 @@ pub struct Known {
     pub is_held: bool,
     /// The segments that it had sent and received when it was last found to owe a reply.
     pub segments: Option<[u32; 2]>,
+    /// What had been taken from it when it was last found full, and when that was.
+    taken: Option<(u32, u64)>,
     /// Its retransmits, or a listener's drops.
     losses: Option<u32>,
 }
@@ -61,6 +64,18 @@ impl Memory {
         let known = self.sockets.entry(key).or_insert(new);
         known.seen_mono_ns = self.now_ns;
         known
+    }
+
+    /// Whether enough passes have been made to have found a loop asleep that often is.
+    pub fn knows_idle_loops(&self) -> bool {
+        self.passes > 8
+    }
+
+    /// How many bytes a second have been taken from a full end, if it was found full before.
+    pub fn drain_rate(&mut self, end: &OpenEnd) -> Option<u64> {
+        let now_ns = self.now_ns;
+        let (before, then_ns) = self.of(end).taken.replace((end.taken_bytes, now_ns))?;
+        Some(rescale(end.taken_bytes.wrapping_sub(before).into(), 1_000_000_000, now_ns - then_ns))
     }
 
     pub fn forget_holding(&mut self, end: &OpenEnd) {

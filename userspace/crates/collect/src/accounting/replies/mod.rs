@@ -21,6 +21,10 @@ pub use self::sample::{ONE, Sample};
 use self::waits::Found;
 use super::connections::Servers;
 
+/// A connection is in use if it has had a request within this time. It is the same at any pace, so that a
+/// live answer can be compared with a recording.
+pub const IN_USE_NS: u64 = 500_000_000;
+
 #[derive(Default)]
 pub struct Sampler {
     memory: Memory,
@@ -33,8 +37,6 @@ pub struct Pass<'a> {
     pub owner_of: &'a dyn Fn(CgroupId) -> Option<CgroupId>,
     /// The length of a jiffy.
     pub tick_ns: u64,
-    /// The time since the last pass.
-    pub recent_ns: u64,
     pub now_ns: u64,
 }
 

@@ -5,8 +5,8 @@ use cgmeter_abi::files::TcpState;
 use cgmeter_model::{Awaited, Mean, Peer, Replies, Waits};
 use foldhash::{HashMap, HashSet};
 
-use super::Pass;
 use super::waits::{Found, Hold, Place, Wait};
+use super::{IN_USE_NS, Pass};
 
 /// What one connection or thread adds to a sample. The sums are those of one second.
 pub const ONE: u64 = 1_000_000_000;
@@ -101,7 +101,7 @@ impl Sample {
             let Some(workload) = request.workload else { continue };
             let Wait { place, age_ns, hold } = request.wait;
             if hold == Hold::MaybeAnswered {
-                if age_ns <= Some(pass.recent_ns) {
+                if age_ns <= Some(IN_USE_NS) {
                     self.add_finished_reply(
                         workload,
                         pass.ns(request.end.tcp.turnaround_jiffies()),

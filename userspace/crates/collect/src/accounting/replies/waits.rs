@@ -5,9 +5,9 @@ use cgmeter_abi::files::{HANDSHAKE_SEGMENTS, OpenEnd, Queues, TcpState, last, re
 use cgmeter_model::Peer;
 use foldhash::{HashMap, HashSet};
 
-use super::Pass;
 use super::memory::Memory;
 use super::sample::Sample;
+use super::{IN_USE_NS, Pass};
 use crate::accounting::connections::{remote_address, stays_within};
 
 const SECOND_NS: u64 = 1_000_000_000;
@@ -16,6 +16,10 @@ const SECOND_NS: u64 = 1_000_000_000;
 pub const HELD_NS: u64 = 2 * SECOND_NS;
 /// A connection with this much to send is in a transfer, and waits for no one reply.
 const BULK_BYTES: u32 = 64 << 10;
+/// A reader that takes this much keeps up with any ordinary log.
+const BRISK_BYTES_PER_SECOND: u64 = 256 << 10;
+/// Linux acknowledges within 40 ms. On one host, whatever takes longer to arrive is held up.
+const IN_TRANSIT_NS: u64 = 60_000_000;
 /// A resolver gives up on a query within this time, so an older socket is one that it keeps open.
 const LONGEST_QUERY_NS: u64 = 10 * SECOND_NS;
 
@@ -80,6 +84,8 @@ struct Reader<'a, 'b> {
     found: Found<'a>,
     /// The positions of the TCP requests, by their connections' ids.
     requests_by_id: HashMap<u64, usize>,
+    /// The workloads that surely owe one of those.
+    owing: HashSet<CgroupId>,
 }
 
 impl<'a> Found<'a> {
@@ -96,6 +102,7 @@ impl<'a> Found<'a> {
             sample,
             found: Self::default(),
             requests_by_id: HashMap::default(),
+            owing: HashSet::default(),
         };
         let with_owner = |end: &&'a OpenEnd| (*end, (pass.owner_of)(end.cgroup));
         for (end, workload) in ends.iter().map(with_owner) {
@@ -128,7 +135,7 @@ impl<'a> Reader<'a, '_> {
         if let Some(workload) = workload {
             self.count_traffic(end, workload);
         }
-        if tcp.segments_received == 0 || is_one_way(tcp.segments_received, tcp.segments_sent) {
+        if tcp.segments_received == 0 || self.is_one_way(end) {
             return;
         }
         let wait = if tcp.last == last::RECEIVED {
@@ -143,13 +150,14 @@ impl<'a> Reader<'a, '_> {
             // The caller waits for a reply that has been written.
             Wait { place: Place::Network, age_ns: Some(age_ns), hold: Hold::No }
         } else {
-            if tcp.last == last::SENT && age_ns <= self.pass.recent_ns {
+            if tcp.last == last::SENT && age_ns <= IN_USE_NS {
                 self.memory.forget_holding(end);
                 let took_ns = self.pass.ns(tcp.turnaround_jiffies());
                 workload.inspect(|workload| self.sample.add_finished_reply(*workload, took_ns));
             }
             return;
         };
+        self.owing.extend(workload.filter(|_| wait.hold == Hold::No));
         self.requests_by_id.insert(end.id, self.found.requests.len());
         self.found.requests.push(Request { end, workload, wait });
     }
@@ -157,6 +165,8 @@ impl<'a> Reader<'a, '_> {
     /// A connection that has always looked like a wait is no news. So one that was held stays so from
     /// the start of each message, until it is used for one reply after another.
     fn hold_of_request(&mut self, end: &OpenEnd, age_ns: u64) -> Hold {
+        let may_have_slept =
+            end.queues.reader == reader::BUSY_EPOLL && !self.memory.knows_idle_loops();
         let known = self.memory.of(end);
         let [sent, received] = [end.tcp.segments_sent, end.tcp.segments_received];
         if let Some([sent_before, received_before]) = known.segments.replace([sent, received]) {
@@ -164,7 +174,7 @@ impl<'a> Reader<'a, '_> {
             let is_a_stream = replies == 0 && received != received_before && end.queues.is_idle();
             known.is_held = is_a_stream || (known.is_held && replies <= 1);
         }
-        if known.is_held && end.queues.has_unread == 0 {
+        if end.queues.has_unread == 0 && (known.is_held || (may_have_slept && age_ns >= HELD_NS)) {
             Hold::Yes
         } else if end.queues.is_idle() && age_ns >= HELD_NS {
             Hold::Maybe
@@ -183,15 +193,18 @@ impl<'a> Reader<'a, '_> {
             self.found.requests[at].workload = None;
         }
         if end.queues.is_full != 0 {
-            return self.add_call(end, workload, server, Place::Unread);
+            if !self.is_in_a_transfer(end, workload) {
+                self.add_call(end, workload, server, Place::Unread);
+            }
+            return;
         }
-        if is_one_way(tcp.segments_sent, tcp.segments_received) {
+        if self.is_one_way(end) {
             return;
         }
         let age_ns = self.pass.ns(tcp.sent_jiffies_ago);
         if let Some(peer) = &peer {
             let is_answered = tcp.last == last::RECEIVED || tcp.last == last::HANDSHAKE_OR_REPLY;
-            let has_finished = is_answered && age_ns <= self.pass.recent_ns;
+            let has_finished = is_answered && age_ns <= IN_USE_NS;
             let took_ns = self.pass.ns(tcp.turnaround_jiffies());
             let took_ns = Some(took_ns).filter(|_| has_finished && tcp.segments_sent != 0);
             self.sample.add_connection(workload, peer, tcp, retransmits, took_ns);
@@ -205,6 +218,14 @@ impl<'a> Reader<'a, '_> {
             (Some(at), _) => self.found.requests[at].wait,
             (None, Some(listener)) if listener.kind == OpenEnd::TCP_LISTENER => {
                 wait_at_listener(end, listener, age_ns)
+            }
+            // Its server has not got the request, or it has not got the reply.
+            (None, Some(server))
+                if age_ns.min(self.pass.ns(server.tcp.sent_jiffies_ago)) >= IN_TRANSIT_NS
+                    && server.tcp.last == last::SENT
+                    && (tcp.unacknowledged_bytes != 0 || server.tcp.unacknowledged_bytes != 0) =>
+            {
+                Wait { place: Place::Network, age_ns: Some(age_ns), hold: Hold::No }
             }
             (None, _) => self.wait_elsewhere(end, age_ns),
         };
@@ -241,7 +262,8 @@ impl<'a> Reader<'a, '_> {
             _ => is_new,
         };
         if is_awaited && end.queues.has_unread == 0 {
-            let server = self.server_of(end);
+            // An idle server has not got the query, or has passed it on. It is not the one that is slow.
+            let server = self.server_of(end).filter(|server| !server.queues.is_idle());
             let place = server.map_or(Place::AtWork, |server| place_at(server.queues));
             self.add_call(end, workload, server, place);
         }
@@ -249,12 +271,22 @@ impl<'a> Reader<'a, '_> {
 
     /// Reads the calling end of a Unix socket, or the writing end of a pipe.
     fn read_local(&mut self, end: &'a OpenEnd, workload: CgroupId) {
-        let is_full = end.queues.is_full != 0;
-        if (is_full || end.queues.waits_for(end.peer_queues))
-            && let Some(server) = self.server_of(end)
-        {
-            let place = if is_full { Place::Unread } else { place_at(end.peer_queues) };
-            self.add_call(end, workload, Some(server), place);
+        let Some(server) = self.server_of(end) else { return };
+        let (own, other) = (end.queues, end.peer_queues);
+        if own.is_full != 0 {
+            // A Unix socket does not count what it carries.
+            if end.kind == OpenEnd::UNIX_CONNECTED || !self.is_in_a_transfer(end, workload) {
+                self.add_call(end, workload, Some(server), Place::Unread);
+            }
+        } else if own.is_held_by(other) {
+            self.memory.of(end).is_held = true;
+        } else if own.waits_for(other) {
+            // A long poll looks like a wait whenever its server is busy with anything.
+            let known = self.memory.of(end);
+            known.is_held &= other.has_unread == 0;
+            if !known.is_held {
+                self.add_call(end, workload, Some(server), place_at(other));
+            }
         }
     }
 
@@ -278,6 +310,26 @@ impl<'a> Reader<'a, '_> {
             self.found.requests.push(Request { end: server, workload, wait });
         }
         self.found.calls.push(Call { end, workload, peer, wait, request: None });
+    }
+
+    /// Whether a server has never said more than a handshake, and its caller has gone on sending since.
+    fn is_one_way(&self, OpenEnd { kind, tcp, .. }: &OpenEnd) -> bool {
+        let sent = tcp.segments_sent.saturating_sub(tcp.retransmits);
+        let (callers, servers) = match *kind {
+            OpenEnd::TCP_ACCEPTED => (tcp.segments_received, sent),
+            _ => (sent, tcp.segments_received),
+        };
+        servers <= HANDSHAKE_SEGMENTS
+            && callers > 2 * (servers + 1)
+            && self.pass.ns(tcp.turnaround_jiffies()) >= SECOND_NS
+    }
+
+    /// Whether a writer that finds no room is only in a transfer, which goes as fast as its reader can.
+    /// That is no harm unless it has callers.
+    fn is_in_a_transfer(&mut self, end: &OpenEnd, workload: CgroupId) -> bool {
+        let is_brisk =
+            self.memory.drain_rate(end).is_none_or(|rate| rate >= BRISK_BYTES_PER_SECOND);
+        is_brisk && !self.owing.contains(&workload)
     }
 
     /// Counts a connection's new retransmits, which it returns, and notes if it sends in bulk.
@@ -319,9 +371,11 @@ impl<'a> Reader<'a, '_> {
 /// With no queue, the server has closed its end or has long held it, and no pass lists it.
 fn wait_at_listener(end: &OpenEnd, listener: &OpenEnd, age_ns: u64) -> Wait {
     let age_ns = (end.tcp.is_connecting == 0).then_some(age_ns);
-    let (place, hold) = if listener.listener.length != 0 {
+    let (place, hold) = if listener.listener.length != 0 && end.tcp.segments_received == 0 {
         (Place::Unread, Hold::No)
-    } else if is_delayed(end) {
+    } else if is_delayed(end)
+        || (end.tcp.unacknowledged_bytes != 0 && age_ns >= Some(IN_TRANSIT_NS))
+    {
         (Place::Network, Hold::No)
     } else if age_ns >= Some(HELD_NS) {
         (Place::AtIdleServer, Hold::Yes)
@@ -346,9 +400,4 @@ fn is_delayed(OpenEnd { tcp, .. }: &OpenEnd) -> bool {
     let has_lost_its_syn = tcp.is_connecting != 0 && tcp.retransmits != 0;
     let is_held_up = tcp.is_recovering != 0 || tcp.is_queued_here != 0 || has_lost_its_syn;
     tcp.unacknowledged_bytes != 0 && is_held_up
-}
-
-/// Whether a server has never said more than a handshake, while its caller has gone on sending.
-fn is_one_way(callers_segments: u32, servers_segments: u32) -> bool {
-    servers_segments <= HANDSHAKE_SEGMENTS && callers_segments > 2 * (servers_segments + 1)
 }

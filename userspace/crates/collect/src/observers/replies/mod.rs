@@ -14,7 +14,7 @@ use super::{included, position_of};
 use crate::accounting::Accounts;
 use crate::accounting::connections::Servers;
 use crate::accounting::look_budget::ROUND_NS;
-use crate::accounting::replies::{ONE, Pass, Sample, Sampler};
+use crate::accounting::replies::{IN_USE_NS, ONE, Pass, Sample, Sampler};
 use crate::probe::OpenEnds;
 use crate::workload::{PendingWorkload, Tree};
 
@@ -30,6 +30,8 @@ pub struct ReplyWatch {
     pub pace: SocketPace,
     /// Whether the last pass had to leave some ends out.
     pub is_cut_short: bool,
+    /// Whether a pass has failed or been cut short in this interval.
+    has_gap: bool,
     sampler: Sampler,
     /// It is `None` before the first pass, and after one that failed.
     latest: Option<Sample>,
@@ -46,7 +48,7 @@ pub struct ReplyWatch {
 
 #[derive(Clone, Copy)]
 pub struct PassPlan {
-    /// A connection is in use if it has carried data within this time.
+    /// An idle connection is listed if it has carried data within this time.
     pub recent_ns: u64,
     pub lists_idle: bool,
 }
@@ -56,6 +58,7 @@ impl ReplyWatch {
         Self {
             pace: SocketPace::new(is_continuous),
             is_cut_short: false,
+            has_gap: false,
             sampler: Sampler::default(),
             latest: None,
             passed_mono_ns: None,
@@ -72,8 +75,15 @@ impl ReplyWatch {
         self.charged_until_mono_ns = now_ns;
     }
 
-    pub fn has_sample(&self) -> bool {
-        self.latest.is_some()
+    /// Whether whole samples stand for all of the interval that is ending.
+    pub fn end_interval(&mut self) -> bool {
+        let is_whole = self.is_whole();
+        self.has_gap = self.is_cut_short || (self.has_gap && self.latest.is_none());
+        is_whole
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.latest.is_some() && !self.has_gap
     }
 
     pub fn has_waits(&self) -> bool {
@@ -82,6 +92,7 @@ impl ReplyWatch {
 
     pub fn miss_sample(&mut self) {
         self.latest = None;
+        self.has_gap = true;
     }
 
     /// Idle pipes and Unix sockets say only who calls whom, for which once a round is enough.
@@ -90,7 +101,8 @@ impl ReplyWatch {
         if lists_idle {
             self.listed_idle_mono_ns = Some(now_ns);
         }
-        let recent_ns = self.passed_mono_ns.replace(now_ns).map_or(ONE, |ns| now_ns - ns);
+        let recent_ns =
+            self.passed_mono_ns.replace(now_ns).map_or(ONE, |ns| now_ns - ns).max(IN_USE_NS);
         PassPlan { recent_ns, lists_idle }
     }
 
@@ -99,17 +111,16 @@ impl ReplyWatch {
         tree: &Tree,
         found: &OpenEnds,
         servers: &Servers<'_>,
-        plan: PassPlan,
         now_ns: u64,
     ) -> Sample {
         self.is_cut_short = !found.has_all;
+        self.has_gap |= self.is_cut_short;
         let owner_of = |id| included(tree, id).map(|cgroup| cgroup.owner);
         self.sampler.sample(&Pass {
             ends: &found.ends,
             servers,
             owner_of: &owner_of,
             tick_ns: found.tick_ns,
-            recent_ns: plan.recent_ns,
             now_ns,
         })
     }
@@ -142,7 +153,12 @@ impl ReplyWatch {
 
     /// Charges the latest sample for the time up to `now_ns`. The first also stands for the time before it.
     pub fn charge_until(&mut self, tree: &Tree, accounts: &mut Accounts, now_ns: u64) {
-        let Some(latest) = &mut self.latest else { return };
+        let Some(latest) = &mut self.latest else {
+            if self.has_gap {
+                self.charged_until_mono_ns = now_ns;
+            }
+            return;
+        };
         let elapsed_ns = now_ns.saturating_sub(self.charged_until_mono_ns);
         self.charged_until_mono_ns += elapsed_ns;
         for (id, own) in &mut latest.workloads {

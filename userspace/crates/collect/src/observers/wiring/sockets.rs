@@ -33,7 +33,7 @@ impl Observers {
     pub(super) fn add_replies(&mut self, rows: &mut [Row], named_by_ns: u64) {
         self.replies.move_to_rows(rows, named_by_ns);
         self.calls.add_to_rows(rows, mono_ns());
-        if !self.replies.has_sample() || self.is_cut_short() {
+        if !self.replies.is_whole() || self.calls.is_full {
             self.look.miss_calls();
         }
     }
@@ -52,10 +52,14 @@ impl Observers {
     ) -> Result<()> {
         let now_ns = mono_ns();
         let plan = self.replies.plan_pass(now_ns);
-        let found = probe.list_ends(plan.recent_ns, plan.lists_idle)?;
+        let mut found = probe.list_ends(plan.recent_ns, plan.lists_idle)?;
+        if !found.has_all && plan.lists_idle {
+            // Those that are idle must not crowd out those that wait.
+            found = probe.list_ends(plan.recent_ns, false)?;
+        }
         let servers = Servers::among(&found.ends);
         self.calls.observe(tree, &found.ends, &servers, now_ns);
-        let mut sample = self.replies.sample(tree, &found, &servers, plan, now_ns);
+        let mut sample = self.replies.sample(tree, &found, &servers, now_ns);
         if let Some(longest_sleep_ns) = sample.longest_sleep_to_list_ns() {
             sample.add_threads(&probe.list_threads(longest_sleep_ns)?);
         }

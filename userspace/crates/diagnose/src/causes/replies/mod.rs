@@ -87,10 +87,14 @@ fn within(case: &Case<'_, '_>, found: &[Cause]) -> Option<Cause> {
     own_lock::cause(case).or_else(|| backlog::cause(case)).or_else(|| unexplained(case))
 }
 
-/// An idle event loop may hold its requests on purpose, as it does for a long poll.
+/// An idle event loop may hold its requests on purpose, as it does for a long poll. A broker that does not
+/// show as idle has held them before, in its quiet hours.
 fn unexplained(case: &Case<'_, '_>) -> Option<Cause> {
-    (case.slowness == Slowness::Risen && !case.is_mostly_idle())
-        .then(|| case.cause(Slow::Unexplained))
+    let Case { judge, evidence, slowness, .. } = case;
+    let usual = UsualWaits::of_owed(judge.usual.of(&evidence.most_harmed).as_ref());
+    let is_news =
+        *slowness == Slowness::Risen && usual.is_unlike_its_slow_times(&evidence.replies.owed);
+    (is_news && !case.is_mostly_idle()).then(|| case.cause(Slow::Unexplained))
 }
 
 impl Case<'_, '_> {

@@ -7,9 +7,7 @@ use cgmeter_model::{Awaited, Waits, Workload};
 use super::{Case, network};
 use crate::causes::dependency::{Callee, ask_callee};
 use crate::slowness::{Slowness, UsualWaits, reply_ns};
-use crate::thresholds::{
-    COSTLY, FULL, HUNG_REPLY_NS, MOST, PLAINLY_SLOW_REPLY_NS, QUEUE_LENGTH, RISE,
-};
+use crate::thresholds::{COSTLY, FULL, HUNG_REPLY_NS, MOST, PLAINLY_SLOW_REPLY_NS, QUEUE_LENGTH};
 use crate::{Cause, Evidence, Slow, Verdict};
 
 /// A workload's waits for one peer, beside their past.
@@ -95,7 +93,7 @@ fn follow(case: &Case<'_, '_>, peer: &PeerWaits<'_>, is_for_callers: bool) -> Op
         }
         None => Cause {
             // A consumer whose queue has drained looks the same.
-            is_guess: !is_for_callers && !is_full(awaited),
+            is_guess: !is_for_callers && !is_never_a_long_poll(awaited),
             ..is_plainly_slow(case, peer, is_for_callers)
                 .then(|| Cause::new(Verdict::Slow(Slow::Peer), 0, None))?
         },
@@ -139,18 +137,23 @@ fn is_plainly_slow(case: &Case<'_, '_>, peer: &PeerWaits<'_>, is_for_callers: bo
     match slowness {
         // A consumer's long polls come and go with its queue.
         Slowness::Risen if !is_for_callers => {
-            now_ns.zip(usual.slow_reply_ns).is_none_or(|(now, slow)| now as f64 >= RISE * slow)
+            usual.is_unlike_its_slow_times(&awaited.waits)
+                && (awaited.peer.workload().is_some() || now_ns < Some(HUNG_REPLY_NS))
         }
         Slowness::Risen => case.slowness != Slowness::Usual,
         _ if !case.is_news(*slowness) => false,
-        _ if is_full(awaited) => true,
+        _ if is_never_a_long_poll(awaited) => true,
+        // Callers can also queue for a peer that is as quick as ever, if the pool in front of it has shrunk.
         _ => {
-            let callers_ns = reply_ns(&case.evidence.replies.owed);
             is_for_callers
                 && case.evidence.callers() >= QUEUE_LENGTH
-                && callers_ns >= Some(PLAINLY_SLOW_REPLY_NS)
+                && now_ns.or(reply_ns(&case.evidence.replies.owed)) >= Some(PLAINLY_SLOW_REPLY_NS)
         }
     }
+}
+
+fn is_never_a_long_poll(awaited: &Awaited) -> bool {
+    is_full(awaited) || awaited.is_dns()
 }
 
 fn is_full(awaited: &Awaited) -> bool {

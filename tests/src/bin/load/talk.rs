@@ -1,0 +1,170 @@
+//! Servers and callers that exchange requests and replies, over TCP or a Unix socket.
+
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Mutex;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use clap::Subcommand;
+use rustix::net::sockopt;
+use rustix::process::{Resource, getrlimit, setrlimit};
+
+const REQUEST: &[u8] = b"GET / HTTP/1.1\r\n\r\n";
+const REPLY: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
+
+/// An ADDRESS is `IP:PORT`, or else the path of a Unix socket.
+#[derive(Subcommand)]
+pub enum Work {
+    /// Answer each request after this long, with a thread for each connection; prints its address
+    Reply {
+        address: String,
+        ms: u64,
+        /// Answer one request at a time, under a mutex
+        #[arg(long)]
+        in_turn: bool,
+    },
+    /// Make requests for this long; prints the seconds for which the callers waited, summed
+    Ask {
+        address: String,
+        callers: u32,
+        seconds: u64,
+        /// Each caller's requests are due at random times, this far apart on average. Without it, each
+        /// follows the last reply at once
+        #[arg(long)]
+        every_ms: Option<f64>,
+    },
+    /// Make a few requests on each of some connections, and leave those idle, with a keepalive each
+    /// second; prints a line once they are
+    Linger { address: SocketAddr, connections: u32 },
+    /// Hold this many idle TCP sockets, which are connected in pairs; prints a line once they are
+    HoldSockets { sockets: u32 },
+}
+
+trait Stream: Read + Write + Send {}
+
+impl<T: Read + Write + Send> Stream for T {}
+
+impl Work {
+    pub fn run(self) -> Result<()> {
+        match self {
+            Self::Reply { address, ms, in_turn } => {
+                reply(&address, Duration::from_millis(ms), in_turn)
+            }
+            Self::Ask { address, callers, seconds, every_ms } => {
+                let end = Instant::now() + Duration::from_secs(seconds);
+                let waited: Duration = thread::scope(|scope| {
+                    let caller = |_| scope.spawn(|| ask(&address, end, every_ms));
+                    let callers = Vec::from_iter((0..callers).map(caller));
+                    callers.into_iter().map(|caller| caller.join().unwrap()).sum::<Result<_>>()
+                })?;
+                println!("{}", waited.as_secs_f64());
+                Ok(())
+            }
+            Self::Linger { address, connections } => {
+                keep((0..connections).map(|_| linger(address)).collect::<Result<Vec<_>>>()?)
+            }
+            Self::HoldSockets { sockets } => keep(idle_pairs(sockets / 2)?),
+        }
+    }
+}
+
+fn reply(address: &str, delay: Duration, in_turn: bool) -> Result<()> {
+    let accept: Box<dyn Fn() -> io::Result<Box<dyn Stream>>> = match address.parse::<SocketAddr>() {
+        Ok(address) => {
+            let listener = TcpListener::bind(address)?;
+            println!("{}", listener.local_addr()?);
+            Box::new(move || Ok(Box::new(listener.accept()?.0)))
+        }
+        Err(_) => {
+            let listener = UnixListener::bind(address)?;
+            println!("{address}");
+            Box::new(move || Ok(Box::new(listener.accept()?.0)))
+        }
+    };
+    let turn = Mutex::new(());
+    let serve = |mut stream: Box<dyn Stream>| -> io::Result<()> {
+        while stream.read(&mut [0; 1024])? != 0 {
+            let _turn = in_turn.then(|| turn.lock());
+            thread::sleep(delay);
+            stream.write_all(REPLY)?;
+        }
+        Ok(())
+    };
+    thread::scope(|scope| {
+        for number in 0.. {
+            let stream = accept()?;
+            let worker = thread::Builder::new().name(format!("worker-{number}"));
+            worker.spawn_scoped(scope, || serve(stream))?;
+        }
+        Ok(())
+    })
+}
+
+fn ask(address: &str, end: Instant, every_ms: Option<f64>) -> Result<Duration> {
+    let mut stream: Box<dyn Stream> = match address.parse::<SocketAddr>() {
+        Ok(address) => Box::new(connect(address)?),
+        Err(_) => Box::new(UnixStream::connect(address)?),
+    };
+    let mut waited = Duration::ZERO;
+    let mut due = Instant::now();
+    loop {
+        if let Some(ms) = every_ms {
+            due += Duration::from_secs_f64(-(1.0 - fastrand::f64()).ln() * ms / 1e3);
+            thread::sleep(due.min(end).saturating_duration_since(Instant::now()));
+        }
+        let asked = Instant::now();
+        if asked >= end {
+            return Ok(waited);
+        }
+        exchange(&mut stream)?;
+        waited += asked.elapsed();
+    }
+}
+
+/// A quick reply comes in the jiffy of its request, so the times do not show which was last.
+fn linger(address: SocketAddr) -> Result<TcpStream> {
+    let mut stream = connect(address)?;
+    (0..10).try_for_each(|_| exchange(&mut stream))?;
+    Ok(stream)
+}
+
+/// It sends a keepalive after each second of silence.
+fn connect(address: SocketAddr) -> Result<TcpStream> {
+    let stream = TcpStream::connect(address)?;
+    sockopt::set_socket_keepalive(&stream, true)?;
+    sockopt::set_tcp_keepidle(&stream, Duration::from_secs(1))?;
+    sockopt::set_tcp_keepintvl(&stream, Duration::from_secs(1))?;
+    Ok(stream)
+}
+
+fn idle_pairs(pairs: u32) -> Result<Vec<[TcpStream; 2]>> {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    setrlimit(Resource::Nofile, limit)?;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let pair = |_| {
+        let mut caller = TcpStream::connect(listener.local_addr()?)?;
+        let (mut server, _) = listener.accept()?;
+        caller.write_all(REQUEST)?;
+        server.read_exact(&mut [0; REQUEST.len()])?;
+        server.write_all(REPLY)?;
+        caller.read_exact(&mut [0; REPLY.len()])?;
+        io::Result::Ok([caller, server])
+    };
+    (0..pairs).map(pair).collect::<Result<_, _>>().context("making sockets")
+}
+
+fn exchange(stream: &mut (impl Read + Write)) -> io::Result<()> {
+    stream.write_all(REQUEST)?;
+    stream.read_exact(&mut [0; REPLY.len()])
+}
+
+fn keep<T>(_sockets: T) -> Result<()> {
+    println!("ready");
+    loop {
+        thread::park();
+    }
+}

@@ -1,0 +1,187 @@
+//! Who waits for whom, against what the callers measure for themselves.
+
+use std::io::{BufRead, BufReader};
+use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use rustix::thread::CapabilitySet;
+use serde_json::Value;
+
+use crate::agent::{Agent, PublicCopy, Rows};
+use crate::cgroup::Cgroup;
+use crate::load::Process;
+use crate::{binary, close, host, wait_until};
+
+/// The README's bound.
+const TOLERANCE_PERCENT: f64 = 15.0;
+
+/// A server in a cgroup of its own, and a cgroup for its callers.
+struct Service {
+    address: String,
+    process: Process,
+    server: Cgroup,
+    callers: Cgroup,
+}
+
+impl Service {
+    /// `args` follow the address in `load reply`.
+    fn start(top: &Cgroup, name: &str, address: &str, args: &str) -> Result<Self> {
+        let server = top.child(name)?;
+        let mut process = Process::load(&server, &format!("reply {address} {args}"))?;
+        let output = BufReader::new(process.0.stdout.take().context("no output")?);
+        let address = output.lines().next().context("the server did not start")??;
+        Ok(Self { address, process, server, callers: top.child(&format!("{name}-callers"))? })
+    }
+
+    fn ask(&self, args: &str) -> Result<Process> {
+        Process::load(&self.callers, &format!("ask {} {args}", self.address))
+    }
+}
+
+pub fn time_owed_agrees_with_the_callers() -> Result<()> {
+    check_time_owed(6, 20)
+}
+
+/// An emulator is slow to switch, so its replies take longer for as many callers.
+pub fn time_owed_agrees_over_thirty_seconds() -> Result<()> {
+    check_time_owed(30, if host::require_guest().is_ok() { 40 } else { 20 })
+}
+
+/// In the open loop 16 of 32 callers wait at a time. So chance moves a mean of 15 samples by 4.6%, and
+/// there are more.
+fn check_time_owed(seconds: u32, reply_ms: u32) -> Result<()> {
+    let top = Cgroup::fresh()?;
+    let loops = [
+        ("closed", format!("4 {seconds}")),
+        ("open", format!("32 {seconds} --every-ms {}", 2 * reply_ms)),
+    ];
+    let start =
+        |(name, _): &(&str, _)| Service::start(&top, name, "127.0.0.1:0", &reply_ms.to_string());
+    let services = loops.iter().map(start).collect::<Result<Vec<_>>>()?;
+    // The last sample stands for the time until the next, which the first makes up for.
+    let agent = Agent::stat("--interval 2s")?;
+    let callers = services.iter().zip(&loops).map(|(service, (_, args))| service.ask(args));
+    let callers = callers.collect::<Result<Vec<_>>>()?;
+    let measured = callers.into_iter().map(|callers| Ok(callers.finish()?.parse::<f64>()?));
+    let measured_s = measured.collect::<Result<Vec<_>>>()?;
+    let rows = agent.stop()?.rows()?;
+    for ((service, (name, _)), measured_s) in services.iter().zip(&loops).zip(measured_s) {
+        let owed_s = sum(&rows, &service.server, "owed_s");
+        close(&format!("time owed in the {name} loop"), owed_s, measured_s, TOLERANCE_PERCENT)?;
+        let awaited_s = awaited_s(&rows, &service.callers, &service.server);
+        close(
+            &format!("time awaited in the {name} loop"),
+            awaited_s,
+            measured_s,
+            TOLERANCE_PERCENT,
+        )?;
+    }
+    Ok(())
+}
+
+/// The agent has only the two capabilities of its systemd unit.
+pub fn each_kind_of_wait_names_its_peer() -> Result<()> {
+    let top = Cgroup::fresh()?;
+    let dir = tempfile::tempdir()?;
+    let path = dir.path().join("socket").display().to_string();
+    let kinds = [("ipv4", "127.0.0.1:0"), ("ipv6", "[::1]:0"), ("unix", &path)];
+    let start =
+        |(name, address): &(&str, &str)| Service::start(&top, name, address, "300 --in-turn");
+    let services = kinds.iter().map(start).collect::<Result<Vec<_>>>()?;
+    let _callers =
+        services.iter().map(|service| service.ask("4 600")).collect::<Result<Vec<_>>>()?;
+
+    let [writer, reader] = [top.child("writer")?, top.child("reader")?];
+    let (read_end, write_end) = std::io::pipe()?;
+    let mut write = Command::new(binary("load"));
+    write.args(["calls", "/dev/null", "print"]).stdout(write_end);
+    let mut never_read = Command::new("sleep");
+    never_read.arg("600").stdin(read_end);
+    let _pipe = [Process::spawn_in(&writer, write)?, Process::spawn_in(&reader, never_read)?];
+
+    let copy = PublicCopy::new()?;
+    let capabilities = CapabilitySet::BPF | CapabilitySet::PERFMON;
+    let agent =
+        Agent::start(&mut copy.as_nobody("stat --format json --interval 1s", capabilities))?;
+    let mut pairs = Vec::from_iter(services.iter().map(|of| (&of.callers, &of.server, 4.0)));
+    pairs.push((&writer, &reader, 1.0));
+    for (caller, server, waiting) in pairs {
+        // All of them wait for all of the time, once the pipe has filled.
+        wait_until(&format!("{waiting} callers of {}", server.path), || {
+            Ok(agent.rows()?.intervals().into_iter().any(|interval| {
+                let rows = Rows(interval.to_vec());
+                let is_all =
+                    |seconds: f64| (seconds / interval[0].interval_s - waiting).abs() < 0.01;
+                is_all(sum(&rows, server, "owed_s")) && is_all(awaited_s(&rows, caller, server))
+            }))
+        })?;
+    }
+    let rows = agent.stop()?.rows()?;
+    for Service { server, callers, .. } in &services {
+        ensure!(sum(&rows, callers, "owed_s") == 0.0 && sum(&rows, server, "waited_s") == 0.0);
+        let [in_futex, in_nanosleep] = ["futex", "nanosleep"].map(|call| {
+            let threads = entries(&rows, server, "threads");
+            let there =
+                threads.filter(|threads| threads["name"] == "worker-*" && threads["call"] == call);
+            there.filter_map(|threads| threads["seconds"].as_f64()).sum::<f64>()
+        });
+        // One has the mutex, and three wait for it.
+        ensure!(
+            in_futex > in_nanosleep && in_nanosleep > 0.0,
+            "{in_futex} s in futex, {in_nanosleep} s in nanosleep"
+        );
+    }
+    Ok(())
+}
+
+/// The answer to a keepalive looks like the acknowledgement of a request.
+pub fn keepalives_are_no_requests() -> Result<()> {
+    let top = Cgroup::fresh()?;
+    let service = Service::start(&top, "server", "127.0.0.1:0", "0")?;
+    let _idle =
+        Process::load(&service.callers, &format!("linger {} 20", service.address))?.ready()?;
+    sleep(Duration::from_millis(1200));
+    let agent = Agent::stat("--interval 1s")?;
+    agent.wait_intervals(2)?;
+    let rows = agent.stop()?.rows()?;
+    ensure!(rows.0.iter().any(|row| row.replies.is_object()), "sockets were not sampled");
+    for cgroup in [&service.server, &service.callers] {
+        let rows = rows.of(&cgroup.path);
+        ensure!(rows.0.is_empty(), "an idle workload has a row: {:?}", rows.0[0].replies);
+    }
+    Ok(())
+}
+
+/// Nor does that answer hide a request. The server answers in the jiffy of each request until it is stopped.
+pub fn a_hung_call_outlasts_its_keepalives() -> Result<()> {
+    let top = Cgroup::fresh()?;
+    let service = Service::start(&top, "server", "127.0.0.1:0", "0")?;
+    let _callers = service.ask("1 600")?;
+    service.callers.wait_for_cpu(0.05)?;
+    service.process.freeze()?;
+    sleep(Duration::from_millis(1200));
+    let agent = Agent::stat("--interval 1s")?;
+    agent.wait_intervals(1)?;
+    let rows = agent.stop()?.rows()?;
+    close("the wait", awaited_s(&rows, &service.callers, &service.server), rows.elapsed_s(), 1.0)
+}
+
+fn sum(rows: &Rows, cgroup: &Cgroup, member: &str) -> f64 {
+    rows.of(&cgroup.path).sum(|row| row.replies[member].as_f64().unwrap_or(0.0))
+}
+
+fn awaited_s(rows: &Rows, caller: &Cgroup, server: &Cgroup) -> f64 {
+    let of_server = entries(rows, caller, "awaited").filter(|peer| peer["cgroup"] == *server.path);
+    of_server.filter_map(|peer| peer["seconds"].as_f64()).sum()
+}
+
+fn entries<'a>(
+    rows: &'a Rows,
+    cgroup: &'a Cgroup,
+    list: &'a str,
+) -> impl Iterator<Item = &'a Value> {
+    let own = rows.0.iter().filter(|row| row.cgroup.as_ref() == Some(&cgroup.path));
+    own.filter_map(move |row| row.replies[list].as_array()).flatten()
+}
