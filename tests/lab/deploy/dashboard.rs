@@ -86,7 +86,7 @@ pub fn every_query_answers_on_pushed_and_on_scraped_data() -> Result<()> {
         }
         let _slowed = cgmeter_tests::scenarios::interference::Stage::slowed_by(50)?;
         let [server, caller] = [node.top.child("server")?, node.top.child("caller")?];
-        let _server = Process::load(&server, "reply 127.0.0.1:8080 100")?.ready()?;
+        let _server = Process::load(&server, "answer 127.0.0.1:8080 100")?.ready()?;
         let _caller = Process::load(&caller, "ask 127.0.0.1:8080 3 600")?;
         let _agent = Agent::start(&mut cgmeter(&format!(
             "run --interval 300ms -e cpu-clock --progress-event page-faults --node-name n1 --listen 127.0.0.1:9464 \

@@ -26,10 +26,10 @@ struct Service {
 }
 
 impl Service {
-    /// `args` follow the address in `load reply`.
+    /// `args` follow the address in `load answer`.
     fn start(top: &Cgroup, name: &str, address: &str, args: &str) -> Result<Self> {
         let server = top.child(name)?;
-        let mut process = Process::load(&server, &format!("reply {address} {args}"))?;
+        let mut process = Process::load(&server, &format!("answer {address} {args}"))?;
         let output = BufReader::new(process.0.stdout.take().context("no output")?);
         let address = output.lines().next().context("the server did not start")??;
         Ok(Self { address, process, server, callers: top.child(&format!("{name}-callers"))? })
@@ -60,12 +60,13 @@ fn check_time_owed(seconds: u32, reply_ms: u32) -> Result<()> {
     let start =
         |(name, _): &(&str, _)| Service::start(&top, name, "127.0.0.1:0", &reply_ms.to_string());
     let services = loops.iter().map(start).collect::<Result<Vec<_>>>()?;
-    // The last sample stands for the time until the next, which the first makes up for.
-    let agent = Agent::stat("--interval 2s")?;
+    let agent = Agent::stat("--interval 1s")?;
     let callers = services.iter().zip(&loops).map(|(service, (_, args))| service.ask(args));
     let callers = callers.collect::<Result<Vec<_>>>()?;
     let measured = callers.into_iter().map(|callers| Ok(callers.finish()?.parse::<f64>()?));
     let measured_s = measured.collect::<Result<Vec<_>>>()?;
+    // A sample stands for the time after it, so the figures lag behind the callers.
+    agent.wait_intervals(agent.rows()?.intervals().len() + 2)?;
     let rows = agent.stop()?.rows()?;
     for ((service, (name, _)), measured_s) in services.iter().zip(&loops).zip(measured_s) {
         let owed_s = sum(&rows, &service.server, "owed_s");

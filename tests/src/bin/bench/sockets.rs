@@ -30,7 +30,7 @@ pub fn cost() -> Result<()> {
         }
         let [server, clients] = [top.child("server")?, top.child("clients")?];
         let address = host::free_address()?;
-        loads.push(Process::load(&server, &format!("reply {address} 200"))?.ready()?);
+        loads.push(Process::load(&server, &format!("answer {address} 200"))?.ready()?);
         if callers != 0 {
             loads.push(Process::load(&clients, &format!("ask {address} {callers} 600"))?);
         }

@@ -19,7 +19,7 @@ const REPLY: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
 #[derive(Subcommand)]
 pub enum Work {
     /// Answer each request after this long, with a thread for each connection; prints its address
-    Reply {
+    Answer {
         address: String,
         ms: u64,
         /// Answer one request at a time, under a mutex
@@ -50,7 +50,7 @@ impl<T: Read + Write + Send> Stream for T {}
 impl Work {
     pub fn run(self) -> Result<()> {
         match self {
-            Self::Reply { address, ms, in_turn } => {
+            Self::Answer { address, ms, in_turn } => {
                 reply(&address, Duration::from_millis(ms), in_turn)
             }
             Self::Ask { address, callers, seconds, every_ms } => {

@@ -41,7 +41,7 @@ impl Stage {
     pub fn pod(&mut self, workload: &str) -> Result<SocketAddr> {
         let port = new_port();
         let Link { name, v4, .. } =
-            self.start_apart(workload, port, &format!("reply 0.0.0.0:{port} 1"))?;
+            self.start_apart(workload, port, &format!("answer 0.0.0.0:{port} 1"))?;
         let service = SocketAddr::from(([10, 96, 0, 1], port));
         run(&format!("{} route add {} dev {name}", program("ip")?.display(), service.ip()))?;
         let rule =

@@ -339,7 +339,7 @@ mod tests {
         let mut unsent = row.usage.clone();
         let mut culprits = ExportedCulprits::default();
         culprits.add(row, 5, 0, &mut unsent);
-        assert_eq!(unsent.get(Field::ReplyWaitNs), Some(0));
+        assert_eq!(unsent.get(LossKind::Reply.others()), Some(0));
         let series = &culprits.series()[0];
         let point = crate::metrics::culprit(series);
         assert_eq!(
