@@ -4,6 +4,8 @@
 //! It runs a few times a second, and most sockets are idle. So those are passed over with as few reads
 //! as can tell. It reads no payload.
 
+use core::mem::MaybeUninit;
+
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use cgmeter_abi::files::{DNS_PORT, EndsQuery, OpenEnd, Queues, last};
@@ -21,16 +23,25 @@ static ENDS_QUERY: Array<EndsQuery> = Array::with_max_entries(1, 0);
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task_file")]
 extern "C" fn list_ends(iter: &FileIter) -> i32 {
+    let Some(query) = ENDS_QUERY.get_ptr_mut(0) else { return 0 };
+    // SAFETY: a map value outlives the program's run, and the agent makes one pass at a time.
+    let query = unsafe { &mut *query };
     let Some(task) = iter.tasks.task() else { return 0 };
     let Some(file) = iter.file() else { return 0 };
-    let Some(query) = ENDS_QUERY.get(0) else { return 0 };
-    // SAFETY: it is plain integers.
-    let mut end: OpenEnd = unsafe { core::mem::zeroed() };
-    describe(file, query, &mut end);
+    query.open_files += 1;
+    // It is cleared by words, as the compiler would call a `memset` that writes one byte at a time.
+    let mut end = MaybeUninit::<OpenEnd>::uninit();
+    for word in 0..size_of::<OpenEnd>() / size_of::<u64>() {
+        // SAFETY: an `OpenEnd` is aligned as a `u64` is, and its size is a multiple of that.
+        unsafe { end.as_mut_ptr().cast::<u64>().add(word).write_volatile(0) };
+    }
+    // SAFETY: it is plain integers, and all have been written.
+    let end = unsafe { end.assume_init_mut() };
+    describe(file, query, end);
     if end.kind != 0 && task.tgid() != Task::current().tgid() {
         end.cgroup = task.owner();
         end.tgid = task.tgid();
-        iter.tasks.write(&end);
+        iter.tasks.write(end);
     }
     0
 }

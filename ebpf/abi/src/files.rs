@@ -18,6 +18,8 @@ pub struct EndsQuery {
     pub jiffies_per_second: u32,
     /// Nonzero to list the pipes and Unix sockets that wait for nothing. They keep no times.
     pub lists_idle: u32,
+    /// The pass sets this to the number of descriptors that it has visited.
+    pub open_files: u32,
 }
 
 /// What the `list_ends` iterator reports for one end of a connection or a pipe, or for a listener.

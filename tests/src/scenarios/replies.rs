@@ -32,7 +32,7 @@ impl Service {
         let mut process = Process::load(&server, &format!("answer {address} {args}"))?;
         let output = BufReader::new(process.0.stdout.take().context("no output")?);
         let address = output.lines().next().context("the server did not start")??;
-        Ok(Self { address, process, server, callers: top.child(&format!("{name}-callers"))? })
+        Ok(Self { address, process, server, callers: top.child(format!("{name}-callers"))? })
     }
 
     fn ask(&self, args: &str) -> Result<Process> {
@@ -66,7 +66,7 @@ fn check_time_owed(seconds: u32, reply_ms: u32) -> Result<()> {
     let measured = callers.into_iter().map(|callers| Ok(callers.finish()?.parse::<f64>()?));
     let measured_s = measured.collect::<Result<Vec<_>>>()?;
     // A sample stands for the time after it, so the figures lag behind the callers.
-    agent.wait_intervals(agent.rows()?.intervals().len() + 2)?;
+    agent.wait_intervals(2)?;
     let rows = agent.stop()?.rows()?;
     for ((service, (name, _)), measured_s) in services.iter().zip(&loops).zip(measured_s) {
         let owed_s = sum(&rows, &service.server, "owed_s");

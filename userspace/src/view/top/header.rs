@@ -26,7 +26,8 @@ const HELP: &str = "
  THR%          the part of WAIT% that passed under a CPU quota
  STALL%        time lost to disk, memory, the kernel, interrupts or steal
  SLOW%         the share of its running time lost to a neighbour on another CPU
- WAITS BEHIND  the largest cause of its wait or stalls: a workload, or one of
+ OWES, AWAITS  how many callers wait for it at a time; how many replies it awaits
+ WAITS BEHIND  the largest cause of any of its waits: a workload, or one of
    (itself)    its own tasks held the CPU
    (quota)     its own quota, or that of a cgroup above it
    (limit)     a limit on its memory or I/O

@@ -19,6 +19,8 @@ pub struct OpenEnds {
     pub ends: Vec<OpenEnd>,
     /// False if the pass was cut short.
     pub has_all: bool,
+    /// How many descriptors it has visited, of any kind.
+    pub open_files: u32,
     /// The length of a jiffy.
     pub tick_ns: u64,
 }
@@ -37,10 +39,13 @@ impl Probe {
             recent_jiffies: (recent_ns / tick_ns + 1).try_into().unwrap_or(u32::MAX),
             jiffies_per_second: (SECOND_NS / tick_ns) as u32,
             lists_idle: lists_idle.into(),
+            open_files: 0,
         };
         self.look.ends_query.set(0, bytemuck::bytes_of(&query)).context("listing sockets")?;
         let ends = self.programs.iterate_at_most(LIST_ENDS, MOST_ENDS)?;
-        Ok(OpenEnds { has_all: ends.len() < MOST_ENDS, ends, tick_ns })
+        let EndsQuery { open_files, .. } =
+            self.look.ends_query.get(0).context("listing sockets")?;
+        Ok(OpenEnds { has_all: ends.len() < MOST_ENDS, ends, open_files, tick_ns })
     }
 }
 

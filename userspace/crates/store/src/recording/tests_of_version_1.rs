@@ -23,6 +23,7 @@ fn expected() -> Vec<Interval> {
     client.details.relations[1].count = 0;
     // That release did not record these.
     expected[1].health.measures_states = false;
+    expected[1].health.measures_replies = false;
     let disk = expected[1].rows[0].details.findings_mut().disk.as_mut().unwrap();
     disk.device = None;
     disk.rival_requests_per_second = None;

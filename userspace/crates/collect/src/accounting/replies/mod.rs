@@ -1,9 +1,10 @@
 //! Turns one pass over the sockets and pipes into a [`Sample`] of who waits for whom.
 //!
 //! A connection that a workload accepted, and on which it last received, owes a reply. One that it
-//! opened, and on which it last sent, waits for one. [`waits`] reads that off each end, [`holding`] sets
+//! opened, and on which it last sent, waits for one. [`ends`] reads that off each end, [`holding`] sets
 //! aside what only looks like a wait, and [`sample`] sums the rest for each workload.
 
+mod ends;
 mod holding;
 mod memory;
 mod sample;

@@ -44,6 +44,8 @@ pub struct ReplyWatch {
     workloads: HashMap<CgroupId, Arc<PendingWorkload>>,
     /// How many slow replies each workload has lately owed at a time.
     slow_lately: HashMap<CgroupId, f64>,
+    /// How long that average is over, so far.
+    followed_ns: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -67,6 +69,7 @@ impl ReplyWatch {
             sums: HashMap::default(),
             workloads: HashMap::default(),
             slow_lately: HashMap::default(),
+            followed_ns: 0,
         }
     }
 
@@ -113,6 +116,7 @@ impl ReplyWatch {
         servers: &Servers<'_>,
         now_ns: u64,
     ) -> Sample {
+        self.pace.open_files = found.open_files;
         self.is_cut_short = !found.has_all;
         self.has_gap |= self.is_cut_short;
         let owner_of = |id| included(tree, id).map(|cgroup| cgroup.owner);
@@ -194,7 +198,8 @@ impl ReplyWatch {
     }
 
     fn follow_slow_replies(&mut self, sample: &Sample, elapsed_ns: u64) -> bool {
-        let weight = (elapsed_ns as f64 / LATELY_NS as f64).min(1.0);
+        self.followed_ns = (self.followed_ns + elapsed_ns).clamp(1, LATELY_NS);
+        let weight = (elapsed_ns as f64 / self.followed_ns as f64).min(1.0);
         let mut has_risen = false;
         self.slow_lately.retain(|_, lately| {
             *lately *= 1.0 - weight;
@@ -202,9 +207,9 @@ impl ReplyWatch {
         });
         for (id, own) in sample.workloads.iter().filter(|(_, own)| own.slow_replies != 0) {
             let lately = self.slow_lately.entry(*id).or_default();
+            *lately += weight * own.slow_replies as f64;
             // One slow reply is an everyday event.
             has_risen |= own.slow_replies as f64 >= RISE * lately.max(1.0);
-            *lately += weight * own.slow_replies as f64;
         }
         has_risen
     }

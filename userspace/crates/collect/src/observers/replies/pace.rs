@@ -2,12 +2,21 @@
 
 use std::time::Duration;
 
-/// Passes take one part in this many of a CPU. That leaves room within 0.1% for waking up to make them.
-const USUAL_PART: u32 = 1250;
-/// They take more rather than come further apart than [`LONG_PERIOD`], up to one part in this many.
-/// Where looks are continuous, and a person waits for the answer, they always may.
+/// Passes take one part in this many of a CPU, on a host with up to [`USUAL_OPEN_FILES`].
+const USUAL_PART: u32 = 1200;
+const USUAL_OPEN_FILES: u32 = 2000;
+/// A larger host may spend more in proportion, so that passes come this often.
+const GOOD_PERIOD: Duration = Duration::from_secs(1);
+/// Any host spends more rather than let them come further apart than this.
+const LONG_PERIOD: Duration = Duration::from_secs(5);
+/// None spends over one part in this many. Where a person waits for the answer, each spends that much.
 const LARGEST_PART: u32 = 125;
-const LONG_PERIOD: Duration = Duration::from_secs(2);
+
+/// Beyond this, an interval of the default length has too few samples to go without a warning.
+const SLOW_PERIOD: Duration = Duration::from_secs(2);
+
+/// About what it takes to wake up for a pass, which the time of the pass itself leaves out.
+const WAKING: Duration = Duration::from_micros(50);
 
 /// The shortest mean periods: while nothing waits, while something does, and for a live answer.
 const CALM_PERIOD: Duration = Duration::from_millis(500);
@@ -25,6 +34,8 @@ const PASSES_TO_SLOW: u32 = 2;
 
 pub struct SocketPace {
     is_continuous: bool,
+    /// As of the last pass.
+    pub open_files: u32,
     cost: Option<Duration>,
     /// The mean time until the next pass.
     period: Duration,
@@ -36,6 +47,7 @@ impl SocketPace {
     pub fn new(is_continuous: bool) -> Self {
         Self {
             is_continuous,
+            open_files: 0,
             cost: None,
             period: CALM_PERIOD,
             passes_until_calm: 0,
@@ -46,14 +58,16 @@ impl SocketPace {
     /// A sample stands for the pause after it, so that pause must not depend on what the sample found.
     /// A pass therefore sets the pause after the next, unless its cost has jumped.
     pub fn pay(&mut self, took: Duration, has_waits: bool) {
-        let is_slow = LARGEST_PART * took > LONG_PERIOD;
-        self.slow_passes = if is_slow { self.slow_passes + 1 } else { 0 };
+        let took = took + WAKING;
+        let is_over_any_budget = LARGEST_PART * took > SLOW_PERIOD;
         let cost = match self.cost {
             Some(cost) if took < JUMP * cost && cost < JUMP * took => cost,
-            Some(cost) if took > cost && !is_slow => cost,
+            Some(cost) if took > cost && !is_over_any_budget => cost,
             _ => took,
         };
         self.period = self.period_for(cost);
+        let is_slow = self.period.min(self.period_for(took)) > SLOW_PERIOD;
+        self.slow_passes = if is_slow { self.slow_passes + 1 } else { 0 };
         self.cost = Some(((PASSES_AVERAGED - 1) * cost + took) / PASSES_AVERAGED);
         self.passes_until_calm =
             if has_waits { PASSES_TO_CALM } else { self.passes_until_calm.saturating_sub(1) };
@@ -74,7 +88,9 @@ impl SocketPace {
             return shortest.max(CONTINUOUS_PERIOD);
         }
         let wanted = if self.passes_until_calm == 0 { CALM_PERIOD } else { BUSY_PERIOD };
-        (USUAL_PART * cost).clamp(wanted, LONG_PERIOD).max(shortest)
+        let usual = (USUAL_PART * cost).max(wanted);
+        let for_its_size = (usual * USUAL_OPEN_FILES / self.open_files.max(1)).max(GOOD_PERIOD);
+        usual.min(for_its_size).min(LONG_PERIOD).max(shortest)
     }
 }
 
@@ -83,9 +99,9 @@ mod tests {
     use super::*;
 
     /// The mean period, and the share of a CPU, after many passes that take `took_us` and find waits.
-    fn settled(took_us: u64) -> (Duration, f64, bool) {
+    fn settled(open_files: u32, took_us: u64) -> (Duration, f64, bool) {
         let took = Duration::from_micros(took_us);
-        let mut pace = SocketPace::new(false);
+        let mut pace = SocketPace { open_files, ..SocketPace::new(false) };
         for _ in 0..100 {
             pace.pay(took, true);
         }
@@ -94,10 +110,11 @@ mod tests {
 
     #[test]
     fn passes_take_a_thousandth_of_a_cpu_and_on_a_large_host_a_hundredth() {
-        assert_eq!(settled(50).0, BUSY_PERIOD);
-        assert!(matches!(settled(1000), (_, ..0.001, false)));
-        assert!(matches!(settled(10_000), (LONG_PERIOD, ..0.01, false)));
-        assert!(matches!(settled(100_000), (_, ..0.01, true)));
+        assert_eq!(settled(100, 50).0, BUSY_PERIOD);
+        assert!(matches!(settled(1100, 1000), (_, ..0.001, false)));
+        assert!(matches!(settled(1100, 4000), (_, ..0.001, true)));
+        assert!(matches!(settled(20_000, 6000), (GOOD_PERIOD, ..0.01, false)));
+        assert!(matches!(settled(200_000, 100_000), (_, ..0.01, true)));
     }
 
     #[test]
@@ -118,6 +135,9 @@ mod tests {
             pace.pay(Duration::from_micros(took_us), false);
             pace.period
         });
-        assert_eq!(periods, [CALM_PERIOD, Duration::from_millis(12_500), CALM_PERIOD]);
+        assert_eq!(
+            periods,
+            [CALM_PERIOD, LARGEST_PART * (Duration::from_millis(100) + WAKING), CALM_PERIOD]
+        );
     }
 }
