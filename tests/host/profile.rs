@@ -104,7 +104,7 @@ pub fn the_facts_are_exported_exactly_across_an_outage() -> Result<()> {
 pub fn the_sources_hook_nothing_unless_asked_and_never_the_scheduler() -> Result<()> {
     let hooks = |flags| {
         let agent = Agent::stat(flags)?;
-        anyhow::Ok(agent.fdinfo("link_id:")?.len())
+        agent.hooks()
     };
     let plain = hooks("")?;
     ensure!(hooks("--source cgroup,network")? == plain);

@@ -259,6 +259,13 @@ impl Agent {
         Ok(entries.flat_map(|entry| host::field(entry.path(), key)).collect())
     }
 
+    /// How many tracepoints it has a program on. An iterator has a link too, for a moment, but no tracepoint.
+    pub fn hooks(&self) -> Result<usize> {
+        let entries = fs::read_dir(format!("/proc/{}/fdinfo", self.process.pid()))?.flatten();
+        let infos = entries.flat_map(|entry| fs::read_to_string(entry.path()));
+        Ok(infos.filter(|info| info.contains("tp_name:")).count())
+    }
+
     /// Sends SIGTERM, and expects a clean exit.
     pub fn stop(self) -> Result<Finished> {
         self.process.signal(Signal::TERM)?;

@@ -32,17 +32,17 @@ pub fn a_look_is_counted_and_leaves_nothing_held() -> Result<()> {
     let agent = start("-e cs --interval 500ms --interrupt-isolated-cpus")?;
     let free_sysctl = || wait_until(MAX_STACK, || Ok(host::reconfigure(MAX_STACK, "100").is_ok()));
     free_sysctl()?;
-    let standing_links = links(&agent)?;
+    let standing_links = agent.hooks()?;
     let reads_before = sent("read")?;
     let received = Received::during(|| {
         let stalled = Stalled::start()?;
-        wait_until("a closer look", || Ok(links(&agent)? > standing_links))?;
+        wait_until("a closer look", || Ok(agent.hooks()? > standing_links))?;
         drop(stalled);
         // Another look may follow, and the metrics are as of the last interval.
         wait_until("the looks to be over and counted", || {
             let (patches, reads) = (sent("patch")?, sent("read")?);
             wait_until("more intervals", || Ok(sent("read")? >= reads + 3.0))?;
-            Ok(sent("patch")? == patches && links(&agent)? == standing_links)
+            Ok(sent("patch")? == patches && agent.hooks()? == standing_links)
         })
     })?;
     let reads = sent("read")? - reads_before;
@@ -59,10 +59,10 @@ pub fn a_look_goes_on_without_one_hook() -> Result<()> {
     /// Those on interrupts, softirqs and wakeups.
     const OTHER_HOOKS: usize = 8;
     let agent = Agent::stat("-e cs --interrupt-isolated-cpus")?;
-    let standing_links = links(&agent)?;
+    let standing_links = agent.hooks()?;
     let _taken = attach_program_of(&agent, "block_rq_complete")?;
     let _stalled = Stalled::start()?;
-    wait_until("the other hooks", || Ok(links(&agent)? == standing_links + OTHER_HOOKS))?;
+    wait_until("the other hooks", || Ok(agent.hooks()? == standing_links + OTHER_HOOKS))?;
     agent.stop()?.said_once(&["cannot see who uses a disk", "`block_rq_complete`"])
 }
 
@@ -86,8 +86,7 @@ pub fn optional_programs_may_be_missing() -> Result<()> {
     ensure!(says(&answer, "`list_active`") && says(&answer, "covers only waits"), "{answer}");
     let answer = why_without(&["sample_stacks"])?;
     ensure!(
-        says(&answer, "calls to workloads on this host. It does not cover: ")
-            && says(&answer, "file locks."),
+        says(&answer, "waits for replies. It does not cover: ") && says(&answer, "file locks."),
         "{answer}"
     );
     ensure!(answer["evidence"]["blocked_s"].is_null(), "{answer}");
@@ -150,13 +149,6 @@ fn expect_quiet(received: &Received) -> Result<()> {
     println!("the isolated CPU had {} interrupts", received.total());
     ensure!(received.total() <= KERNELS_OWN_INTERRUPTS, "that is more than the kernel sends");
     Ok(())
-}
-
-fn links(agent: &Agent) -> Result<usize> {
-    // An iterator has a link too, for a moment, but no tracepoint.
-    let entries = fs::read_dir(format!("/proc/{}/fdinfo", agent.process.pid()))?.flatten();
-    let infos = entries.flat_map(|entry| fs::read_to_string(entry.path()));
-    Ok(infos.filter(|info| info.contains("tp_name:")).count())
 }
 
 /// The agent's binary, with these programs renamed in its BPF object so that they cannot be loaded.

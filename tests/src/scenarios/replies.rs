@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rustix::thread::CapabilitySet;
+use rustix::time::{ClockId, clock_getres};
 use serde_json::Value;
 
 use crate::agent::{Agent, PublicCopy, Rows};
@@ -40,42 +41,40 @@ impl Service {
     }
 }
 
+/// Every caller of a closed loop is always waiting, so a few samples are enough.
 pub fn time_owed_agrees_with_the_callers() -> Result<()> {
-    check_time_owed(6, 20)
+    check_time_owed(3, 200, &[("closed", 16, "")])
 }
 
-/// An emulator is slow to switch, so its replies take longer for as many callers.
+/// In the open loop half of the callers wait at a time. Chance then moves the mean of an emulator's six
+/// samples by 5%, and that of a real CPU's by 2%.
 pub fn time_owed_agrees_over_thirty_seconds() -> Result<()> {
-    check_time_owed(30, if host::require_guest().is_ok() { 40 } else { 20 })
+    check_time_owed(30, 20, &[("closed", 16, ""), ("open", 64, " --every-ms 40")])
 }
 
-/// In the open loop 16 of 32 callers wait at a time. So chance moves a mean of 15 samples by 4.6%, and
-/// there are more.
-fn check_time_owed(seconds: u32, reply_ms: u32) -> Result<()> {
+/// Each loop has a name, its callers and their options. The callers begin before
+/// the agent and end after it, so what is compared is how many wait at a time.
+fn check_time_owed(seconds: u32, reply_ms: u32, loops: &[(&str, u32, &str)]) -> Result<()> {
     let top = Cgroup::fresh()?;
-    let loops = [
-        ("closed", format!("4 {seconds}")),
-        ("open", format!("32 {seconds} --every-ms {}", 2 * reply_ms)),
-    ];
-    let start =
-        |(name, _): &(&str, _)| Service::start(&top, name, "127.0.0.1:0", &reply_ms.to_string());
-    let services = loops.iter().map(start).collect::<Result<Vec<_>>>()?;
-    let agent = Agent::stat("--interval 1s")?;
-    let callers = services.iter().zip(&loops).map(|(service, (_, args))| service.ask(args));
-    let callers = callers.collect::<Result<Vec<_>>>()?;
-    let measured = callers.into_iter().map(|callers| Ok(callers.finish()?.parse::<f64>()?));
-    let measured_s = measured.collect::<Result<Vec<_>>>()?;
-    // A sample stands for the time after it, so the figures lag behind the callers.
-    agent.wait_intervals(2)?;
-    let rows = agent.stop()?.rows()?;
-    for ((service, (name, _)), measured_s) in services.iter().zip(&loops).zip(measured_s) {
-        let owed_s = sum(&rows, &service.server, "owed_s");
-        close(&format!("time owed in the {name} loop"), owed_s, measured_s, TOLERANCE_PERCENT)?;
-        let awaited_s = awaited_s(&rows, &service.callers, &service.server);
+    let callers_s = seconds + if host::require_guest().is_ok() { 40 } else { 4 };
+    println!("a jiffy is {} ms", clock_getres(ClockId::MonotonicCoarse).tv_nsec as f64 / 1e6);
+    let mut running = Vec::new();
+    for (name, callers, options) in loops {
+        let service = Service::start(&top, name, "127.0.0.1:0", &reply_ms.to_string())?;
+        let process = service.ask(&format!("{callers} {callers_s}{options}"))?;
+        service.server.wait_for_cpu(0.002)?;
+        running.push((name, process, service));
+    }
+    let rows = Agent::stat(&format!("--duration {seconds}s"))?.wait()?.succeeded()?.rows()?;
+    for (name, callers, service) in running {
+        let measured = callers.finish()?.parse::<f64>()? / f64::from(callers_s);
+        let owed = sum(&rows, &service.server, "owed_s") / rows.elapsed_s();
+        close(&format!("replies owed in the {name} loop"), owed, measured, TOLERANCE_PERCENT)?;
+        let awaited = awaited_s(&rows, &service.callers, &service.server) / rows.elapsed_s();
         close(
-            &format!("time awaited in the {name} loop"),
-            awaited_s,
-            measured_s,
+            &format!("replies awaited in the {name} loop"),
+            awaited,
+            measured,
             TOLERANCE_PERCENT,
         )?;
     }

@@ -6,7 +6,7 @@ use cgmeter_model::{Awaited, Key, Mean, Peer, Row, Waits};
 
 use super::Evidence;
 use super::thresholds::{
-    COSTLY, LEAST_LOSS, LEAST_WAITING, MOST, QUEUE_LENGTH, RISE, SLOW_REPLY_NS,
+    COSTLY, HUNG_REPLY_NS, LEAST_LOSS, LEAST_WAITING, MOST, QUEUE_LENGTH, RISE, SLOW_REPLY_NS,
 };
 use super::usual::{Figures, WorkloadPast};
 
@@ -60,9 +60,14 @@ impl Slowness {
         let waiting = evidence.total.share(waits.ns);
         // One slow request among many quick ones is an everyday event.
         let is_most_of_the_traffic = waits.ns as f64 >= COSTLY * waits.reply.seen_ns as f64;
+        let throughout = waits.ns as f64 / evidence.judged_ns.max(1) as f64;
         let is_enough =
-            waiting >= QUEUE_LENGTH || (waiting >= LEAST_WAITING && is_most_of_the_traffic);
-        if !is_enough || (waits.ns as f64) < LEAST_WAITING * evidence.judged_ns as f64 {
+            throughout >= QUEUE_LENGTH || (throughout >= LEAST_WAITING && is_most_of_the_traffic);
+        // A sample that falls into a hiccup finds all callers waiting, and stands for far longer than that.
+        let is_hung = waits.reply.get() >= Some(HUNG_REPLY_NS);
+        let has_lasted = waits.lasted_ns as f64 >= COSTLY * evidence.judged_ns as f64
+            && (waits.passes > 1 || is_hung);
+        if !(is_enough && has_lasted) {
             return Self::NotSlow;
         }
         // More callers make more waiting, so the length of a reply decides wherever it is known.

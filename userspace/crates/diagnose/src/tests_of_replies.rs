@@ -23,7 +23,13 @@ fn ns(share: f64) -> u64 {
 /// So many wait at a time, each for `ms`, on connections that are always in use.
 fn waits(waiting: f64, ms: u64) -> Waits {
     let reply = Mean { ns: ms * MS, seen_ns: ns(waiting.max(1.0)) };
-    Waits { ns: ns(waiting), reply, ..Waits::default() }
+    Waits {
+        ns: ns(waiting),
+        reply,
+        lasted_ns: ns(waiting.min(1.0)),
+        passes: 20,
+        ..Waits::default()
+    }
 }
 
 fn idle(waits: Waits) -> Waits {
@@ -156,7 +162,9 @@ fn more_callers_are_no_harm_and_slower_replies_are() {
 #[test]
 fn waits_that_keep_no_times_are_compared_for_the_work_done() {
     let api = |waiting, cpus| {
-        workload("api").with(CpuNs, ns(cpus)).owing(Waits { ns: ns(waiting), ..Waits::default() })
+        workload("api")
+            .with(CpuNs, ns(cpus))
+            .owing(Waits { reply: Mean::default(), ..waits(waiting, 0) })
     };
     check(&[api(1.0, 0.1)], &[api(4.0, 0.4)], &[]);
     check(&[api(1.0, 0.1)], &[api(4.0, 0.1)], &["api unknown -"]);
@@ -276,4 +284,37 @@ fn a_mesh_of_services_is_not_followed_down_every_path() {
         callees.fold(own, |own, callee| own.awaiting(&callee, waits(4.0, 50)))
     };
     check(&[], &Vec::from_iter((0..56).map(service)), &[]);
+}
+
+#[test]
+fn a_hiccup_that_a_sample_fell_into_is_no_incident() {
+    let past = [workload("api").owing(waits(0.1, 1))];
+    let api = |lasted, passes, ms| {
+        [workload("api").owing(Waits { lasted_ns: ns(lasted), passes, ..waits(10.0, ms) })]
+    };
+    check(&past, &api(0.1, 2, 200), &[]);
+    check(&past, &api(0.5, 1, 200), &[]);
+    check(&past, &api(0.5, 1, 3000), &["api unknown -"]);
+    check(&past, &api(0.5, 9, 200), &["api unknown -"]);
+}
+
+#[test]
+fn a_busy_thread_that_does_no_more_than_before_is_not_the_cause() {
+    let api = |cpus, waiting, ms| {
+        let mut api = workload("api").with(CpuNs, ns(cpus)).owing(waits(waiting, ms));
+        api.0.details.tasks_mut().busiest_thread_ns = ns(cpus);
+        api
+    };
+    let throttled = api(0.6, 4.0, 40).with(WaitNs, ns(0.12)).with(BlameThrottledNs, ns(0.12));
+    check(&[api(0.6, 1.0, 10)], std::slice::from_ref(&throttled), &["api quota -"]);
+    check(&[api(0.2, 1.0, 10)], &[throttled], &["api saturated -"]);
+    check(&[api(0.6, 3.0, 20)], &[api(0.6, 3.0, 20)], &[]);
+}
+
+#[test]
+fn a_queue_that_overflows_in_bursts_is_harm_however_short_it_is_on_average() {
+    let api =
+        workload("api").owing(waits(0.2, 1)).change(|replies| replies.unaccepted_ns = ns(0.1));
+    check(&[], &[api.clone().with(ListenDrops, 3)], &[]);
+    check(&[], &[api.with(ListenDrops, 50)], &["api backlog -"]);
 }

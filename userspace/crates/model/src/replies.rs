@@ -66,6 +66,11 @@ pub struct Waits {
     /// poll and an idle connection look so too, so it is not known whether anybody waited.
     #[serde(skip_serializing_if = "is_default")]
     pub held_ns: u64,
+    /// For how long there was any wait that was slow, or that keeps no times, and how many passes found one.
+    #[serde(skip_serializing_if = "is_default")]
+    pub lasted_ns: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub passes: u64,
     /// How long a reply took, over the connections that were in use. Only TCP keeps times.
     #[serde(skip_serializing_if = "is_default")]
     pub reply: Mean,
@@ -196,7 +201,14 @@ impl<W: Clone> Replies<W> {
     /// Applies `change` to every sum.
     pub fn map_sums(&mut self, change: impl Fn(u64) -> u64) {
         self.map_times(&change);
+        self.map_counts(&change);
+    }
+
+    /// Applies `change` to every count.
+    pub fn map_counts(&mut self, change: impl Fn(u64) -> u64) {
+        self.owed.passes = change(self.owed.passes);
         for awaited in &mut self.awaited {
+            awaited.waits.passes = change(awaited.waits.passes);
             awaited.retransmits = change(awaited.retransmits);
         }
     }
@@ -259,6 +271,7 @@ impl Waits {
             *sum = sum.saturating_add(more);
         }
         self.reply = reply;
+        self.passes = self.passes.saturating_add(more.passes);
     }
 
     /// The part in which the server had read the request, and had not gone back to wait for more.
@@ -267,7 +280,7 @@ impl Waits {
         elsewhere.into_iter().fold(self.ns, u64::saturating_sub)
     }
 
-    fn times(&mut self) -> [&mut u64; 7] {
+    fn times(&mut self) -> [&mut u64; 8] {
         [
             &mut self.ns,
             &mut self.unread_ns,
@@ -275,6 +288,7 @@ impl Waits {
             &mut self.network_ns,
             &mut self.unacknowledged_ns,
             &mut self.held_ns,
+            &mut self.lasted_ns,
             &mut self.reply.seen_ns,
         ]
     }

@@ -48,7 +48,13 @@ pub fn behind(mut row: Row, path: &str, ms: u64) -> Row {
 /// `/api` keeps seven callers waiting, for 200 ms each, and waits as long for 10.0.3.7:5432.
 pub fn waiting_for_a_peer() -> Interval {
     let mean = |ns| Mean { ns, seen_ns: 7000 * MS };
-    let waits = Waits { ns: 7000 * MS, reply: mean(200 * MS), ..Waits::default() };
+    let waits = Waits {
+        ns: 7000 * MS,
+        reply: mean(200 * MS),
+        lasted_ns: 1000 * MS,
+        passes: 8,
+        ..Waits::default()
+    };
     let awaited = Awaited {
         waits,
         beside_owed_ns: waits.ns,

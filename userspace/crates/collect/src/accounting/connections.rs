@@ -74,6 +74,14 @@ impl<'a> Servers<'a> {
         holders.unwrap_or_default()
     }
 
+    /// The listener from which a connection was accepted.
+    pub fn listener_of(&self, accepted: &InetEnd) -> Option<&'a OpenEnd> {
+        let InetEnd { namespace, local_address, local_port, .. } = *accepted;
+        self.listener_at(OpenEnd::TCP_LISTENER, namespace, ip(local_address), local_port)?
+            .last()
+            .copied()
+    }
+
     /// The accepted end of a Unix connection has its listener's name. The other seldom has one, and
     /// those of a `socketpair` have none.
     fn has_opened(&self, end: &OpenEnd) -> bool {
@@ -89,14 +97,24 @@ impl<'a> Servers<'a> {
         } else {
             (*self.namespaces.get(&remote)?)?
         };
-        let any_of_its_family = match remote {
+        self.listener_at(kind, namespace, remote, opened.remote_port)
+    }
+
+    fn listener_at(
+        &self,
+        kind: u32,
+        namespace: u64,
+        address: IpAddr,
+        port: u32,
+    ) -> Option<&[&'a OpenEnd]> {
+        let any_of_its_family = match address {
             IpAddr::V4(_) => IpAddr::from([0_u8; 4]),
             IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
         };
         // The kernel prefers them in this order. A listener on `::` takes IPv4 too.
-        [remote, any_of_its_family, Ipv6Addr::UNSPECIFIED.into()].into_iter().find_map(|address| {
-            self.inet_listeners.get(&(kind, namespace, address, opened.remote_port))
-        })
+        [address, any_of_its_family, Ipv6Addr::UNSPECIFIED.into()]
+            .into_iter()
+            .find_map(|address| self.inet_listeners.get(&(kind, namespace, address, port)))
     }
 }
 

@@ -130,7 +130,10 @@ impl<'a> EndReader<'a, '_> {
 
     fn read_opened(&mut self, end: &'a OpenEnd, workload: CgroupId) {
         let tcp = &end.tcp;
-        let server = self.server_of(end);
+        let server = self.server_of(end).or_else(|| self.listener_behind_translation(end));
+        if let Some(accepted) = server.filter(|server| server.kind == OpenEnd::TCP_ACCEPTED) {
+            self.memory.note_accepted(&end.inet, &accepted.inet);
+        }
         let peer = self.peer_of(end, workload, server);
         let retransmits = self.count_traffic(end, workload);
         let request = self.requests_by_id.get(&end.id).copied();
@@ -295,6 +298,13 @@ impl<'a> EndReader<'a, '_> {
     fn server_of(&self, end: &OpenEnd) -> Option<&'a OpenEnd> {
         let holders = self.pass.servers.of(end);
         holders.iter().rfind(|holder| holder.cgroup != end.cgroup).or(holders.last()).copied()
+    }
+
+    /// A service's address may also lead to other hosts. So a new connection to it is put down to the
+    /// listener that it has led to before only while that has a queue.
+    fn listener_behind_translation(&self, end: &OpenEnd) -> Option<&'a OpenEnd> {
+        let listener = self.pass.servers.listener_of(self.memory.last_accepted(&end.inet)?)?;
+        (listener.listener.length != 0 && end.tcp.segments_received == 0).then_some(listener)
     }
 
     /// A server that is left out goes by its address, if it has one.

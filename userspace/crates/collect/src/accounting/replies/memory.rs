@@ -1,8 +1,12 @@
 //! What earlier passes have shown of each socket.
 
-use cgmeter_abi::files::OpenEnd;
+use std::net::SocketAddr;
+
+use cgmeter_abi::files::{InetEnd, OpenEnd};
 use cgmeter_model::rescale;
 use foldhash::HashMap;
+
+use crate::accounting::connections::remote_address;
 
 /// A socket that no pass has listed for this long is forgotten. Those that are idle are not listed.
 const REMEMBERED_NS: u64 = 300_000_000_000;
@@ -11,11 +15,15 @@ const BRIEFLY_REMEMBERED_NS: u64 = 10_000_000_000;
 
 /// They take about 13 MiB. A socket that finds no room is met anew in each pass.
 const MOST_SOCKETS: usize = 100_000;
+const MOST_TRANSLATIONS: usize = 10_000;
 
 #[derive(Default)]
 pub struct Memory {
     /// By [`OpenEnd::kind`] and [`OpenEnd::id`].
     sockets: HashMap<(u32, u64), Known>,
+    /// For an address that is translated, as a caller's namespace has it, the end that last accepted a call
+    /// to it, and when.
+    translations: HashMap<(u64, SocketAddr), (InetEnd, u64)>,
     /// It stands in for a socket that has found no room.
     spare: Known,
     passes: u64,
@@ -49,6 +57,7 @@ impl Memory {
                 known.seen_mono_ns >= last_pruned_ns
                     || (is_notable && now_ns - known.seen_mono_ns < REMEMBERED_NS)
             });
+            self.translations.retain(|_, (_, seen_ns)| now_ns - *seen_ns < REMEMBERED_NS);
             self.sockets.shrink_to(2 * self.sockets.len());
         }
     }
@@ -64,6 +73,21 @@ impl Memory {
         let known = self.sockets.entry(key).or_insert(new);
         known.seen_mono_ns = self.now_ns;
         known
+    }
+
+    pub fn note_accepted(&mut self, opened: &InetEnd, accepted: &InetEnd) {
+        let is_translated = (opened.remote_address, opened.remote_port)
+            != (accepted.local_address, accepted.local_port);
+        if is_translated && self.translations.len() < MOST_TRANSLATIONS {
+            self.translations
+                .insert((opened.namespace, remote_address(opened)), (*accepted, self.now_ns));
+        }
+    }
+
+    pub fn last_accepted(&self, opened: &InetEnd) -> Option<&InetEnd> {
+        self.translations
+            .get(&(opened.namespace, remote_address(opened)))
+            .map(|(accepted, _)| accepted)
     }
 
     /// Whether enough passes have been made to have found a loop asleep that often is.

@@ -61,7 +61,10 @@ impl Sample {
             let ns = u64::from(length) * ONE;
             own.listen_drops += drops;
             own.replies.unaccepted_ns += ns;
-            own.replies.owed.add(&Waits { ns, unread_ns: ns, ..Waits::default() });
+            add_once(
+                &mut own.replies.owed,
+                Waits { ns, unread_ns: ns, passes: (ns != 0).into(), ..Waits::default() },
+            );
         }
     }
 
@@ -110,7 +113,7 @@ impl Sample {
                 continue;
             }
             let own = self.of(workload);
-            own.replies.owed.add(&waits_of(request.wait));
+            add_once(&mut own.replies.owed, waits_of(request.wait));
             if hold == Hold::No {
                 let age_ns = age_ns.unwrap_or(u64::MAX);
                 own.oldest_request_ns = own.oldest_request_ns.max(age_ns);
@@ -129,7 +132,7 @@ impl Sample {
             let longest_ns = own.oldest_request_ns.saturating_add(pass.tick_ns);
             let awaited = own.awaited(peer);
             let waits = waits_of(call.wait);
-            awaited.waits.add(&waits);
+            add_once(&mut awaited.waits, waits);
             if call.end.queues.is_full != 0 {
                 awaited.full_ns += waits.ns;
             }
@@ -169,8 +172,17 @@ fn waits_of(Wait { place, age_ns, hold }: Wait) -> Waits {
         network_ns: if_at(Place::Network),
         unacknowledged_ns: if_at(Place::Unacknowledged),
         held_ns: 0,
+        lasted_ns: 0,
+        passes: age_ns.is_none_or(|age_ns| age_ns >= SLOW_NS).into(),
         reply: took_ns.map(once).unwrap_or_default(),
     }
+}
+
+/// However many slow waits a pass finds, it is one pass.
+fn add_once(sum: &mut Waits, more: Waits) {
+    sum.add(&more);
+    sum.passes = sum.passes.min(1);
+    sum.lasted_ns = sum.passes * ONE;
 }
 
 fn once(ns: u64) -> Mean {

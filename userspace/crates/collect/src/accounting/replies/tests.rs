@@ -220,6 +220,22 @@ fn a_listen_queue_is_owed_and_only_new_drops_count() {
 }
 
 #[test]
+fn a_call_to_a_translated_address_is_in_the_queue_of_the_listener_that_it_led_to() {
+    let on_port_80 = |end| changed(end, |end| end.inet.local_port = 80);
+    let earlier = [call(CLIENT, 7, 1), on_port_80(request(SERVER, 7, 1, reader::NOBODY))];
+    let new = changed(call(CLIENT, 8, 300), |end| end.tcp.segments_received = 0);
+    let is_named = |length| {
+        let listener = OpenEnd {
+            listener: ListenQueue { length, drops: 0 },
+            ..end(SERVER, OpenEnd::TCP_LISTENER, 1)
+        };
+        let sample = sample(&[&earlier, &[new, on_port_80(listener)]]);
+        replies(&sample, CLIENT).awaited[0].peer == Peer::Workload(CgroupId(SERVER))
+    };
+    assert!(is_named(1) && !is_named(0));
+}
+
+#[test]
 fn a_resolver_that_keeps_its_socket_open_is_not_waiting() {
     let query = |reader| {
         changed(call(CLIENT, 7, 0), |end| {

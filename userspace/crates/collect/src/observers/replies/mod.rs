@@ -169,7 +169,7 @@ impl ReplyWatch {
             let mut part = own.replies.clone();
             part.map_times(|ns| rescale(ns, elapsed_ns, ONE));
             // A count is added once, however many intervals the sample reaches into.
-            own.replies.awaited.iter_mut().for_each(|awaited| awaited.retransmits = 0);
+            own.replies.map_counts(|_| 0);
             let waited_ns = part.awaited.iter().map(|awaited| awaited.waits.ns).sum();
             let times = [(Field::ReplyOwedNs, part.owed.ns), (Field::ReplyWaitNs, waited_ns)];
             charge(tree, accounts, *id, times, now_ns);

@@ -7,12 +7,15 @@ use crate::thresholds::{MOST, QUEUE_LENGTH};
 use crate::{Cause, Evidence, Slow};
 
 pub fn cause(case: &Case<'_, '_>) -> Option<Cause> {
-    let Evidence { total, replies, judged_ns, .. } = case.evidence;
-    let unaccepted_ns = replies.unaccepted_ns as f64;
-    let has_a_queue = unaccepted_ns >= QUEUE_LENGTH * total.span.ns() as f64
-        && unaccepted_ns >= MOST * replies.owed.ns as f64;
-    // A caller tries again only after a second, so one drop in each second keeps one waiting.
+    let Evidence { total, replies, .. } = case.evidence;
+    let has_a_queue = total.share(replies.unaccepted_ns) >= QUEUE_LENGTH
+        && replies.unaccepted_ns as f64 >= MOST * replies.owed.ns as f64;
+    (has_a_queue || overflows(case.evidence)).then(|| case.cause(Slow::Backlog))
+}
+
+/// A caller that is dropped waits unseen, and tries again only after a second. So one drop in each second
+/// keeps one waiting.
+pub fn overflows(Evidence { total, replies, judged_ns, .. }: &Evidence) -> bool {
     let drops = total.usage.or_zero(Field::ListenDrops) as f64;
-    let overflows = replies.unaccepted_ns != 0 && drops >= QUEUE_LENGTH * seconds(*judged_ns);
-    (has_a_queue || overflows).then(|| case.cause(Slow::Backlog))
+    replies.unaccepted_ns != 0 && drops >= QUEUE_LENGTH * seconds(*judged_ns)
 }

@@ -46,10 +46,9 @@ pub fn cause(
         return None;
     }
     let case = Case { judge, evidence, slowness: slowness(judge, evidence), chain };
-    if case.slowness == Slowness::NotSlow {
+    if case.slowness == Slowness::NotSlow && !backlog::overflows(evidence) {
         // What a side thread waits for harms nobody, as long as the callers are served.
-        let awaited = || peers::awaited_by_itself(&case).filter(|_| !serves_callers(evidence));
-        return backlog::cause(&case).filter(|_| found.is_empty()).or_else(awaited);
+        return if serves_callers(evidence) { None } else { peers::awaited_by_itself(&case) };
     }
     let cause = network::on_the_way_to_callers(&case)
         .or_else(|| peers::awaited_for_callers(&case))
@@ -58,7 +57,7 @@ pub fn cause(
 }
 
 /// Whether some connection that it accepted was in use for a good part of the time.
-pub fn serves_callers(evidence: &Evidence) -> bool {
+fn serves_callers(evidence: &Evidence) -> bool {
     evidence.total.share(evidence.replies.owed.reply.seen_ns) >= COSTLY
 }
 
@@ -70,10 +69,11 @@ fn within(case: &Case<'_, '_>, found: &[Cause]) -> Option<Cause> {
         found.iter().filter(of).map(|cause| cause.lost_ns).sum()
     };
     let is_stopped = found.iter().any(|cause| super::is_fatal(cause, case.evidence));
-    if is_stopped || total.share(lost_ns(&|cause| !cause.is_own_doing())) >= COSTLY {
+    let taken_ns = lost_ns(&|cause| !cause.is_own_doing());
+    if is_stopped || total.share(taken_ns) >= COSTLY {
         return None;
     }
-    if let Some(cause) = saturation::cause(case) {
+    if let Some(cause) = saturation::cause(case, taken_ns) {
         return Some(cause);
     }
     // A queue multiplies a delay, so the loss is compared with the requests that were being worked on.

@@ -5,29 +5,39 @@ use std::sync::Arc;
 use cgmeter_model::{Awaited, Peer, Workload};
 
 use super::Case;
-use crate::slowness::{Slowness, UsualWaits};
-use crate::thresholds::{COSTLY, FULL, MOST, QUEUE_LENGTH};
+use crate::slowness::{Slowness, UsualWaits, reply_ns};
+use crate::thresholds::{COSTLY, FULL, HEADROOM, MOST, PLAINLY_SLOW_REPLY_NS, QUEUE_LENGTH};
 use crate::{Cause, Evidence, Slow};
 
-pub fn cause(case: &Case<'_, '_>) -> Option<Cause> {
+/// `taken_ns` is what others and limits have taken from it.
+pub fn cause(case: &Case<'_, '_>, taken_ns: u64) -> Option<Cause> {
     let evidence @ Evidence { total, tasks, replies, .. } = case.evidence;
-    let allowed_cpus = case
-        .judge
-        .load()
-        .busy_and_allowed(total)
-        .map_or(evidence.cpu_count, |(_, allowed)| allowed);
-    let fills_its_cpus = evidence.cpus() >= FULL * allowed_cpus as f64;
+    let past = case.judge.usual.of(&evidence.most_harmed);
+    let has_grown = past.map(|past| evidence.cpus() >= HEADROOM * past.level(|then| then.cpus));
+    // One that does no more work than before falls behind because of what was taken.
+    let most_taken = if has_grown == Some(false) { 0.0 } else { COSTLY };
+    if taken_ns as f64 > most_taken * total.usage.cpu_ns() as f64 {
+        return None;
+    }
+    let load = case.judge.load().busy_and_allowed(total);
+    let allowed_cpus = load.map_or(evidence.cpu_count, |(_, allowed)| allowed);
+    let busiest = total.share(tasks.busiest_thread_ns);
+    let is_flat_out = busiest >= FULL || evidence.cpus() >= FULL * allowed_cpus as f64;
     // A collector that stops the world for a quarter of the time has all callers queue for each pause.
     let runs_while_they_wait = replies.threads.iter().any(|threads| {
         threads.call.is_none() && threads.ns as f64 >= MOST * replies.threads_seen_ns as f64
     });
-    let least_share = if runs_while_they_wait { COSTLY } else { MOST };
-    let has_a_busy_thread = total.share(tasks.busiest_thread_ns) >= least_share;
+    let is_busy = busiest >= if runs_while_they_wait { COSTLY } else { MOST };
     // Requests that each have a running thread to themselves are just being computed.
-    let has_a_queue = total.share(replies.owed.ns) >= QUEUE_LENGTH * evidence.cpus().max(1.0);
-    let has_risen = case.slowness == Slowness::Risen;
-    let is_in_the_way = has_risen || (has_a_queue && !case.is_mostly_idle());
-    ((fills_its_cpus || has_a_busy_thread) && is_in_the_way).then(|| {
+    let has_a_queue =
+        evidence.callers() >= QUEUE_LENGTH * evidence.cpus().max(1.0) && !case.is_mostly_idle();
+    let is_plainly_slow = reply_ns(&replies.owed) >= Some(PLAINLY_SLOW_REPLY_NS);
+    let is_in_the_way = match case.slowness {
+        Slowness::Risen => is_flat_out || (is_busy && has_grown == Some(true)),
+        Slowness::Uncompared => has_a_queue && (is_flat_out || (is_busy && is_plainly_slow)),
+        Slowness::Usual | Slowness::NotSlow => has_a_queue && is_flat_out,
+    };
+    is_in_the_way.then(|| {
         let culprit = greedy_caller(case);
         Cause { is_guess: culprit.is_some(), culprit, ..case.cause(Slow::Saturated) }
     })
