@@ -21,7 +21,7 @@ pub struct TestArgs {
     #[arg(long, conflicts_with = "lab")]
     full: bool,
     /// Run only the guest scenarios, on this kernel for x86_64 or arm64
-    #[arg(long, value_name = "IMAGE", conflicts_with_all = ["full", "lab", "names"])]
+    #[arg(long, value_name = "IMAGE", conflicts_with_all = ["full", "lab"])]
     kernel: Option<PathBuf>,
     /// List the end-to-end tests, and run nothing
     #[arg(long)]

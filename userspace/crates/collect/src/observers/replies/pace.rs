@@ -12,9 +12,6 @@ const LONG_PERIOD: Duration = Duration::from_secs(5);
 /// None spends over one part in this many. Where a person waits for the answer, each spends that much.
 const LARGEST_PART: u32 = 125;
 
-/// Beyond this, an interval of the default length has too few samples to go without a warning.
-const SLOW_PERIOD: Duration = Duration::from_secs(2);
-
 /// About what it takes to wake up for a pass, which the time of the pass itself leaves out.
 const WAKING: Duration = Duration::from_micros(50);
 
@@ -59,14 +56,15 @@ impl SocketPace {
     /// A pass therefore sets the pause after the next, unless its cost has jumped.
     pub fn pay(&mut self, took: Duration, has_waits: bool) {
         let took = took + WAKING;
-        let is_over_any_budget = LARGEST_PART * took > SLOW_PERIOD;
+        let is_over_any_budget = LARGEST_PART * took > GOOD_PERIOD;
         let cost = match self.cost {
             Some(cost) if took < JUMP * cost && cost < JUMP * took => cost,
             Some(cost) if took > cost && !is_over_any_budget => cost,
             _ => took,
         };
         self.period = self.period_for(cost);
-        let is_slow = self.period.min(self.period_for(took)) > SLOW_PERIOD;
+        // A small host is that slow only by chance, as when the hypervisor takes the CPU.
+        let is_slow = LARGEST_PART * took > LONG_PERIOD && self.open_files > USUAL_OPEN_FILES;
         self.slow_passes = if is_slow { self.slow_passes + 1 } else { 0 };
         self.cost = Some(((PASSES_AVERAGED - 1) * cost + took) / PASSES_AVERAGED);
         self.passes_until_calm =
@@ -112,7 +110,7 @@ mod tests {
     fn passes_take_a_thousandth_of_a_cpu_and_on_a_large_host_a_hundredth() {
         assert_eq!(settled(100, 50).0, BUSY_PERIOD);
         assert!(matches!(settled(1100, 1000), (_, ..0.001, false)));
-        assert!(matches!(settled(1100, 4000), (_, ..0.001, true)));
+        assert!(matches!(settled(1100, 4000), (_, ..0.001, false)));
         assert!(matches!(settled(20_000, 6000), (GOOD_PERIOD, ..0.01, false)));
         assert!(matches!(settled(200_000, 100_000), (_, ..0.01, true)));
     }

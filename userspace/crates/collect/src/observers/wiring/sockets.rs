@@ -11,7 +11,7 @@ use crate::probe::{Probe, mono_ns};
 use crate::stopwatch::Stopwatch;
 use crate::workload::Tree;
 
-const SLOW_SOCKETS: &str = "so many sockets and threads are in use that sockets are sampled less often than every 2 s, so \
+const SLOW_SOCKETS: &str = "so many sockets and threads are in use that sockets are sampled less often than every 5 s, so \
     the time for which replies are owed and awaited is a rough estimate";
 const TOO_MANY_ENDS: &str = "there are too many sockets and pipes in use to list them all, so who waits \
     for whom is known only in part";
