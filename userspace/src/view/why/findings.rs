@@ -161,7 +161,8 @@ impl Report<'_> {
 
     fn bursts_line(&self) -> Option<String> {
         let starts = &self.diagnosis.evidence.bursts_unix_ns;
-        if starts.is_empty() {
+        // They are bursts of waits for a CPU, and of stalls.
+        if starts.is_empty() || self.cause().is_some_and(Cause::is_of_replies) {
             return None;
         }
         let times = starts.iter().take(MOST_BURSTS).map(|unix_ns| clock(*unix_ns)).collect();
