@@ -64,7 +64,7 @@ fn serves_callers(evidence: &Evidence) -> bool {
 /// A cause within the workload. Each of these also follows from being held back, so it is given only if
 /// nothing that held the workload back accounts for the replies.
 fn within(case: &Case<'_, '_>, found: &[Cause]) -> Option<Cause> {
-    let Evidence { total, replies, .. } = case.evidence;
+    let total = &case.evidence.total;
     let lost_ns = |of: &dyn Fn(&&Cause) -> bool| -> u64 {
         found.iter().filter(of).map(|cause| cause.lost_ns).sum()
     };
@@ -76,15 +76,22 @@ fn within(case: &Case<'_, '_>, found: &[Cause]) -> Option<Cause> {
     if let Some(cause) = saturation::cause(case, taken_ns) {
         return Some(cause);
     }
-    // A queue multiplies a delay, so the loss is compared with the requests that were being worked on.
     let all_lost_ns = lost_ns(&|_| true);
     let is_accounted_for = all_lost_ns != 0
         && (total.share(all_lost_ns) >= COSTLY
-            || all_lost_ns as f64 >= LEAST_EXPLAINED * replies.owed.at_work_ns() as f64);
+            || all_lost_ns as f64 >= LEAST_EXPLAINED * work_ns(case.evidence) as f64);
     if is_accounted_for {
         return None;
     }
     own_lock::cause(case).or_else(|| backlog::cause(case)).or_else(|| unexplained(case))
+}
+
+/// The time that the work on its requests took. A queue multiplies a delay, so the queue is left out. A
+/// busy event loop keeps its queue among the requests that it has read, and its work is its CPU time.
+fn work_ns(Evidence { total, tasks, replies, .. }: &Evidence) -> u64 {
+    let at_work_ns = replies.owed.at_work_ns();
+    let has_a_busy_thread = total.share(tasks.busiest_thread_ns) >= MOST;
+    if has_a_busy_thread { at_work_ns.min(total.usage.cpu_ns()) } else { at_work_ns }
 }
 
 /// An idle event loop may hold its requests on purpose, as it does for a long poll. A broker that does not
