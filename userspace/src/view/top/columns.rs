@@ -22,9 +22,9 @@ pub enum TopColumn {
     Throttled,
     Stall,
     Slowed,
+    Culprit,
     Owes,
     Awaits,
-    Culprit,
     /// This and `Metric` hold a position in the schema.
     Event(usize),
     Metric(usize),
@@ -57,8 +57,9 @@ impl TopColumn {
         let schema = &interval.schema;
         let has_ipc = schema.metrics.iter().any(|metric| metric.name == "ipc");
         let needs_a_column = |name: &str| !(has_ipc && IN_FIXED_COLUMNS.contains(&name));
+        // Columns that do not fit are cut from the right, and the culprit must fit in 80.
         let mut columns =
-            vec![Name, Cpu, Ipc, Mpki, Wait, P99, Throttled, Stall, Slowed, Owes, Awaits, Culprit];
+            vec![Name, Cpu, Ipc, Mpki, Wait, P99, Throttled, Stall, Slowed, Culprit, Owes, Awaits];
         for (index, metric) in schema.metrics.iter().enumerate() {
             if needs_a_column(&metric.name) {
                 columns.push(Metric(index));
