@@ -2,6 +2,7 @@
 
 use std::cmp::{Ordering, Reverse};
 
+use cgmeter_diagnose::thresholds::LEAST_LOSS;
 use cgmeter_model::text::escape_controls;
 use cgmeter_model::{
     Basis, Blamed, Field, Interval, LossKind, Resource, Row, Schema, UsualEvent, Workload,
@@ -183,15 +184,28 @@ fn slowed_percent(row: &Row) -> Option<f64> {
     (examined_ns != 0).then(|| 100.0 * lost_ns as f64 / examined_ns as f64)
 }
 
-/// The label of a workload's largest loss, if that is worth naming.
+/// The label of a workload's largest loss, if that is worth naming. Waiting for replies can be its
+/// ordinary work, and is summed over connections, so a noticeable loss on this host comes first.
 fn largest_loss(row: &Row) -> Option<String> {
-    let (label, ns) = losses(row).into_iter().next()?;
+    let longest_on_host = host_losses(row).into_iter().min_by_key(|(_, ns)| Reverse(*ns));
+    let noticeable = longest_on_host.filter(|(_, ns)| row.share(*ns) >= LEAST_LOSS);
+    let (label, ns) = noticeable.or_else(|| losses(row).into_iter().next())?;
     (row.share(ns) >= LEAST_LOSS_SHARE).then_some(label)
 }
 
-/// The parts of a workload's wait, its stalls, its waits for replies and its slowdowns, the longest first. Each has a
-/// label and a length in nanoseconds.
+/// All that delays a workload, the longest first. Each part has a label and a length in nanoseconds.
 pub fn losses(row: &Row) -> Vec<(String, u64)> {
+    let mut losses = host_losses(row);
+    for awaited in row.details.awaited().iter().filter(|awaited| awaited.waits.ns != 0) {
+        let peer = peer_name(&awaited.peer, Workload::title);
+        losses.push((format!("reply: {peer}"), awaited.waits.ns));
+    }
+    losses.sort_by_key(|(_, ns)| Reverse(*ns));
+    losses
+}
+
+/// The parts of a workload's wait, its stalls and its slowdowns.
+fn host_losses(row: &Row) -> Vec<(String, u64)> {
     let mut losses = Vec::new();
     let siblings = row.culprits_of(LossKind::Quota);
     let siblings_ns = siblings.iter().map(|(_, ns)| *ns).fold(0, u64::saturating_add);
@@ -204,10 +218,6 @@ pub fn losses(row: &Row) -> Vec<(String, u64)> {
     }
     for (holder, ns) in row.culprits_of(LossKind::Lock) {
         losses.push((format!("lock: {}", holder.title()), ns));
-    }
-    for awaited in row.details.awaited().iter().filter(|awaited| awaited.waits.ns != 0) {
-        let peer = peer_name(&awaited.peer, Workload::title);
-        losses.push((format!("reply: {peer}"), awaited.waits.ns));
     }
     for resource in Resource::ALL {
         for (party, ns) in row.stall_blame(resource, usize::MAX) {
@@ -223,7 +233,6 @@ pub fn losses(row: &Row) -> Vec<(String, u64)> {
     for slowdown in row.details.slowdowns() {
         losses.push((format!("slowed: {}", slowdown.workload.title()), slowdown.ns));
     }
-    losses.sort_by_key(|(_, ns)| Reverse(*ns));
     losses
 }
 

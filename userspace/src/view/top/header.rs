@@ -31,6 +31,7 @@ const HELP: &str = "
    (itself)    its own tasks held the CPU
    (quota)     its own quota, or that of a cgroup above it
    (limit)     a limit on its memory or I/O
+   reply: X    its calls to X, if it loses little else
    (others)    workloads that are left out, or too many to name
    (unknown)   the CPU was waking from idle, or there is no sample";
 

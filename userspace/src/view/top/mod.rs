@@ -212,6 +212,7 @@ fn rename_namesakes(rows: &mut [Row]) {
 #[cfg(test)]
 mod tests {
     use cgmeter_model::Field;
+    use cgmeter_testing::incidents;
     use cgmeter_testing::sample::{self, interval};
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
@@ -269,6 +270,18 @@ mod tests {
         interval.rows[0].usage.waits[0] = 1_000_000;
         let screen = screen(&mut app(interval, ""), 80, 24);
         assert!(screen.contains(" <1µs "), "{screen}");
+    }
+
+    #[test]
+    fn a_wait_for_replies_hides_no_neighbour() {
+        let culprit = |ms_behind_backup| {
+            let mut interval = incidents::waiting_for_a_peer();
+            let api = interval.rows.remove(0);
+            interval.rows.push(incidents::behind(api, "/backup", ms_behind_backup));
+            screen(&mut app(interval, ""), 120, 24)
+        };
+        assert!(culprit(5).contains(" reply: 10.0.3.7:5432 "), "{}", culprit(5));
+        assert!(culprit(300).contains(" backup "), "{}", culprit(300));
     }
 
     #[test]
