@@ -60,6 +60,7 @@ const CALLS: &[(c_long, &str, EndedBy)] = {
         SYS_sendto "send" IoOrTimer,
         SYS_sendmsg "send" IoOrTimer,
         SYS_connect "connect" IoOrTimer,
+        #[cfg(not(target_arch = "s390x"))]
         SYS_accept "accept" IoOrTimer,
         SYS_accept4 "accept" IoOrTimer,
         SYS_openat "open" IoOrTimer,
