@@ -1,17 +1,23 @@
 //! Lists the ends of the connections and pipes that the host's processes hold open. It attaches no
 //! hook and interrupts no CPU.
 
+use std::io::Read;
+
 use anyhow::{Context, Result};
 use cgmeter_abi::files::{EndsQuery, FileOffsets, OpenEnd};
+use foldhash::HashSet;
 use rustix::time::{ClockId, clock_getres};
 
 use super::Probe;
 use super::btf::KernelTypes;
+use super::records::Records;
 
 pub const LIST_ENDS: &str = "list_ends";
 
 /// A pass stops at this many, which take 16 MiB.
 const MOST_ENDS: usize = 100_000;
+/// How many more are read each time that room has been made.
+const FURTHER_ENDS: usize = MOST_ENDS / 4;
 
 const SECOND_NS: u64 = 1_000_000_000;
 
@@ -42,11 +48,35 @@ impl Probe {
             open_files: 0,
         };
         self.look.ends_query.set(0, bytemuck::bytes_of(&query)).context("listing sockets")?;
-        let ends = self.programs.iterate_at_most(LIST_ENDS, MOST_ENDS)?;
+        let (ends, has_all) = read_ends(self.programs.begin_iterating(LIST_ENDS)?)?;
         let EndsQuery { open_files, .. } =
             self.look.ends_query.get(0).context("listing sockets")?;
-        Ok(OpenEnds { has_all: ends.len() < MOST_ENDS, ends, open_files, tick_ns })
+        Ok(OpenEnds { ends, has_all, open_files, tick_ns })
     }
+}
+
+/// Returns the ends, and whether those are all.
+///
+/// Forked workers each have a descriptor for every socket of their parent. With `reuseport` nginx has a
+/// listener for each CPU, and so the square of that many descriptors. Only distinct ends count against
+/// the limit.
+fn read_ends(mut records: Records<impl Read>) -> Result<(Vec<OpenEnd>, bool)> {
+    let mut ends = records.take::<OpenEnd>(MOST_ENDS)?;
+    let mut has_all = ends.len() < MOST_ENDS;
+    while !has_all {
+        // The last holder is kept, as the first is often a supervisor.
+        let mut seen = HashSet::default();
+        ends.reverse();
+        ends.retain(|end| seen.insert((end.kind, end.id, end.cgroup)));
+        ends.reverse();
+        if ends.len() >= MOST_ENDS {
+            break;
+        }
+        let more = records.take::<OpenEnd>(FURTHER_ENDS)?;
+        has_all = more.len() < FURTHER_ENDS;
+        ends.extend(more);
+    }
+    Ok((ends, has_all))
 }
 
 pub fn file_offsets(types: &KernelTypes) -> Result<FileOffsets> {
@@ -119,4 +149,27 @@ pub fn file_offsets(types: &KernelTypes) -> Result<FileOffsets> {
         eventpoll_sleepers_list: list("eventpoll", "wq")?,
         eventpoll_pollers_list: list("eventpoll", "poll_wait")?,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::Zeroable;
+
+    use super::*;
+
+    /// Reads the descriptors of so many workers, which share so many sockets. Returns how many of the
+    /// last worker's were read, and whether the pass was whole.
+    fn read(workers: u32, sockets: u64) -> (u64, bool) {
+        let of_worker =
+            |tgid| (0..sockets).map(move |id| OpenEnd { tgid, id, ..OpenEnd::zeroed() });
+        let printed = Vec::from_iter((1..=workers).flat_map(of_worker));
+        let (ends, has_all) = read_ends(Records(bytemuck::cast_slice::<_, u8>(&printed))).unwrap();
+        (ends.iter().filter(|end| end.tgid == workers).count() as u64, has_all)
+    }
+
+    #[test]
+    fn only_distinct_ends_cut_a_pass_short() {
+        assert_eq!(read(256, 512), (512, true));
+        assert_eq!(read(1, 130_000), (100_000, false));
+    }
 }

@@ -35,6 +35,7 @@ mod programs;
 mod progress;
 mod quiet;
 mod reading;
+mod records;
 mod rows;
 mod settling;
 mod sizes;

@@ -1,7 +1,8 @@
 //! Loads the embedded BPF object, attaches its programs and runs those that user
 //! space drives. Nothing is pinned, so all of it goes when the process does.
 
-use std::io::{self, Read};
+use std::fs::File;
+use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -19,6 +20,7 @@ use log::debug;
 
 use super::bpf_log::BpfLog;
 use super::pairs::PairRoom;
+use super::records::Records;
 use super::sys::{self, Plain, RawMap};
 use super::{host, object, sizes};
 
@@ -176,22 +178,17 @@ impl Programs {
 
     /// Runs a task iterator, and returns the records that it printed.
     pub fn iterate<T: Pod>(&mut self, name: &str) -> Result<Vec<T>> {
-        self.iterate_at_most(name, usize::MAX)
+        self.begin_iterating(name)?.take(usize::MAX)
     }
 
-    /// Runs an iterator until it ends, or has printed `most` records.
-    pub fn iterate_at_most<T: Pod>(&mut self, name: &str, most: usize) -> Result<Vec<T>> {
-        let most_bytes = most.saturating_mul(size_of::<T>()) as u64;
-        let mut output = Vec::new();
-        let mut run = || {
+    /// Starts a task iterator, which runs as its records are taken.
+    pub fn begin_iterating(&mut self, name: &str) -> Result<Records<File>> {
+        let mut begin = || {
             let program = self.get::<Iter>(name)?;
             let link = program.attach()?;
-            anyhow::Ok(
-                program.take_link(link)?.into_file()?.take(most_bytes).read_to_end(&mut output)?,
-            )
+            anyhow::Ok(Records(program.take_link(link)?.into_file()?))
         };
-        run().context("iterating over tasks")?;
-        Ok(output.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect())
+        begin().context("iterating over tasks")
     }
 
     /// Visits every task: gives storage to the new ones, and returns the waits in progress.

@@ -12,7 +12,7 @@ use super::sys::RawMap;
 
 const LIST_THREADS: &str = "list_threads";
 
-/// A pass stops at this many, which take 2 MiB.
+/// A pass that finds this many, which take 2 MiB, gives none. A part of them would mislead.
 const MOST_THREADS: usize = 50_000;
 
 pub struct ThreadSampler {
@@ -29,11 +29,12 @@ impl ThreadSampler {
 
 impl Probe {
     /// There are none on a kernel that has refused the program.
-    pub fn list_threads(&mut self, longest_sleep_ns: u64) -> Result<Vec<SampledThread>> {
-        let Some(sampler) = &self.look.threads else { return Ok(Vec::new()) };
+    pub fn list_threads(&mut self, longest_sleep_ns: u64) -> Result<Option<Vec<SampledThread>>> {
+        let Some(sampler) = &self.look.threads else { return Ok(None) };
         let query = ThreadsQuery { longest_sleep_ns, ..sampler.offsets };
         sampler.query.set(0, bytemuck::bytes_of(&query)).context("listing threads")?;
-        self.programs.iterate_at_most(LIST_THREADS, MOST_THREADS)
+        let threads = self.programs.begin_iterating(LIST_THREADS)?.take(MOST_THREADS)?;
+        Ok((threads.len() < MOST_THREADS).then_some(threads))
     }
 }
 

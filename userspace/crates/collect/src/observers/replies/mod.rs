@@ -33,7 +33,7 @@ pub struct ReplyWatch {
     /// Whether a pass has failed or been cut short in this interval.
     has_gap: bool,
     sampler: Sampler,
-    /// It is `None` before the first pass, and after one that failed.
+    /// It is `None` before the first pass, and after one that failed or was cut short.
     latest: Option<Sample>,
     passed_mono_ns: Option<u64>,
     listed_idle_mono_ns: Option<u64>,
@@ -81,7 +81,7 @@ impl ReplyWatch {
     /// Whether whole samples stand for all of the interval that is ending.
     pub fn end_interval(&mut self) -> bool {
         let is_whole = self.is_whole();
-        self.has_gap = self.is_cut_short || (self.has_gap && self.latest.is_none());
+        self.has_gap &= self.latest.is_none();
         is_whole
     }
 
@@ -109,24 +109,28 @@ impl ReplyWatch {
         PassPlan { recent_ns, lists_idle }
     }
 
+    /// A pass that was cut short gives none, since a server that it has left out would seem to be elsewhere.
     pub fn sample(
         &mut self,
         tree: &Tree,
         found: &OpenEnds,
         servers: &Servers<'_>,
         now_ns: u64,
-    ) -> Sample {
+    ) -> Option<Sample> {
         self.pace.open_files = found.open_files;
         self.is_cut_short = !found.has_all;
-        self.has_gap |= self.is_cut_short;
+        if self.is_cut_short {
+            self.miss_sample();
+            return None;
+        }
         let owner_of = |id| included(tree, id).map(|cgroup| cgroup.owner);
-        self.sampler.sample(&Pass {
+        Some(self.sampler.sample(&Pass {
             ends: &found.ends,
             servers,
             owner_of: &owner_of,
             tick_ns: found.tick_ns,
             now_ns,
-        })
+        }))
     }
 
     /// Lets a new sample take the place of the last. Returns whether some workload's slow replies have risen.

@@ -14,7 +14,7 @@ use crate::workload::Tree;
 const SLOW_SOCKETS: &str = "so many sockets and threads are in use that sockets are sampled less often than every 5 s, so \
     the time for which replies are owed and awaited is a rough estimate";
 const TOO_MANY_ENDS: &str = "there are too many sockets and pipes in use to list them all, so who waits \
-    for whom is known only in part";
+    for whom is not known, or only in part";
 
 impl Observers {
     pub fn sample_sockets(
@@ -59,9 +59,13 @@ impl Observers {
         }
         let servers = Servers::among(&found.ends);
         self.calls.observe(tree, &found.ends, &servers, now_ns);
-        let mut sample = self.replies.sample(tree, &found, &servers, now_ns);
-        if let Some(longest_sleep_ns) = sample.longest_sleep_to_list_ns() {
-            sample.add_threads(&probe.list_threads(longest_sleep_ns)?);
+        let Some(mut sample) = self.replies.sample(tree, &found, &servers, now_ns) else {
+            return Ok(());
+        };
+        if let Some(longest_sleep_ns) = sample.longest_sleep_to_list_ns()
+            && let Some(threads) = probe.list_threads(longest_sleep_ns)?
+        {
+            sample.add_threads(&threads);
         }
         if self.replies.observe(tree, accounts, sample, now_ns) {
             self.pace.observe_slow_replies(now_ns);
