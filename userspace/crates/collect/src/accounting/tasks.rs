@@ -32,13 +32,21 @@ pub struct Tasks {
     /// A process can be here more than once.
     processes: Vec<TaskTimes>,
     threads: Option<Threads>,
-    busiest_thread_ns: u64,
+    busiest_thread: BusiestThread,
     longest_wait_ns: Option<u64>,
     /// How much of their wait steal could account for.
     pub wait_under_steal_ns: u64,
     /// Most workloads have none.
     summary: Option<Box<TaskSummary>>,
     losses: Vec<Loss>,
+}
+
+/// The CPU time of the busiest thread of each reading, summed. One reading can bring several cgroups.
+#[derive(Clone, Copy, Default)]
+struct BusiestThread {
+    earlier_ns: u64,
+    latest_ns: u64,
+    latest_read_mono_ns: u64,
 }
 
 struct TaskTimes {
@@ -51,12 +59,14 @@ struct TaskTimes {
 
 impl Tasks {
     /// Describes one cgroup's tasks in one reading, on a host with so many CPUs.
-    pub fn living(tasks: &[ActiveTask], cpus: u32) -> Self {
+    pub fn living(tasks: &[ActiveTask], cpus: u32, read_mono_ns: u64) -> Self {
         let allowed_cpus = tasks.iter().map(|task| task.allowed_cpus.min(cpus)).max().unwrap_or(0);
         let threads = Some(Threads { active: tasks.len() as u32, allowed_cpus });
         let processes = Vec::with_capacity(tasks.len());
-        let busiest_thread_ns = tasks.iter().map(|task| task.cpu_ns).max().unwrap_or(0);
-        let mut living = Self { processes, threads, busiest_thread_ns, ..Self::default() };
+        let latest_ns = tasks.iter().map(|task| task.cpu_ns).max().unwrap_or(0);
+        let busiest_thread =
+            BusiestThread { earlier_ns: 0, latest_ns, latest_read_mono_ns: read_mono_ns };
+        let mut living = Self { processes, threads, busiest_thread, ..Self::default() };
         for task in tasks {
             living.add_times((task.tgid, task.comm), task.policy, [task.cpu_ns, task.wait_ns]);
             if task.is_agent != 0 {
@@ -106,7 +116,7 @@ impl Tasks {
         self.longest_wait_ns = self.longest_wait_ns.max(other.longest_wait_ns);
         self.threads =
             self.threads.into_iter().chain(other.threads).max_by_key(|threads| threads.active);
-        self.busiest_thread_ns += other.busiest_thread_ns;
+        self.busiest_thread.add(other.busiest_thread);
         self.wait_under_steal_ns += other.wait_under_steal_ns;
         self.processes.append(&mut other.processes);
         if self.processes.len() > 2 * KEPT_PROCESSES {
@@ -117,8 +127,9 @@ impl Tasks {
     /// Adds the busiest processes and the findings to a row, whose wait must already be split by cause.
     pub fn describe(mut self, row: &mut Row) {
         self.keep_busiest(MOST_PROCESSES);
-        if self.busiest_thread_ns >= row.span.ns() / LEAST_BUSY_THREAD_PART {
-            self.summary.get_or_insert_default().busiest_thread_ns = self.busiest_thread_ns;
+        let busiest_thread_ns = self.busiest_thread.earlier_ns + self.busiest_thread.latest_ns;
+        if busiest_thread_ns >= row.span.ns() / LEAST_BUSY_THREAD_PART {
+            self.summary.get_or_insert_default().busiest_thread_ns = busiest_thread_ns;
         }
         row.details.tasks = self.summary.and_then(|summary| fit_to_row(summary, row));
         row.details.losses = self.losses;
@@ -202,8 +213,23 @@ fn fit_to_row(mut summary: Box<TaskSummary>, row: &Row) -> Option<Box<TaskSummar
     (*summary != TaskSummary::default()).then_some(summary)
 }
 
+impl BusiestThread {
+    fn add(&mut self, mut other: Self) {
+        if other.latest_read_mono_ns > self.latest_read_mono_ns {
+            std::mem::swap(self, &mut other);
+        }
+        self.earlier_ns += other.earlier_ns;
+        if other.latest_read_mono_ns == self.latest_read_mono_ns {
+            self.latest_ns = self.latest_ns.max(other.latest_ns);
+        } else {
+            self.earlier_ns += other.latest_ns;
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use bytemuck::Zeroable;
     use cgmeter_model::{Deaths, Ending};
     use cgmeter_testing::sample;
 
@@ -228,6 +254,19 @@ mod tests {
         let summary = row.details.tasks.unwrap();
         let counts = Vec::from_iter(summary.deaths.iter().map(|deaths| deaths.count));
         assert_eq!((counts, summary.other_deaths), (vec![10, 9, 8, 7, 6, 5, 4, 3], 3));
+    }
+
+    #[test]
+    fn threads_in_several_cgroups_do_not_add_up_to_a_busy_one() {
+        const CPU_NS: u64 = 1 << 27;
+        let thread = ActiveTask { cpu_ns: CPU_NS, ..ActiveTask::zeroed() };
+        let mut tasks = Tasks::default();
+        for read_mono_ns in [1, 1, 1, 2, 2, 2] {
+            tasks.add(Tasks::living(&[thread], 4, read_mono_ns));
+        }
+        let mut row = sample::row(sample::cgroup("/vm"), &[(Field::CpuNs, 6 * CPU_NS)]);
+        tasks.describe(&mut row);
+        assert_eq!(row.details.tasks.unwrap().busiest_thread_ns, 2 * CPU_NS);
     }
 
     #[test]

@@ -134,7 +134,7 @@ impl Observers {
         }
         tasks.sort_unstable_by_key(|task| task.cgroup);
         for of_one_cgroup in tasks.chunk_by(|a, b| a.cgroup == b.cgroup) {
-            let mut living = Tasks::living(of_one_cgroup, probe.cpu_count() as u32);
+            let mut living = Tasks::living(of_one_cgroup, probe.cpu_count() as u32, now_ns);
             living.wait_under_steal_ns =
                 wait_under_steal_ns(&cpu_deltas, of_one_cgroup, elapsed_ns);
             accounts.add_tasks(tree, of_one_cgroup[0].cgroup, living, now_ns);
