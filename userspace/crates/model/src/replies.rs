@@ -82,7 +82,7 @@ pub struct Awaited<W = Arc<Workload>> {
     pub peer: Peer<W>,
     pub waits: Waits,
     /// The time that its own callers waited while it had a call to this peer that was no older than
-    /// their requests.
+    /// their requests, or was stuck.
     #[serde(default, skip_serializing_if = "is_default")]
     pub beside_owed_ns: u64,
     /// The part of that in which each caller could be matched with a call of its own.
@@ -114,7 +114,7 @@ pub enum Peer<W = Arc<Workload>> {
 /// The time that the threads of one name spent in one way.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ThreadTime {
-    /// A number at its end is replaced by `*`. It is empty if it was withheld.
+    /// A number at its end is replaced by `*`. It is empty if it was withheld, or there were too many.
     pub name: String,
     /// The system call in which they slept, or `None` if they ran or waited for a CPU.
     pub call: Option<Cow<'static, str>>,
@@ -186,6 +186,18 @@ impl<W: Clone> Replies<W> {
             named.add_awaited(&awaited.of(peer), |_, _| false);
         }
         named
+    }
+
+    /// For the sum of several workloads. Their waits for each other are neither awaited nor owed.
+    pub fn leave_out_waits_for(&mut self, is_own: impl Fn(&W) -> bool) {
+        let is_within = |awaited: &mut Awaited<W>| awaited.peer.workload().is_some_and(&is_own);
+        let lasted_ns = self.owed.lasted_ns;
+        for Awaited { mut waits, .. } in self.awaited.extract_if(.., is_within) {
+            for (owed_ns, own_ns) in self.owed.times().into_iter().zip(waits.times()) {
+                *owed_ns = owed_ns.saturating_sub(*own_ns);
+            }
+        }
+        self.owed.lasted_ns = lasted_ns.min(self.owed.ns);
     }
 
     /// Keeps the longest of each list. The other peers are summed.

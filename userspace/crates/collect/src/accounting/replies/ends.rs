@@ -129,6 +129,10 @@ impl<'a> EndReader<'a, '_> {
     }
 
     fn read_opened(&mut self, end: &'a OpenEnd, workload: CgroupId) {
+        // A listener with a backlog of zero leaves nothing that marks its connections as accepted.
+        if self.pass.servers.listener_of(&end.inet).is_some() {
+            return;
+        }
         let tcp = &end.tcp;
         let server = self.server_of(end).or_else(|| self.listener_behind_translation(end));
         if let Some(accepted) = server.filter(|server| server.kind == OpenEnd::TCP_ACCEPTED) {
@@ -177,7 +181,7 @@ impl<'a> EndReader<'a, '_> {
             }
             (None, _) => self.wait_elsewhere(end, age_ns),
         };
-        self.found.calls.push(Call { end, workload, peer, wait, request });
+        self.found.calls.push(Call { end, workload, peer, wait, request, is_abandoned: false });
     }
 
     /// A thread that sleeps on the socket is waiting, whatever for. An event loop may have forgotten it.
@@ -191,13 +195,19 @@ impl<'a> EndReader<'a, '_> {
             Place::AtWork
         };
         let is_in_doubt = place == Place::AtWork && end.queues.reader != reader::THREAD;
-        let hold = if is_in_doubt && age_ns >= HELD_NS {
-            if self.memory.of(end).is_held { Hold::Yes } else { Hold::Maybe }
-        } else {
-            Hold::No
-        };
+        let hold = if is_in_doubt && age_ns >= HELD_NS { self.hold_of_call(end) } else { Hold::No };
         // A SYN sets no time.
         Wait { place, age_ns: (!is_connecting).then_some(age_ns), hold }
+    }
+
+    /// As for a request, a connection that was held stays so until it is used for one reply after another.
+    fn hold_of_call(&mut self, end: &OpenEnd) -> Hold {
+        let known = self.memory.of(end);
+        let [sent, received] = [end.tcp.segments_sent, end.tcp.segments_received];
+        if let Some([sent_before, _]) = known.segments.replace([sent, received]) {
+            known.is_held &= sent.wrapping_sub(sent_before) <= 1;
+        }
+        if known.is_held { Hold::Yes } else { Hold::Maybe }
     }
 
     /// Most resolvers have a socket for each query. Those that keep one open do not sleep on it alone.
@@ -257,7 +267,14 @@ impl<'a> EndReader<'a, '_> {
             let workload = (self.pass.owner_of)(server.cgroup);
             self.found.requests.push(Request { end: server, workload, wait });
         }
-        self.found.calls.push(Call { end, workload, peer, wait, request: None });
+        self.found.calls.push(Call {
+            end,
+            workload,
+            peer,
+            wait,
+            request: None,
+            is_abandoned: false,
+        });
     }
 
     /// Whether a server has never said more than a handshake, and its caller has gone on sending since.

@@ -8,10 +8,16 @@ use cgmeter_abi::CgroupId;
 use foldhash::{HashMap, HashSet};
 
 use super::memory::Memory;
-use super::waits::{Call, Found, HELD_NS, Hold, Place, Wait};
+use super::waits::{Call, Found, Hold, Wait};
 
 /// A call that is made for a request begins within this time of it.
 const LONGEST_LEAD_NS: u64 = 1_000_000_000;
+
+/// Callers give up after longer than this.
+const LONG_CALL_NS: u64 = 250_000_000;
+
+/// One long poll can have begun just after some request by chance.
+const LEAST_ABANDONED: usize = 2;
 
 /// It bounds the work. A request further up a chain stays held.
 const LONGEST_CHAIN: usize = 6;
@@ -19,11 +25,11 @@ const LONGEST_CHAIN: usize = 6;
 /// Decides each wait that [may be](Hold::Maybe) held. One that [may be answered](Hold::MaybeAnswered)
 /// stays so, unless it turns out to be a wait.
 pub fn settle(found: &mut Found<'_>, memory: &mut Memory) {
+    accept_calls_for_requests(found, memory);
     let waits = found.requests.iter().map(|request| request.wait);
     if waits.chain(found.calls.iter().map(|call| call.wait)).all(|wait| !is_open(wait)) {
         return;
     }
-    accept_calls_for_requests(found);
     accept_requests_behind_untimed_calls(found);
     for _ in 0..LONGEST_CHAIN {
         if !accept_requests_behind_calls(found) {
@@ -66,17 +72,40 @@ fn accept_requests_behind_untimed_calls(found: &mut Found<'_>) {
     }
 }
 
-/// A call to another host is a wait if it was made for a request that has not been answered.
-fn accept_calls_for_requests(found: &mut Found<'_>) {
-    let open =
-        found.requests.iter().filter(|request| matches!(request.wait.hold, Hold::No | Hold::Maybe));
-    let ages = Ages::of(open.filter_map(|request| request.workload.zip(request.wait.age_ns)));
-    for Call { workload, wait, request, .. } in &mut found.calls {
-        if let (Hold::Maybe, None, Some(age_ns)) = (wait.hold, request, wait.age_ns)
-            && ages.has_one_between(*workload, age_ns, age_ns + LONGEST_LEAD_NS)
-        {
-            wait.hold = Hold::No;
+/// A long call to another host is a wait if it was made for a request. It stays one when that caller gives
+/// up, since it still takes a place in a pool.
+fn accept_calls_for_requests(found: &mut Found<'_>, memory: &mut Memory) {
+    let is_long =
+        |call: &&mut Call<'_>| call.request.is_none() && call.wait.age_ns >= Some(LONG_CALL_NS);
+    let calls = Vec::from_iter(found.calls.iter_mut().filter(is_long));
+    if calls.is_empty() {
+        return;
+    }
+    let open = found.requests.iter().filter(|request| request.wait.hold != Hold::Yes);
+    let (maybe_answered, unanswered): (Vec<_>, Vec<_>) =
+        open.partition(|request| request.wait.hold == Hold::MaybeAnswered);
+    let [maybe_answered, unanswered] = [maybe_answered, unanswered].map(|requests| {
+        Ages::of(requests.iter().filter_map(|request| request.workload.zip(request.wait.age_ns)))
+    });
+    let mut abandoned = HashMap::<CgroupId, Vec<_>>::default();
+    for call in calls {
+        let (workload, age_ns) = (call.workload, call.wait.age_ns.unwrap_or_default());
+        let follows =
+            |ages: &Ages, lead_ns| ages.has_one_between(workload, age_ns, age_ns + lead_ns);
+        let sent = Some(call.end.tcp.segments_sent);
+        let known = memory.of(call.end);
+        if !known.is_held && (follows(&unanswered, 0) || follows(&maybe_answered, 0)) {
+            known.sent_for_a_request = sent;
         }
+        if call.wait.hold != Hold::Yes && follows(&unanswered, LONGEST_LEAD_NS) {
+            call.wait.hold = Hold::No;
+        } else if known.sent_for_a_request == sent && !follows(&maybe_answered, 0) {
+            abandoned.entry(workload).or_default().push(call);
+        }
+    }
+    for call in abandoned.into_values().filter(|calls| calls.len() >= LEAST_ABANDONED).flatten() {
+        call.wait.hold = Hold::No;
+        call.is_abandoned = true;
     }
 }
 
@@ -85,7 +114,9 @@ fn accept_requests_behind_calls(found: &mut Found<'_>) -> bool {
     let real = || found.calls.iter().filter(|call| call.wait.hold == Hold::No);
     let ages = Ages::of(real().filter_map(|call| Some((call.workload, call.wait.age_ns?))));
     // Requests can queue for a pool whose connections have all been stuck since before they came.
-    let stuck = HashSet::from_iter(real().filter(|call| is_stuck(call)).map(|call| call.workload));
+    let stuck = HashSet::from_iter(real().filter(|call| call.is_stuck()).map(|call| call.workload));
+    let is_hung = |call: &&Call<'_>| call.is_abandoned && call.is_stuck();
+    let hung = HashSet::from_iter(real().filter(is_hung).map(|call| call.workload));
     let mut has_accepted = false;
     for request in &mut found.requests {
         let Some((workload, age_ns)) = request.workload.zip(request.wait.age_ns) else { continue };
@@ -94,7 +125,7 @@ fn accept_requests_behind_calls(found: &mut Found<'_>) -> bool {
         let is_owed = match request.wait.hold {
             Hold::Maybe => stuck.contains(&workload) || has_a_call(LONGEST_LEAD_NS),
             // A busy server always has some call that began soon after a request which it has answered.
-            Hold::MaybeAnswered => has_a_call(0),
+            Hold::MaybeAnswered => hung.contains(&workload) || has_a_call(0),
             Hold::No | Hold::Yes => false,
         };
         if is_owed {
@@ -108,12 +139,6 @@ fn accept_requests_behind_calls(found: &mut Found<'_>) -> bool {
         }
     }
     has_accepted
-}
-
-/// Whether a call has waited long, and is seen to be no long poll.
-fn is_stuck(Call { wait, request, .. }: &Call<'_>) -> bool {
-    let is_seen = request.is_some() || matches!(wait.place, Place::Network | Place::Unread);
-    is_seen && wait.age_ns >= Some(HELD_NS)
 }
 
 /// The ages of some waits of each workload, in order.

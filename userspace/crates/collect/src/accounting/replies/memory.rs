@@ -38,8 +38,11 @@ pub struct Known {
     pub first_seen_mono_ns: Option<u64>,
     /// Whether it has been found held, and has not been answered promptly since.
     pub is_held: bool,
-    /// The segments that it had sent and received when it was last found to owe a reply.
+    /// The segments that it had sent and received when it was last found to owe a reply, or to have
+    /// long waited for one.
     pub segments: Option<[u32; 2]>,
+    /// The segments that it had sent when it was last found in a long call that was made for a request.
+    pub sent_for_a_request: Option<u32>,
     /// What had been taken from it when it was last found full, and when that was.
     taken: Option<(u32, u64)>,
     /// Its retransmits, or a listener's drops.
@@ -53,7 +56,7 @@ impl Memory {
         if now_ns - self.pruned_mono_ns >= BRIEFLY_REMEMBERED_NS {
             let last_pruned_ns = std::mem::replace(&mut self.pruned_mono_ns, now_ns);
             self.sockets.retain(|_, known| {
-                let is_notable = known.is_held || known.losses.is_some();
+                let is_notable = known.is_held || known.losses > Some(0);
                 known.seen_mono_ns >= last_pruned_ns
                     || (is_notable && now_ns - known.seen_mono_ns < REMEMBERED_NS)
             });
@@ -109,8 +112,8 @@ impl Memory {
         }
     }
 
-    /// How many of a listener's drops are new. Every pass lists a listener, so one that had none before
-    /// is not remembered.
+    /// How many of a listener's drops are new. Every pass lists a listener, so one that is not known
+    /// had none before.
     pub fn new_drops(&mut self, listener: &OpenEnd) -> u64 {
         let is_first_pass = self.passes == 1;
         self.new_losses(
@@ -128,12 +131,13 @@ impl Memory {
     }
 
     fn new_losses(&mut self, end: &OpenEnd, all: u32, at_first: impl Fn(u32) -> u32) -> u64 {
-        if all == 0 {
+        // Sockets that have lost nothing must not crowd out the others.
+        if all == 0 && self.sockets.len() >= MOST_SOCKETS / 2 {
             return 0;
         }
         match self.of(end).losses.replace(all) {
             Some(before) => all.saturating_sub(before).into(),
-            None => at_first(all).into(),
+            None => at_first(all).min(all).into(),
         }
     }
 }

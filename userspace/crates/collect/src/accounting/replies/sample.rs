@@ -139,6 +139,9 @@ impl Sample {
             if call.wait.age_ns.is_none_or(|age_ns| age_ns <= longest_ns) {
                 awaited.beside_owed_ns = owed_ns;
                 awaited.matched_owed_ns = (awaited.matched_owed_ns + ONE).min(owed_ns);
+            } else if call.is_stuck() {
+                // Later callers can queue for its connection.
+                awaited.beside_owed_ns = owed_ns;
             }
         }
     }

@@ -155,6 +155,46 @@ fn an_old_call_to_another_host_is_a_wait_only_if_it_was_made_for_a_request() {
 }
 
 #[test]
+fn a_pool_whose_callers_have_given_up_is_still_waited_for() {
+    let asked = [
+        request(PROXY, 1, 3000, reader::IDLE_EPOLL),
+        request(PROXY, 2, 3000, reader::IDLE_EPOLL),
+        call(PROXY, 8, 2990),
+        call(PROXY, 9, 2990),
+    ];
+    let queued =
+        [request(PROXY, 3, 2500, reader::IDLE_EPOLL), call(PROXY, 8, 9000), call(PROXY, 9, 9000)];
+    check(&[&asked, &queued], &[(PROXY, [1, 0, 2])]);
+    assert_eq!(replies(&sample(&[&asked, &queued]), PROXY).awaited[0].beside_owed_ns, ONE);
+    check(&[&asked, &queued[..2]], &[(PROXY, [0, 1, 0])]);
+    check(&[&queued], &[(PROXY, [0, 1, 0])]);
+    let by_chance = [asked[0], call(PROXY, 8, 2500), call(PROXY, 9, 2400)];
+    check(&[&by_chance, &queued], &[(PROXY, [0, 1, 0])]);
+}
+
+#[test]
+fn a_call_is_not_held_for_what_its_connection_did_before() {
+    let request = request(PROXY, 7, 3000, reader::IDLE_EPOLL);
+    let earlier = call(PROXY, 8, 2990);
+    let after = |calls| changed(earlier, |end| end.tcp.segments_sent += calls);
+    check(&[&[earlier], &[request, after(1)]], &[(PROXY, [0, 1, 0])]);
+    check(&[&[earlier], &[request, after(9)]], &[(PROXY, [1, 0, 1])]);
+}
+
+#[test]
+fn retransmits_count_from_the_first_pass_that_finds_a_connection() {
+    let with = |retransmits| [changed(call(CLIENT, 7, 1), |end| end.tcp.retransmits = retransmits)];
+    let counted = |passes: &[&[OpenEnd]]| sample(passes).workloads[&CgroupId(CLIENT)].retransmits;
+    assert_eq!([counted(&[&with(5)]), counted(&[&with(0), &with(5)])], [0, 5]);
+}
+
+#[test]
+fn a_server_with_a_backlog_of_zero_does_not_wait_for_its_callers() {
+    let ends = [end(SERVER, OpenEnd::TCP_LISTENER, 1), call(SERVER, 7, 30)];
+    check(&[&ends.map(|end| changed(end, |end| end.inet.local_port = 80))], &[(SERVER, [0; 3])]);
+}
+
+#[test]
 fn a_first_request_behind_a_handshake_is_owed_if_a_call_began_with_it() {
     let first = changed(request(PROXY, 7, 400, reader::IDLE_EPOLL), |end| {
         end.tcp.last = last::HANDSHAKE_OR_REPLY;
@@ -277,4 +317,21 @@ fn only_threads_that_fell_asleep_since_a_request_came_are_at_work_on_it() {
     let threads = replies(&sample, SERVER).threads;
     let found = threads.iter().map(|group| (&*group.name, group.is_for_another, group.ns / ONE));
     assert_eq!(Vec::from_iter(found), [("pool-1-thread-*", true, 2), ("timer", false, 1)]);
+}
+
+#[test]
+fn threads_of_too_many_names_are_all_counted() {
+    let thread = |number: u64| SampledThread {
+        name: bytemuck::pod_read_unaligned(
+            format!("{:\0<16}", format!("pool-{number}-worker")).as_bytes(),
+        ),
+        tgid: SERVER as u32,
+        is_runnable: 1,
+        ..SampledThread::zeroed()
+    };
+    let mut sample = sample(&[&[request(SERVER, 7, 100, reader::NOBODY)]]);
+    sample.add_threads(&Vec::from_iter((0..100).chain([0]).map(thread)));
+    let threads = replies(&sample, SERVER).threads;
+    let count = |name| threads.iter().find(|group| group.name == name).unwrap().ns / ONE;
+    assert_eq!([count("pool-0-worker"), count("")], [2, 36]);
 }

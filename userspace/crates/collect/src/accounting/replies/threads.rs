@@ -14,7 +14,7 @@ const LONGEST_SLEEP_NS: u64 = 60 * ONE;
 /// A request's age is rounded to jiffies, and a thread is listed a moment after it.
 const SLACK_NS: u64 = 10_000_000;
 
-/// A workload's threads of any further names are left out of a pass.
+/// In one pass, a workload's threads of any further names are counted with no name.
 const MOST_GROUPS: usize = 64;
 
 impl Sample {
@@ -35,10 +35,14 @@ impl Sample {
             let own = self.of(*id);
             let is_runnable = thread.is_runnable != 0;
             let is_at_work = is_runnable || thread.off_cpu_ns <= own.longest_sleep_ns();
-            if is_at_work && own.replies.threads.len() < MOST_GROUPS {
+            if is_at_work {
+                let known = &own.replies.threads;
+                let name = group_of(name_of(thread.name));
+                let has_room =
+                    known.len() < MOST_GROUPS || known.iter().any(|group| group.name == name);
                 let sleep = (!is_runnable).then(|| Sleep::of(thread));
                 let time = ThreadTime {
-                    name: group_of(name_of(thread.name)),
+                    name: if has_room { name } else { String::new() },
                     is_for_another: sleep.as_ref().is_some_and(|sleep| sleep.is_for_another),
                     call: sleep.map(|sleep| sleep.call),
                     ns: ONE,

@@ -30,6 +30,19 @@ pub struct Call<'a> {
     pub wait: Wait,
     /// The position of its other end among the requests.
     pub request: Option<usize>,
+    /// Whether it is still out, though the caller for whom it was made has given up.
+    pub is_abandoned: bool,
+}
+
+impl Call<'_> {
+    /// Whether it has waited long, and is seen to be no long poll.
+    pub fn is_stuck(&self) -> bool {
+        let Wait { place, age_ns, hold } = self.wait;
+        let is_seen = self.request.is_some()
+            || self.is_abandoned
+            || matches!(place, Place::Network | Place::Unread);
+        hold == Hold::No && is_seen && age_ns >= Some(HELD_NS)
+    }
 }
 
 #[derive(Clone, Copy)]
