@@ -9,6 +9,7 @@ use cgmeter_model::{
 };
 
 use super::Candidate;
+use super::query::rows_of;
 use super::thresholds::LEAST_LOSS;
 use super::usual::Figures;
 
@@ -104,16 +105,16 @@ impl Evidence {
         total.culprits.retain(|culprit| culprit.wait_ns != 0);
 
         let mut replies = total.details.replies.as_deref().cloned().unwrap_or_default();
-        replies.awaited.retain(|awaited| {
-            awaited.peer.workload().is_none_or(|peer| !subject.members.contains(&peer.key))
-        });
+        replies.leave_out_waits_for(|peer| subject.members.contains(&peer.key));
+        let mut tasks = total.details.tasks.as_deref().cloned().unwrap_or_default();
+        tasks.busiest_thread_ns = busiest_thread_ns(subject, intervals);
         let last = intervals.last();
         let sums = |events| sums(&rows, events);
         let ratio =
             |events| sums(events).filter(|it| it.1 != 0).map(|it| it.0 as f64 / it.1 as f64);
         Self {
             most_harmed: rows.last().map_or(&subject.workload, |(_, row)| &row.workload).clone(),
-            tasks: total.details.tasks.as_deref().cloned().unwrap_or_default(),
+            tasks,
             replies,
             has_ended: rows.iter().any(|(_, row)| row.ended),
             judged_ns: end_mono_ns,
@@ -288,4 +289,13 @@ fn sums(rows: &[(&Schema, &Row)], events: [UsualEvent; 2]) -> Option<(u64, u64)>
         first.zip(second)
     });
     pairs.reduce(|sums, more| (sums.0 + more.0, sums.1 + more.1))
+}
+
+/// The threads of a pod's containers do not add up to a busier one.
+fn busiest_thread_ns(subject: &Candidate, intervals: &[Interval]) -> u64 {
+    let of_member = |key| {
+        let rows = intervals.iter().flat_map(|interval| rows_of(key, interval));
+        rows.filter_map(|row| Some(row.details.tasks.as_ref()?.busiest_thread_ns)).sum()
+    };
+    subject.members.iter().map(of_member).max().unwrap_or(0)
 }

@@ -11,7 +11,7 @@ use cgmeter_model::{
 };
 use foldhash::{HashMap, HashSet};
 
-use super::causes::{self, Crowding};
+use super::causes::{self, Crowding, KnownCallees};
 use super::cpu_load::CpuLoad;
 use super::thresholds::{COSTLY, LEAST_LOSS, LEAST_WAITING};
 use super::{
@@ -28,8 +28,7 @@ pub struct Judge<'a> {
     load: OnceCell<CpuLoad<'a>>,
     called: OnceCell<HashSet<&'a Key>>,
     evidence_by_key: RefCell<HashMap<Key, Rc<Evidence>>>,
-    /// The worst cause of each callee so far. Without it, a mesh of services would be followed down every path.
-    pub(crate) callee_causes: RefCell<HashMap<Key, Option<Cause>>>,
+    pub(crate) callees: RefCell<KnownCallees>,
 }
 
 /// A workload, or a pod, with what held it back.
@@ -49,7 +48,7 @@ impl<'a> Judge<'a> {
             load: OnceCell::new(),
             called: OnceCell::new(),
             evidence_by_key: RefCell::default(),
-            callee_causes: RefCell::default(),
+            callees: RefCell::default(),
         }
     }
 
@@ -104,6 +103,7 @@ impl<'a> Judge<'a> {
             1 => self.evidence_of(&subject.workload),
             _ => self.gather(&subject).into(),
         };
+        self.callees.borrow_mut().begin_subject();
         let causes = causes::all(self, &evidence, &subject.members);
         Judged { subject, evidence, causes }
     }

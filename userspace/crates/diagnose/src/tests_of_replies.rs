@@ -318,3 +318,56 @@ fn a_queue_that_overflows_in_bursts_is_harm_however_short_it_is_on_average() {
     check(&[], &[api.clone().with(ListenDrops, 3)], &[]);
     check(&[], &[api.with(ListenDrops, 50)], &["api backlog -"]);
 }
+
+#[test]
+fn a_thread_that_always_ran_flat_out_hides_no_lock() {
+    let api = |waiting, ms| workload("api").flat_out().owing(waits(waiting, ms));
+    check(&[api(0.1, 1)], &[api(8.0, 80).with_threads(7.0, 1.0)], &["api own_lock -"]);
+    check(&[api(0.1, 1)], &[api(8.0, 80)], &["api saturated -"]);
+}
+
+#[test]
+fn callers_that_hang_are_harm_though_the_past_has_no_time_of_a_reply() {
+    let locked = |ms| [workload("api").owing(waits(30.0, ms)).with_threads(29.0, 1.0)];
+    check(&[workload("api")], &locked(3000), &["api own_lock -"]);
+    check(&[workload("api")], &locked(200), &[]);
+    check(&[workload("api")], &[calling_the_db(7.0, 3000)], &["api dependency 10.0.3.7:5432"]);
+}
+
+#[test]
+fn a_callees_cause_does_not_depend_on_who_asked_first() {
+    let waiting = |own, other| workload(own).owing(waits(4.0, 50)).awaiting(other, waits(4.0, 50));
+    let now = [waiting("a", "b").throttled(), waiting("b", "a"), waiting("c", "b")];
+    check(&[], &now, &["a quota -", "b dependency a", "c dependency b"]);
+}
+
+#[test]
+fn the_containers_of_a_pod_are_not_each_others_callers_and_their_threads_do_not_add_up() {
+    let busy = |name, cpus| {
+        let mut container = workload(name).with(CpuNs, ns(cpus)).owing(waits(4.0, 50));
+        container.0.details.tasks_mut().busiest_thread_ns = ns(cpus);
+        container
+    };
+    let containers = [busy("app", 0.5), busy("proxy", 0.4).awaiting("app", waits(4.0, 50))];
+    let mut pod = Candidate::of(&containers[0].0.workload);
+    pod.members.insert(containers[1].0.workload.key.clone());
+    let evidence = Evidence::gather(&pod, &[window(0, &containers)]);
+    assert_eq!((evidence.callers(), evidence.tasks.busiest_thread_ns), (4.0, ns(0.5)));
+}
+
+#[test]
+fn a_peer_that_has_gone_silent_is_a_guess_for_those_who_ask() {
+    let held = Waits { held_ns: ns(4.0), ..Waits::default() };
+    let now = [workload("api").owing(idle(waits(7.0, 900))).awaiting(DB, held)];
+    let asked = |past: Load| {
+        let mut usual = Usual::default();
+        (0..6).for_each(|at| usual.learn(&window(at, std::slice::from_ref(&past))));
+        let intervals = [window(6, &now)];
+        let judged =
+            judge::Judge::new(&intervals, &usual, 0).subject(Candidate::of(&now[0].0.workload));
+        judged.causes.first().map(|cause| (cause.peer().unwrap().to_string(), cause.is_guess))
+    };
+    assert_eq!(asked(calling_the_db(0.1, 2)), Some((DB.to_owned(), true)));
+    assert_eq!(asked(workload("api").owing(waits(0.1, 2)).awaiting(DB, held)), None);
+    check(&[calling_the_db(0.1, 2)], &now, &[]);
+}

@@ -103,7 +103,9 @@ impl Report<'_> {
         let workload =
             root.culprit.as_ref().or(held_back).unwrap_or(&self.diagnosis.evidence.most_harmed);
         let members = json!({ "verdict": root.verdict.name(), "peer": root.peer(), "basis": root.basis().name() });
-        if root.culprit.is_none() && root.peer().is_some() {
+        if root.culprit.is_none()
+            && root.awaited.as_ref().is_some_and(|on| on.peer.workload().is_none())
+        {
             let mut elsewhere = json!({ "cgroup": null, "name": null });
             merge(&mut elsewhere, members);
             return Some(elsewhere);

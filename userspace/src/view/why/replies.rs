@@ -126,6 +126,10 @@ impl Report<'_> {
         let pid = processes.first().and_then(|busiest| busiest.pid);
         let pid = pid.map_or("PID".to_owned(), |pid| pid.to_string());
         match slow {
+            Slow::Peer if cause.peer().is_none() => format!(
+                "see whom it waits for (`lsof -p {pid}`); those peers are too many to name, or \
+                 --include or --exclude leaves them out"
+            ),
             Slow::Peer => format!(
                 "look at the server at {}; ask `cgmeter why` on its host",
                 self.peer_of(cause)
@@ -319,7 +323,7 @@ fn why_the_peer(cause: &Cause) -> String {
     let Some(awaited @ Awaited { waits, .. }) = cause.awaited.as_deref() else {
         return String::new();
     };
-    let is_most = |ns: u64| ns as f64 >= MOST * waits.ns as f64;
+    let is_most = |ns: u64| ns != 0 && ns as f64 >= MOST * waits.ns as f64;
     match awaited.network_rtt_ns().map(duration) {
         _ if is_most(awaited.full_ns) => ", which does not read as fast as it writes".to_owned(),
         _ if awaited.is_dns() => "; its DNS queries are answered late, or are lost".to_owned(),

@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use cgmeter_model::{Key, RelationKind, Workload};
+use foldhash::HashMap;
 
 use crate::judge::Judge;
 use crate::thresholds::{COSTLY, MOST};
@@ -24,6 +25,33 @@ pub enum Callee {
     NotToBeFollowed,
 }
 
+/// The worst cause of each callee so far. Without it, a mesh of services would be followed down every path.
+#[derive(Default)]
+pub struct KnownCallees {
+    whole: HashMap<Key, Option<Cause>>,
+    /// Those whose search was cut by a loop or by the chain's length. That depends on who asked.
+    cut: HashMap<Key, Option<Cause>>,
+    /// How often a search has been cut, or has used a result that was.
+    cuts: u64,
+}
+
+impl KnownCallees {
+    pub fn begin_subject(&mut self) {
+        self.cut.clear();
+    }
+
+    fn recall(&mut self, callee: &Key) -> Option<Option<Cause>> {
+        let cut = self.cut.get(callee);
+        self.cuts += u64::from(cut.is_some());
+        cut.or(self.whole.get(callee)).cloned()
+    }
+
+    fn remember(&mut self, callee: &Key, worst: Option<Cause>, cuts_before: u64) {
+        let known = if self.cuts == cuts_before { &mut self.whole } else { &mut self.cut };
+        known.insert(callee.clone(), worst);
+    }
+}
+
 /// `chain` has the workload, and those that wait for it.
 pub fn ask_callee(
     judge: &Judge<'_>,
@@ -33,16 +61,19 @@ pub fn ask_callee(
 ) -> Callee {
     let mut chain = chain.clone();
     if !chain.insert(callee.key.clone()) || chain.len() > LONGEST_CHAIN + evidence.member_count {
+        judge.callees.borrow_mut().cuts += 1;
         return Callee::NotToBeFollowed;
     }
-    let known = judge.callee_causes.borrow().get(&callee.key).cloned();
+    let known = judge.callees.borrow_mut().recall(&callee.key);
     let worst = known.unwrap_or_else(|| {
+        let cuts_before = judge.callees.borrow().cuts;
         let worst = super::all(judge, &judge.evidence_of(callee), &chain).into_iter().next();
-        judge.callee_causes.borrow_mut().insert(callee.key.clone(), worst.clone());
+        judge.callees.borrow_mut().remember(&callee.key, worst.clone(), cuts_before);
         worst
     });
     match worst {
         Some(Cause { culprit: Some(culprit), .. }) if chain.contains(&culprit.key) => {
+            judge.callees.borrow_mut().cuts += 1;
             Callee::NotToBeFollowed
         }
         Some(cause) => Callee::HeldBack(cause),

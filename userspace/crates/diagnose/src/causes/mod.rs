@@ -13,6 +13,7 @@ use std::collections::BTreeSet;
 use cgmeter_model::{Key, Resource};
 
 pub use self::cpu::Crowding;
+pub use self::dependency::KnownCallees;
 use self::dependency::calls;
 pub use self::replies::slowness;
 pub use self::rivalry::{is_batch, serves};

@@ -15,8 +15,8 @@ use std::collections::BTreeSet;
 use cgmeter_model::Key;
 
 use crate::judge::Judge;
-use crate::slowness::{Slowness, UsualWaits};
-use crate::thresholds::{COSTLY, LEAST_EXPLAINED, MOST};
+use crate::slowness::{Slowness, UsualWaits, reply_ns};
+use crate::thresholds::{COSTLY, HUNG_REPLY_NS, LEAST_EXPLAINED, LEAST_LOSS, MOST, QUEUE_LENGTH};
 use crate::{Cause, Evidence, Slow, Verdict};
 
 /// One workload's replies, as each kind of cause is asked about them.
@@ -25,14 +25,18 @@ struct Case<'a, 'window> {
     evidence: &'a Evidence,
     /// That of the replies which it owes.
     slowness: Slowness,
+    usual: UsualWaits,
     /// The workload, and those that wait for it.
     chain: &'a BTreeSet<Key>,
 }
 
 /// How slow the replies are that a workload owes.
 pub fn slowness(judge: &Judge<'_>, evidence: &Evidence) -> Slowness {
-    let usual = UsualWaits::of_owed(judge.usual.of(&evidence.most_harmed).as_ref());
-    Slowness::of(evidence, &evidence.replies.owed, &usual)
+    Slowness::of(evidence, &evidence.replies.owed, &usual_owed(judge, evidence))
+}
+
+fn usual_owed(judge: &Judge<'_>, evidence: &Evidence) -> UsualWaits {
+    UsualWaits::of_owed(judge.usual.of(&evidence.most_harmed).as_ref())
 }
 
 /// `found` are the causes that the scheduler has shown.
@@ -45,14 +49,17 @@ pub fn cause(
     if evidence.replies.owed.ns == 0 && evidence.replies.awaited.is_empty() {
         return None;
     }
-    let case = Case { judge, evidence, slowness: slowness(judge, evidence), chain };
+    let usual = usual_owed(judge, evidence);
+    let slowness = Slowness::of(evidence, &evidence.replies.owed, &usual);
+    let case = Case { judge, evidence, slowness, usual, chain };
     if case.slowness == Slowness::NotSlow && !backlog::overflows(evidence) {
         // What a side thread waits for harms nobody, as long as the callers are served.
         return if serves_callers(evidence) { None } else { peers::awaited_by_itself(&case) };
     }
     let cause = network::on_the_way_to_callers(&case)
         .or_else(|| peers::awaited_for_callers(&case))
-        .or_else(|| within(&case, found))?;
+        .or_else(|| within(&case, found))
+        .or_else(|| peers::gone_silent(&case))?;
     Some(Cause { is_standing: cause.is_standing || case.slowness == Slowness::Usual, ..cause })
 }
 
@@ -97,8 +104,7 @@ fn work_ns(Evidence { total, tasks, replies, .. }: &Evidence) -> u64 {
 /// An idle event loop may hold its requests on purpose, as it does for a long poll. A broker that does not
 /// show as idle has held them before, in its quiet hours.
 fn unexplained(case: &Case<'_, '_>) -> Option<Cause> {
-    let Case { judge, evidence, slowness, .. } = case;
-    let usual = UsualWaits::of_owed(judge.usual.of(&evidence.most_harmed).as_ref());
+    let Case { evidence, slowness, usual, .. } = case;
     let is_news =
         *slowness == Slowness::Risen && usual.is_unlike_its_slow_times(&evidence.replies.owed);
     (is_news && !case.is_mostly_idle()).then(|| case.cause(Slow::Unexplained))
@@ -118,6 +124,15 @@ impl Case<'_, '_> {
     /// all, a person has asked, and gets the likeliest answer.
     fn is_news(&self, slowness: Slowness) -> bool {
         slowness == Slowness::Risen
-            || (slowness == Slowness::Uncompared && self.judge.has_only_the_present())
+            || (slowness == Slowness::Uncompared
+                && (self.judge.has_only_the_present() || self.has_begun_to_hang()))
+    }
+
+    /// Whether callers queue and hang, where none used to wait. A past of few or brief connections shows
+    /// that much, though not how long a reply took.
+    fn has_begun_to_hang(&self) -> bool {
+        self.usual.waiting.is_some_and(|waiting| waiting < LEAST_LOSS)
+            && self.evidence.callers() >= QUEUE_LENGTH
+            && reply_ns(&self.evidence.replies.owed) >= Some(HUNG_REPLY_NS)
     }
 }

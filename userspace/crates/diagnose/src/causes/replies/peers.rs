@@ -34,6 +34,26 @@ pub fn awaited_for_callers(case: &Case<'_, '_>) -> Option<Cause> {
     Some(Cause { lost_ns: replies.owed.ns, ..cause })
 }
 
+/// A peer on another host that used to answer at once, and on whose connections all has now been still for
+/// seconds. That is how a hung pool looks to an agent that did not see its calls begin. Long polls whose
+/// queue has drained look the same, so it is a guess.
+pub fn gone_silent(case: &Case<'_, '_>) -> Option<Cause> {
+    let Case { judge, evidence, slowness, usual, .. } = case;
+    let owed = &evidence.replies.owed;
+    let is_news = *slowness == Slowness::Risen && usual.is_unlike_its_slow_times(owed);
+    if !(is_news && case.is_mostly_idle()) {
+        return None;
+    }
+    let past = judge.usual.of(&evidence.most_harmed);
+    let silent = evidence.replies.awaited.iter().find(|Awaited { peer, waits, .. }| {
+        let usual_ns = UsualWaits::of_peer(past.as_ref(), peer).reply_ns;
+        peer.address().is_some()
+            && evidence.total.share(waits.held_ns) >= QUEUE_LENGTH
+            && usual_ns.is_some_and(|ns| ns < PLAINLY_SLOW_REPLY_NS as f64)
+    })?;
+    Some(Cause { is_guess: true, awaited: Some(silent.clone().into()), ..case.cause(Slow::Peer) })
+}
+
 /// The peer that a workload with no callers is held up by.
 pub fn awaited_by_itself(case: &Case<'_, '_>) -> Option<Cause> {
     let mut slow = awaited(case).filter(|peer| peer.slowness != Slowness::NotSlow);

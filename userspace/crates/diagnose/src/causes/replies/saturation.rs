@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cgmeter_model::{Awaited, Peer, Workload};
 
-use super::Case;
+use super::{Case, own_lock};
 use crate::slowness::{Slowness, UsualWaits, reply_ns};
 use crate::thresholds::{COSTLY, FULL, HEADROOM, MOST, PLAINLY_SLOW_REPLY_NS, QUEUE_LENGTH};
 use crate::{Cause, Evidence, Slow};
@@ -37,7 +37,9 @@ pub fn cause(case: &Case<'_, '_>, taken_ns: u64) -> Option<Cause> {
         Slowness::Uncompared => has_a_queue && (is_flat_out || (is_busy && is_plainly_slow)),
         Slowness::Usual | Slowness::NotSlow => has_a_queue && is_flat_out,
     };
-    is_in_the_way.then(|| {
+    // A thread that has always run flat out, as a poller does, explains no rise that a lock explains.
+    let is_beside_a_lock = has_grown == Some(false) && own_lock::cause(case).is_some();
+    (is_in_the_way && !is_beside_a_lock).then(|| {
         let culprit = greedy_caller(case);
         Cause { is_guess: culprit.is_some(), culprit, ..case.cause(Slow::Saturated) }
     })
