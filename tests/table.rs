@@ -26,6 +26,7 @@ const WAITS: &[&str] = &[
     "keepalives_are_no_requests",
     "a_hung_call_outlasts_its_keepalives",
 ];
+const MPTCP: &[&str] = &["mptcp_is_read_from_its_first_subflow"];
 const TIME_OWED: &[&str] = &["time_owed_agrees_over_thirty_seconds"];
 
 pub fn tests_of(tier: Tier) -> Vec<Test> {
@@ -539,6 +540,8 @@ fn full() -> Vec<Test> {
         Test::guest("time_owed_is_right_on_linux_6_12", Guest::new("amd64-6.12", 2), TIME_OWED),
         Test::guest("time_owed_is_right_on_linux_7", Guest::new("amd64-7", 2), TIME_OWED),
         Test::guest("linux_6_12_shows_who_waits_for_whom", Guest::new("amd64-6.12", 1), WAITS),
+        Test::guest("mptcp_is_followed_on_linux_6_1", Guest::new("amd64-6.1", 1), MPTCP),
+        Test::guest("mptcp_is_followed_on_linux_7", Guest::new("amd64-7", 1), MPTCP),
         Test::guest("arm64_shows_who_waits_for_whom", Guest::new("arm64-6.1", 1), WAITS),
         Test::guest("power_shows_who_waits_for_whom", Guest::new("ppc64el-6.12", 1), WAITS),
         Test::guest("s390x_shows_who_waits_for_whom", Guest::new("s390x-6.12", 1), WAITS),

@@ -213,6 +213,7 @@ pub fn cgroup_v1() -> Result<()> {
         close_or_above("v1 cpu_s", rows.cpu_s(), cpu_s, 3.0, steal.seconds()?)?;
     }
     ensure!(!rows.0.iter().any(|row| row.name.contains("decoy")), "hierarchies were mixed up");
+    super::replies::check_waits_below(&make("cpu", "/replies".into())?)?;
 
     // A hybrid host follows cgroup2, unless it is told not to or a container is only in v1.
     shell("mount -t cgroup2 none /sys/fs/cgroup/unified")?;

@@ -91,6 +91,7 @@ fn all() -> Vec<Scenario> {
         Scenario::of(replies::time_owed_agrees_with_the_callers),
         Scenario::of(replies::time_owed_agrees_over_thirty_seconds),
         Scenario::of(replies::each_kind_of_wait_names_its_peer),
+        Scenario::of(replies::mptcp_is_read_from_its_first_subflow),
         Scenario::of(replies::keepalives_are_no_requests),
         Scenario::of(replies::a_hung_call_outlasts_its_keepalives),
         Scenario::of(storms::totals_in_a_storm),

@@ -108,15 +108,7 @@ pub fn each_kind_of_wait_names_its_peer() -> Result<()> {
     let mut pairs = Vec::from_iter(services.iter().map(|of| (&of.callers, &of.server, 4.0)));
     pairs.push((&writer, &reader, 1.0));
     for (caller, server, waiting) in pairs {
-        // All of them wait for all of the time, once the pipe has filled.
-        wait_until(&format!("{waiting} callers of {}", server.path), || {
-            Ok(agent.rows()?.intervals().into_iter().any(|interval| {
-                let rows = Rows(interval.to_vec());
-                let is_all =
-                    |seconds: f64| (seconds / interval[0].interval_s - waiting).abs() < 0.01;
-                is_all(sum(&rows, server, "owed_s")) && is_all(awaited_s(&rows, caller, server))
-            }))
-        })?;
+        wait_for_all(&agent, caller, server, waiting)?;
     }
     let rows = agent.stop()?.rows()?;
     for Service { server, callers, .. } in &services {
@@ -134,6 +126,37 @@ pub fn each_kind_of_wait_names_its_peer() -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// Go listens with MPTCP by default. Most of its callers speak plain TCP, to which it falls back.
+pub fn mptcp_is_read_from_its_first_subflow() -> Result<()> {
+    let top = Cgroup::fresh()?;
+    let agent = Agent::stat("--interval 1s")?;
+    for (name, prefix) in [("fallback", ""), ("mptcp", "mptcp:")] {
+        let mut service = Service::start(&top, name, "mptcp:127.0.0.1:0", "300")?;
+        service.address.insert_str(0, prefix);
+        let _callers = service.ask("4 600")?;
+        wait_for_all(&agent, &service.callers, &service.server, 4.0)?;
+    }
+    Ok(())
+}
+
+/// Checks that callers and their server are named in the hierarchy of `top`.
+pub(super) fn check_waits_below(top: &Cgroup) -> Result<()> {
+    let service = Service::start(top, "server", "127.0.0.1:0", "300")?;
+    let _callers = service.ask("4 600")?;
+    wait_for_all(&Agent::stat("--interval 1s")?, &service.callers, &service.server, 4.0)
+}
+
+/// Waits for an interval in which both ends show that so many callers waited all the time.
+fn wait_for_all(agent: &Agent, caller: &Cgroup, server: &Cgroup, waiting: f64) -> Result<()> {
+    wait_until(&format!("{waiting} callers of {}", server.path), || {
+        Ok(agent.rows()?.intervals().into_iter().any(|interval| {
+            let rows = Rows(interval.to_vec());
+            let is_all = |seconds: f64| (seconds / interval[0].interval_s - waiting).abs() < 0.01;
+            is_all(sum(&rows, server, "owed_s")) && is_all(awaited_s(&rows, caller, server))
+        }))
+    })
 }
 
 /// The answer to a keepalive looks like the acknowledgement of a request.

@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Mutex;
 use std::thread;
@@ -9,13 +10,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::Subcommand;
-use rustix::net::sockopt;
+use rustix::net::{self, AddressFamily, Protocol, SocketType, ipproto, sockopt};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 const REQUEST: &[u8] = b"GET / HTTP/1.1\r\n\r\n";
 const REPLY: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
 
-/// An ADDRESS is `IP:PORT`, or else the path of a Unix socket.
+const MPTCP_PREFIX: &str = "mptcp:";
+
+/// An ADDRESS is `IP:PORT` or `mptcp:IP:PORT`, or else the path of a Unix socket.
 #[derive(Subcommand)]
 pub enum Work {
     /// Answer each request after this long, with a thread for each connection; prints its address
@@ -41,6 +44,11 @@ pub enum Work {
     Linger { address: SocketAddr, connections: u32 },
     /// Hold this many idle TCP sockets, which are connected in pairs; prints a line once they are
     HoldSockets { sockets: u32 },
+}
+
+struct Tcp {
+    address: SocketAddr,
+    protocol: Protocol,
 }
 
 trait Stream: Read + Write + Send {}
@@ -72,13 +80,13 @@ impl Work {
 }
 
 fn reply(address: &str, delay: Duration, in_turn: bool) -> Result<()> {
-    let accept: Box<dyn Fn() -> io::Result<Box<dyn Stream>>> = match address.parse::<SocketAddr>() {
-        Ok(address) => {
-            let listener = TcpListener::bind(address)?;
+    let accept: Box<dyn Fn() -> io::Result<Box<dyn Stream>>> = match Tcp::parse(address) {
+        Some(tcp) => {
+            let listener = tcp.listen()?;
             println!("{}", listener.local_addr()?);
             Box::new(move || Ok(Box::new(listener.accept()?.0)))
         }
-        Err(_) => {
+        None => {
             let listener = UnixListener::bind(address)?;
             println!("{address}");
             Box::new(move || Ok(Box::new(listener.accept()?.0)))
@@ -104,9 +112,9 @@ fn reply(address: &str, delay: Duration, in_turn: bool) -> Result<()> {
 }
 
 fn ask(address: &str, end: Instant, every_ms: Option<f64>) -> Result<Duration> {
-    let mut stream: Box<dyn Stream> = match address.parse::<SocketAddr>() {
-        Ok(address) => Box::new(connect(address)?),
-        Err(_) => Box::new(UnixStream::connect(address)?),
+    let mut stream: Box<dyn Stream> = match Tcp::parse(address) {
+        Some(tcp) => Box::new(tcp.connect()?),
+        None => Box::new(UnixStream::connect(address)?),
     };
     let mut waited = Duration::ZERO;
     let mut due = Instant::now();
@@ -126,18 +134,46 @@ fn ask(address: &str, end: Instant, every_ms: Option<f64>) -> Result<Duration> {
 
 /// A quick reply comes in the jiffy of its request, so the times do not show which was last.
 fn linger(address: SocketAddr) -> Result<TcpStream> {
-    let mut stream = connect(address)?;
+    let mut stream = Tcp { address, protocol: ipproto::TCP }.connect()?;
     (0..10).try_for_each(|_| exchange(&mut stream))?;
     Ok(stream)
 }
 
-/// It sends a keepalive after each second of silence.
-fn connect(address: SocketAddr) -> Result<TcpStream> {
-    let stream = TcpStream::connect(address)?;
-    sockopt::set_socket_keepalive(&stream, true)?;
-    sockopt::set_tcp_keepidle(&stream, Duration::from_secs(1))?;
-    sockopt::set_tcp_keepintvl(&stream, Duration::from_secs(1))?;
-    Ok(stream)
+impl Tcp {
+    fn parse(text: &str) -> Option<Self> {
+        let (address, protocol) = match text.strip_prefix(MPTCP_PREFIX) {
+            Some(address) => (address, ipproto::MPTCP),
+            None => (text, ipproto::TCP),
+        };
+        Some(Self { address: address.parse().ok()?, protocol })
+    }
+
+    fn listen(&self) -> Result<TcpListener> {
+        const BACKLOG: i32 = 128;
+        let socket = self.socket()?;
+        net::bind(&socket, &self.address)?;
+        net::listen(&socket, BACKLOG)?;
+        Ok(socket.into())
+    }
+
+    /// The connection sends a keepalive after each second of silence.
+    fn connect(&self) -> Result<TcpStream> {
+        let socket = self.socket()?;
+        net::connect(&socket, &self.address)?;
+        // Before Linux 6.10, MPTCP cannot set when they are sent.
+        if self.protocol == ipproto::TCP {
+            sockopt::set_socket_keepalive(&socket, true)?;
+            sockopt::set_tcp_keepidle(&socket, Duration::from_secs(1))?;
+            sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(1))?;
+        }
+        Ok(socket.into())
+    }
+
+    fn socket(&self) -> Result<OwnedFd> {
+        let family =
+            if self.address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        Ok(net::socket(family, SocketType::STREAM, Some(self.protocol))?)
+    }
 }
 
 fn idle_pairs(pairs: u32) -> Result<Vec<[TcpStream; 2]>> {
