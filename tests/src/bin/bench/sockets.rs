@@ -61,7 +61,8 @@ pub fn cost() -> Result<()> {
             "  {sockets} sockets, {callers} callers waiting: {:.3}% ({with:.3}% against {without:.3}%){says_so}",
             with - without
         );
-        drop(loads);
+        // The callers go before their server, or they would report its end as an error.
+        loads.into_iter().rev().for_each(drop);
     }
     Ok(())
 }

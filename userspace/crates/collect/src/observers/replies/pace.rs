@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 /// Passes take one part in this many of a CPU, on a host with up to [`USUAL_OPEN_FILES`].
-const USUAL_PART: u32 = 1200;
+const USUAL_PART: u32 = 1400;
 const USUAL_OPEN_FILES: u32 = 2000;
 /// A larger host may spend more in proportion, so that passes come this often.
 const GOOD_PERIOD: Duration = Duration::from_secs(1);
