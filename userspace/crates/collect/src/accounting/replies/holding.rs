@@ -13,7 +13,7 @@ use super::waits::{Call, Found, Hold, Wait};
 /// A call that is made for a request begins within this time of it.
 const LONGEST_LEAD_NS: u64 = 1_000_000_000;
 
-/// Callers give up after longer than this.
+/// Only a call that is this old is remembered. Few callers give up sooner.
 const LONG_CALL_NS: u64 = 250_000_000;
 
 /// One long poll can have begun just after some request by chance.

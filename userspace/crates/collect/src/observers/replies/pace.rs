@@ -108,7 +108,7 @@ mod tests {
 
     #[test]
     fn passes_take_a_thousandth_of_a_cpu_and_on_a_large_host_a_hundredth() {
-        assert_eq!(settled(100, 50).0, BUSY_PERIOD);
+        assert_eq!(settled(100, 30).0, BUSY_PERIOD);
         assert!(matches!(settled(1100, 1000), (_, ..0.001, false)));
         assert!(matches!(settled(1100, 4000), (_, ..0.001, false)));
         assert!(matches!(settled(20_000, 6000), (GOOD_PERIOD, ..0.01, false)));
