@@ -371,3 +371,12 @@ fn a_peer_that_has_gone_silent_is_a_guess_for_those_who_ask() {
     assert_eq!(asked(workload("api").owing(waits(0.1, 2)).awaiting(DB, held)), None);
     check(&[calling_the_db(0.1, 2)], &now, &[]);
 }
+
+#[test]
+fn an_idle_loop_that_one_pass_caught_awake_has_no_lock() {
+    let polls = Waits { idle_ns: ns(18.8), ..waits(19.0, 1600) };
+    let push = workload("push").owing(polls).with_threads(0.15, 0.0);
+    let push = push.change(|replies| replies.threads_seen_ns = ns(0.02));
+    check(&[workload("push")], std::slice::from_ref(&push), &[]);
+    check(&[], &[push], &[]);
+}
