@@ -104,15 +104,18 @@ fn work_ns(Evidence { total, tasks, replies, .. }: &Evidence) -> u64 {
 /// An idle event loop may hold its requests on purpose, as it does for a long poll. A broker that does not
 /// show as idle has held them before, in its quiet hours.
 fn unexplained(case: &Case<'_, '_>) -> Option<Cause> {
-    let Case { evidence, slowness, usual, .. } = case;
-    let is_news =
-        *slowness == Slowness::Risen && usual.is_unlike_its_slow_times(&evidence.replies.owed);
-    (is_news && !case.is_mostly_idle()).then(|| case.cause(Slow::Unexplained))
+    (case.is_slower_than_ever() && !case.is_mostly_idle()).then(|| case.cause(Slow::Unexplained))
 }
 
 impl Case<'_, '_> {
     fn cause(&self, slow: Slow) -> Cause {
         Cause::new(Verdict::Slow(slow), self.evidence.replies.owed.ns, None)
+    }
+
+    /// Whether its replies have risen, and far above even those of the slower times in its past.
+    fn is_slower_than_ever(&self) -> bool {
+        self.slowness == Slowness::Risen
+            && self.usual.is_unlike_its_slow_times(&self.evidence.replies.owed)
     }
 
     fn is_mostly_idle(&self) -> bool {

@@ -38,10 +38,8 @@ pub fn awaited_for_callers(case: &Case<'_, '_>) -> Option<Cause> {
 /// seconds. That is how a hung pool looks to an agent that did not see its calls begin. Long polls whose
 /// queue has drained look the same, so it is a guess.
 pub fn gone_silent(case: &Case<'_, '_>) -> Option<Cause> {
-    let Case { judge, evidence, slowness, usual, .. } = case;
-    let owed = &evidence.replies.owed;
-    let is_news = *slowness == Slowness::Risen && usual.is_unlike_its_slow_times(owed);
-    if !(is_news && case.is_mostly_idle()) {
+    let Case { judge, evidence, .. } = case;
+    if !(case.is_slower_than_ever() && case.is_mostly_idle()) {
         return None;
     }
     let past = judge.usual.of(&evidence.most_harmed);
